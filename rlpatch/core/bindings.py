@@ -1,0 +1,54 @@
+"""Point every reference to a function at its replacement. Undo is the same, the other way round."""
+
+import sys
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+_module_globals = ModuleType.__dict__["__dict__"].__get__  # lazy modules import on any attribute access
+
+
+def rebind_functions(replacements: Mapping[int, object]) -> None:
+    """Replace, by id, functions in every module: `from x import y` leaves a copy in the importer.
+
+    A name that someone has since bound to a wrapper of their own no longer matches, and is left alone.
+    """
+    if not replacements:
+        return
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = _module_globals(module)
+            for name, value in list(names.items()):
+                if id(value) in replacements:
+                    names[name] = replacements[id(value)]
+
+
+def rebind_method(owner: type, name: str, old: object, new: object) -> None:
+    """Replace a method in its class, and in subclasses that forward to it by closure.
+
+    `ray.remote` makes such a subclass. Left holding the old function, it would send that to its
+    actors by value, and they would run unpatched.
+    """
+    method = vars(owner).get(name)
+    if method is old:
+        setattr(owner, name, new)
+    elif isinstance(method, FunctionType) and method is not new and _forwards_for_subclass(owner, method, old):
+        for cell in method.__closure__ or ():
+            if _contents(cell) is old:
+                cell.cell_contents = new
+                vars(method)["__wrapped__"] = new
+    subclass: type
+    for subclass in type.__subclasses__(owner):
+        rebind_method(subclass, name, old, new)
+
+
+def _forwards_for_subclass(owner: type, method: FunctionType, old: object) -> bool:
+    defined_elsewhere = method.__qualname__.rpartition(".")[0] != owner.__qualname__
+    return defined_elsewhere and vars(method).get("__wrapped__") is old
+
+
+def _contents(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # an empty cell
+        return None

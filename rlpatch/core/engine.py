@@ -1,0 +1,172 @@
+"""Install patches as their targets are imported, say what became of them, and take them out again."""
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlpatch.core.bindings import rebind_functions, rebind_method
+from rlpatch.core.errors import UnsupportedError
+from rlpatch.core.hook import AnyFunction, Hook
+from rlpatch.core.imports import after_import
+from rlpatch.core.messages import warn_once
+from rlpatch.core.outcome import TROUBLE, Outcome, State
+from rlpatch.core.patch import LivePatch, Parameters
+from rlpatch.core.seams import Seam
+from rlpatch.core.sites import Site, Upstream
+from rlpatch.core.source import declared_parameters, find_release
+
+
+class _UnknownShapeError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Binding:
+    owner: Any
+    name: str
+    original: AnyFunction
+    wrapper: AnyFunction
+
+
+class Engine:
+    def __init__(self, patches: Sequence[LivePatch], upstreams: Sequence[Upstream]) -> None:
+        self.patches = patches
+        self._upstreams = upstreams
+        self._hooks: list[Hook] = []
+        self._bindings: list[_Binding] = []
+        self._stopped = False
+
+    def start(self) -> None:
+        for live in self.patches:
+            try:
+                if live.patch.start:
+                    live.patch.start(live)
+            except Exception as error:
+                self._report(live, "start", Outcome(State.FAILED, f"{type(error).__name__} at start: {error}"))
+        for upstream in self._upstreams:
+            by_module: dict[str, list[tuple[Seam, Site]]] = defaultdict(list)
+            for seam, site in self._wanted(upstream):
+                by_module[site.module].append((seam, site))
+            for module, sites in by_module.items():
+                after_import(module, functools.partial(self._install, upstream, sites))
+
+    def stop(self) -> None:
+        self._stopped = True
+        # A wrapper that someone else has wrapped cannot be removed, so it only passes calls on.
+        for hook in self._hooks:
+            hook.active = False
+        _rebind([_Binding(each.owner, each.name, each.wrapper, each.original) for each in self._bindings])
+        for live in self.patches:
+            if live.patch.stop:
+                live.patch.stop(live)
+
+    def survey(self) -> None:
+        """Find unusable sites from source, so that they are known before a worker imports them."""
+        for upstream in self._upstreams:
+            release = find_release(upstream)
+            for seam, site in self._wanted(upstream) if release else ():
+                if release and (problem := release.problem(site)):
+                    for live in self._users(seam):
+                        if site.target not in live.sites:
+                            self._report(live, site.target, Outcome(State.UNSUPPORTED, problem))
+
+    def enforce(self) -> None:
+        """Raise if a patch that the user insisted on cannot apply."""
+        for live in self.patches:
+            outcome = live.outcome()
+            if live.required and outcome.state in TROUBLE:
+                name = live.patch.name
+                raise UnsupportedError(
+                    f"{name} is {outcome.state}: {outcome.reason}. It was asked for by name or by strict; "
+                    f"leave it at its default to train without that part, or set {name}=False."
+                )
+
+    def _wanted(self, upstream: Upstream) -> Iterator[tuple[Seam, Site]]:
+        return ((seam, site) for seam, sites in upstream.sites.items() if self._users(seam) for site in sites)
+
+    def _users(self, seam: Seam) -> list[LivePatch]:
+        return [live for live in self.patches if seam in live.patch.seams and "start" not in live.sites]
+
+    def _install(self, upstream: Upstream, sites: list[tuple[Seam, Site]], module: ModuleType) -> None:
+        if self._stopped:
+            return
+        bindings: dict[str, _Binding] = {}
+        for seam, site in sites:
+            try:
+                bindings[site.target] = self._wrap(upstream, seam, site, module, bindings.get(site.target))
+                outcome = Outcome(State.APPLIED, "wrapped")
+            except _UnknownShapeError as unknown:
+                release = find_release(upstream)
+                if release and not release.expects(site):
+                    continue
+                outcome = Outcome(State.UNSUPPORTED, (release and release.problem(site)) or str(unknown))
+            except Exception as error:  # this runs inside the trainer's import, which must succeed
+                outcome = Outcome(State.FAILED, f"{type(error).__name__} at {site.target}: {error}")
+            for live in self._users(seam):
+                self._report(live, site.target, outcome)
+        _rebind(list(bindings.values()))
+        self._bindings.extend(bindings.values())
+
+    def _wrap(self, upstream: Upstream, seam: Seam, site: Site, module: ModuleType, prior: _Binding | None) -> _Binding:
+        owner, original = _resolve(site, module)
+        parameters = _parameters(original, site, module)
+        if mismatch := site.mismatch(parameters.names):
+            raise _UnknownShapeError(mismatch)
+        wrapper = prior.wrapper if prior else original
+        for live in self._users(seam):
+            if seam in live.patch.wraps and inspect.iscoroutinefunction(inspect.unwrap(original)):
+                raise _UnknownShapeError(f"{site.target} is a coroutine")
+            hook = Hook(live, seam, site, parameters, upstream.bypass)
+            self._hooks.append(hook)
+            wrapper = hook.wrap(wrapper)
+        return _Binding(owner, site.path[-1], original, wrapper)
+
+    def _report(self, live: LivePatch, where: str, outcome: Outcome) -> None:
+        known = live.sites.get(where)
+        if known is None or known.state is not State.FAILED:
+            live.sites[where] = outcome
+        if outcome.state in TROUBLE and not live.required:
+            name = live.patch.name
+            text = f"{name} is {outcome.state}: {outcome.reason}. Training goes on without that part."
+            warn_once(f"{name} {outcome.state}", text)
+
+
+def _resolve(site: Site, module: ModuleType) -> tuple[Any, AnyFunction]:
+    # vars(), not getattr(): an inherited method belongs to some other site.
+    owner: Any = module
+    for name in site.path[:-1]:
+        owner = vars(owner).get(name)
+        if not isinstance(owner, type):
+            raise _UnknownShapeError(f"{site.module} has no class {name}")
+    function = vars(owner).get(site.path[-1])
+    if not inspect.isfunction(function):
+        raise _UnknownShapeError(f"{site.target} is {'missing' if function is None else 'not a plain function'}")
+    body = inspect.unwrap(function)
+    if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+        raise _UnknownShapeError(f"{site.target} is a generator")
+    return owner, function
+
+
+def _parameters(function: AnyFunction, site: Site, module: ModuleType) -> Parameters:
+    everything = inspect.signature(function).parameters.values()
+    named = [each for each in everything if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    # A decorator that forgets functools.wraps shows only *args and **kwargs.
+    if not named and module.__file__ and (declared := declared_parameters(Path(module.__file__), site.path)):
+        return declared
+    return Parameters(
+        positions={each.name: position for position, each in enumerate(named) if each.kind is not each.KEYWORD_ONLY},
+        names=frozenset(each.name for each in named),
+        defaults={each.name: each.default for each in named if each.default is not each.empty},
+    )
+
+
+def _rebind(bindings: Sequence[_Binding]) -> None:
+    rebind_functions({id(each.original): each.wrapper for each in bindings if not isinstance(each.owner, type)})
+    for each in bindings:
+        if isinstance(each.owner, type):
+            rebind_method(each.owner, each.name, each.original, each.wrapper)

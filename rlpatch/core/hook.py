@@ -1,0 +1,109 @@
+"""One patch on one function. Whatever goes wrong in the patch, upstream's call runs exactly once."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from rlpatch.core.errors import RlpatchError
+from rlpatch.core.messages import warn_once
+from rlpatch.core.outcome import Outcome, State
+from rlpatch.core.patch import Call, LivePatch, Parameters
+from rlpatch.core.seams import Seam
+from rlpatch.core.sites import Site
+
+AnyFunction = Callable[..., Any]
+Context = AbstractContextManager[Any]
+
+
+@dataclass
+class Hook:
+    live: LivePatch
+    seam: Seam
+    site: Site
+    parameters: Parameters
+    bypass: Callable[[], bool] | None = None
+    active: bool = True
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A wrapper that is pickled by value must not drag this process's patch state along.
+        return Hook, (None, self.seam, Site(self.site.target), self.parameters, None, False)
+
+    def wrap(self, function: AnyFunction) -> AnyFunction:
+        """A plain function, since cloudpickle drops proxy objects. Async stays async."""
+        run = self._delegate if self.seam in self.live.patch.wraps else self._surround
+        bypass = self.bypass
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if (bypass is not None and bypass()) or not self.active:
+                return function(*args, **kwargs)
+            return run(function, args, kwargs)
+
+        @functools.wraps(function)
+        async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+            return await wrapper(*args, **kwargs)
+
+        return async_wrapper if inspect.iscoroutinefunction(function) else wrapper
+
+    def _delegate(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.live.calls += 1
+        call = Call(self.live, function, self.parameters, self.site.read, args, kwargs)
+        try:
+            return self.live.patch.wraps[self.seam](call)
+        except Exception as error:
+            if call.started and not call.finished:  # upstream's own error
+                raise
+            self._give_up(error)
+        return call.result if call.finished else function(*args, **kwargs)
+
+    def _surround(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.live.calls += 1
+        try:
+            context = self.live.patch.around[self.seam](
+                Call(self.live, function, self.parameters, self.site.read, args, kwargs)
+            )
+            if context is not None:
+                context.__enter__()
+        except Exception as error:
+            self._give_up(error)
+            context = None
+        if context is None:
+            return function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            self._leave(context, error)
+            raise
+        # Judged by the result: a decorator such as torch.no_grad() hides that a function is async.
+        if inspect.iscoroutine(result):
+            return self._leave_after(result, context)
+        self._leave(context, None)
+        return result
+
+    async def _leave_after(self, pending: Awaitable[Any], context: Context) -> Any:
+        try:
+            result = await pending
+        except BaseException as error:
+            self._leave(context, error)
+            raise
+        self._leave(context, None)
+        return result
+
+    def _leave(self, context: Context, raised: BaseException | None) -> None:
+        try:
+            context.__exit__(type(raised) if raised else None, raised, raised.__traceback__ if raised else None)
+        except Exception as error:
+            if raised is None:
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        if isinstance(error, RlpatchError):
+            raise error
+        self.active = False
+        reason = f"{type(error).__name__} at {self.site.target}: {error}"
+        self.live.sites[self.site.target] = Outcome(State.FAILED, reason)
+        name = self.live.patch.name
+        warn_once(f"{name} failed", f"{name} failed and is off at that function; training goes on ({reason})")

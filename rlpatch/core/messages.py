@@ -1,0 +1,31 @@
+"""Lines for the person who runs the job. They bypass `logging`, which trainers reconfigure."""
+
+import contextlib
+import sys
+
+_warned: set[str] = set()
+
+
+def tell(text: str) -> None:
+    # A closed or full stderr must not stop training.
+    with contextlib.suppress(OSError, ValueError):
+        print(f"rlpatch: {text}\n", end="", file=sys.stderr, flush=True)
+
+
+def warn_once(topic: str, text: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        tell(f"warning: {text}")
+
+
+def warned_topics() -> list[str]:
+    return sorted(_warned)
+
+
+def mute(topics: list[str]) -> None:
+    """Keep quiet about what another process of the job has already said."""
+    _warned.update(topics)
+
+
+def forget_warnings() -> None:
+    _warned.clear()

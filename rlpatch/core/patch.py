@@ -1,0 +1,124 @@
+"""How a patch is declared, and what its functions are given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlpatch.core.outcome import Outcome, State, most_telling
+from rlpatch.core.seams import Seam
+
+Value = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Value  # its type is the option's type
+    help: str
+    minimum: float = 0
+
+
+@dataclass(frozen=True)
+class Patch:
+    """`wraps` functions call `Call.proceed()` themselves, and suit plain functions only.
+
+    `around` functions return a context manager for the call, or None, and suit coroutines too.
+    """
+
+    name: str
+    summary: str = ""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    wraps: Mapping[Seam, Callable[[Call], object]] = field(default_factory=dict)
+    around: Mapping[Seam, Callable[[Call], AbstractContextManager[Any] | None]] = field(default_factory=dict)
+    start: Callable[[LivePatch], None] | None = None
+    stop: Callable[[LivePatch], None] | None = None
+    # May restate an "applied" outcome with what the patch has seen since.
+    describe: Callable[[LivePatch, Outcome], Outcome] | None = None
+
+    @property
+    def seams(self) -> set[Seam]:
+        return {*self.wraps, *self.around}
+
+
+@dataclass
+class LivePatch:
+    """A patch that is switched on in this process."""
+
+    patch: Patch
+    options: Mapping[str, Value] = field(default_factory=dict)
+    required: bool = False  # asked for by name, or under `strict`
+    state: Any = None  # the patch's own
+    calls: int = 0
+    sites: dict[str, Outcome] = field(default_factory=dict)
+
+    def outcome(self) -> Outcome:
+        sites = list(self.sites.values())
+        if not sites:
+            return Outcome(State.PENDING, "nothing that it patches is imported in this process")
+        worst = most_telling(sites)
+        if worst.state is not State.APPLIED:
+            reasons = sorted({site.reason for site in sites if site.state is worst.state})
+            return Outcome(worst.state, "; ".join(reasons), self.calls)
+        applied = Outcome(State.APPLIED, f"wraps {len(sites)} functions", self.calls)
+        return self.patch.describe(self, applied) if self.patch.describe else applied
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Where a function takes each of its arguments."""
+
+    positions: Mapping[str, int]
+    names: frozenset[str]
+    defaults: Mapping[str, object] = field(default_factory=dict)
+
+
+_UNREAD = object()
+
+
+class Call:
+    """One call of an upstream function, as one patch sees it."""
+
+    __slots__ = ("_facts", "_function", "_parameters", "_read", "args", "finished", "kwargs", "live", "result", "started")
+
+    def __init__(
+        self,
+        live: LivePatch,
+        function: Callable[..., Any],
+        parameters: Parameters,
+        read: Callable[[Call], Any] | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.live, self.args, self.kwargs = live, args, kwargs
+        self._function, self._parameters, self._read = function, parameters, read
+        self._facts: Any = _UNREAD
+        self.result: Any = None
+        self.started = self.finished = False
+
+    @property
+    def facts(self) -> Any:
+        """The seam's view of this call. See `Seam` for its type."""
+        if self._facts is _UNREAD:
+            self._facts = self._read(self) if self._read else None
+        return self._facts
+
+    def argument(self, name: str) -> Any:
+        position = self._parameters.positions.get(name)
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, self._parameters.defaults.get(name))
+
+    def replace(self, name: str, value: object) -> None:
+        position = self._parameters.positions.get(name)
+        if position is not None and position < len(self.args):
+            self.args = (*self.args[:position], value, *self.args[position + 1 :])
+        else:
+            self.kwargs = {**self.kwargs, name: value}
+
+    def proceed(self) -> Any:
+        self.started = True
+        self.result = self._function(*self.args, **self.kwargs)
+        self.finished = True
+        return self.result
