@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions, rebind_method
-from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.hook import AnyFunction, Hook
 from rlpatch.core.imports import after_import
 from rlpatch.core.messages import warn_once
@@ -74,17 +73,6 @@ class Engine:
                     for live in self._users(seam):
                         if site.target not in live.sites:
                             self._report(live, site.target, Outcome(State.UNSUPPORTED, problem))
-
-    def enforce(self) -> None:
-        """Raise if a patch that the user insisted on cannot apply."""
-        for live in self.patches:
-            outcome = live.outcome()
-            if live.required and outcome.state in TROUBLE:
-                name = live.patch.name
-                raise UnsupportedError(
-                    f"{name} is {outcome.state}: {outcome.reason}. It was asked for by name or by strict; "
-                    f"leave it at its default to train without that part, or set {name}=False."
-                )
 
     def _wanted(self, upstream: Upstream) -> Iterator[tuple[Seam, Site]]:
         return ((seam, site) for seam, sites in upstream.sites.items() if self._users(seam) for site in sites)

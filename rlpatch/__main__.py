@@ -1,0 +1,5 @@
+import sys
+
+from rlpatch.cli import main
+
+sys.exit(main())

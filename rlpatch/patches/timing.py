@@ -1,0 +1,145 @@
+"""Time each phase on each rank, and add the summary to the trainer's own log.
+
+docs/timing.md says what each phase covers.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+
+from rlpatch.core import Call, LivePatch, Option, Patch, Seam
+from rlpatch.core.seams import LoggedStep
+from rlpatch.telemetry import recorder
+from rlpatch.telemetry.timeline import Activity
+
+Timed = AbstractContextManager[object] | None
+
+TRAINING, LOG_PROB = Activity("train_other"), Activity("log_prob")
+FORWARD, BACKWARD = Activity("forward", computing=True), Activity("backward", computing=True)
+
+
+def phase(activity: Activity) -> Callable[[Call], Timed]:
+    return lambda _: recorder.current().timeline.span(activity)
+
+
+def timer(name: str) -> Callable[[Call], Timed]:
+    return lambda _: recorder.current().timer(name)
+
+
+def _in_log_prob() -> bool:
+    now = recorder.current().timeline.activity
+    return now is not None and now.phase == LOG_PROB.phase
+
+
+def join_group(call: Call) -> object:
+    result = call.proceed()
+    recorder.current().identify_by_default("worker", call.facts.rank)
+    return result
+
+
+@contextlib.contextmanager
+def load_model(call: Call) -> Iterator[None]:
+    yield
+    # A worker that holds several models returns last, so its role is the one that stays.
+    recorder.current().identify(call.facts.role, asdict(call.facts.position()))
+
+
+@contextlib.contextmanager
+def _counted(training: bool, count: str, amount: object) -> Iterator[None]:
+    timeline = recorder.current().timeline
+    with timeline.span(TRAINING if training else LOG_PROB):
+        timeline.count(count if training else f"log_prob_{count}", amount)
+        yield
+
+
+def model_pass(call: Call) -> Timed:
+    return _counted(call.facts.training, "tokens", call.facts.tokens)
+
+
+def schedule(call: Call) -> Timed:
+    return _counted(call.facts.training, "micro_batches", call.facts.micro_batches)
+
+
+def forward(_: Call) -> Timed:
+    return recorder.current().timeline.span(LOG_PROB._replace(computing=True) if _in_log_prob() else FORWARD)
+
+
+def micro_batch(call: Call) -> Timed:
+    recorder.current().timeline.count("log_prob_micro_batches" if _in_log_prob() else "micro_batches", 1)
+    return forward(call)
+
+
+def autograd(_: Call) -> Timed:
+    timeline = recorder.current().timeline
+    return timeline.span(BACKWARD) if timeline.activity == TRAINING else None
+
+
+def pipeline(_: Call) -> Timed:
+    return recorder.current().timeline.span(Activity("log_prob" if _in_log_prob() else "pipeline", waiting=True))
+
+
+def collective(call: Call) -> Timed:
+    timeline = recorder.current().timeline
+    now = timeline.activity
+    # Inside the model there are several collectives per layer: too many to time.
+    if now is None or now.computing or now.waiting or not call.facts.blocking:
+        return None
+    return timeline.span(now._replace(waiting=True))
+
+
+def cleanup(_: Call) -> Timed:
+    here = recorder.current()
+    return here.timeline.span(Activity("cleanup")) if here.holds_model else None
+
+
+def log_metrics(call: Call) -> object:
+    step: LoggedStep | None = call.facts
+    if step is not None:
+        options = call.live.options
+        summary = recorder.current().end_step(step, wait_s=float(options["wait_s"]))
+        if summary and options["logger"]:
+            step.add_metrics(summary)
+    return call.proceed()
+
+
+def start(live: LivePatch) -> None:
+    recorder.current().start(device_events=bool(live.options["device_events"]))
+
+
+PATCH = Patch(
+    "timing",
+    "Each rank reports its phases to a Ray actor, which writes the run record",
+    options={
+        "logger": Option(True, "add rlpatch/* to the trainer's own metrics"),
+        "device_events": Option(True, "time with CUDA events on a GPU; false uses the host's clock"),
+        "wait_s": Option(1.0, "the longest the driver waits for a step's summary"),
+    },
+    wraps={Seam.JOIN_GROUP: join_group, Seam.LOG_METRICS: log_metrics},
+    around={
+        Seam.LOAD_MODEL: load_model,
+        Seam.UPDATE: phase(TRAINING),
+        Seam.LOG_PROB: phase(LOG_PROB),
+        Seam.PASS: model_pass,
+        Seam.SCHEDULE: schedule,
+        Seam.FORWARD: forward,
+        Seam.MICRO_BATCH: micro_batch,
+        Seam.BACKWARD: phase(BACKWARD),
+        Seam.AUTOGRAD: autograd,
+        Seam.PIPELINE: pipeline,
+        Seam.COLLECTIVE: collective,
+        Seam.GRAD_SYNC: phase(Activity("grad_sync", waiting=True)),
+        Seam.GRAD_NORM: phase(Activity("grad_norm")),
+        Seam.OPTIMIZER: phase(Activity("optimizer")),
+        Seam.WEIGHT_SYNC: phase(Activity("weight_sync")),
+        Seam.OFFLOAD: phase(Activity("offload")),
+        Seam.CHECKPOINT: phase(Activity("checkpoint")),
+        Seam.CLEANUP: cleanup,
+        Seam.ROLLOUT_WAKE: timer("rollout_wake"),
+        Seam.ROLLOUT_SLEEP: timer("rollout_sleep"),
+        Seam.WEIGHT_TRANSFER: timer("weight_transfer"),
+        Seam.GENERATE: timer("generate"),
+    },
+    start=start,
+    stop=lambda _: recorder.current().stop(),
+)

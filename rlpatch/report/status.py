@@ -1,0 +1,44 @@
+"""What `rlpatch status` says about a run, as plain data."""
+
+from collections import Counter
+from typing import Any
+
+from rlpatch.telemetry.run import Process, Run, Usage
+
+
+def status_of(run: Run) -> dict[str, Any]:
+    reporting = {name: process for name, process in run.processes.items() if process.position or process.total.seconds}
+    in_order = sorted(reporting.items(), key=lambda item: (not item[1].position, item[1].role, item[1].rank))
+    return {
+        "run": run.header.get("run"),
+        "packages": run.header.get("packages", {}),
+        "steps": len(run.steps),
+        "last_step": run.steps[-1].number if run.steps else None,
+        "damaged_lines": run.damaged_lines,
+        "dropped_rows": sum(process.dropped for process in run.processes.values()),
+        "patches": {name: outcome.as_dict() | _states(run, name) for name, outcome in run.patches().items()},
+        "ranks": [_rank(process, run.per_step(name)) for name, process in in_order],
+    }
+
+
+def _states(run: Run, patch: str) -> dict[str, object]:
+    states = (process.patches[patch].state.value for process in run.processes.values() if patch in process.patches)
+    return {"processes": dict(Counter(states))}
+
+
+def _rank(process: Process, per_step: Usage) -> dict[str, Any]:
+    return {
+        "role": process.role,
+        "rank": process.rank,
+        "host": process.host,
+        "pid": process.pid,
+        **process.position,
+        **_figures(process.total),
+        "memory": process.total.memory,
+        "per_step": _figures(per_step),
+        "patches": {name: outcome.as_dict() for name, outcome in process.patches.items()},
+    }
+
+
+def _figures(usage: Usage) -> dict[str, Any]:
+    return {"phases": usage.seconds, "wait": usage.wait, "work_s": usage.work_s, "wait_s": usage.wait_s, **usage.counts}

@@ -1,0 +1,73 @@
+"""A clock divides one call's time among the labels that were current during it."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+Label = TypeVar("Label", bound=Hashable)
+
+READ_EVERY = 256  # events
+MOST_UNREAD = 8192
+
+
+class HostClock(Generic[Label]):
+    name = "host"
+
+    def __init__(self, label: Label) -> None:
+        self._seconds: dict[Label, float] = defaultdict(float)
+        self._label, self._since = label, perf_counter()
+
+    def switch(self, label: Label) -> None:
+        now = perf_counter()
+        self._seconds[self._label] += now - self._since
+        self._label, self._since = label, now
+
+    def finish(self) -> dict[Label, float]:
+        self.switch(self._label)
+        return self._seconds
+
+
+class EventClock(Generic[Label]):
+    """Marks each switch with a CUDA event, and reads only the events that the device has passed.
+
+    Events are read in the training thread: a query from another could break a graph capture.
+    """
+
+    name = "cuda"
+
+    def __init__(self, label: Label, cuda: Any, spare_events: list[Any]) -> None:
+        self._cuda, self._spare = cuda, spare_events
+        self._stream = cuda.current_stream()  # helper threads may have another device selected
+        self._began = perf_counter()
+        self._seconds: dict[Label, float] = defaultdict(float)
+        self._marks: deque[tuple[Any, Label]] = deque()
+        self._mark(label)
+
+    def switch(self, label: Label) -> None:
+        if self._cuda.is_current_stream_capturing():
+            return
+        if len(self._marks) % READ_EVERY == 0:
+            self._read_passed()
+        if len(self._marks) < MOST_UNREAD:
+            self._mark(label)
+
+    def finish(self) -> dict[Label, float]:
+        """What is left of the call's wall time goes to the label that the device is still in."""
+        self._read_passed()
+        left = perf_counter() - self._began - sum(self._seconds.values())
+        self._seconds[self._marks[0][1]] += max(left, 0.0)
+        self._spare.extend(event for event, _ in self._marks)
+        return self._seconds
+
+    def _mark(self, label: Label) -> None:
+        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        self._marks.append((event, label))
+
+    def _read_passed(self) -> None:
+        marks = self._marks
+        while len(marks) > 1 and marks[1][0].query():
+            event, label = marks.popleft()
+            self._seconds[label] += event.elapsed_time(marks[0][0]) / 1000
+            self._spare.append(event)

@@ -1,0 +1,204 @@
+"""This process's measurements. Wrappers reach it through `current()`, which survives pickling and forks."""
+
+import atexit
+import contextlib
+import gc
+import math
+import multiprocessing.util
+import numbers
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+from rlpatch.core.outcome import Outcome
+from rlpatch.core.seams import LoggedStep
+from rlpatch.telemetry import device
+from rlpatch.telemetry.links import Link
+from rlpatch.telemetry.reporter import CHECK_IN_S, Reporter
+from rlpatch.telemetry.rows import Row
+from rlpatch.telemetry.timeline import Timeline
+from rlpatch.telemetry.timers import Timer
+
+MOST_TIMERS = 256
+EXIT_WAIT_S = 5.0
+_UNTIMED = contextlib.nullcontext()
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.timeline = Timeline(self._add_work)
+        self.timers: dict[str, Timer] = {}
+        self.holds_model = self.speaks_once_driving = False
+        self._running = self._device_events = False
+        self._name = secrets.token_hex(4)
+        self._identity: Row = {}
+        self._gc = Timer()
+        self._reporter: Reporter | None = None
+        self._outcomes: Callable[[], Mapping[str, Outcome]] = dict
+        self._link_for_forks: Callable[[], Link] | None = None
+        self._told: Row = {}
+        self._last_told = 0.0
+        self._finishes_at_exit = False
+
+    def start(self, device_events: bool) -> None:
+        self._running, self._device_events = True, device_events
+        self.timeline = Timeline(self._add_work, device_events)
+
+    def stop(self) -> None:
+        self.disconnect()
+        self._running = False
+        self.timers.clear()
+        if self._time_collection in gc.callbacks:
+            gc.callbacks.remove(self._time_collection)
+
+    def connect(
+        self,
+        link: Link,
+        outcomes: Callable[[], Mapping[str, Outcome]],
+        speaks: bool,
+        link_for_forks: Callable[[], Link] | None = None,
+    ) -> None:
+        """Say where rows go from now on. Nothing is sent until there is something to report."""
+        self.disconnect()
+        self._outcomes, self._link_for_forks, self._told = outcomes, link_for_forks, {}
+        self._reporter = Reporter(link, self._gather, speaks)
+        if self.timers or self._identity:
+            self._begin_reporting()
+
+    def disconnect(self, wait_s: float = EXIT_WAIT_S) -> None:
+        if self._reporter:
+            self._reporter.stop(wait_s)
+            self._reporter = None
+
+    def flush(self, wait_s: float = EXIT_WAIT_S) -> None:
+        if self._reporter:
+            self._reporter.flush(wait_s)
+
+    def timer(self, name: str) -> AbstractContextManager[None]:
+        if not self._running:
+            return _UNTIMED
+        name = str(name)
+        if name not in self.timers:
+            name = name if len(self.timers) < MOST_TIMERS else "other"
+            self.timers.setdefault(name, Timer())
+            self._begin_reporting()
+        return self.timers[name]
+
+    def identify(self, role: str, position: Mapping[str, int]) -> None:
+        axes = dict(position)
+        self._identity = {"role": role, "rank": axes.pop("rank"), "position": axes}
+        self.holds_model = True
+        self._begin_reporting()
+
+    def identify_by_default(self, role: str, rank: int = 0) -> None:
+        if not self.holds_model:
+            self._identity = {"role": role, "rank": rank}
+        self._begin_reporting()
+
+    def end_step(self, step: LoggedStep, wait_s: float) -> dict[str, float]:
+        """Record the driver's view of a step, and return the ranks' summary if it comes in time."""
+        self.identify_by_default("driver")
+        if self._reporter is None:
+            return {}
+        now = time.time()
+        row: Row = {"kind": "step", "process": self._name, "step": step.step, "seconds": step.seconds}
+        row |= {"began": now - step.seconds - step.seconds_after, "ended": now, "memory": device.memory()}
+        row |= {"phases": _finite(step.phases), "timers": self._gc_timer(), "metrics": _finite(step.metrics)}
+        self._reporter.speaks |= self.speaks_once_driving
+        return self._reporter.ask(row, wait_s=wait_s).summary
+
+    def in_fork(self) -> "Recorder":
+        """A fresh recorder for a forked child, which has none of this one's threads."""
+        if self._time_collection in gc.callbacks:
+            gc.callbacks.remove(self._time_collection)
+        self._reporter = None
+        child = Recorder()
+        if self._running:
+            child.start(self._device_events)
+            if self._link_for_forks:
+                child.connect(self._link_for_forks(), self._outcomes, True, self._link_for_forks)
+        return child
+
+    def _begin_reporting(self) -> None:
+        if self._reporter is None:
+            return
+        self._reporter.start()
+        if self._time_collection not in gc.callbacks:
+            gc.callbacks.append(self._time_collection)
+        if not self._finishes_at_exit:
+            self._finishes_at_exit = True
+            atexit.register(self.disconnect)
+            multiprocessing.util.Finalize(None, self.disconnect, exitpriority=0)  # its children skip atexit
+
+    def _time_collection(self, stage: str, _: object) -> None:
+        if stage == "start":
+            self._gc.__enter__()
+        else:
+            self._gc.__exit__(None, None, None)
+
+    def _gc_timer(self) -> dict[str, float]:
+        return {"gc": self._gc.take()}
+
+    def _add_work(self, row: Row) -> None:
+        if self._reporter:
+            self._reporter.send(row | {"process": self._name, "timers": self._gc_timer()})
+            self._begin_reporting()
+
+    def _gather(self, sending: bool) -> list[Row]:
+        rows = self._timer_rows()
+        idle = self.timeline.activity is None and time.monotonic() - self._last_told > CHECK_IN_S
+        return self._process_rows() + rows if sending or rows or idle else []
+
+    def _timer_rows(self) -> list[Row]:
+        wall_offset = time.time() - time.perf_counter()
+        rows = []
+        for name, timer in list(self.timers.items()):
+            if seconds := timer.take():
+                ended = timer.ended + wall_offset
+                span = {"began": ended - seconds, "ended": ended, "timers": {name: seconds}}
+                rows.append({"kind": "work", "process": self._name, **span})
+        return rows
+
+    def _process_rows(self) -> list[Row]:
+        self._last_told = time.monotonic()
+        now: Row = {"host": socket.gethostname(), "pid": os.getpid(), **self._identity}
+        now["dropped"] = self._reporter.dropped if self._reporter else 0
+        now["patches"] = {name: outcome.as_dict() for name, outcome in self._outcomes().items()}
+        changed, self._told = _changes(self._told, now), now
+        return [{"kind": "process", "process": self._name, **changed}] if changed else []
+
+
+def _changes(old: Row, new: Row) -> Row:
+    return {
+        key: _changes(old.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in new.items()
+        if old.get(key) != value
+    }
+
+
+def _finite(values: Mapping[str, object]) -> dict[str, float]:
+    real = {str(name): float(value) for name, value in values.items() if isinstance(value, numbers.Real)}
+    return {name: value for name, value in real.items() if math.isfinite(value)}
+
+
+_current = Recorder()
+
+
+def current() -> Recorder:
+    return _current
+
+
+def phase(name: str) -> AbstractContextManager[None]:
+    """Time a block of your own code: `with rlpatch.phase("reward"): ...`. Does nothing while `timing` is off."""
+    return _current.timers.get(name) or _current.timer(name)
+
+
+def _restart_in_child() -> None:
+    global _current
+    _current = _current.in_fork()
+
+
+os.register_at_fork(after_in_child=_restart_in_child)

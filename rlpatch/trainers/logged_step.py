@@ -1,0 +1,36 @@
+"""Both trainers end a step by logging one dict, with their own timers under a prefix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rlpatch.core import Call
+from rlpatch.core.seams import LoggedStep
+
+
+@dataclass(frozen=True)
+class TimerNames:
+    prefix: str
+    rollout: str
+    validation: str  # runs after the step's own timer has stopped
+
+
+def step_reader(names: TimerNames) -> Callable[[Call], LoggedStep | None]:
+    def read(call: Call) -> LoggedStep | None:
+        data = call.argument("data")
+        timers = {
+            key.removeprefix(names.prefix): float(value)
+            for key, value in data.items()
+            if isinstance(key, str) and key.startswith(names.prefix)
+        }
+        if "step" not in timers:
+            return None
+        return LoggedStep(
+            step=int(call.argument("step")),
+            seconds=timers.pop("step"),
+            seconds_after=timers.get(names.validation, 0.0),
+            phases={"rollout" if name == names.rollout else name: seconds for name, seconds in timers.items()},
+            metrics={key: value for key, value in data.items() if not str(key).startswith(names.prefix)},
+            add_metrics=lambda extra: call.replace("data", {**data, **extra}),
+        )
+
+    return read

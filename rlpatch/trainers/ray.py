@@ -1,0 +1,53 @@
+"""Where a Ray job starts and ends.
+
+`connect` is private, but it is the one place that sees the final runtime env. Wrapping `ray.init`
+clashes with `ray job submit`, and `RAY_RUNTIME_ENV_HOOK` is skipped under `uv run`.
+"""
+
+import sys
+from typing import Any
+
+from rlpatch.core import Call, Seam, Site, Upstream
+from rlpatch.core.seams import Connection, Submission
+
+# Ray copies the setup hook into this variable, and `ray job submit` passes it on to the driver.
+SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+
+
+def is_connected() -> bool:
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
+def is_worker() -> bool:
+    worker: Any = sys.modules.get("ray._private.worker")
+    return is_connected() and worker.global_worker.mode == worker.WORKER_MODE
+
+
+def _connection(call: Call) -> Connection:
+    config = call.argument("job_config")
+    is_driver = call.argument("mode") == sys.modules["ray._private.worker"].SCRIPT_MODE
+    is_dashboard = str(call.argument("namespace")).startswith("_ray_internal")
+    if not is_driver or is_dashboard:
+        return Connection(False, {}, lambda _: None)
+    return Connection(True, dict(config.runtime_env or {}), config.set_runtime_env)
+
+
+def _submission(call: Call) -> Submission:
+    return Submission(dict(call.argument("runtime_env") or {}), lambda env: call.replace("runtime_env", env))
+
+
+CONNECT_SITE = Site("ray._private.worker:connect", takes="mode namespace job_config", read=_connection)
+
+RAY = Upstream(
+    "ray",
+    "ray",
+    {
+        Seam.CONNECT: [CONNECT_SITE],
+        Seam.DISCONNECT: [Site("ray._private.worker:disconnect")],
+        Seam.CONNECT_CLIENT: [Site("ray.client_builder:ClientBuilder.connect")],
+        Seam.SUBMIT_JOB: [
+            Site("ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job", takes="runtime_env", read=_submission)
+        ],
+    },
+)

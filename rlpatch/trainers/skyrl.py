@@ -1,0 +1,68 @@
+"""SkyRL's Megatron backend. Its only rollout engine is vLLM, behind an HTTP client."""
+
+import sys
+
+from rlpatch.core import Call, Seam, Site, Upstream
+from rlpatch.core.seams import Pass, Rank
+from rlpatch.trainers import megatron
+from rlpatch.trainers.logged_step import TimerNames, step_reader
+
+BACKEND = "skyrl.backends.skyrl_train"
+POLICY = f"{BACKEND}.workers.megatron.megatron_worker:MegatronPolicyWorkerBase"
+REFERENCE = f"{BACKEND}.workers.megatron.megatron_worker:MegatronRefWorkerBase"
+MODEL = f"{BACKEND}.workers.megatron.megatron_model_wrapper:MegatronModelWrapper"
+STRATEGY = f"{BACKEND}.distributed.megatron.megatron_strategy:MegatronStrategy"
+CLIENT = f"{BACKEND}.inference_servers.remote_inference_client:RemoteInferenceClient"
+
+
+def _policy(_: Call) -> Rank:
+    guarded = getattr(sys.modules["torch.distributed"], "_skyrl_broadcast_no_grad_patched", False)
+    return Rank("policy", megatron.position, "SkyRL runs dist.broadcast under no_grad itself" if guarded else None)
+
+
+def _reference(_: Call) -> Rank:
+    return Rank("ref", megatron.position, "SkyRL's reference workers export no weights")
+
+
+def _pass(call: Call, training: bool) -> Pass:
+    tokens = sum(batch["attention_mask"].sum() for batch in call.argument("micro_batches"))
+    return Pass(training, tokens, call.args[0].actor_module)
+
+
+def _training_pass(call: Call) -> Pass:
+    return _pass(call, not call.argument("forward_only"))
+
+
+def _log_prob_pass(call: Call) -> Pass:
+    return _pass(call, False)
+
+
+SKYRL = Upstream(
+    "skyrl",
+    "skyrl",
+    {
+        Seam.LOAD_MODEL: [
+            Site(f"{POLICY}.init_model", takes="model_path", read=_policy),
+            Site(f"{REFERENCE}.init_model", takes="model_path", read=_reference),
+        ],
+        Seam.UPDATE: [Site(f"{POLICY}.forward_backward", takes="data"), Site(f"{POLICY}.optim_step")],
+        Seam.LOG_PROB: [Site(f"{worker}.forward", takes="data") for worker in (POLICY, REFERENCE)],
+        Seam.PASS: [
+            Site(f"{MODEL}.forward_backward_mini_batch", takes="micro_batches forward_only", read=_training_pass),
+            Site(f"{MODEL}.forward", takes="micro_batches", read=_log_prob_pass),
+        ],
+        Seam.WEIGHT_SYNC: [Site(f"{POLICY}.broadcast_to_inference_engines")],
+        Seam.OFFLOAD: [Site(f"{STRATEGY}.{move}", takes="model") for move in ("offload_to_cpu", "backload_to_gpu")],
+        Seam.CHECKPOINT: [Site(f"{STRATEGY}.save_checkpoint", takes="model")],
+        Seam.ROLLOUT_WAKE: [Site(f"{CLIENT}.wake_up"), Site(f"{CLIENT}.wake_for_weight_sync", ">=0.4")],
+        Seam.ROLLOUT_SLEEP: [Site(f"{CLIENT}.sleep"), Site(f"{CLIENT}.sleep_for_weight_sync", ">=0.4")],
+        Seam.GENERATE: [Site(f"{CLIENT}.generate", takes="input_batch")],
+        Seam.LOG_METRICS: [
+            Site(
+                "skyrl.train.utils.tracking:Tracking.log",
+                takes="data step",
+                read=step_reader(TimerNames("timing/", "generate", "eval")),
+            )
+        ],
+    },
+)

@@ -1,0 +1,69 @@
+"""Collectives, process groups and autograd: the sites that every trainer and bridge shares."""
+
+import sys
+from typing import Any
+
+from rlpatch.core import Call, Seam, Site, Upstream
+from rlpatch.core.seams import Collective, Group, Position
+
+C10D = "torch.distributed.distributed_c10d"
+
+
+def _collective(name: str, written: str | None = None, releases: str = "") -> Site:
+    blocking, background = Collective(written, blocking=True), Collective(written, blocking=False)
+
+    def read(call: Call) -> Collective:
+        return background if call.argument("async_op") else blocking
+
+    return Site(f"{C10D}:{name}", releases, takes=written or "", read=read)
+
+
+def _group(_: Call) -> Group:
+    c10d: Any = sys.modules[C10D]
+    store = c10d._get_default_store()
+    return Group(c10d.get_rank(), lambda key, value: store.compare_set(key, "", value).decode())
+
+
+def data_parallel_position(sequence_parallel_size: int = 1) -> Position:
+    rank = sys.modules[C10D].get_rank()
+    dp, cp = divmod(rank, sequence_parallel_size)
+    return Position(rank, dp=dp, cp=cp)
+
+
+def _is_compiling() -> bool:
+    import torch
+
+    return torch.compiler.is_compiling()
+
+
+TORCH = Upstream(
+    "torch",
+    "torch",
+    {
+        Seam.JOIN_GROUP: [Site(f"{C10D}:init_process_group", read=_group)],
+        # Not isend or irecv: they leak nothing, and P2POp recognises them by identity.
+        Seam.COLLECTIVE: [
+            _collective("broadcast", "tensor"),
+            _collective("all_reduce", "tensor"),
+            _collective("all_reduce_coalesced", "tensors"),
+            _collective("reduce", "tensor"),
+            _collective("scatter", "tensor"),
+            _collective("gather", "gather_list"),
+            _collective("all_gather", "tensor_list"),
+            _collective("all_gather_into_tensor", "output_tensor"),
+            _collective("all_gather_single", "output_tensor", ">=2.13"),
+            _collective("reduce_scatter", "output"),
+            _collective("reduce_scatter_tensor", "output"),
+            _collective("reduce_scatter_single", "output", ">=2.13"),
+            _collective("all_to_all", "output_tensor_list"),
+            _collective("all_to_all_single", "output"),
+            _collective("barrier"),
+        ],
+        Seam.AUTOGRAD: [Site("torch.autograd:backward")],
+        Seam.GRAD_NORM: [
+            Site("torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_"),
+        ],
+        Seam.CLEANUP: [Site("torch.cuda.memory:empty_cache")],
+    },
+    bypass=_is_compiling,
+)

@@ -1,0 +1,134 @@
+"""verl. Every site that exists is hooked: 0.6 and 0.7 ship both the legacy and the engine workers."""
+
+from typing import Any
+
+from rlpatch.core import Call, Seam, Site, Upstream
+from rlpatch.core.seams import Pass, Position, Rank
+from rlpatch.trainers import megatron
+from rlpatch.trainers.logged_step import TimerNames, step_reader
+from rlpatch.trainers.torch import data_parallel_position
+from rlpatch.trainers.verl_rollout import ROLLOUT_SITES
+
+LEGACY, ENGINES, ENGINE_WORKERS = "<0.8", ">=0.6", ">=0.7"
+LEGACY_MEGATRON = "verl.workers.megatron_workers:ActorRolloutRefWorker"
+LEGACY_FSDP = "verl.workers.fsdp_workers:ActorRolloutRefWorker"
+LEGACY_WORKERS = (LEGACY_MEGATRON, LEGACY_FSDP)
+MEGATRON_ACTOR = "verl.workers.actor.megatron_actor:MegatronPPOActor"
+FSDP_ACTOR = "verl.workers.actor.dp_actor:DataParallelPPOActor"
+HYBRID_WORKER = "verl.workers.engine_workers:ActorRolloutRefWorker"
+TRAINING_WORKER = "verl.workers.engine_workers:TrainingWorker"
+MEGATRON_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
+FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
+
+
+def _legacy_megatron_rank(call: Call) -> Rank:
+    return Rank(call.args[0].role, megatron.position)
+
+
+def _legacy_fsdp_rank(call: Call) -> Rank:
+    worker = call.args[0]
+    return Rank(worker.role, lambda: data_parallel_position(worker.ulysses_sequence_parallel_size))
+
+
+def _hybrid_rank(call: Call) -> Rank:
+    worker = call.args[0]
+    return Rank(worker.role, lambda: _engine_position(worker.actor or worker.ref))
+
+
+def _training_rank(call: Call) -> Rank:
+    worker = call.args[0]
+    role = "critic" if worker.config.model_type == "value_model" else "actor"
+    return Rank(role, lambda: _engine_position(worker))
+
+
+def _engine_position(training_worker: Any) -> Position:
+    if training_worker is None:  # a worker that only serves rollouts
+        return Position()
+    if training_worker.engine_config.strategy == "megatron":
+        return megatron.position()
+    return data_parallel_position(getattr(training_worker.engine, "ulysses_sequence_parallel_size", 1))
+
+
+def _tokens(batch: Any) -> Any:
+    ids = batch["input_ids"]
+    return ids.values().numel() if ids.is_nested else batch["attention_mask"].sum()
+
+
+def _chunks(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, list | tuple) else [model]
+
+
+def _engine_pass(call: Call) -> Pass:
+    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), _chunks(call.args[0].module))
+
+
+def _megatron_actor_pass(call: Call) -> Pass:
+    tokens = _tokens(call.argument("data").batch)
+    return Pass(not call.argument("forward_only"), tokens, _chunks(call.args[0].actor_module))
+
+
+def _fsdp_actor_training(call: Call) -> Pass:
+    actor = call.args[0]
+    return Pass(True, _tokens(call.argument("data").batch) * actor.config.ppo_epochs, [actor.actor_module])
+
+
+def _fsdp_actor_log_prob(call: Call) -> Pass:
+    return Pass(False, _tokens(call.argument("data").batch), [call.args[0].actor_module])
+
+
+SITES = {
+    Seam.LOAD_MODEL: [
+        Site(f"{LEGACY_MEGATRON}.init_model", LEGACY, read=_legacy_megatron_rank),
+        Site(f"{LEGACY_FSDP}.init_model", LEGACY, read=_legacy_fsdp_rank),
+        Site(f"{HYBRID_WORKER}.init_model", ENGINE_WORKERS, read=_hybrid_rank),
+        Site(f"{TRAINING_WORKER}.reset", ENGINE_WORKERS, read=_training_rank),
+    ],
+    Seam.UPDATE: [
+        *(Site(f"{worker}.update_actor", LEGACY, "data") for worker in LEGACY_WORKERS),
+        Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, "data"),
+        Site(f"{TRAINING_WORKER}.train_batch", ENGINE_WORKERS, "data"),
+    ],
+    Seam.LOG_PROB: [
+        *(Site(f"{worker}.compute_log_prob", LEGACY, "data") for worker in LEGACY_WORKERS),
+        *(Site(f"{worker}.compute_ref_log_prob", LEGACY, "data") for worker in LEGACY_WORKERS),
+        Site(f"{TRAINING_WORKER}.infer_batch", ENGINE_WORKERS, "data"),
+    ],
+    Seam.PASS: [
+        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "data forward_only", _megatron_actor_pass),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", _fsdp_actor_training),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, "data", _fsdp_actor_log_prob),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, "data forward_only", _engine_pass),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, "data forward_only", _engine_pass),
+    ],
+    Seam.MICRO_BATCH: [
+        Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, "micro_batch"),
+        Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, "micro_batch"),
+    ],
+    Seam.GRAD_NORM: [Site("verl.utils.fsdp_utils:fsdp2_clip_grad_norm_", takes="parameters")],
+    Seam.OPTIMIZER: [Site(f"{FSDP_ACTOR}._optimizer_step", LEGACY), Site(f"{FSDP_ENGINE}.optimizer_step", ENGINES)],
+    Seam.WEIGHT_SYNC: [
+        *(Site(f"{worker}.rollout_mode", ">=0.6,<0.8") for worker in LEGACY_WORKERS),
+        Site(f"{HYBRID_WORKER}.update_weights", ">=0.7.1"),
+        *ROLLOUT_SITES[Seam.WEIGHT_SYNC],
+    ],
+    Seam.OFFLOAD: [
+        Site("verl.utils.megatron_utils:offload_megatron_model_to_cpu", takes="models"),
+        Site("verl.utils.megatron_utils:load_megatron_model_to_gpu", takes="models"),
+        Site("verl.utils.megatron_utils:offload_megatron_optimizer", takes="optimizers"),
+        Site("verl.utils.megatron_utils:load_megatron_optimizer", takes="optimizers"),
+        Site("verl.utils.fsdp_utils:offload_fsdp_model_to_cpu", takes="model"),
+        Site("verl.utils.fsdp_utils:load_fsdp_model_to_gpu", takes="model"),
+        Site("verl.utils.fsdp_utils:offload_fsdp_optimizer", takes="optimizer"),
+        Site("verl.utils.fsdp_utils:load_fsdp_optimizer", takes="optimizer"),
+    ],
+    Seam.CLEANUP: [Site("verl.utils.memory_utils:aggressive_empty_cache", ">=0.6")],
+    Seam.CHECKPOINT: [
+        Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint"),
+        Site("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint"),
+    ],
+    Seam.LOG_METRICS: [
+        Site("verl.utils.tracking:Tracking.log", "", "data step", step_reader(TimerNames("timing_s/", "gen", "testing")))
+    ],
+}
+
+VERL = Upstream("verl", "verl", {**ROLLOUT_SITES, **SITES}, version_file="version/version")
