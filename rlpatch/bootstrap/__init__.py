@@ -65,6 +65,7 @@ def setup_worker() -> None:
 def status() -> dict[str, Outcome]:
     """Each patch's state, reason and call count in this process."""
     if active := session.current():
+        active.engine.catch_up()
         return active.outcomes()
     return {patch.name: Outcome(State.DISABLED, "apply() has not been called") for patch in PATCHES}
 

@@ -48,6 +48,7 @@ class Session:
 
     def check(self) -> None:
         """Warn about what cannot apply, or raise if it must."""
+        self.engine.catch_up()
         if not self._surveyed:
             self._surveyed = True
             self.engine.survey()
@@ -99,8 +100,9 @@ class Session:
             self._owns_collector = False
             recorder.current().flush()
             time.sleep(2 * POLL_S)  # for the workers' last rows
-            recorder.current().disconnect()
-            self._run = new_run_name()
+            # SkyRL starts and stops Ray once just to probe the GPUs, which deserves no record of its own.
+            if recorder.current().disconnect().has_work:
+                self._run = new_run_name()
         elif self.in_job:
             recorder.current().disconnect(wait_s=1.0)
 

@@ -1,9 +1,10 @@
 """Carry the driver's flags into every Ray worker, and stop a job whose ranks would differ."""
 
+import contextlib
 import importlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -93,17 +94,24 @@ def warn_about_client(_: Call) -> None:
 def join_group(call: Call) -> object:
     result = call.proceed()
     if active := session.current():
+        active.engine.catch_up()
         check_agreement(call.facts, active.settings, active.driver_version)
     return result
 
 
-def before_model_loads(_: Call) -> None:
-    if active := session.current():
+@contextlib.contextmanager
+def load_model(_: Call) -> Iterator[None]:
+    """The last moment at which stopping is cheap. Loading then imports more of the trainer."""
+    active = session.current()
+    if active:
+        active.check()
+    yield
+    if active:
         active.check()
 
 
 PLUMBING = Patch(
     "bootstrap",
     wraps={Seam.CONNECT: connect, Seam.DISCONNECT: disconnect, Seam.SUBMIT_JOB: submit_job, Seam.JOIN_GROUP: join_group},
-    around={Seam.CONNECT_CLIENT: warn_about_client, Seam.LOAD_MODEL: before_model_loads},
+    around={Seam.CONNECT_CLIENT: warn_about_client, Seam.LOAD_MODEL: load_model},
 )

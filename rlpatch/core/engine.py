@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 from rlpatch.core.bindings import rebind_functions, rebind_method
 from rlpatch.core.hook import AnyFunction, Hook
-from rlpatch.core.imports import after_import
+from rlpatch.core.imports import after_import, is_imported
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import TROUBLE, Outcome, State
 from rlpatch.core.patch import LivePatch, Parameters
@@ -38,7 +39,7 @@ class Engine:
         self._upstreams = upstreams
         self._hooks: list[Hook] = []
         self._bindings: list[_Binding] = []
-        self._stopped = False
+        self._waiting: dict[str, tuple[Upstream, list[tuple[Seam, Site]]]] = {}
 
     def start(self) -> None:
         for live in self.patches:
@@ -52,10 +53,17 @@ class Engine:
             for seam, site in self._wanted(upstream):
                 by_module[site.module].append((seam, site))
             for module, sites in by_module.items():
-                after_import(module, functools.partial(self._install, upstream, sites))
+                self._waiting[module] = (upstream, sites)
+                after_import(module, functools.partial(self._install, module))
+
+    def catch_up(self) -> None:
+        """Install on modules that came in through someone else's import hook, which hides them from ours."""
+        for name in list(self._waiting):
+            if is_imported(name):
+                self._install(name, sys.modules[name])
 
     def stop(self) -> None:
-        self._stopped = True
+        self._waiting.clear()
         # A wrapper that someone else has wrapped cannot be removed, so it only passes calls on.
         for hook in self._hooks:
             hook.active = False
@@ -80,9 +88,10 @@ class Engine:
     def _users(self, seam: Seam) -> list[LivePatch]:
         return [live for live in self.patches if seam in live.patch.seams and "start" not in live.sites]
 
-    def _install(self, upstream: Upstream, sites: list[tuple[Seam, Site]], module: ModuleType) -> None:
-        if self._stopped:
+    def _install(self, name: str, module: ModuleType) -> None:
+        if name not in self._waiting:
             return
+        upstream, sites = self._waiting.pop(name)
         bindings: dict[str, _Binding] = {}
         for seam, site in sites:
             try:

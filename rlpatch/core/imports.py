@@ -7,10 +7,15 @@ from types import ModuleType
 import wrapt
 
 
+def is_imported(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Call `action(module)` now if it is imported, otherwise as soon as it is. Imports nothing."""
     module = sys.modules.get(name)
-    if module is not None and getattr(getattr(module, "__spec__", None), "_initializing", False):
+    if module is not None and not is_imported(name):
         _when_import_ends(module, action)
     elif module is not None or name not in sys.modules:  # None in sys.modules forbids the import
         wrapt.register_post_import_hook(action, name)

@@ -40,7 +40,7 @@ def table(title: str, columns: Sequence[object], rows: Iterable[Sequence[object]
 
 def show_status(status: dict[str, Any]) -> None:
     out = console()
-    out.print(plain(f"{status['record']}: {status['steps']} steps\n"), soft_wrap=True)
+    out.print(plain(f"{status['record']}: {status['steps']} steps"), end="\n\n", soft_wrap=True)
     out.print(patch_table(status["patches"]))
     for each in rank_tables(status):
         out.print(each)

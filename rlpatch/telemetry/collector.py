@@ -22,6 +22,7 @@ class Batch:
 class Reply:
     summary: dict[str, float] = field(default_factory=dict)
     problem: str | None = None
+    has_work: bool = False
 
 
 class Collector:
@@ -32,6 +33,7 @@ class Collector:
         self._run = Run(keep_steps=2)
         self._host = socket.gethostname()
         self._delays: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=32))
+        self._has_work = False
         self._problem: str | None = None
         self._unwritten: dict[str, None] = {}  # processes whose description the disk refused
 
@@ -45,7 +47,8 @@ class Collector:
                 summary = summarise(self._run, self._run.steps[-1])
         if rows:
             self._write(rows)
-        return Reply(summary, self._problem)
+        self._has_work = self._has_work or any(row["kind"] != "process" for row in rows)
+        return Reply(summary, self._problem, self._has_work)
 
     def _clock_offset(self, batch: Batch) -> float:
         """Another host's clock may be off. Its quickest recent message shows by how much."""

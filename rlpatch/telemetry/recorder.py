@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager
 from rlpatch.core.outcome import Outcome
 from rlpatch.core.seams import LoggedStep
 from rlpatch.telemetry import device
+from rlpatch.telemetry.collector import Reply
 from rlpatch.telemetry.links import Link
 from rlpatch.telemetry.reporter import CHECK_IN_S, Reporter
 from rlpatch.telemetry.rows import Row
@@ -68,10 +69,10 @@ class Recorder:
         if self.timers or self._identity:
             self._begin_reporting()
 
-    def disconnect(self, wait_s: float = EXIT_WAIT_S) -> None:
-        if self._reporter:
-            self._reporter.stop(wait_s)
-            self._reporter = None
+    def disconnect(self, wait_s: float = EXIT_WAIT_S) -> Reply:
+        last = self._reporter.stop(wait_s) if self._reporter else Reply()
+        self._reporter = None
+        return last
 
     def flush(self, wait_s: float = EXIT_WAIT_S) -> None:
         if self._reporter:

@@ -58,16 +58,16 @@ class Reporter:
         self._late = True
         return Reply()
 
-    def flush(self, wait_s: float) -> None:
-        if self._started:
-            self._late = False
-            self.ask(wait_s=wait_s)
+    def flush(self, wait_s: float) -> Reply:
+        self._late = False
+        return self.ask(wait_s=wait_s) if self._started else Reply()
 
-    def stop(self, wait_s: float) -> None:
-        self.flush(wait_s)
+    def stop(self, wait_s: float) -> Reply:
+        last = self.flush(wait_s)
         self._stopped = True
         self._wake.put(None)
         self._link.close()
+        return last
 
     def _serve(self) -> None:
         while not self._stopped:

@@ -1,0 +1,56 @@
+"""The `rlpatch` command. Each subcommand is a module with `describe(parser)` and `run(arguments)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from rlpatch.cli import demo, doctor, launch, status
+from rlpatch.core.errors import RlpatchError
+from rlpatch.core.messages import tell
+from rlpatch.settings import check_flag
+from rlpatch.version import __version__
+
+COMMANDS = {"run": launch, "status": status, "doctor": doctor, "demo": demo}
+BAD_INPUT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    """One line for a mistake, with the nearest valid option."""
+
+    def error(self, message: str) -> NoReturn:
+        raise RlpatchError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        code: int = COMMANDS[arguments.subcommand].run(arguments)
+        sys.stdout.flush()
+        return code
+    except RlpatchError as error:
+        tell(f"error: {error}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="rlpatch", description="Fix and time GRPO jobs on verl and SkyRL.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"rlpatch {__version__}")
+    subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.describe(subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False))
+    if argv and not argv[0].startswith("-"):
+        check_flag(argv[0], COMMANDS, "command")
+    arguments, unknown = parser.parse_known_args(argv or ["--help"])
+    if unknown:
+        options = subparsers.choices[arguments.subcommand]._option_string_actions
+        check_flag(unknown[0].partition("=")[0], options, "option")
+        parser.error(f"unexpected {unknown[0]!r}")
+    return arguments

@@ -1,0 +1,83 @@
+"""Run any launch command with rlpatch applied, unedited.
+
+Signals reach the command, and its exit status is rlpatch's.
+"""
+
+import argparse
+import errno
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from rlpatch.cli.tee import run_with_log
+from rlpatch.core.errors import RlpatchError, SettingsError
+from rlpatch.core.messages import tell
+from rlpatch.patches import PATCHES
+from rlpatch.settings import check_flag, resolve
+
+BOOT = str(Path(__file__).with_name("boot"))
+BOOT_VARIABLE = "_RLPATCH_BOOT"  # read by rlpatch-run.pth, for scripts that overwrite PYTHONPATH
+NOT_FOUND, NOT_RUNNABLE = 127, 126
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "rlpatch run [--disable P] [--set P.KEY=V] [--dir D] [--log F] -- COMMAND..."
+    parser.add_argument("--disable", action="append", default=[], metavar="P", help="turn a patch off")
+    parser.add_argument("--set", action="append", default=[], metavar="P.KEY=V", help="set any flag")
+    parser.add_argument("--dir", metavar="D", help="the folder for run records (default: rlpatch-runs)")
+    parser.add_argument("--log", metavar="F", help="also append the output to F, in place of `| tee`")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    environment = dict(os.environ)
+    settings = resolve(_flags(arguments), environment)
+    if not command:
+        raise RlpatchError("no command to run: rlpatch run -- COMMAND...")
+    if settings.mode != "off":
+        environment = {name: value for name, value in environment.items() if not name.startswith("RLPATCH_")}
+        environment |= settings.as_variables() | {BOOT_VARIABLE: BOOT}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT, environment.get("PYTHONPATH"))))
+    command = _with_interpreter(command)
+    try:
+        if arguments.log is not None:
+            return run_with_log(command, environment, Path(arguments.log).expanduser())
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        tell(f"error: cannot run {command[0]}: {error.strerror}")
+        return NOT_FOUND if error.errno == errno.ENOENT else NOT_RUNNABLE
+
+
+def _flags(arguments: argparse.Namespace) -> dict[str, object]:
+    flags: dict[str, object] = {}
+    for setting in arguments.set:
+        flag, equals, value = setting.partition("=")
+        check_flag(flag)
+        if not equals:
+            raise SettingsError(f"--set needs a value: --set {flag}=VALUE")
+        flags[flag] = value
+    for name in (name for names in arguments.disable for name in names.split(",")):
+        check_flag(name, (patch.name for patch in PATCHES), "patch")
+        flags[name] = False
+    return flags if arguments.dir is None else flags | {"dir": arguments.dir}
+
+
+def _with_interpreter(command: list[str]) -> list[str]:
+    """Launch scripts often lack an execute bit or a #! line, and are named without ./"""
+    script = Path(command[0])
+    on_path = os.sep not in command[0] and shutil.which(command[0])
+    if on_path or not script.is_file() or not os.access(script, os.R_OK):
+        return command
+    with script.open("rb") as file:
+        start = file.read(256)
+    if os.access(script, os.X_OK) and (start.startswith(b"#!") or b"\0" in start):
+        return [os.path.abspath(script), *command[1:]]
+    if b"\0" in start:
+        return command
+    is_python = script.suffix == ".py" or (start.startswith(b"#!") and b"python" in start.partition(b"\n")[0])
+    return [sys.executable if is_python else "bash", *command]

@@ -1,0 +1,24 @@
+"""Show each patch's state, and the per-rank phase table."""
+
+import argparse
+import json
+
+from rlpatch.report.status import status_of
+from rlpatch.telemetry.record import find_record, read_record
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", default=".", metavar="RUN", help="a run record, or a folder for its newest")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = find_record(arguments.run)
+    status = {"record": str(path), **status_of(read_record(path))}
+    if arguments.json:
+        print(json.dumps(status, indent=2))
+    else:
+        from rlpatch.report.terminal import show_status  # rich is slow to import, and `run` does without
+
+        show_status(status)
+    return 0

@@ -1,0 +1,73 @@
+"""Hollow modules for GPU-only packages that get imported but never used.
+
+Only the importers named here see them. megatron-core has to go on believing that Transformer
+Engine is missing, so that it picks its plain layers.
+"""
+
+import builtins
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+KERNELS = {"transformer_engine", "transformer_engine_torch", "flash_attn", "flashinfer", "fla", "mamba_ssm"}
+EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip", "qwen_vl_utils", "mistral_common"}
+HOLLOW_FOR = {
+    "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm"},
+    "megatron.core.ssm.ops": {"triton"},
+    "megatron.core.transformer.moe.ops.paged_stash": {"triton"},
+    "megatron.core.transformer.moe.paged_stash": {"triton"},
+    "skyrl.": KERNELS | EXTRAS | {"torchvision", "vllm_router"},
+    "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
+    "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
+}
+_CANDIDATES = set().union(*HOLLOW_FOR.values())
+
+
+def _hollow_attribute(owner: object, name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _HollowType(name, (_Hollow,), {})
+
+
+class _HollowType(type):
+    __getattr__ = _hollow_attribute
+
+
+class _Hollow(metaclass=_HollowType):
+    """Can be subclassed, called, subscripted, and asked for any attribute."""
+
+    __getattr__ = _hollow_attribute
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __call__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __class_getitem__(cls, _: object) -> type:
+        return cls
+
+
+class HollowModule(ModuleType):
+    __version__ = "0.0.0"
+    __getattr__ = _hollow_attribute
+
+
+def install() -> None:
+    true_import = builtins.__import__
+
+    def import_or_hollow(
+        name: str,
+        globals: Mapping[str, Any] | None = None,  # noqa: A002 (callers pass these by name)
+        locals: Mapping[str, Any] | None = None,  # noqa: A002
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        package = name.partition(".")[0]
+        if level == 0 and package in _CANDIDATES:
+            importer = (globals or {}).get("__name__") or ""
+            if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):
+                return HollowModule(name)
+        return true_import(name, globals, locals, fromlist or (), level)
+
+    builtins.__import__ = import_or_hollow

@@ -1,0 +1,102 @@
+"""Make calls meant for CUDA and NCCL land on the CPU and gloo. `torch.cuda.is_available()` is false."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+AnyFunction = Callable[..., Any]
+
+
+def returning(value: object) -> AnyFunction:
+    # A new function for each name: torch._dynamo rejects one object under two names.
+    return lambda *_, **__: value
+
+
+class Stream:
+    """Also serves as an event. On a CPU everything has already happened."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> AnyFunction:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return returning(0.0)
+
+
+def device_functions() -> dict[str, AnyFunction]:
+    """The part of `torch.cuda` that trainers use."""
+    import torch
+
+    idle = ("synchronize", "set_device", "reset_peak_memory_stats", "manual_seed_all", "ipc_collect")
+    counters = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
+    return {
+        **{name: returning(None) for name in idle},
+        **{name: returning(0) for name in counters},
+        "empty_cache": lambda: torch.cuda.memory.empty_cache(),
+        "current_device": returning(torch.device("cpu")),
+        "device_count": returning(1),
+        "get_device_name": returning("CPU"),
+        "mem_get_info": returning((16 << 30, 16 << 30)),
+        "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
+        "get_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "set_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
+    }
+
+
+def _adapt_torch(torch: Any) -> None:
+    vars(torch.cuda).update(device_functions(), is_available=returning(False))
+    vars(torch.cuda.nvtx).update(range_push=returning(None), range_pop=returning(None))
+    torch.Tensor.cuda = lambda self, *_, **__: self
+    torch.nn.Module.cuda = lambda self, *_, **__: self
+    torch.Tensor.pin_memory = lambda self, *_, **__: self.clone()
+    _redirect_factories(torch)
+    _answer_megatron_as_cuda(torch)
+    # Looked up at each call, so that it does not matter whether rlpatch was applied first.
+    c10d = torch.distributed.distributed_c10d
+    torch.distributed.init_process_group = lambda backend=None, *args, **kwargs: c10d.init_process_group(
+        "gloo", *args, **kwargs
+    )
+
+
+def _redirect_factories(torch: Any) -> None:
+    from torch.utils._device import _device_constructors
+
+    # `with torch.device(...)` remembers the factories it first sees. They must be the true ones,
+    # or transformers builds models with uninitialised buffers.
+    _device_constructors()
+
+    def on_cpu(factory: AnyFunction) -> AnyFunction:
+        @functools.wraps(factory)
+        def make(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+            if str(kwargs.get("device")).startswith("cuda"):
+                kwargs["device"] = "cpu"
+            return factory(*args, **kwargs)
+
+        return make
+
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+
+
+def _answer_megatron_as_cuda(torch: Any) -> None:
+    """Megatron's optimizers insist on type names such as "torch.cuda.FloatTensor"."""
+    true_type = torch.Tensor.type
+
+    def type_name(self: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = true_type(self, *args, **kwargs)
+        from_megatron = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.")
+        return answer.replace("torch.", "torch.cuda.") if from_megatron and isinstance(answer, str) else answer
+
+    torch.Tensor.type = type_name
+
+
+def _adapt_streams(_: object) -> None:
+    """After torch._dynamo, which inspects the true classes as it loads."""
+    streams = {name: returning(Stream()) for name in ("current_stream", "default_stream")}
+    vars(sys.modules["torch.cuda"]).update(streams, Stream=Stream, Event=Stream, stream=contextlib.nullcontext)
+
+
+ADAPTERS = {"torch": _adapt_torch, "torch._dynamo": _adapt_streams}

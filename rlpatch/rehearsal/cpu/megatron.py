@@ -1,0 +1,49 @@
+"""megatron-core and the two bridges that build its models from Hugging Face's."""
+
+import logging
+from typing import Any
+
+
+def fused_block(*args: Any, **kwargs: Any) -> Any:
+    from rlpatch.rehearsal.cpu import layers
+
+    return layers.fused_block(*args, **kwargs)
+
+
+def plain_layer(config: Any) -> Any:
+    from rlpatch.rehearsal.cpu import layers
+
+    return layers.plain_layer(config)
+
+
+def _track_cpu_generator(random: Any) -> None:
+    import torch
+
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)  # it warns whenever the CPU generator moves
+
+
+def _restore_model_type(util: Any) -> None:
+    if not hasattr(util.ModelType, "encoder_and_decoder"):  # mbridge still compares with it
+        util.ModelType.encoder_and_decoder = object()
+
+
+def _add_lora_helpers(utils: Any) -> None:
+    """SkyRL 0.4 imports these from an unreleased Megatron-Bridge. Without LoRA they add nothing."""
+    from megatron.core import distributed
+
+    vars(utils).setdefault("enable_expert_parallel_grad_sync_in_finalize", lambda model: 0)
+    vars(utils).setdefault(
+        "finalize_model_grads_with_expert_adapter_sync",
+        lambda *args, **kwargs: distributed.finalize_model_grads(*args, **kwargs),
+    )
+
+
+ADAPTERS = {
+    "megatron.core.tensor_parallel.random": _track_cpu_generator,
+    "mbridge.core.util": _restore_model_type,
+    "mbridge.core.llm_bridge": lambda module: vars(module).update(get_gpt_decoder_block_spec=fused_block),
+    "megatron.bridge.models.gpt_provider": lambda module: vars(module).update(transformer_engine_layer_spec=plain_layer),
+    "megatron.bridge.peft.utils": _add_lora_helpers,
+}

@@ -1,0 +1,91 @@
+"""A whole GRPO job under Ray, through the trainer's own entry point, in processes of its own."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+from rlpatch.core.errors import RlpatchError
+from rlpatch.rehearsal import loopback, probe
+from rlpatch.rehearsal.layout import Layout
+
+METRICS_FILE = "metrics.jsonl"
+REPEATS_VARIABLE = "_RLPATCH_EXPORTS_PER_SYNC"
+
+
+class JobFailedError(RlpatchError):
+    pass
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str  # "verl" or "skyrl"
+    folder: Path
+    layout: Layout
+    steps: int
+    launcher: Sequence[str] = ()  # goes before `python`; see `under_rlpatch`
+    exports_per_sync: int = 1
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "job.log"
+
+    def metrics(self) -> list[dict[str, float]]:
+        """What the trainer has logged so far, one dict for each step."""
+        file = self.folder / METRICS_FILE
+        return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+    def readings(self) -> list[list[probe.Reading]]:
+        return probe.read(self.folder)
+
+    def run(self, watch: Callable[[subprocess.Popen[bytes]], object] = lambda _: None, timeout_s: float = 1800) -> None:
+        """Calls `watch` a few times a second."""
+        environment = loopback.environment(self.folder) | {
+            probe.FOLDER_VARIABLE: str(self.folder),
+            REPEATS_VARIABLE: str(self.exports_per_sync),
+            "PYTHONWARNINGS": "ignore",
+        }
+        request = json.dumps({"folder": str(self.folder), "layout": asdict(self.layout), "steps": self.steps})
+        command = [*self.launcher, sys.executable, "-m", "rlpatch.rehearsal", self.trainer, request]
+        deadline = time.monotonic() + timeout_s
+        with self.log.open("ab") as log:
+            driver = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, cwd=self.folder
+            )
+        family: set[psutil.Process] = set()
+        try:
+            while driver.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(psutil.Error):
+                    family.update(psutil.Process(driver.pid).children(recursive=True))
+                watch(driver)
+                time.sleep(0.25)
+        finally:
+            driver.kill()
+            for process in family:  # Ray's processes can outlive a driver that was killed
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        if driver.wait() != 0:
+            raise JobFailedError(f"the {self.trainer} job ended with status {driver.returncode}; see {self.log}")
+
+
+def under_rlpatch(folder: Path, *options: str) -> list[str]:
+    return [sys.executable, "-m", "rlpatch", "run", "--dir", str(folder), *options, "--"]
+
+
+def keep_metrics(data: dict[str, object]) -> None:
+    """Called from the trainer's own console logger, whose text differs between releases."""
+    numbers = {key: float(value) for key, value in data.items() if hasattr(value, "__float__")}  # type: ignore[arg-type]
+    if probe.FOLDER_VARIABLE in os.environ and any(key.endswith("/step") and "timing" in key for key in numbers):
+        with Path(os.environ[probe.FOLDER_VARIABLE], METRICS_FILE).open("a") as file:
+            print(json.dumps(numbers), file=file)
+
+
+def exports_per_sync() -> int:
+    return int(os.environ.get(REPEATS_VARIABLE, 1))

@@ -1,0 +1,16 @@
+"""How a rehearsal is laid out, in terms that both trainers have."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int = 1
+    pp: int = 1
+    tp: int = 1
+    offload: bool = False  # parameters and optimizer state leave the device between phases
+    overrides: tuple[str, ...] = ()  # in the trainer's own syntax
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.pp * self.tp

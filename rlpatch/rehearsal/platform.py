@@ -1,0 +1,44 @@
+"""Switch the CPU platform on. Each part waits for its package, so Ray's helper processes stay light."""
+
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+from rlpatch.core.imports import after_import
+from rlpatch.rehearsal import probe
+from rlpatch.rehearsal.cpu import absent, cuda, megatron
+from rlpatch.rehearsal.skyrl import platform as skyrl
+from rlpatch.rehearsal.verl import platform as verl
+
+RAY_CLUSTER = {
+    "address": "local",  # never the user's cluster
+    "num_cpus": 32,
+    "num_gpus": 8,  # only bookkeeping, so that the trainers' placement groups fit
+    "include_dashboard": False,
+    "object_store_memory": 300 << 20,
+}
+
+
+@functools.cache
+def install() -> None:
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions, which takes minutes here
+    absent.install()
+    for part in (cuda, megatron, verl, skyrl, probe):
+        for module, adapt in part.ADAPTERS.items():
+            after_import(module, adapt)
+
+
+def install_in_driver() -> None:
+    install()
+    after_import("ray", _start_ray_locally)
+
+
+def _start_ray_locally(ray: ModuleType) -> None:
+    init = ray.init
+
+    def init_locally(**options: Any) -> Any:
+        runtime_env = {**(options.get("runtime_env") or {}), "worker_process_setup_hook": f"{__name__}.install"}
+        return init(**{**options, **RAY_CLUSTER, "runtime_env": runtime_env})
+
+    vars(ray)["init"] = init_locally

@@ -1,0 +1,71 @@
+"""Watch each optimizer step from outside rlpatch, so that stock and patched runs are measured alike."""
+
+import functools
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rlpatch.patches import leaked_hooks
+
+FOLDER_VARIABLE = "_RLPATCH_PROBE"
+
+
+@dataclass(frozen=True)
+class Reading:
+    hooks: int  # leaked hooks that each backward pass runs
+    backward_ms: float  # CPU time of the thread, so other processes on the core do not count
+
+
+readings: list[Reading] = []
+_backward_seconds: list[float] = []
+
+
+def read(folder: Path) -> list[list[Reading]]:
+    """Each rank's readings, one per optimizer step."""
+    files = sorted(folder.glob("probe-*.jsonl"))
+    return [[Reading(**json.loads(line)) for line in file.read_text().split("\n")[:-1]] for file in files]
+
+
+def _time_backward(schedules: Any) -> None:
+    backward_step = schedules.backward_step
+
+    @functools.wraps(backward_step)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        began = time.thread_time()
+        try:
+            return backward_step(*args, **kwargs)
+        finally:
+            _backward_seconds.append(time.thread_time() - began)
+
+    schedules.backward_step = timed
+
+
+def _read_at_each_step(finalize: Any) -> None:
+    finalize_model_grads = finalize.finalize_model_grads
+
+    @functools.wraps(finalize_model_grads)
+    def read_then_finalize(model: Any, *args: Any, **kwargs: Any) -> Any:
+        _take_reading(model)
+        return finalize_model_grads(model, *args, **kwargs)
+
+    finalize.finalize_model_grads = read_then_finalize
+
+
+def _take_reading(chunks: Any) -> None:
+    import torch
+
+    if FOLDER_VARIABLE in os.environ:
+        hooks = sum(leaked_hooks.count(p) for chunk in chunks for p in chunk.parameters() if p.requires_grad)
+        readings.append(Reading(hooks, 1e3 * sum(_backward_seconds) / max(len(_backward_seconds), 1)))
+        with Path(os.environ[FOLDER_VARIABLE], f"probe-{torch.distributed.get_rank():04}.jsonl").open("a") as file:
+            print(json.dumps(asdict(readings[-1])), file=file)
+    _backward_seconds.clear()
+
+
+ADAPTERS = {
+    "megatron.core.pipeline_parallel.schedules": _time_backward,
+    "megatron.core.distributed.finalize_model_grads": _read_at_each_step,
+}

@@ -1,0 +1,1 @@
+"""SkyRL on the CPU platform."""

@@ -1,0 +1,95 @@
+"""What the rehearsal learns: answer with letters. The model, tokenizer and prompts are made offline."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+END = "<|endoftext|>"
+RESPONSE_TOKENS = 8
+PROMPTS = 256
+
+
+def compute_score(solution_str: str, **_: object) -> float:
+    """The share of the answer that is ASCII letters. The name and signature are verl's."""
+    return sum(c.isascii() and c.isalpha() for c in solution_str) / max(len(solution_str), 1)
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def prompts(self) -> Path:
+        return self.folder / "prompts.parquet"
+
+    def write(self, experts: int = 0) -> "Task":
+        _write_tokenizer(self.model)
+        _write_model(self.model, experts)
+        _write_prompts(self.prompts)
+        return self
+
+
+def _write_tokenizer(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = [END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    one_per_byte = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    one_per_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    one_per_byte.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=one_per_byte, eos_token=END, pad_token=END)
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ message.content }}\n{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    # transformers 5 writes a class name that transformers 4 does not know.
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+def _write_model(folder: Path, experts: int) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape: dict[str, Any] = {
+        "vocab_size": 320,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+        "initializer_range": 0.1,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),
+    }
+    if experts:
+        shape |= {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
+        shape["norm_topk_prob"] = True
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3_moe" if experts else "qwen2", **shape)
+    AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder)
+
+
+def _write_prompts(file: Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    lengths = random.Random(0)
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"{index}. Write" + " letters" * lengths.randint(1, 5)}],
+            "data_source": "letters",
+            "env_class": "letters",
+            "reward_model": {"style": "rule", "ground_truth": ""},
+            "extra_info": {"index": index},
+        }
+        for index in range(PROMPTS)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)

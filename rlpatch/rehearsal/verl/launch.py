@@ -1,0 +1,13 @@
+"""Start `verl.trainer.main_ppo` as `python -m` would."""
+
+import runpy
+import sys
+
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.task import Task
+from rlpatch.rehearsal.verl import config
+
+
+def main(task: Task, layout: Layout, steps: int) -> None:
+    sys.argv[1:] = [f"--config-name={config.config_name(layout)}", *config.overrides(task, layout, steps)]
+    runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)

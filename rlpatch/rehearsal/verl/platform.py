@@ -1,0 +1,121 @@
+"""Give verl a CPU device, fp32 Megatron models, and a rollout engine named "transformers"."""
+
+import functools
+import sys
+from collections import deque
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from rlpatch.rehearsal import job
+from rlpatch.rehearsal.cpu import cuda, megatron
+
+ROLLOUT = "transformers"
+
+
+def _offer_cpu_device(device: Any) -> None:
+    import torch
+
+    if not hasattr(device, "get_platform"):  # before 0.9, verl falls back on the torch.cpu namespace
+        vars(torch.cpu).update(cuda.device_functions())
+        device.get_nccl_backend = lambda: "gloo"
+        if not hasattr(device, "set_expandable_segments"):  # 0.5 cannot import its kernels without Triton
+            sys.modules["verl.utils.kernel.kernels"] = ModuleType("kernels")
+        return
+
+    from verl.plugin.platform import set_platform
+    from verl.plugin.platform.platform_cuda import PlatformCUDA
+
+    class PlatformCPU(PlatformCUDA):
+        device_name = "cpu"
+        device_module = SimpleNamespace(**cuda.device_functions(), is_available=cuda.returning(True))
+        communication_backend_name = cuda.returning("gloo")
+        set_allocator_settings = cuda.returning(None)
+
+    set_platform(PlatformCPU())
+    device.is_device_available = True  # or Megatron's generators are never seeded
+
+
+def _offer_engines_for_cpu(engine: Any) -> None:
+    for backends in engine.EngineRegistry._engines.values():
+        for by_device in backends.values():
+            if isinstance(by_device, dict) and "cuda" in by_device:
+                by_device.setdefault("cpu", by_device["cuda"])
+
+
+def _allow_fp32(config: Any) -> None:
+    """verl's code handles fp32, but its config refuses it. Exact comparisons need it."""
+    validate = getattr(config.McoreEngineConfig, "__post_init__", lambda _: None)
+
+    def validate_as_bf16(self: Any) -> None:
+        dtype = getattr(self, "dtype", None)
+        vars(self)["dtype"] = "bfloat16"
+        validate(self)
+        vars(self)["dtype"] = dtype
+
+    config.McoreEngineConfig.__post_init__ = validate_as_bf16
+
+
+def _pad_without_flash_attn(attention: Any) -> None:
+    """verl has plain-torch padding helpers for NPUs."""
+
+    def helpers() -> tuple[Any, ...]:
+        name = "npu_utils" if sys.modules["verl"].__version__.startswith("0.6") else "npu_flash_attn_utils"
+        plain = __import__(f"verl.utils.{name}", fromlist=["*"])
+        return plain.index_first_axis, plain.pad_input, plain.rearrange, plain.unpad_input
+
+    attention._get_attention_functions = helpers
+
+
+def _register_adapter(base: Any) -> None:
+    getattr(base, "_ROLLOUT_REGISTRY", {})[ROLLOUT, "async"] = "rlpatch.rehearsal.verl.rollout.Adapter"
+
+
+def _register_replica(replica: Any) -> None:
+    def load() -> type:
+        from rlpatch.rehearsal.verl.rollout import Replica
+
+        return Replica
+
+    if hasattr(replica, "RolloutReplicaRegistry"):
+        replica.RolloutReplicaRegistry.register(ROLLOUT, load)
+
+
+def _repeat_exports(bridge: Any) -> None:
+    export_weights = bridge.Bridge.export_weights
+
+    @functools.wraps(export_weights)
+    def repeated(*args: Any, **kwargs: Any) -> Any:
+        for _ in range(job.exports_per_sync() - 1):
+            deque(export_weights(*args, **kwargs), maxlen=0)
+        yield from export_weights(*args, **kwargs)
+
+    bridge.Bridge.export_weights = repeated
+
+
+def _keep_metrics(loggers: Any) -> None:
+    log = loggers.LocalLogger.log
+
+    def keep_then_log(self: Any, data: dict[str, object], step: int) -> None:
+        job.keep_metrics(data)
+        log(self, data, step)
+
+    loggers.LocalLogger.log = keep_then_log
+
+
+def _poll_often(buffers: Any) -> None:
+    """The default of two seconds would be most of a step here."""
+    buffers.time = SimpleNamespace(**vars(buffers.time) | {"sleep": lambda _, sleep=buffers.time.sleep: sleep(0.1)})
+
+
+ADAPTERS = {
+    "verl.utils.device": _offer_cpu_device,
+    "verl.utils.attention_utils": _pad_without_flash_attn,
+    "verl.utils.logger.aggregate_logger": _keep_metrics,
+    "verl.models.mcore.model_initializer": lambda m: vars(m).update(get_gpt_decoder_block_spec=megatron.fused_block),
+    "verl.trainer.ppo.v1.replay_buffer": _poll_often,
+    "verl.workers.config.engine": _allow_fp32,
+    "verl.workers.engine": _offer_engines_for_cpu,
+    "verl.workers.rollout.base": _register_adapter,
+    "verl.workers.rollout.replica": _register_replica,
+    "mbridge.core.bridge": _repeat_exports,
+}
