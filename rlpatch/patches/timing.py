@@ -6,7 +6,7 @@ docs/timing.md says what each phase covers.
 import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 
 from rlpatch.core import Call, LivePatch, Option, Patch, Seam
 from rlpatch.core.seams import LoggedStep
@@ -17,6 +17,12 @@ Timed = AbstractContextManager[object] | None
 
 TRAINING, LOG_PROB = Activity("train_other"), Activity("log_prob")
 FORWARD, BACKWARD = Activity("forward", computing=True), Activity("backward", computing=True)
+
+
+@dataclass
+class Roles:
+    loaded: set[str] = field(default_factory=set)
+    loading: int = 0
 
 
 def phase(activity: Activity) -> Callable[[Call], Timed]:
@@ -40,9 +46,16 @@ def join_group(call: Call) -> object:
 
 @contextlib.contextmanager
 def load_model(call: Call) -> Iterator[None]:
-    yield
-    # A worker that holds several models returns last, so its role is the one that stays.
-    recorder.current().identify(call.facts.role, asdict(call.facts.position()))
+    """A process may hold several workers, and a worker may load others inside it."""
+    roles: Roles = call.live.state
+    roles.loading += 1
+    try:
+        yield
+    finally:
+        roles.loading -= 1
+    if not roles.loading:
+        roles.loaded.add(call.facts.role)
+        recorder.current().identify("+".join(sorted(roles.loaded)), asdict(call.facts.position()))
 
 
 @contextlib.contextmanager
@@ -104,6 +117,7 @@ def log_metrics(call: Call) -> object:
 
 
 def start(live: LivePatch) -> None:
+    live.state = Roles()
     recorder.current().start(device_events=bool(live.options["device_events"]))
 
 

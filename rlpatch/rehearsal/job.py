@@ -18,6 +18,10 @@ from rlpatch.rehearsal.layout import Layout
 
 METRICS_FILE = "metrics.jsonl"
 REPEATS_VARIABLE = "_RLPATCH_EXPORTS_PER_SYNC"
+METRIC_NAMES = {
+    "verl": {"loss": "actor/pg_loss", "grad_norm": "actor/grad_norm", "reward": "critic/score/mean"},
+    "skyrl": {"loss": "policy/policy_loss", "grad_norm": "policy/grad_norm", "reward": "reward/avg_raw_reward"},
+}
 
 
 class JobFailedError(RlpatchError):
@@ -41,6 +45,9 @@ class Job:
         """What the trainer has logged so far, one dict for each step."""
         file = self.folder / METRICS_FILE
         return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+    def series(self, figure: str) -> list[float]:
+        return [step[METRIC_NAMES[self.trainer][figure]] for step in self.metrics()]
 
     def readings(self) -> list[list[probe.Reading]]:
         return probe.read(self.folder)

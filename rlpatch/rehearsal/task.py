@@ -9,6 +9,8 @@ from typing import Any
 END = "<|endoftext|>"
 RESPONSE_TOKENS = 8
 PROMPTS = 256
+PROMPTS_PER_STEP = 8
+GROUP_SIZE = 4
 
 
 def compute_score(solution_str: str, **_: object) -> float:
@@ -55,7 +57,7 @@ def _write_tokenizer(folder: Path) -> None:
 
 def _write_model(folder: Path, experts: int) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
 
     shape: dict[str, Any] = {
         "vocab_size": 320,
@@ -72,9 +74,10 @@ def _write_model(folder: Path, experts: int) -> None:
     if experts:
         shape |= {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
         shape["norm_topk_prob"] = True
+    logging.disable_progress_bar()
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_moe" if experts else "qwen2", **shape)
-    AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config).float().save_pretrained(folder)
 
 
 def _write_prompts(file: Path) -> None:

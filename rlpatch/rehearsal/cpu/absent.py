@@ -13,6 +13,7 @@ KERNELS = {"transformer_engine", "transformer_engine_torch", "flash_attn", "flas
 EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip", "qwen_vl_utils", "mistral_common"}
 HOLLOW_FOR = {
     "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm"},
+    "megatron.core.inference.contexts.attention_context.triton": {"triton"},
     "megatron.core.ssm.ops": {"triton"},
     "megatron.core.transformer.moe.ops.paged_stash": {"triton"},
     "megatron.core.transformer.moe.paged_stash": {"triton"},

@@ -23,7 +23,7 @@ class Stream:
     def __getattr__(self, name: str) -> AnyFunction:
         if name.startswith("__"):
             raise AttributeError(name)
-        return returning(0.0)
+        return returning(0.0 if name == "elapsed_time" else self)
 
 
 def device_functions() -> dict[str, AnyFunction]:
@@ -52,6 +52,10 @@ def _adapt_torch(torch: Any) -> None:
     torch.Tensor.cuda = lambda self, *_, **__: self
     torch.nn.Module.cuda = lambda self, *_, **__: self
     torch.Tensor.pin_memory = lambda self, *_, **__: self.clone()
+    torch.Tensor.record_stream = returning(None)
+    move = torch.nn.Module.to
+    # verl joins the device's name and its index, and here both read "cpu".
+    torch.nn.Module.to = lambda self, *args, **kwargs: self if args == ("cpu:cpu",) else move(self, *args, **kwargs)
     _redirect_factories(torch)
     _answer_megatron_as_cuda(torch)
     # Looked up at each call, so that it does not matter whether rlpatch was applied first.
@@ -99,4 +103,12 @@ def _adapt_streams(_: object) -> None:
     vars(sys.modules["torch.cuda"]).update(streams, Stream=Stream, Event=Stream, stream=contextlib.nullcontext)
 
 
-ADAPTERS = {"torch": _adapt_torch, "torch._dynamo": _adapt_streams}
+def _let_fsdp_start_on_cpu(init: Any) -> None:
+    init._check_module_states_for_sync_module_states = returning(None)
+
+
+ADAPTERS = {
+    "torch": _adapt_torch,
+    "torch._dynamo": _adapt_streams,
+    "torch.distributed.fsdp._init_utils": _let_fsdp_start_on_cpu,
+}

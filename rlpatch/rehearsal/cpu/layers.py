@@ -6,6 +6,9 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch.nn import functional
 
@@ -34,6 +37,20 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
         weight = self.layer_norm_weight
         normed = functional.rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon)
         return super().forward(normed, *args, **kwargs)
+
+
+class GroupedLinear(torch.nn.Module):
+    """One weight for each local expert. Experts are not split across TP ranks here."""
+
+    def __init__(self, experts: int, input_size: int, output_size: int, *, config: Any, **_: object) -> None:
+        super().__init__()
+        for expert in range(experts):
+            weight = torch.nn.Parameter(torch.zeros(output_size, input_size, dtype=config.params_dtype))
+            vars(weight)["allreduce"] = config.expert_model_parallel_size == 1
+            self.register_parameter(f"weight{expert}", weight)
+
+    def forward(self, tokens: torch.Tensor, tokens_per_expert: list[int]) -> tuple[torch.Tensor, None]:
+        return torch.cat(list(map(functional.linear, tokens.split(tokens_per_expert), self.parameters()))), None
 
 
 class CausalAttention(torch.nn.Module):
@@ -76,10 +93,11 @@ def fused_block(config: Any, use_transformer_engine: object = None, vp_stage: in
     parts.input_layernorm, attention.linear_qkv = IdentityOp, LayerNormColumnParallelLinear
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
+    mlp = getattr(parts.mlp, "submodules", None) or parts.mlp.keywords["submodules"]  # a partial from 0.19
     if config.num_moe_experts:
-        parts.pre_mlp_layernorm = RMSNorm
+        grouped = MLPSubmodules(linear_fc1=GroupedLinear, linear_fc2=GroupedLinear)
+        parts.pre_mlp_layernorm, mlp.experts = RMSNorm, ModuleSpec(TEGroupedMLP, submodules=grouped)
     else:
-        mlp = getattr(parts.mlp, "submodules", None) or parts.mlp.keywords["submodules"]  # a partial from 0.19
         parts.pre_mlp_layernorm, mlp.linear_fc1 = IdentityOp, LayerNormColumnParallelLinear
     count = get_num_layers_to_build(config) if vp_stage is None else get_num_layers_to_build(config, vp_stage)
     return TransformerBlockSubmodules([layer] * count, layer_norm=RMSNorm)

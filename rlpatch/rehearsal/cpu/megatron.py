@@ -24,6 +24,14 @@ def _track_cpu_generator(random: Any) -> None:
     logging.getLogger(random.__name__).setLevel(logging.ERROR)  # it warns whenever the CPU generator moves
 
 
+def _load_fp32_checkpoints(optimizer: Any) -> None:
+    """In fp32 the optimizer's copy is a view of the parameter, which this writes under grad mode."""
+    import torch
+
+    kind = optimizer.DistributedOptimizer
+    kind._set_main_param_and_optimizer_states = torch.no_grad()(kind._set_main_param_and_optimizer_states)
+
+
 def _restore_model_type(util: Any) -> None:
     if not hasattr(util.ModelType, "encoder_and_decoder"):  # mbridge still compares with it
         util.ModelType.encoder_and_decoder = object()
@@ -42,6 +50,8 @@ def _add_lora_helpers(utils: Any) -> None:
 
 ADAPTERS = {
     "megatron.core.tensor_parallel.random": _track_cpu_generator,
+    "megatron.core.optimizer.distrib_optimizer": _load_fp32_checkpoints,
+    "megatron.core.transformer.moe.moe_utils": lambda module: vars(module).setdefault("te_general_gemm", None),
     "mbridge.core.util": _restore_model_type,
     "mbridge.core.llm_bridge": lambda module: vars(module).update(get_gpt_decoder_block_spec=fused_block),
     "megatron.bridge.models.gpt_provider": lambda module: vars(module).update(transformer_engine_layer_spec=plain_layer),

@@ -5,12 +5,10 @@ from packaging.version import Version
 
 from rlpatch.rehearsal import task as task_module
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.task import RESPONSE_TOKENS, Task
+from rlpatch.rehearsal.task import GROUP_SIZE, PROMPTS_PER_STEP, RESPONSE_TOKENS, Task
 from rlpatch.rehearsal.verl.platform import ROLLOUT
 
 RELEASE = Version(verl.__version__).release[:2]
-GROUP_SIZE = 4
-PROMPTS_PER_STEP = 8
 
 
 def is_fsdp(layout: Layout) -> bool:
@@ -24,13 +22,15 @@ def config_name(layout: Layout) -> str:
 def overrides(task: Task, layout: Layout, steps: int) -> list[str]:
     workers = {
         "model.path": task.model,
-        "model.use_remove_padding": True,
+        "model.use_remove_padding": RELEASE >= (0, 7) or not is_fsdp(layout),
         "actor.optim.lr": 3e-3,
         "actor.optim.total_training_steps": 1000,
         "actor.ppo_mini_batch_size": PROMPTS_PER_STEP,
         "actor.use_dynamic_bsz": True,
         "actor.ppo_max_token_len_per_gpu": 384,
         "actor.use_kl_loss": True,
+        "ref.log_prob_micro_batch_size_per_gpu": 4,
+        "rollout.log_prob_micro_batch_size_per_gpu": 4,
         "rollout.name": ROLLOUT,
         "rollout.mode": "async",
         "rollout.n": GROUP_SIZE,
@@ -41,6 +41,8 @@ def overrides(task: Task, layout: Layout, steps: int) -> list[str]:
     for role in ("actor", "ref"):
         backend = _fsdp(layout) if is_fsdp(layout) else _megatron(layout, role)
         workers |= {f"{role}.{key}": value for key, value in backend.items()}
+    if is_fsdp(layout):
+        workers["model.override_config.attn_implementation"] = "sdpa"
     settings = {f"actor_rollout_ref.{key}": value for key, value in workers.items()} | _driver(task, layout, steps)
     engine = ["model_engine=megatron"] if RELEASE >= (0, 9) and not is_fsdp(layout) else []
     return [*engine, *(f"++{key}={_quoted(value)}" for key, value in settings.items()), *layout.overrides]
@@ -55,8 +57,10 @@ def _megatron(layout: Layout, role: str) -> dict[str, object]:
     }
     if role == "actor":
         settings["optimizer_offload"] = layout.offload
+    if RELEASE >= (0, 6):
+        settings["dtype"] = "float32"
     if RELEASE >= (0, 7):
-        settings |= {"vanilla_mbridge": True, "dtype": "float32"}
+        settings["vanilla_mbridge"] = True
     return {f"megatron.{key}": value for key, value in settings.items()}
 
 

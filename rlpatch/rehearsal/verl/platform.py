@@ -32,7 +32,7 @@ def _offer_cpu_device(device: Any) -> None:
         set_allocator_settings = cuda.returning(None)
 
     set_platform(PlatformCPU())
-    device.is_device_available = True  # or Megatron's generators are never seeded
+    device.is_device_available = cuda.returning(True)  # or Megatron's generators are never seeded
 
 
 def _offer_engines_for_cpu(engine: Any) -> None:
@@ -59,11 +59,27 @@ def _pad_without_flash_attn(attention: Any) -> None:
     """verl has plain-torch padding helpers for NPUs."""
 
     def helpers() -> tuple[Any, ...]:
-        name = "npu_utils" if sys.modules["verl"].__version__.startswith("0.6") else "npu_flash_attn_utils"
-        plain = __import__(f"verl.utils.{name}", fromlist=["*"])
+        from verl.utils import npu_flash_attn_utils as plain
+
         return plain.index_first_axis, plain.pad_input, plain.rearrange, plain.unpad_input
 
     attention._get_attention_functions = helpers
+
+
+def _attend_without_flash_attn(auto: Any) -> None:
+    """For 0.5, which has no setting for it."""
+    from_pretrained = auto.AutoConfig.from_pretrained
+
+    def with_sdpa(*args: Any, **kwargs: Any) -> Any:
+        return from_pretrained(*args, **kwargs | {"attn_implementation": "sdpa"})
+
+    auto.AutoConfig.from_pretrained = with_sdpa
+
+
+def _load_fsdp_on_cpu(fsdp: Any) -> None:
+    """That one function builds a device string from the device's name and its index."""
+    device_id = fsdp.get_device_id
+    fsdp.get_device_id = lambda: 0 if sys._getframe(1).f_code.co_name == "load_fsdp_model_to_gpu" else device_id()
 
 
 def _register_adapter(base: Any) -> None:
@@ -110,6 +126,7 @@ def _poll_often(buffers: Any) -> None:
 ADAPTERS = {
     "verl.utils.device": _offer_cpu_device,
     "verl.utils.attention_utils": _pad_without_flash_attn,
+    "verl.utils.fsdp_utils": _load_fsdp_on_cpu,
     "verl.utils.logger.aggregate_logger": _keep_metrics,
     "verl.models.mcore.model_initializer": lambda m: vars(m).update(get_gpt_decoder_block_spec=megatron.fused_block),
     "verl.trainer.ppo.v1.replay_buffer": _poll_often,
@@ -117,5 +134,6 @@ ADAPTERS = {
     "verl.workers.engine": _offer_engines_for_cpu,
     "verl.workers.rollout.base": _register_adapter,
     "verl.workers.rollout.replica": _register_replica,
+    "transformers.models.auto.configuration_auto": _attend_without_flash_attn,
     "mbridge.core.bridge": _repeat_exports,
 }

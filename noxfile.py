@@ -1,0 +1,75 @@
+"""The version matrix. `scripts/test` runs the default sessions, and `scripts/test all` runs them all."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent / "scripts"))
+import environments
+
+nox.options.default_venv_backend = "none"
+nox.options.envdir = ".envs/nox"
+nox.options.sessions = ["unit", "workers", "job"]
+
+NEWEST = ["verl-0.9.1", "skyrl-0.4.0"]
+WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.3.0"]
+
+
+def releases(names):
+    return nox.parametrize("release", list(names), ids=list(names))
+
+
+def pytest(session, release, *arguments):
+    command = ("python", "-m", "pytest", "-q", *arguments, *session.posargs)
+    session.run("env", *(f"{name}={value}" for name, value in environments.prepare(release).items()), *command, log=False)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True, tags=["all"])
+def lint(session):
+    """ruff, mypy and import-linter."""
+    session.install("--editable", ".[lint]", silent=True)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session(tags=["all"])
+def unit(session):
+    """Everything that needs torch or Ray but no trainer."""
+    pytest(session, NEWEST[0], "tests/unit", "tests/ray")
+
+
+@nox.session(tags=["all"])
+@releases(environments.RELEASES)
+def workers(session, release):
+    """A release's source, and its real workers as forked ranks."""
+    pytest(session, release, "tests/workers", "-m", "not slow")
+
+
+@nox.session
+@releases(NEWEST)
+def job(session, release):
+    """One whole GRPO job under Ray."""
+    pytest(session, release, "tests/jobs", "-m", "not slow")
+
+
+@nox.session(tags=["all"])
+@releases(environments.RELEASES)
+def slow_workers(session, release):
+    """Checkpoints, MoE, more layouts, and changed copies of the trainer."""
+    pytest(session, release, "tests/workers", "-m", "slow")
+
+
+@nox.session(tags=["all"])
+@releases(WHOLE_JOBS)
+def all_jobs(session, release):
+    """Whole jobs, stock beside patched, and with faults injected."""
+    pytest(session, release, "tests/jobs")
+
+
+@nox.session(tags=["all"])
+def install(session):
+    """The demo from a wheel and from a git URL, outside the checkout."""
+    pytest(session, NEWEST[0], "tests/install")

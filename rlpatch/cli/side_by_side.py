@@ -1,0 +1,80 @@
+"""The demo's two runs, and the table that compares them."""
+
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from rlpatch.core.source import Release
+from rlpatch.rehearsal.job import Job, under_rlpatch
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.report.status import status_of
+from rlpatch.report.terminal import console, show_status, table
+from rlpatch.telemetry.record import find_record, read_record
+
+LAYOUT = Layout(pp=2)
+EXPORTS_PER_SYNC = {"verl": 40, "skyrl": 1}
+ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums differ in their last digits
+
+
+def compare(release: Release, folder: Path, steps: int) -> int:
+    out, trainer = console(), release.upstream.distribution
+    exports = EXPORTS_PER_SYNC[trainer]
+    out.print(f"GRPO on {release}: a tiny model on two pipeline ranks, on the CPU. This takes a few minutes.")
+    if exports > 1:
+        out.print(f"Each step repeats its weight sync {exports} times, to show the creep of {exports * steps} steps.")
+    stock = Job(trainer, folder / "stock", LAYOUT, steps, (), exports)
+    patched = Job(trainer, folder / "patched", LAYOUT, steps, under_rlpatch(folder), exports)
+    _run(out, stock)
+    _run(out, patched)
+
+    out.print()
+    out.print(_steps_table(stock, patched))
+    record = find_record(folder)
+    show_status({"record": str(record), **status_of(read_record(record))})
+    gap = max(abs(a - b) for a, b in zip(_learning(stock), _learning(patched), strict=True))
+    verdict = "The two runs learned the same" if gap < ROUNDING else "THE TWO RUNS DIFFER"
+    out.print(f"{verdict}: losses, gradient norms and rewards are at most {gap:.1e} apart.")
+    return int(gap >= ROUNDING)
+
+
+def _run(out: Console, job: Job) -> None:
+    job.folder.mkdir()
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=out) as progress:
+        bar = progress.add_task(f"{job.folder.name}: starting Ray", total=job.steps)
+
+        def advance(_: object = None) -> None:
+            if done := len(job.metrics()):
+                progress.update(bar, description=f"{job.folder.name:7}", completed=done)
+
+        job.run(advance)
+        advance()
+
+
+def _learning(job: Job) -> list[float]:
+    return [*job.series("loss"), *job.series("grad_norm"), *job.series("reward")]
+
+
+def _steps_table(stock: Job, patched: Job) -> Table:
+    columns = {}
+    for figure in ("leaked hooks", "backward ms", "loss", "reward"):
+        for name, job in (("stock", stock), ("patched", patched)):
+            columns[f"{figure}, {name}"] = _column(job, figure)
+    rows = ((step + 1, *cells) for step, cells in enumerate(zip(*columns.values(), strict=True)))
+    built = table("Stock beside patched (backward: CPU time per micro-batch)", ("step", *columns), rows, numbers=True)
+    for column in built.columns:
+        column.max_width = 8
+    built.padding = (0, 0)
+    return built
+
+
+def _column(job: Job, figure: str) -> list[str]:
+    by_step = list(zip(*job.readings(), strict=True))
+    if figure == "leaked hooks":
+        return [f"{sum(rank.hooks for rank in ranks):,}" for ranks in by_step]
+    if figure == "backward ms":
+        return [f"{fmean(rank.backward_ms for rank in ranks):.1f}" for ranks in by_step]
+    return [f"{round(value, 4) + 0:.4f}" for value in job.series(figure)]

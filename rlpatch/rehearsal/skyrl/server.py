@@ -1,0 +1,57 @@
+"""The transformers rollout behind vLLM's HTTP routes, so that SkyRL's real client talks to it."""
+
+import io
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+
+from rlpatch.rehearsal.cpu.sampler import Sampler
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, model_folder: str) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self._sampler, self._lock, self._asleep = Sampler(model_folder), threading.Lock(), False
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def answer(self, route: str, body: bytes) -> dict[str, Any]:
+        with self._lock:
+            if route == "/weights":
+                self._sampler.load(torch.load(io.BytesIO(body), weights_only=True))
+            elif route == "/inference/v1/generate":
+                return self._generate(json.loads(body))
+            elif route in ("/sleep", "/wake_up"):
+                self._asleep = route == "/sleep"
+            return {"world_size": 1, "is_sleeping": self._asleep}
+
+    def _generate(self, request: dict[str, Any]) -> dict[str, Any]:
+        sampling = request["sampling_params"]
+        tokens, log_probs = self._sampler.sample(request["token_ids"], sampling["max_tokens"], sampling["temperature"])
+        scored = {"content": [{"logprob": log_prob} for log_prob in log_probs]}
+        return {"choices": [{"token_ids": tokens, "logprobs": scored, "finish_reason": "length"}]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        answer = json.dumps(self.server.answer(urlsplit(self.path).path, body)).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def do_GET(self) -> None:
+        self.do_POST()
+
+    def log_message(self, *_: object) -> None:
+        pass

@@ -1,0 +1,136 @@
+"""verl's own workers, worker group and trainer methods, in one forked rank. See `lockstep`."""
+
+import asyncio
+import copy
+import importlib
+from pathlib import Path
+from typing import Any
+
+import hydra
+import numpy
+import torch
+import verl
+from verl.single_controller.base import WorkerGroup
+from verl.single_controller.ray.base import RayWorkerGroup, func_generator
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.utils.metric import reduce_metrics
+
+from rlpatch.rehearsal import lockstep
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, RESPONSE_WIDTH, Rollouts, StepResult, padded
+from rlpatch.rehearsal.task import GROUP_SIZE, Task
+from rlpatch.rehearsal.verl import config
+from rlpatch.rehearsal.verl.config import RELEASE
+
+for _module in ("megatron_workers", "fsdp_workers") * (RELEASE < (0, 8)) + ("engine_workers",) * (RELEASE >= (0, 7)):
+    importlib.import_module(f"verl.workers.{_module}")  # before the fork, where it is paid for once
+
+
+class Trainer:
+    def __init__(self, task: Task, layout: Layout) -> None:
+        with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+            self.config = hydra.compose(config.config_name(layout), config.overrides(task, layout, steps=1000))
+        self._fsdp = config.is_fsdp(layout)
+        self._engines = RELEASE >= (0, 8) or self.config.trainer.get("use_legacy_worker_impl") == "disable"
+        if self._engines:
+            self.worker, actors = self._start("engine_workers", "actor_rollout_ref")
+            references = actors
+        else:
+            module = "fsdp_workers" if self._fsdp else "megatron_workers"
+            self.worker, actors = self._start(module, "actor_rollout" if RELEASE >= (0, 6) else "actor")
+            _, references = self._start(module, "ref")
+        # Its constructor would want datasets and a Ray cluster.
+        self.driver = RayPPOTrainer.__new__(RayPPOTrainer)
+        vars(self.driver).update(config=self.config, actor_rollout_wg=actors, ref_policy_wg=references)
+        vars(self.driver).update(use_legacy_worker_impl="disable" if self._engines else "auto", ref_in_actor=False)
+
+    def _start(self, module: str, role: str) -> tuple[Any, Any]:
+        worker_class = importlib.import_module(f"verl.workers.{module}").ActorRolloutRefWorker
+        settings = copy.deepcopy(self.config).actor_rollout_ref
+        if role == "actor":  # 0.5 scales this only in a worker that also holds vLLM or SGLang
+            settings.actor.ppo_mini_batch_size = settings.actor.ppo_mini_batch_size * GROUP_SIZE // self._dp_size()
+        worker = worker_class(settings, role=role)
+        group = _group_of(worker, by_megatron_rank=RELEASE < (0, 6) and not self._fsdp)
+        group.init_model()
+        return worker, group
+
+    def _dp_size(self) -> int:
+        ranks, megatron = self.config.trainer.n_gpus_per_node, self.config.actor_rollout_ref.actor.get("megatron")
+        return int(ranks // (megatron.pipeline_model_parallel_size * megatron.tensor_model_parallel_size if megatron else 1))
+
+    def step(self, rollouts: Rollouts) -> StepResult:
+        """The part of `RayPPOTrainer.fit` that uses the workers."""
+        batch, metrics = _as_batch(rollouts), dict[str, Any]()
+        if self.config.trainer.balance_batch:
+            self.driver._balance_batch(batch, metrics=metrics)
+        batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
+        actors, references = self.driver.actor_rollout_wg, self.driver.ref_policy_wg
+        if RELEASE >= (0, 7):
+            batch = batch.union(self.driver._compute_old_log_prob(batch)[0])
+            batch = batch.union(self.driver._compute_ref_log_prob(batch))
+            output = self.driver._update_actor(batch)
+        else:
+            batch = batch.union(actors.compute_log_prob(batch))
+            batch = batch.union(references.compute_ref_log_prob(batch))
+            output = actors.update_actor(batch)
+        metrics |= reduce_metrics(output.meta_info["metrics"])
+        log_probs = (batch.batch["old_log_probs"] * batch.batch["response_mask"]).sum(-1)
+        in_order = log_probs[batch.non_tensor_batch["row"].argsort()]
+        return StepResult(in_order, float(metrics["actor/pg_loss"]), float(metrics["actor/grad_norm"]), metrics)
+
+    def sync_weights(self) -> dict[str, torch.Tensor]:
+        if RELEASE < (0, 6):
+            return {name: tensor.detach().clone() for name, tensor in self._export_as_a_sharding_manager_does()}
+        asyncio.run(self.worker.update_weights(global_steps=0) if self._engines else self.worker.rollout_mode())
+        return dict(self.worker.rollout.weights)
+
+    def _export_as_a_sharding_manager_does(self) -> Any:
+        from verl.models.mcore import get_mcore_weight_converter
+        from verl.utils.megatron_utils import per_tensor_generator
+
+        worker = self.worker
+        if self._fsdp:
+            return ((name, tensor.full_tensor()) for name, tensor in worker.actor_module_fsdp.state_dict().items())
+        if worker.bridge is not None:
+            return worker.bridge.export_weights(worker.actor_module)
+        converter = get_mcore_weight_converter(worker.hf_config, worker.dtype)
+        names = {"qkv_layer_name": "self_attention.linear_qkv.", "gate_proj_layer_name": "linear_fc1."}
+        return per_tensor_generator(worker.actor_module, worker.hf_config, converter, worker.tf_config, names)
+
+    def save(self, folder: Path) -> None:
+        self.driver.actor_rollout_wg.save_checkpoint(str(folder), None, 1)
+
+    def load(self, folder: Path) -> None:
+        self.driver.actor_rollout_wg.load_checkpoint(str(folder), del_local_after_load=False)
+
+
+def _group_of(worker: Any, by_megatron_rank: bool) -> Any:
+    kind = RayWorkerGroup
+    if by_megatron_rank:
+        kind = importlib.import_module("verl.single_controller.ray.megatron").NVMegatronRayWorkerGroup
+    group = kind.__new__(kind)
+    WorkerGroup.__init__(group, resource_pool=None)
+    group._workers = lockstep.actors_of(worker)
+    group._world_size = len(group._workers)
+    group._bind_worker_method(type(worker), func_generator)
+    if by_megatron_rank:
+        group._megatron_rank_info = group.execute_all_sync("get_megatron_rank_info")
+        group._megatron_global_info = worker.get_megatron_global_info()
+    return group
+
+
+def _as_batch(rollouts: Rollouts) -> Any:
+    prompts = padded(rollouts.prompts, PROMPT_WIDTH, left=True)
+    responses = padded(rollouts.responses, RESPONSE_WIDTH, left=False)
+    ids = torch.cat([prompts, responses], dim=1)
+    mask, response_mask = (ids != 0).long(), (responses != 0).long()
+    tensors = {
+        "prompts": prompts,
+        "responses": responses,
+        "input_ids": ids,
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(-1) - 1).clamp(min=0),
+        "response_mask": response_mask,
+        "advantages": rollouts.advantages[:, None] * response_mask,
+    }
+    return verl.DataProto.from_dict(tensors, {"row": numpy.arange(len(rollouts))}, meta_info={"temperature": 1.0})

@@ -1,0 +1,128 @@
+"""Build the environments that the demo and the tests run in, from packages alone.
+
+Usage: environments.py NAME COMMAND...
+
+There is one full environment for each trainer. Each other release is a small overlay on
+PYTHONPATH, so the whole matrix costs two installs of torch.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDER = ROOT / ".envs"
+TORCH = "2.13.0"
+TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+
+# SkyRL's own extras pull in vLLM and CUDA. This is the part of them that its Megatron backend imports.
+SKYRL_NEEDS = [
+    *("ray[default]==2.57.0", "transformers==5.10.4", "peft==0.18.1", "skyrl-gym", "accelerate", "cloudpathlib"),
+    *("datasets", "einops", "fastapi", "func_timeout", "httpx", "hydra-core", "jaxtyping", "loguru", "orjson"),
+    *("pillow", "pybase64", "tensordict", "torchdata", "typer", "uvicorn", "wandb"),
+]
+OVERLAYS = {
+    "verl-0.8.0": ["verl==0.8.0"],
+    "verl-0.7.1": ["verl==0.7.1"],
+    "verl-0.6.1": ["verl==0.6.1", "megatron-core==0.14.0"],
+    "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1"],
+    "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
+    "megatron-bridge": ["megatron-bridge==0.3.1"],
+    "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
+    "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
+}
+RELEASES = {
+    "verl-0.9.1": ["megatron-bridge"],
+    "verl-0.8.0": ["verl-0.8.0"],
+    "verl-0.7.1": ["verl-0.7.1", "transformers-4"],
+    "verl-0.6.1": ["verl-0.6.1", "transformers-4"],
+    "verl-0.5.0": ["verl-0.5.0", "transformers-4"],
+    "skyrl-0.4.0": ["skyrl-0.4.0"],
+    "skyrl-0.3.0": ["skyrl-0.3.0"],
+}
+
+
+def prepare(release: str) -> dict[str, str]:
+    """Build what is missing, and return the variables that select it."""
+    trainer = release.partition("-")[0]
+    recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
+    base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
+    overlays = [_overlay(base, name) for name in RELEASES[release]]
+    return {
+        "PATH": os.pathsep.join((str(base / "bin"), os.environ["PATH"])),
+        "PYTHONPATH": os.pathsep.join(map(str, overlays)),
+    }
+
+
+def _built(name: str, recipe: str, build: Callable[[Path], None]) -> Path:
+    """Built again if the recipe has changed, or if the last try was cut short."""
+    folder, stamp = FOLDER / name, FOLDER / f"{name}.built"
+    FOLDER.mkdir(exist_ok=True)
+    with (FOLDER / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder.exists() and stamp.exists() and stamp.read_text() == f"{ROOT}\n{recipe}"):
+            print(f"Building {folder} ...", file=sys.stderr, flush=True)
+            stamp.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            build(folder)
+            stamp.write_text(f"{ROOT}\n{recipe}")
+    return folder
+
+
+def _overlay(base: Path, name: str) -> Path:
+    packages = OVERLAYS[name]
+    return _built(name, repr(packages), lambda folder: _pip(base, "--no-deps", "--target", str(folder), *packages))
+
+
+def _build_verl(folder: Path) -> None:
+    make_venv_with_torch(folder, "3.11", "3.12", "3.10")
+    _pip(folder, "--editable", f"{ROOT}[demo,test]")
+
+
+def _build_skyrl(folder: Path) -> None:
+    if shutil.which("micromamba"):
+        packages = ("python=3.12", f"pytorch-cpu={TORCH}", "pip")
+        _run("micromamba", "create", "-y", "-q", "-p", str(folder), "-c", "conda-forge", *packages)
+    else:
+        make_venv_with_torch(folder, "3.12")
+    _pip(folder, "--editable", f"{ROOT}[test]", *SKYRL_NEEDS)
+
+
+def make_venv_with_torch(folder: Path, *versions: str) -> None:
+    _run(_find_python(versions), "-m", "venv", str(folder))
+    # A CPU build if one can be had: first from pip's own find-links, then from PyTorch. PyPI's is several GB.
+    for source in (["--no-index"], ["--index-url", TORCH_CPU_INDEX, "--retries", "1"], []):
+        command = [str(folder / "bin/python"), "-m", "pip", "install", "--no-deps", "--no-compile", *source]
+        if subprocess.run([*command, f"torch=={TORCH}"], capture_output=True).returncode == 0:
+            return
+    sys.exit(f"Cannot install torch {TORCH} in {folder}.")
+
+
+def _find_python(versions: tuple[str, ...]) -> str:
+    for version in versions:
+        pyenv = sorted(Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python"))
+        for python in filter(None, (shutil.which(f"python{version}"), *map(str, pyenv))):
+            if subprocess.run([python, "-c", "import venv, ensurepip"], capture_output=True).returncode == 0:
+                return python
+    sys.exit(f"This needs Python {' or '.join(versions)} with its venv module, and none was found.")
+
+
+def _pip(environment: Path, *arguments: str) -> None:
+    _run(str(environment / "bin/python"), "-m", "pip", "install", "--quiet", "--no-compile", *arguments)
+
+
+def _run(*command: str) -> None:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stdout[-4000:]}\nFailed: {' '.join(command)}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in RELEASES:
+        sys.exit(f"Usage: environments.py {'|'.join(RELEASES)} COMMAND...")
+    os.environ.update(prepare(sys.argv[1]))
+    os.execvp(sys.argv[2], sys.argv[2:])
