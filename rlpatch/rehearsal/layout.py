@@ -9,6 +9,7 @@ class Layout:
     pp: int = 1
     tp: int = 1
     offload: bool = False  # parameters and optimizer state leave the device between phases
+    second_trainer: bool = False  # verl 0.8 and 0.9 each ship another training loop
     overrides: tuple[str, ...] = ()  # in the trainer's own syntax
 
     @property

@@ -56,6 +56,11 @@ SKYRL = Upstream(
         Seam.CHECKPOINT: [Site(f"{STRATEGY}.save_checkpoint", takes="model")],
         Seam.ROLLOUT_WAKE: [Site(f"{CLIENT}.wake_up"), Site(f"{CLIENT}.wake_for_weight_sync", ">=0.4")],
         Seam.ROLLOUT_SLEEP: [Site(f"{CLIENT}.sleep"), Site(f"{CLIENT}.sleep_for_weight_sync", ">=0.4")],
+        Seam.WEIGHT_TRANSFER: [
+            Site(f"{BACKEND}.weight_sync.broadcast_strategy:BroadcastWeightTransferSender.send_chunks", "<0.4"),
+            Site(f"{BACKEND}.weight_sync.cuda_ipc_strategy:CudaIpcWeightTransferSender.send_chunks", "<0.4"),
+            Site(f"{BACKEND}.workers.worker:Worker._sync_weights_to_inference_engines", ">=0.4"),
+        ],
         Seam.GENERATE: [Site(f"{CLIENT}.generate", takes="input_batch")],
         Seam.LOG_METRICS: [
             Site(

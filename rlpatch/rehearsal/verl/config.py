@@ -88,7 +88,9 @@ def _driver(task: Task, layout: Layout, steps: int) -> dict[str, object]:
     if RELEASE >= (0, 7):
         settings |= {"reward.num_workers": 1, "reward.custom_reward_function.path": task_module.__file__}
     if RELEASE >= (0, 9):  # earlier releases use the device only to name Ray's resource
-        settings |= {"trainer.device": "cpu", "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1}
+        settings |= {"trainer.device": "cpu", "trainer.use_v1": not layout.second_trainer}
+    if RELEASE >= (0, 8):
+        settings["transfer_queue.backend.SimpleStorage.num_data_storage_units"] = 1
     return settings
 
 

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+import rlpatch
+from rlpatch.rehearsal import loopback
+from tests.support import claims
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+# Before torch is imported: forked ranks cannot use its thread pool, and nothing may start Ray by accident.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", RAY_ENABLE_AUTO_CONNECT="0", HF_HUB_OFFLINE="1")
+for name in [name for name in os.environ if name.startswith(("RLPATCH", "_RLPATCH"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _leave_no_trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    rlpatch.undo()
+
+
+class Shell:
+    """Runs commands in a test's folder, where Ray stays on loopback."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = loopback.environment(folder)
+
+    def write(self, name, text):
+        file = self.folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text).lstrip("\n"))
+        return file
+
+    def start(self, *command, **variables):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        environment = self.environment | variables
+        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=environment, text=True, **pipes)
+
+    def run(self, *command, status=0, timeout=300, **variables):
+        process = self.start(*command, **variables)
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+        assert process.returncode == status, f"{out[-3000:]}\n{err[-5000:]}"
+        return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+    def python(self, source, **options):
+        return self.run(sys.executable, self.write("script.py", source), **options)
+
+    def rlpatch(self, *arguments, **options):
+        return self.run(sys.executable, "-m", "rlpatch", *arguments, **options)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(claims().get(feature) == "CPU" for mark in item.iter_markers("claims") for feature in mark.args)
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)

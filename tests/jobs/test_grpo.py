@@ -1,0 +1,134 @@
+"""Whole GRPO jobs under Ray, through the trainer's own entry point."""
+
+import json
+import shutil
+import subprocess
+import sys
+from itertools import pairwise
+from statistics import fmean
+
+import psutil
+import pytest
+
+from rlpatch.rehearsal.job import Job, JobFailedError, under_rlpatch
+from rlpatch.rehearsal.layout import Layout
+from tests.support import RELEASE, TRAINER, claimed, status, with_model
+
+pytestmark = claimed("Whole job under Ray")
+STEPS = 8
+WORKER_PHASES = {"forward", "backward", "grad_sync", "grad_norm", "optimizer", "log_prob", "weight_sync", "gc"}
+NEWEST = str(RELEASE) in ("verl 0.9.1", "skyrl 0.4.0")
+only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs between releases")
+
+
+def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
+    launcher = (*under_rlpatch(folder, "--set", "strict=true", "--set", "timing.wait_s=30"), *launcher) if patched else ()
+    job = Job(TRAINER, folder, layout, steps, launcher)
+    try:
+        job.run(**options)
+    except JobFailedError:
+        print(job.log.read_text()[-8000:])
+        raise
+    return job
+
+
+@pytest.fixture(scope="module")
+def pipelined(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("patched"), Layout(pp=2))
+
+
+def training_ranks(job):
+    return [rank for rank in with_model(status(job.folder)) if rank["role"] != "ref"]
+
+
+def test_status_has_two_ranks_and_the_driver(pipelined):
+    done = subprocess.run([sys.executable, "-m", "rlpatch", "status", pipelined.folder, "--json"], capture_output=True)
+    report = json.loads(done.stdout)
+    assert (report["steps"], report["damaged_lines"], report["dropped_rows"]) == (STEPS, 0, 0)
+    ranks = training_ranks(pipelined)
+    assert [(rank["rank"], rank["pp"]) for rank in ranks] == [(0, 0), (1, 1)]
+    assert all(set(rank["per_step"]["phases"]) >= WORKER_PHASES for rank in ranks)
+    (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
+    assert driver["phases"]["rollout"] > 0
+    for outcome in report["patches"].values():
+        assert outcome["state"] in ("applied", "not_needed")
+        assert outcome["calls"] > 0
+    assert "rlpatch: warning" not in pipelined.log.read_text()
+
+
+@pytest.mark.skipif(TRAINER != "skyrl", reason="verl's reference model lives in the same workers")
+def test_reference_workers_are_reached(pipelined):
+    (reference,) = (rank for rank in status(pipelined.folder)["ranks"] if rank["role"] == "ref")
+    assert reference["phases"]["log_prob"] > 0
+
+
+def test_every_steps_summary_reaches_the_trainers_logger(pipelined):
+    for step in pipelined.metrics():
+        assert step["rlpatch/backward_s/max"] >= step["rlpatch/backward_s/mean"] > 0
+        if TRAINER == "verl":
+            assert step["rlpatch/tokens/max"] == step["perf/total_num_tokens"]
+
+
+def test_the_reward_rises_and_no_hook_leaks(pipelined):
+    rewards = pipelined.series("reward")
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.03
+    assert [[reading.hooks for reading in rank] for rank in pipelined.readings()] == [[0] * STEPS] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(pp=2), pytest.param(Layout(dp=2), marks=only_newest)], ids=["pp", "dp"])
+def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory, layout):
+    stock = run(tmp_path_factory.mktemp("stock"), layout, patched=False)
+    patched = pipelined if layout.pp == 2 else run(tmp_path_factory.mktemp("patched"), layout)
+    for figure in ("loss", "grad_norm", "reward"):
+        print(figure, "stock", stock.series(figure), "patched", patched.series(figure))
+        assert patched.series(figure) == pytest.approx(stock.series(figure), abs=1e-4)
+    for before, after in zip(stock.readings(), patched.readings(), strict=True):
+        hooks = [reading.hooks for reading in before]
+        print("hooks, stock", hooks)
+        assert all(later > earlier for earlier, later in pairwise(hooks)) == (TRAINER == "verl")
+        assert {reading.hooks for reading in after} == {0}
+
+
+@pytest.mark.slow
+@claimed("Whole job on verl's second trainer")
+def test_the_second_trainer(tmp_path):
+    job = run(tmp_path, Layout(dp=2, second_trainer=True), steps=2)
+    assert all(step["rlpatch/backward_s/max"] > 0 for step in job.metrics())
+    assert (status(tmp_path)["steps"], len(training_ranks(job))) == (2, 2)
+
+
+@pytest.mark.slow
+@only_newest
+def test_a_job_with_offload_saves_and_a_second_one_resumes(tmp_path):
+    saving = {"verl": "trainer.save_freq=2", "skyrl": "trainer.ckpt_interval=2"}[TRAINER]
+    layout = Layout(dp=2, offload=True, overrides=(saving,))
+    first = run(tmp_path, layout, steps=2)
+    assert all(rank["phases"]["offload"] > 0 and rank["phases"]["checkpoint"] > 0 for rank in training_ranks(first))
+    run(tmp_path, layout, steps=3)
+    assert [(status(record)["steps"], status(record)["last_step"]) for record in sorted(tmp_path.glob("run-*"))] == [
+        (2, 2),
+        (1, 3),
+    ]
+
+
+@pytest.mark.slow
+@only_newest
+def test_killing_the_collector_costs_one_warning(tmp_path):
+    def kill_collector(driver):
+        if (tmp_path / "metrics.jsonl").exists():
+            for process in psutil.Process(driver.pid).children(recursive=True):
+                if process.name().startswith("ray::Collector"):
+                    process.kill()
+
+    job = run(tmp_path, Layout(dp=2), steps=4, watch=kill_collector)
+    assert len(job.metrics()) == 4 > status(tmp_path)["steps"] >= 1
+    assert job.log.read_text().count("rlpatch: warning") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(str(RELEASE) != "skyrl 0.4.0", reason="SkyRL is launched with uv")
+def test_under_uv_run(tmp_path):
+    launcher = (shutil.which("uv"), "run", "--offline", "--no-project", "--python", sys.executable)
+    job = run(tmp_path, Layout(dp=2), steps=2, launcher=launcher)
+    assert (status(tmp_path)["steps"], len(training_ranks(job))) == (2, 2)

@@ -1,0 +1,61 @@
+"""verl's own logger ends each step here, so the driver's whole path to the collector is the real one."""
+
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.support import status
+
+SCRIPT = """
+import os, resource, sys, time
+import ray, rlpatch
+
+@ray.remote
+class Driver:
+    def steps(self, first, last):
+        from verl.utils.tracking import Tracking
+        logger = Tracking("project", "experiment", ["console"])
+        for step in range(first, last):
+            with rlpatch.phase("reward"):
+                time.sleep(0.1)
+            logger.log({"timing_s/step": 0.1, "timing_s/gen": 0.05}, step)
+        return last
+
+def fill_disk(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+
+rlpatch.apply(timing={"wait_s": 60})
+ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
+driver = Driver.remote()
+ray.get(driver.steps.remote(1, 4))
+collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")
+if sys.argv[1] == "kill":
+    os.kill(ray.get(collector.__ray_call__.remote(lambda _: os.getpid())), 9)
+elif sys.argv[1] == "fill":
+    ray.get(collector.__ray_call__.remote(fill_disk))
+print("FINISHED", ray.get(driver.steps.remote(4, int(sys.argv[2]))))
+"""
+
+
+@pytest.mark.parametrize(("fault", "warning"), [("kill", "the collector is gone"), ("fill", "cannot write")])
+def test_training_goes_on_with_one_warning(shell, fault, warning):
+    done = shell.run(sys.executable, shell.write("train.py", SCRIPT), fault, 30)
+    assert "FINISHED 30" in done.stdout
+    (said,) = re.findall("rlpatch: warning: (.*)", done.stdout + done.stderr)
+    assert said.startswith(warning)
+    assert status(shell.folder)["steps"] == 3
+
+
+def test_sigkill_leaves_every_step_that_was_logged(shell):
+    job = shell.start(sys.executable, shell.write("train.py", SCRIPT), "none", 10_000)
+    logged = next(line for line in job.stdout if "step:12 " in line)
+    for process in (*psutil.Process(job.pid).children(recursive=True), job):
+        process.send_signal(signal.SIGKILL)
+    job.wait()
+
+    assert "rlpatch/reward_s/max" in logged
+    report = status(shell.folder)
+    assert report["steps"] == report["last_step"] >= 12

@@ -1,0 +1,70 @@
+import json
+import re
+
+import pytest
+
+from rlpatch.cli import main
+from tests.unit.test_record import FORMAT_1, Job, process
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --disable timming -- true", "did you mean 'timing'"),
+        ("run --set timing.loger=0 -- true", "did you mean 'timing.logger'"),
+        ("run --set timing.wait_s=soon -- true", "must be a number"),
+        ("run --set timing -- true", "needs a value"),
+        ("run --disabel timing -- true", "did you mean '--disable'"),
+        ("run --log . -- true", "cannot write the log"),
+        ("run", "no command"),
+        ("statsu", "did you mean 'status'"),
+        ("status nowhere", "does not exist"),
+        ("status .", "holds no run record"),
+        ("demo --trainer skyrl", "needs skyrl, which is not installed"),
+        ("demo --trainer vrel", "did you mean 'verl'"),
+        ("demo --steps x", "invalid int"),
+        ("demo --steps 0", "at least 1"),
+    ],
+)
+def test_a_mistake_is_one_clear_line(capsys, arguments, message):
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_status_shows_patches_and_ranks(capsys):
+    assert main(["status", str(FORMAT_1)]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"autograd_leak +applied", out)
+    assert re.search(r"backward +0\.\d{3} +0\.\d{3}", out)
+    assert re.search(r"driver 0 .* rollout \d", out)
+
+
+def test_status_lists_many_ranks_and_keeps_users_text_as_text(capsys, tmp_path):
+    job = Job(tmp_path)
+    name = "[/bold]\x1b[2J:smile:"
+    job.send(*(process(str(rank), rank) for rank in range(2, 9)))
+    job.send({"kind": "work", "process": "a", "began": 0, "ended": 1, "timers": {name: 1.0}})
+    job.send({"kind": "process", "process": "a", "patches": {"idle": {"state": "applied", "calls": 0}}})
+    assert main(["status", "."]) == 0
+    out = capsys.readouterr().out
+    assert "[/bold]\\x1b[2J:smile:" in out
+    assert "actor 8" in out
+    assert "applied, never called" in out
+
+
+def test_doctor_reports_versions_forecasts_and_checks(shell):
+    report = json.loads(shell.rlpatch("doctor", "--json", RLPATCH_TIMING="0").stdout)
+    assert (report["packages"]["verl"], report["packages"]["skyrl"]) == ("0.9.1", None)
+    assert (report["patches"]["autograd_leak"]["state"], report["patches"]["timing"]["state"]) == ("applied", "disabled")
+    assert report["checks"]["leaked hooks"]["result"] == "passed"
+
+
+def test_doctor_and_demo_name_a_missing_trainer(capsys, monkeypatch):
+    for command in ("doctor", "demo"):
+        monkeypatch.setattr(f"rlpatch.cli.{command}.find_release", lambda _: None)
+    assert (main(["doctor"]), main(["demo"])) == (0, 2)
+    out, err = capsys.readouterr()
+    assert "No trainer is installed" in out
+    assert "needs verl, which is not installed" in err

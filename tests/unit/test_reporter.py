@@ -1,0 +1,52 @@
+import queue
+from concurrent.futures import Future
+
+import pytest
+
+from rlpatch.telemetry import reporter as module
+from rlpatch.telemetry.collector import Reply
+from rlpatch.telemetry.reporter import Reporter
+
+
+class SlowLink:
+    def __init__(self):
+        self.sent = queue.Queue()
+
+    def send(self, batch):
+        self.sent.put((batch, reply := Future()))
+        return reply
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def link():
+    return SlowLink()
+
+
+@pytest.fixture
+def reporter(link):
+    reporter = Reporter(link, lambda _: [], speaks=False)
+    yield reporter
+    reporter.stop(0)
+
+
+def test_a_stuck_collector_costs_one_wait_and_bounded_memory(link, reporter):
+    assert reporter.ask({"n": -1}, wait_s=0.01) == Reply()
+    _, stuck = link.sent.get(timeout=30)
+    for number in range(module.MOST_QUEUED + 10):
+        assert reporter.ask({"n": number}, wait_s=3600) == Reply()
+    assert reporter.dropped == 10
+
+    stuck.set_result(Reply())
+    batch, _ = link.sent.get(timeout=30)
+    assert [row["n"] for row in batch.rows] == list(range(10, module.MOST_QUEUED + 10))
+
+
+@pytest.mark.parametrize(("speaks", "warnings"), [(True, 1), (False, 0)])
+def test_a_dead_collector_is_mentioned_only_by_the_process_that_speaks(link, reporter, capsys, speaks, warnings):
+    link.send = lambda _: 1 / 0
+    reporter.speaks = speaks
+    assert [reporter.ask({}, wait_s=30) for _ in range(3)] == [Reply()] * 3
+    assert capsys.readouterr().err.count("the collector is gone") == warnings

@@ -1,0 +1,93 @@
+"""The release's real workers, as forked ranks. The trainer is imported once, before any fork."""
+
+import functools
+import importlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import rlpatch
+from rlpatch.rehearsal import platform, probe
+from rlpatch.rehearsal.ranks import fork_ranks
+from rlpatch.rehearsal.task import Task
+from tests.support import TRAINER, status
+
+
+@dataclass
+class RankResult:
+    steps: list
+    gradients: list  # for each optimizer step, this rank's share as one vector
+    weights: list  # what each weight sync exported
+    hooks: list
+    patches: dict
+    extra: object
+
+
+@dataclass
+class Training:
+    ranks: list
+    folder: Path
+
+    @property
+    def losses(self):
+        return [step.loss for step in self.ranks[0].steps]
+
+    @property
+    def report(self):
+        return status(self.folder)
+
+
+@pytest.fixture(scope="session")
+def workers():
+    platform.install()
+    return importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+
+
+def keep_gradients():
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def keep(optimizer, *_):
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        if local:
+            kept.append(torch.cat([each.flatten().float() for each in local]))
+
+    kept = []
+    register_optimizer_step_pre_hook(keep)
+    return kept
+
+
+@pytest.fixture(scope="session")
+def train(workers, tmp_path_factory):
+    """`flags=None` is the stock trainer: rlpatch is never applied."""
+    from rlpatch.rehearsal.rollouts import make_rollouts
+
+    @functools.cache
+    def task(experts):
+        return Task(tmp_path_factory.mktemp("task")).write(experts)
+
+    def train(layout, flags=None, steps=2, experts=0, batches=None, before=None, after=None):
+        folder, model = tmp_path_factory.mktemp("training"), task(experts)
+
+        def rank():
+            os.environ[probe.FOLDER_VARIABLE] = str(folder)
+            if before:
+                before()
+            if flags is not None:
+                rlpatch.apply(dir=folder, **flags)
+            gradients, trainer = keep_gradients(), workers.Trainer(model, layout)
+            results, weights = [], []
+            for rollouts in batches or map(make_rollouts, range(steps)):
+                results.append(trainer.step(rollouts))
+                weights.append(trainer.sync_weights())
+            extra = after and after(trainer, folder)
+            return RankResult(results, gradients, weights, [r.hooks for r in probe.readings], rlpatch.status(), extra)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("_RLPATCH_RUN", "run-0-test")  # as under torchrun, the ranks share a record
+            return Training(fork_ranks(layout.ranks, rank), folder)
+
+    return train

@@ -1,0 +1,75 @@
+"""A fork of the trainer, made by editing a copy of this release."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from tests.support import RELEASE, TRAINER
+
+# One change renames a function and all its callers, and the other only renames a parameter.
+CHANGES = {
+    "verl": [
+        ("forward_backward_batch", "run_passes", "has no verl.workers."),
+        ("optimizers", "all_optimizers", "does not take optimizers"),
+    ],
+    "skyrl": [
+        ("forward_backward_mini_batch", "run_passes", "has no skyrl."),
+        ("micro_batches", "pieces", "does not take micro_batches"),
+    ],
+}[TRAINER]
+SCRIPT = f"""
+import json, sys
+from pathlib import Path
+import rlpatch
+from rlpatch.rehearsal import platform
+platform.install()
+rlpatch.apply(strict=sys.argv[1] == "strict")
+print("APPLIED")
+
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import fork_ranks
+from rlpatch.rehearsal.rollouts import make_rollouts
+from rlpatch.rehearsal.task import Task
+from rlpatch.rehearsal.{TRAINER}.workers import Trainer
+
+task = Task(Path("task").absolute()).write()
+
+def rank():
+    step = Trainer(task, Layout(offload=True)).step(make_rollouts(0))
+    return step.grad_norm, rlpatch.status()["timing"].as_dict()
+
+print("RESULT", json.dumps(fork_ranks(1, rank)[0]))
+"""
+
+
+@pytest.fixture(params=CHANGES, ids=["renamed", "new signature"])
+def reason(request, shell):
+    old, new, reason = request.param
+    copy = shell.folder / "fork" / TRAINER
+    shutil.copytree(RELEASE.folder, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in copy.rglob("*.py"):
+        if old in (text := file.read_text()):
+            file.write_text(re.sub(rf"\b{old}\b", new, text))
+    shell.environment["PYTHONPATH"] = os.pathsep.join((str(copy.parent), shell.environment.get("PYTHONPATH", "")))
+    return reason
+
+
+def test_strict_stops_before_anything_loads(shell, reason):
+    done = shell.run("python", shell.write("train.py", SCRIPT), "strict", status=1)
+    assert "UnsupportedError: timing is unsupported" in done.stderr
+    assert reason in done.stderr
+    assert "APPLIED" not in done.stdout
+
+
+@pytest.mark.slow
+def test_by_default_it_warns_once_and_trains(shell, reason):
+    done = shell.run("python", shell.write("train.py", SCRIPT), "default")
+    grad_norm, timing = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
+    assert 0.5 < grad_norm < 2
+    assert timing["state"] == "unsupported"
+    assert reason in timing["reason"]
+    assert done.stderr.count("rlpatch: warning") == 1
+    assert reason in shell.rlpatch("doctor", "--json", status=1).stdout
