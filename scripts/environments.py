@@ -55,6 +55,7 @@ def prepare(release: str) -> dict[str, str]:
     return {
         "PATH": os.pathsep.join((str(base / "bin"), os.environ["PATH"])),
         "PYTHONPATH": os.pathsep.join(map(str, overlays)),
+        "PYTHONDONTWRITEBYTECODE": "",  # packages are compiled as they are first used, which is far less than all
     }
 
 

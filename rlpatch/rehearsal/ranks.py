@@ -1,5 +1,6 @@
 """Ranks as forks of this process. With the trainer already imported, they start in a moment."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -8,6 +9,8 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
+
+import psutil
 
 Result = TypeVar("Result")
 
@@ -32,6 +35,10 @@ def fork_ranks(count: int, work: Callable[[], Result], timeout_s: float = 300) -
         return results
     finally:
         for process in ranks:
+            if process.is_alive():
+                with contextlib.suppress(psutil.Error):
+                    for helper in psutil.Process(process.pid).children(recursive=True):
+                        helper.kill()
             process.kill()
             process.join()
 

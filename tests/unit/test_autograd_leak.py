@@ -154,7 +154,7 @@ def test_hooks_that_go_round_the_guard_are_removed_before_training(remove, left)
         layer = torch.nn.Linear(2, 2)
         for _ in range(4):
             dist.group.WORLD.broadcast([layer.weight]).wait()
-            autograd_leak.audit(SimpleNamespace(live=live, facts=SimpleNamespace(training=True, modules=[layer])))
+        autograd_leak.audit(SimpleNamespace(live=live, facts=SimpleNamespace(training=True, modules=[layer])))
         return hooks_in_backward(layer.weight), live.state.removed
 
     assert on_two_ranks(work)[0] == (left, 4 - left)
