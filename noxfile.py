@@ -22,7 +22,9 @@ def releases(names):
 
 def pytest(session, release, *arguments):
     command = ("python", "-m", "pytest", "-q", *arguments, *session.posargs)
-    session.run("env", *(f"{name}={value}" for name, value in environments.prepare(release).items()), *command, log=False)
+    session.run(
+        "env", *(f"{name}={value}" for name, value in environments.prepare(release).items()), *command, log=False
+    )
 
 
 @nox.session(venv_backend="venv", reuse_venv=True, tags=["all"])

@@ -1,7 +1,7 @@
 """Fix the faults that slow GRPO on verl and SkyRL, and time every rank.
 
-    import rlpatch
-    rlpatch.apply()  # before ray.init
+import rlpatch
+rlpatch.apply()  # before ray.init
 """
 
 from rlpatch.bootstrap import apply, setup_worker, status, undo

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Build the environments that the demo and the tests run in, from packages alone.
 
 Usage: environments.py NAME COMMAND...
@@ -105,7 +106,9 @@ def make_venv_with_torch(folder: Path, *versions: str) -> None:
 
 def _find_python(versions: tuple[str, ...]) -> str:
     for version in versions:
-        pyenv = sorted(Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python"))
+        pyenv = sorted(
+            Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python")
+        )
         for python in filter(None, (shutil.which(f"python{version}"), *map(str, pyenv))):
             if subprocess.run([python, "-c", "import venv, ensurepip"], capture_output=True).returncode == 0:
                 return python

@@ -23,7 +23,9 @@ def apply(**flags: object) -> dict[str, Outcome]:
     if ray.is_worker():
         # A worker imports the driver's script again, and the driver's flags already hold here.
         if not (active and active.in_job) and resolve({}, os.environ).mode != "off":
-            messages.warn_once("late", "apply() does nothing inside a Ray worker. Call it in the driver, before ray.init.")
+            messages.warn_once(
+                "late", "apply() does nothing inside a Ray worker. Call it in the driver, before ray.init."
+            )
         return status()
     settings = resolve(flags, os.environ)
     if active is None or active.settings != settings:

@@ -112,6 +112,11 @@ def load_model(_: Call) -> Iterator[None]:
 
 PLUMBING = Patch(
     "bootstrap",
-    wraps={Seam.CONNECT: connect, Seam.DISCONNECT: disconnect, Seam.SUBMIT_JOB: submit_job, Seam.JOIN_GROUP: join_group},
+    wraps={
+        Seam.CONNECT: connect,
+        Seam.DISCONNECT: disconnect,
+        Seam.SUBMIT_JOB: submit_job,
+        Seam.JOIN_GROUP: join_group,
+    },
     around={Seam.CONNECT_CLIENT: warn_about_client, Seam.LOAD_MODEL: load_model},
 )

@@ -68,10 +68,14 @@ def _show(findings: dict[str, Any]) -> None:
 
     out, packages = console(), findings["packages"]
     out.print(f"rlpatch {findings['rlpatch']} in {findings['python']}\n", soft_wrap=True)
-    out.print(table("Installed", ("package", "version"), ((name, v or "not installed") for name, v in packages.items())))
+    out.print(
+        table("Installed", ("package", "version"), ((name, v or "not installed") for name, v in packages.items()))
+    )
     patches = ((name, state_text(each["state"]), each["reason"]) for name, each in findings["patches"].items())
     out.print(table("What apply() would do", ("patch", "state", "reason"), patches))
     checks = ((name, state_text(each["result"]), each["detail"]) for name, each in findings["checks"].items())
     out.print(table("Self-checks", ("check", "result", "detail"), checks))
     if not any(packages[trainer.distribution] for trainer in TRAINERS):
-        out.print("No trainer is installed here: install rlpatch in the environment that has verl or SkyRL.", soft_wrap=True)
+        out.print(
+            "No trainer is installed here: install rlpatch in the environment that has verl or SkyRL.", soft_wrap=True
+        )

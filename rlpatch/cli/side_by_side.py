@@ -14,7 +14,7 @@ from rlpatch.report.status import status_of
 from rlpatch.report.terminal import console, show_status, table
 from rlpatch.telemetry.record import find_record, read_record
 
-LAYOUT = Layout(pp=2)
+LAYOUT = Layout(dp=2)
 EXPORTS_PER_SYNC = {"verl": 40, "skyrl": 1}
 ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums differ in their last digits
 
@@ -22,7 +22,7 @@ ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums 
 def compare(release: Release, folder: Path, steps: int) -> int:
     out, trainer = console(), release.upstream.distribution
     exports = EXPORTS_PER_SYNC[trainer]
-    out.print(f"GRPO on {release}: a tiny model on two pipeline ranks, on the CPU. This takes a few minutes.")
+    out.print(f"GRPO on {release}: a tiny model on two ranks, on the CPU. This takes a few minutes.")
     if exports > 1:
         out.print(f"Each step repeats its weight sync {exports} times, to show the creep of {exports * steps} steps.")
     stock = Job(trainer, folder / "stock", LAYOUT, steps, (), exports)

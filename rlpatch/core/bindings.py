@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-_module_globals = ModuleType.__dict__["__dict__"].__get__  # lazy modules import on any attribute access
+_module_globals = vars(ModuleType)["__dict__"].__get__  # lazy modules import on any attribute access
 
 
 def rebind_functions(replacements: Mapping[int, object]) -> None:

@@ -80,7 +80,18 @@ _UNREAD = object()
 class Call:
     """One call of an upstream function, as one patch sees it."""
 
-    __slots__ = ("_facts", "_function", "_parameters", "_read", "args", "finished", "kwargs", "live", "result", "started")
+    __slots__ = (
+        "_facts",
+        "_function",
+        "_parameters",
+        "_read",
+        "args",
+        "finished",
+        "kwargs",
+        "live",
+        "result",
+        "started",
+    )
 
     def __init__(
         self,

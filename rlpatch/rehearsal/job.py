@@ -88,7 +88,7 @@ def under_rlpatch(folder: Path, *options: str) -> list[str]:
 
 def keep_metrics(data: dict[str, object]) -> None:
     """Called from the trainer's own console logger, whose text differs between releases."""
-    numbers = {key: float(value) for key, value in data.items() if hasattr(value, "__float__")}  # type: ignore[arg-type]
+    numbers = {key: float(value) for key, value in data.items() if hasattr(value, "__float__")}
     if probe.FOLDER_VARIABLE in os.environ and any(key.endswith("/step") and "timing" in key for key in numbers):
         with Path(os.environ[probe.FOLDER_VARIABLE], METRICS_FILE).open("a") as file:
             print(json.dumps(numbers), file=file)

@@ -43,7 +43,9 @@ class RecordWriter:
 
 def _rounded(row: Row) -> Row:
     """Microseconds are enough, and halve the record. The trainer's metrics keep every digit."""
-    times = {key: {name: round(s, 6) for name, s in row[key].items()} for key in ("phases", "wait", "timers") if key in row}
+    times = {
+        key: {name: round(s, 6) for name, s in row[key].items()} for key in ("phases", "wait", "timers") if key in row
+    }
     return row | times
 
 

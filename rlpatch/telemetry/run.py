@@ -74,7 +74,7 @@ class Process:
     def update(self, row: Row) -> None:
         """A row holds only the fields that changed."""
         patches = {name: self._changed(name, fields) for name, fields in row.get("patches", {}).items()}
-        whole = {key: int(_number(row[key])) for key in ("pid", "rank", "dropped") if key in row}
+        whole: dict[str, int] = {key: int(_number(row[key])) for key in ("pid", "rank", "dropped") if key in row}
         position = {axis: int(index) for axis, index in _numbers(row, "position").items()}
         vars(self).update(whole, **{key: str(row[key]) for key in ("role", "host") if key in row})
         self.position.update(position)

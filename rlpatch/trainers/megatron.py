@@ -46,8 +46,6 @@ MEGATRON = Upstream(
             Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"),
             Site("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", takes="parameters"),
         ],
-        Seam.OPTIMIZER: [
-            Site(f"{OPTIMIZER}:{kind}Optimizer.step") for kind in ("Chained", "MixedPrecision", "FP32")
-        ],
+        Seam.OPTIMIZER: [Site(f"{OPTIMIZER}:{kind}Optimizer.step") for kind in ("Chained", "MixedPrecision", "FP32")],
     },
 )

@@ -33,7 +33,7 @@ def data_parallel_position(sequence_parallel_size: int = 1) -> Position:
 def _is_compiling() -> bool:
     import torch
 
-    return torch.compiler.is_compiling()
+    return bool(torch.compiler.is_compiling())
 
 
 TORCH = Upstream(

@@ -127,7 +127,9 @@ SITES = {
         Site("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint"),
     ],
     Seam.LOG_METRICS: [
-        Site("verl.utils.tracking:Tracking.log", "", "data step", step_reader(TimerNames("timing_s/", "gen", "testing")))
+        Site(
+            "verl.utils.tracking:Tracking.log", "", "data step", step_reader(TimerNames("timing_s/", "gen", "testing"))
+        )
     ],
 }
 

@@ -22,7 +22,9 @@ only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs betwee
 
 
 def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
-    launcher = (*under_rlpatch(folder, "--set", "strict=true", "--set", "timing.wait_s=30"), *launcher) if patched else ()
+    launcher = (
+        (*under_rlpatch(folder, "--set", "strict=true", "--set", "timing.wait_s=30"), *launcher) if patched else ()
+    )
     job = Job(TRAINER, folder, layout, steps, launcher)
     try:
         job.run(**options)

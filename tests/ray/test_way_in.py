@@ -18,7 +18,8 @@ def view():
     from rlpatch.bootstrap import session
     active = session.current()
     flags = active and active.in_job and active.settings.values
-    return {"wait_s": flags and flags["timing.wait_s"], "user": os.environ.get("USER_HOOK"), "var": os.environ.get("VAR")}
+    variables = {"user": os.environ.get("USER_HOOK"), "var": os.environ.get("VAR")}
+    return {"wait_s": flags and flags["timing.wait_s"], **variables}
 
 def users_hook():
     os.environ["USER_HOOK"] = "ran"
@@ -60,7 +61,8 @@ def test_tasks_and_nested_actors_get_the_drivers_flags_and_the_users_hook(shell,
     script = f"""
 rlpatch.apply(timing={{"wait_s": 7}})
 config = ray.job_config.JobConfig(metadata={{"mine": "kept"}})
-ray.init(**CLUSTER, job_config=config, runtime_env={{"worker_process_setup_hook": {hook}, "env_vars": {{"VAR": "kept"}}}})
+runtime_env = {{"worker_process_setup_hook": {hook}, "env_vars": {{"VAR": "kept"}}}}
+ray.init(**CLUSTER, job_config=config, runtime_env=runtime_env)
 assert ray._private.worker.global_worker.core_worker.get_job_config().metadata["mine"] == "kept"
 rlpatch.apply(timing={{"wait_s": 7}})
 look_everywhere()
@@ -126,7 +128,8 @@ def test_a_class_that_was_made_remote_before_apply_is_patched_in_its_actors(shel
 
         def install():
             patch = Patch("toy", wraps={Seam.UPDATE: lambda call: "patched"})
-            Engine([LivePatch(patch)], [Upstream("worker", "worker", {Seam.UPDATE: [Site("worker:Base.work")]})]).start()
+            upstream = Upstream("worker", "worker", {Seam.UPDATE: [Site("worker:Base.work")]})
+            Engine([LivePatch(patch)], [upstream]).start()
         """,
     )
     script = """

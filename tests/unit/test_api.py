@@ -86,7 +86,13 @@ def test_a_second_run_never_overwrites_the_first(shell):
 
 def test_a_folder_that_cannot_be_made_costs_one_warning(shell):
     shell.write("file", "")
-    script = "import time, rlpatch\nrlpatch.apply(dir='file/runs')\nfor _ in range(9):\n with rlpatch.phase('a'): time.sleep(.1)"
+    script = """
+        import time, rlpatch
+        rlpatch.apply(dir="file/runs")
+        for _ in range(9):
+            with rlpatch.phase("reward"):
+                time.sleep(0.1)
+        """
     assert shell.python(script).stderr.count("warning: cannot write") == 1
 
 

@@ -57,7 +57,10 @@ def test_status_lists_many_ranks_and_keeps_users_text_as_text(capsys, tmp_path):
 def test_doctor_reports_versions_forecasts_and_checks(shell):
     report = json.loads(shell.rlpatch("doctor", "--json", RLPATCH_TIMING="0").stdout)
     assert (report["packages"]["verl"], report["packages"]["skyrl"]) == ("0.9.1", None)
-    assert (report["patches"]["autograd_leak"]["state"], report["patches"]["timing"]["state"]) == ("applied", "disabled")
+    assert (report["patches"]["autograd_leak"]["state"], report["patches"]["timing"]["state"]) == (
+        "applied",
+        "disabled",
+    )
     assert report["checks"]["leaked hooks"]["result"] == "passed"
 
 

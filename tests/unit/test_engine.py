@@ -240,7 +240,9 @@ def test_a_bug_in_a_patch_runs_upstream_exactly_once(toy, capsys, advice):
     assert capsys.readouterr().err.count("warning") == 1
 
 
-@pytest.mark.parametrize("advice", [{"wraps": lambda c: c.proceed()}, {"around": lambda _: contextlib.suppress(KeyError)}])
+@pytest.mark.parametrize(
+    "advice", [{"wraps": lambda c: c.proceed()}, {"around": lambda _: contextlib.suppress(KeyError)}]
+)
 def test_upstreams_own_error_passes_through(toy, advice):
     live = toy.patch("fail", **advice)
     with pytest.raises(KeyError):

@@ -22,7 +22,14 @@ REUSES_TMP_PATH = settings(suppress_health_check=[HealthCheck.function_scoped_fi
 
 def process(name, rank, state="applied"):
     patches = {"timing": {"state": state, "reason": state, "calls": 3}}
-    return {"kind": "process", "process": name, "role": "actor", "rank": rank, "position": {"dp": rank}, "patches": patches}
+    return {
+        "kind": "process",
+        "process": name,
+        "role": "actor",
+        "rank": rank,
+        "position": {"dp": rank},
+        "patches": patches,
+    }
 
 
 def work(name, began, backward, wait=0.0):
@@ -31,7 +38,14 @@ def work(name, began, backward, wait=0.0):
 
 
 def step(number, began, ended):
-    return {"kind": "step", "process": "driver", "step": number, "began": began, "ended": ended, "seconds": ended - began}
+    return {
+        "kind": "step",
+        "process": "driver",
+        "step": number,
+        "began": began,
+        "ended": ended,
+        "seconds": ended - began,
+    }
 
 
 class Job:
@@ -75,7 +89,11 @@ def test_a_host_with_a_wrong_clock_is_corrected(job):
 def test_trouble_in_one_process_is_the_state_of_the_run(job):
     job.send(process("c", 2, "unsupported"))
     timing = status(job.destination.path)["patches"]["timing"]
-    assert (timing["state"], timing["calls"], timing["processes"]) == ("unsupported", 9, {"applied": 2, "unsupported": 1})
+    assert (timing["state"], timing["calls"], timing["processes"]) == (
+        "unsupported",
+        9,
+        {"applied": 2, "unsupported": 1},
+    )
 
 
 def test_the_record_goes_on_after_a_full_disk(job, monkeypatch):

@@ -28,7 +28,9 @@ def test_a_shell_script_is_run_unedited(shell, preamble):
 
 
 def test_off_runs_the_command_as_it_is(shell):
-    out = shell.rlpatch("run", "--", "python", "-c", "import sys; print('rlpatch' in sys.modules)", RLPATCH="off").stdout
+    out = shell.rlpatch(
+        "run", "--", "python", "-c", "import sys; print('rlpatch' in sys.modules)", RLPATCH="off"
+    ).stdout
     assert out == "False\n"
 
 

@@ -14,7 +14,9 @@ def test_arguments_beat_variables_which_beat_defaults():
     assert options == {"wait_s": 2.0, "logger": False, "device_events": True}
 
 
-@pytest.mark.parametrize(("mode", "enabled"), [("off", []), ("0", []), ("observe", ["timing"]), (" OBSERVE ", ["timing"])])
+@pytest.mark.parametrize(
+    ("mode", "enabled"), [("off", []), ("0", []), ("observe", ["timing"]), (" OBSERVE ", ["timing"])]
+)
 def test_the_mode_beats_everything(mode, enabled):
     settings = resolve({"autograd_leak": True, "timing": False, "strict": True}, {"RLPATCH": mode})
     assert [name for name in ("autograd_leak", "timing") if settings.enabled(name)] == enabled

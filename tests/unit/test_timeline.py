@@ -76,7 +76,11 @@ def test_phases_are_exclusive_and_waiting_is_told_apart(host):
             host.now += 8
         assert not rows
     (row,) = rows
-    assert (row["phases"], row["wait"], row["counts"]) == ({"train_other": 9, "forward": 4}, {"train_other": 8}, {"tokens": 5})
+    assert (row["phases"], row["wait"], row["counts"]) == (
+        {"train_other": 9, "forward": 4},
+        {"train_other": 8},
+        {"tokens": 5},
+    )
 
 
 def test_spans_may_end_out_of_order(host):

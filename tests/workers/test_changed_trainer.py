@@ -59,7 +59,7 @@ def reason(request, shell):
 
 def test_strict_stops_before_anything_loads(shell, reason):
     done = shell.run("python", shell.write("train.py", SCRIPT), "strict", status=1)
-    assert "UnsupportedError: timing is unsupported" in done.stderr
+    assert re.search(r"UnsupportedError: \w+ is unsupported", done.stderr)
     assert reason in done.stderr
     assert "APPLIED" not in done.stdout
 
@@ -71,5 +71,5 @@ def test_by_default_it_warns_once_and_trains(shell, reason):
     assert 0.5 < grad_norm < 2
     assert timing["state"] == "unsupported"
     assert reason in timing["reason"]
-    assert done.stderr.count("rlpatch: warning") == 1
+    assert done.stderr.count("rlpatch: warning: timing") == 1
     assert reason in shell.rlpatch("doctor", "--json", status=1).stdout

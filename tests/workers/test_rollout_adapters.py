@@ -124,7 +124,9 @@ def test_skyrls_client_is_timed(workers, tmp_path):
 
         client = RemoteInferenceClient(proxy_url=url, server_urls=[url], data_parallel_size=1, tokenizer=MagicMock())
         await client.wake_up()
-        output = await client.generate({"prompt_token_ids": [[5, 6]], "sampling_params": {"max_tokens": 3, "temperature": 1}})
+        output = await client.generate(
+            {"prompt_token_ids": [[5, 6]], "sampling_params": {"max_tokens": 3, "temperature": 1}}
+        )
         await client.sleep()
         await client.teardown()
         return output["response_ids"]

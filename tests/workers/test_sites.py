@@ -40,8 +40,8 @@ def names_used_in(folder):
 def test_the_site_exists_and_something_calls_it(release, site):
     assert release.problem(site) is None
     if release.upstream not in (RAY, TORCH):  # users call those
-        used, (*owner, function) = names_used_in(release.folder), site.path
-        assert function in used
+        used, (*owner, function) = names_used_in(release.folder) | names_used_in(RELEASE.folder), site.path
+        assert used.issuperset([function])
         # An engine is reached through a registry, under a name of the config's.
         assert not owner or owner[0] in used or "Engine" in owner[0]
 

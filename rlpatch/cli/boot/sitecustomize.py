@@ -7,7 +7,9 @@ import sys
 
 
 def _run_the_one_this_hides() -> None:
-    others = [entry for entry in sys.path if not os.path.abspath(entry).endswith(os.path.join("rlpatch", "cli", "boot"))]
+    others = [
+        entry for entry in sys.path if not os.path.abspath(entry).endswith(os.path.join("rlpatch", "cli", "boot"))
+    ]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
@@ -18,7 +20,9 @@ def _apply() -> None:
     if importlib.util.find_spec("rlpatch") is None:
         if importlib.util.find_spec("ray") is not None:  # any other Python is only a helper
             advice = "Install it there; with uv, add `--with`."
-            print(f"rlpatch: warning: not installed in {sys.executable}, which runs unpatched. {advice}", file=sys.stderr)
+            print(
+                f"rlpatch: warning: not installed in {sys.executable}, which runs unpatched. {advice}", file=sys.stderr
+            )
         return
     import rlpatch
 

@@ -1,6 +1,7 @@
 """megatron-core and the two bridges that build its models from Hugging Face's."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 
@@ -48,12 +49,14 @@ def _add_lora_helpers(utils: Any) -> None:
     )
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.tensor_parallel.random": _track_cpu_generator,
     "megatron.core.optimizer.distrib_optimizer": _load_fp32_checkpoints,
     "megatron.core.transformer.moe.moe_utils": lambda module: vars(module).setdefault("te_general_gemm", None),
     "mbridge.core.util": _restore_model_type,
     "mbridge.core.llm_bridge": lambda module: vars(module).update(get_gpt_decoder_block_spec=fused_block),
-    "megatron.bridge.models.gpt_provider": lambda module: vars(module).update(transformer_engine_layer_spec=plain_layer),
+    "megatron.bridge.models.gpt_provider": lambda module: vars(module).update(
+        transformer_engine_layer_spec=plain_layer
+    ),
     "megatron.bridge.peft.utils": _add_lora_helpers,
 }

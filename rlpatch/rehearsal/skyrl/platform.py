@@ -66,7 +66,7 @@ def _keep_metrics(tracking: Any) -> None:
     tracking.ConsoleLogger.log = keep_then_log
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Callable[[Any], object]] = {
     "skyrl.backends.skyrl_train.workers.worker": _send_weights_over_wire,
     "skyrl.train.utils.tracking": _keep_metrics,
     "skyrl.train.utils.utils": lambda module: vars(module).update(peer_access_supported=returning(False)),

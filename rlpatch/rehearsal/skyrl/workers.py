@@ -97,6 +97,8 @@ def _as_batch(rollouts: Rollouts, mini_batch: int) -> Any:
     rows = len(rollouts)
     batch.metadata = {
         "response_length": RESPONSE_WIDTH,
-        "policy_mini_batch_boundaries": [(start, min(start + mini_batch, rows)) for start in range(0, rows, mini_batch)],
+        "policy_mini_batch_boundaries": [
+            (start, min(start + mini_batch, rows)) for start in range(0, rows, mini_batch)
+        ],
     }
     return batch

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections import deque
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -123,7 +124,7 @@ def _poll_often(buffers: Any) -> None:
     buffers.time = SimpleNamespace(**vars(buffers.time) | {"sleep": lambda _, sleep=buffers.time.sleep: sleep(0.1)})
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.device": _offer_cpu_device,
     "verl.utils.attention_utils": _pad_without_flash_attn,
     "verl.utils.fsdp_utils": _load_fsdp_on_cpu,

@@ -56,7 +56,9 @@ class Trainer:
 
     def _dp_size(self) -> int:
         ranks, megatron = self.config.trainer.n_gpus_per_node, self.config.actor_rollout_ref.actor.get("megatron")
-        return int(ranks // (megatron.pipeline_model_parallel_size * megatron.tensor_model_parallel_size if megatron else 1))
+        return int(
+            ranks // (megatron.pipeline_model_parallel_size * megatron.tensor_model_parallel_size if megatron else 1)
+        )
 
     def step(self, rollouts: Rollouts) -> StepResult:
         """The part of `RayPPOTrainer.fit` that uses the workers."""

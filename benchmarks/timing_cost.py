@@ -1,0 +1,117 @@
+"""What `timing` costs, on a CPU.
+
+    scripts/environments.py verl-0.9.1 python benchmarks/timing_cost.py
+
+A difference of 0.5% between two runs is lost in noise. So the step's cost is counted instead: real
+workers take a real step, and the CPU time spent inside rlpatch's wrappers and thread is added up.
+"""
+
+import os
+import sys
+import tempfile
+import threading
+import time
+import timeit
+import warnings
+from pathlib import Path
+
+import rlpatch
+from rlpatch.core.hook import Hook
+from rlpatch.rehearsal import platform
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import fork_ranks
+from rlpatch.rehearsal.task import Task
+from rlpatch.telemetry import recorder
+from rlpatch.telemetry.timeline import Activity
+
+STEPS = 10
+SPAN_TARGET, STEP_TARGET = 1 / 3, 0.005
+
+
+def span_costs(folder: str) -> dict[str, float]:
+    from verl.utils.profiler.performance import simple_timer
+
+    rlpatch.apply(dir=folder)
+    timeline = recorder.current().timeline
+    names = {"simple_timer": simple_timer, "totals": {}, "phase": rlpatch.phase, "timeline": timeline}
+    names["forward"] = Activity("forward")
+    statements = {
+        "verl's simple_timer": "with simple_timer('a', totals): pass",
+        "rlpatch.phase": "with phase('a'): pass",
+        "a built-in phase": "with timeline.span(forward): pass",
+    }
+    best = dict.fromkeys(statements, float("inf"))
+    with timeline.span(Activity("train_other")):
+        for _ in range(30):  # in turn, so that drift hits them alike
+            for name, statement in statements.items():
+                best[name] = min(best[name], timeit.timeit(statement, globals=names, number=20_000) / 20_000)
+    return best
+
+
+def count_time_in_wrappers() -> list[float]:
+    """Time inside a wrapper but outside the function that it wraps. This counting is charged too."""
+    spent, surround = [0.0], Hook._surround
+
+    def counted(hook, function, args, kwargs):
+        def paused(*args, **kwargs):
+            spent[0] += time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                spent[0] -= time.thread_time()
+
+        spent[0] -= time.thread_time()
+        try:
+            return surround(hook, paused, args, kwargs)
+        finally:
+            spent[0] += time.thread_time()
+
+    Hook._surround = counted
+    return spent
+
+
+def step_cost(task: Task) -> tuple[float, float, float, float]:
+    from rlpatch.rehearsal.rollouts import make_rollouts
+    from rlpatch.rehearsal.verl.workers import Trainer
+
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    in_wrappers = count_time_in_wrappers()
+    os.environ["RLPATCH"] = "observe"
+    rlpatch.apply(dir=task.folder)
+    trainer = Trainer(task, Layout(pp=2))
+    (thread,) = (each for each in threading.enumerate() if each.name == "rlpatch-reporter")
+    thread_clock = time.pthread_getcpuclockid(thread.ident)
+
+    def totals() -> tuple[float, ...]:
+        return time.perf_counter(), in_wrappers[0], time.clock_gettime(thread_clock), rlpatch.status()["timing"].calls
+
+    for step in range(STEPS + 1):
+        if step == 1:
+            before = totals()
+        trainer.step(make_rollouts(step))
+        trainer.sync_weights()
+    return tuple((after - earlier) / STEPS for earlier, after in zip(before, totals(), strict=True))
+
+
+def main() -> int:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    warnings.simplefilter("ignore")
+    platform.install()
+    with tempfile.TemporaryDirectory() as folder:
+        (spans,) = fork_ranks(1, lambda: span_costs(folder))
+        task = Task(Path(folder)).write()
+        step, wrappers, thread, calls = max(fork_ranks(2, lambda: step_cost(task)), key=lambda costs: costs[1])
+    theirs = spans.pop("verl's simple_timer")
+    print(f"verl's simple_timer: {theirs * 1e6:.2f} us")
+    for name, seconds in spans.items():
+        print(f"{name}: {seconds * 1e6:.2f} us, {seconds / theirs:.2f} of it")
+    share = (wrappers + thread) / max(step, 1)
+    print(f"a step of {step:.2f} s makes {calls:.0f} wrapped calls on the busier rank")
+    print(
+        f"wrappers {wrappers * 1e3:.2f} ms, reporting thread {thread * 1e3:.2f} ms: {share:.2%} of {max(step, 1):.2f} s"
+    )
+    return int(max(spans.values()) / theirs > SPAN_TARGET or share > STEP_TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
