@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions, rebind_method
-from rlpatch.core.hook import AnyFunction, Hook
+from rlpatch.core.hook import AnyFunction, Hook, running
 from rlpatch.core.imports import after_import, is_imported
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import TROUBLE, Outcome, State
@@ -43,6 +43,7 @@ class Engine:
 
     def start(self) -> None:
         for live in self.patches:
+            running[live.patch.name] = live
             try:
                 if live.patch.start:
                     live.patch.start(live)
@@ -69,6 +70,7 @@ class Engine:
             hook.active = False
         _rebind([_Binding(each.owner, each.name, each.wrapper, each.original) for each in self._bindings])
         for live in self.patches:
+            running.pop(live.patch.name, None)
             if live.patch.stop:
                 live.patch.stop(live)
 
@@ -137,8 +139,10 @@ def _resolve(site: Site, module: ModuleType) -> tuple[Any, AnyFunction]:
     # vars(), not getattr(): an inherited method belongs to some other site.
     owner: Any = module
     for name in site.path[:-1]:
-        owner = vars(owner).get(name)
-        if not isinstance(owner, type):
+        found = vars(owner).get(name)
+        # A decorator such as ray.remote leaves an object whose type derives from the class.
+        owner = found if isinstance(found, type) else next((c for c in type(found).__mro__ if c.__name__ == name), None)
+        if owner is None:
             raise _UnknownShapeError(f"{site.module} has no class {name}")
     function = vars(owner).get(site.path[-1])
     if not inspect.isfunction(function):

@@ -10,12 +10,14 @@ from typing import Any
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import Outcome, State
-from rlpatch.core.patch import Call, LivePatch, Parameters
+from rlpatch.core.patch import Call, LivePatch, Parameters, Patch
 from rlpatch.core.seams import Seam
 from rlpatch.core.sites import Site
 
 AnyFunction = Callable[..., Any]
 Context = AbstractContextManager[Any]
+
+running: dict[str, LivePatch] = {}  # by name, in this process
 
 
 @dataclass
@@ -28,8 +30,8 @@ class Hook:
     active: bool = True
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A wrapper that is pickled by value must not drag this process's patch state along.
-        return Hook, (None, self.seam, Site(self.site.target), self.parameters, None, False)
+        # Ray sends some wrappers by value. They must use the receiver's patch, not a copy of this one.
+        return _hook_here, (self.live.patch.name, self.seam, self.site, self.parameters, self.bypass, self.active)
 
     def wrap(self, function: AnyFunction) -> AnyFunction:
         """A plain function, since cloudpickle drops proxy objects. Async stays async."""
@@ -107,3 +109,13 @@ class Hook:
         self.live.sites[self.site.target] = Outcome(State.FAILED, reason)
         name = self.live.patch.name
         warn_once(f"{name} failed", f"{name} failed and is off at that function; training goes on ({reason})")
+
+
+def _hook_here(
+    patch: str, seam: Seam, site: Site, parameters: Parameters, bypass: Callable[[], bool] | None, active: bool
+) -> Hook:
+    live = running.get(patch)
+    if live is None or not active:
+        return Hook(LivePatch(Patch(patch)), seam, site, parameters, bypass, active=False)
+    live.sites.setdefault(site.target, Outcome(State.APPLIED, "wrapped"))
+    return Hook(live, seam, site, parameters, bypass)

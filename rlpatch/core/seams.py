@@ -20,7 +20,8 @@ class Seam(enum.Enum):
 
     # torch
     JOIN_GROUP = enum.auto()  # Group
-    COLLECTIVE = enum.auto()  # Collective
+    COLLECTIVE = enum.auto()  # str: the argument that holds the tensor or tensors written in place
+    MEET = enum.auto()  # a collective at which ranks wait for one another; bool: whether the call blocks
     AUTOGRAD = enum.auto()
 
     # A training rank
@@ -75,12 +76,6 @@ class Group:
     rank: int
     # Stores the value unless another rank was first, and returns what is stored. Never waits for a rank.
     first_value: Callable[[str, str], str]
-
-
-@dataclass(frozen=True)
-class Collective:
-    written: str | None  # the argument that holds the tensor or tensors written in place
-    blocking: bool
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ def write_through_alias(collective: Call) -> object:
 
     Unlike `no_grad` around the export, this holds in generators, coroutines and threads.
     """
-    name = collective.facts.written
-    if name and sys.modules["torch"].is_grad_enabled():
+    if sys.modules["torch"].is_grad_enabled():
+        name = collective.facts
         written = collective.argument(name)
         tensors = written if isinstance(written, list | tuple) else [written]
         if guarded := sum(map(_is_parameter, tensors)):

@@ -17,6 +17,7 @@ Timed = AbstractContextManager[object] | None
 
 TRAINING, LOG_PROB = Activity("train_other"), Activity("log_prob")
 FORWARD, BACKWARD = Activity("forward", computing=True), Activity("backward", computing=True)
+LOG_PROB_FORWARD = LOG_PROB._replace(computing=True)
 
 
 @dataclass
@@ -75,7 +76,7 @@ def schedule(call: Call) -> Timed:
 
 
 def forward(_: Call) -> Timed:
-    return recorder.current().timeline.span(LOG_PROB._replace(computing=True) if _in_log_prob() else FORWARD)
+    return recorder.current().timeline.span(LOG_PROB_FORWARD if _in_log_prob() else FORWARD)
 
 
 def micro_batch(call: Call) -> Timed:
@@ -92,13 +93,13 @@ def pipeline(_: Call) -> Timed:
     return recorder.current().timeline.span(Activity("log_prob" if _in_log_prob() else "pipeline", waiting=True))
 
 
-def collective(call: Call) -> Timed:
+def meet(call: Call) -> Timed:
     timeline = recorder.current().timeline
     now = timeline.activity
-    # Inside the model there are several collectives per layer: too many to time.
-    if now is None or now.computing or now.waiting or not call.facts.blocking:
+    # Inside the model there are several collectives for each layer: too many to time.
+    if now is None or now.computing or now.waiting or not call.facts:
         return None
-    return timeline.span(now._replace(waiting=True))
+    return timeline.span(Activity(now.phase, waiting=True))
 
 
 def cleanup(_: Call) -> Timed:
@@ -110,7 +111,7 @@ def log_metrics(call: Call) -> object:
     step: LoggedStep | None = call.facts
     if step is not None:
         options = call.live.options
-        summary = recorder.current().end_step(step, wait_s=float(options["wait_s"]))
+        summary = recorder.current().end_step(step, float(options["wait_s"]), float(options["short_step_s"]))
         if summary and options["logger"]:
             step.add_metrics(summary)
     return call.proceed()
@@ -128,6 +129,7 @@ PATCH = Patch(
         "logger": Option(True, "add rlpatch/* to the trainer's own metrics"),
         "device_events": Option(True, "time with CUDA events on a GPU; false uses the host's clock"),
         "wait_s": Option(1.0, "the longest the driver waits for a step's summary"),
+        "short_step_s": Option(3.0, "a shorter step does not wait, and logs the summary of the step before"),
     },
     wraps={Seam.JOIN_GROUP: join_group, Seam.LOG_METRICS: log_metrics},
     around={
@@ -141,7 +143,7 @@ PATCH = Patch(
         Seam.BACKWARD: phase(BACKWARD),
         Seam.AUTOGRAD: autograd,
         Seam.PIPELINE: pipeline,
-        Seam.COLLECTIVE: collective,
+        Seam.MEET: meet,
         Seam.GRAD_SYNC: phase(Activity("grad_sync", waiting=True)),
         Seam.GRAD_NORM: phase(Activity("grad_norm")),
         Seam.OPTIMIZER: phase(Activity("optimizer")),

@@ -1,5 +1,6 @@
 """A clock divides one call's time among the labels that were current during it."""
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from time import perf_counter
@@ -25,7 +26,7 @@ class HostClock(Generic[Label]):
 
     def finish(self) -> dict[Label, float]:
         self.switch(self._label)
-        return self._seconds
+        return dict(self._seconds)
 
 
 class EventClock(Generic[Label]):
@@ -39,26 +40,32 @@ class EventClock(Generic[Label]):
     def __init__(self, label: Label, cuda: Any, spare_events: list[Any]) -> None:
         self._cuda, self._spare = cuda, spare_events
         self._stream = cuda.current_stream()  # helper threads may have another device selected
+        self._lock = threading.Lock()
         self._began = perf_counter()
         self._seconds: dict[Label, float] = defaultdict(float)
         self._marks: deque[tuple[Any, Label]] = deque()
         self._mark(label)
 
     def switch(self, label: Label) -> None:
-        if self._cuda.is_current_stream_capturing():
-            return
-        if len(self._marks) % READ_EVERY == 0:
-            self._read_passed()
-        if len(self._marks) < MOST_UNREAD:
-            self._mark(label)
+        with self._lock:
+            if not self._marks or label is self._marks[-1][1] or self._cuda.is_current_stream_capturing():
+                return
+            if len(self._marks) % READ_EVERY == 0:
+                self._read_passed()
+            if len(self._marks) < MOST_UNREAD:
+                self._mark(label)
 
     def finish(self) -> dict[Label, float]:
         """What is left of the call's wall time goes to the label that the device is still in."""
-        self._read_passed()
-        left = perf_counter() - self._began - sum(self._seconds.values())
-        self._seconds[self._marks[0][1]] += max(left, 0.0)
-        self._spare.extend(event for event, _ in self._marks)
-        return self._seconds
+        with self._lock:
+            self._read_passed()
+            left = perf_counter() - self._began - sum(self._seconds.values())
+            while self._marks:
+                event, label = self._marks.popleft()
+                self._seconds[label] += max(left, 0.0)
+                self._spare.append(event)
+                left = 0.0
+            return self._seconds
 
     def _mark(self, label: Label) -> None:
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)

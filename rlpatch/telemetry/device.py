@@ -1,10 +1,13 @@
 """What can be read from the device and the host without waiting for either."""
 
+import functools
 import os
 import sys
 from typing import Any
 
 import psutil
+
+_process = functools.cache(psutil.Process)
 
 
 def cuda_in_use() -> Any:
@@ -16,7 +19,7 @@ def cuda_in_use() -> Any:
 
 def memory() -> dict[str, int]:
     """In bytes. The peak is never reset here, because the trainers report it too."""
-    figures = {"host": psutil.Process(os.getpid()).memory_info().rss}
+    figures = {"host": _process(os.getpid()).memory_info().rss}
     if cuda := cuda_in_use():
         stats = cuda.memory_stats_as_nested_dict()
         figures["device_allocated"] = stats["allocated_bytes"]["all"]["current"]

@@ -64,7 +64,8 @@ class Recorder:
     ) -> None:
         """Say where rows go from now on. Nothing is sent until there is something to report."""
         self.disconnect()
-        self._outcomes, self._link_for_forks, self._told = outcomes, link_for_forks, {}
+        self._outcomes, self._link_for_forks = outcomes, link_for_forks
+        self._told, self._last_told = {}, 0.0
         self._reporter = Reporter(link, self._gather, speaks)
         if self.timers or self._identity:
             self._begin_reporting()
@@ -91,16 +92,18 @@ class Recorder:
     def identify(self, role: str, position: Mapping[str, int]) -> None:
         axes = dict(position)
         self._identity = {"role": role, "rank": axes.pop("rank"), "position": axes}
-        self.holds_model = True
+        self.holds_model, self._last_told = True, 0.0
         self._begin_reporting()
 
     def identify_by_default(self, role: str, rank: int = 0) -> None:
         if not self.holds_model:
-            self._identity = {"role": role, "rank": rank}
+            identity = {"role": role, "rank": rank}
+            if identity != self._identity:
+                self._identity, self._last_told = identity, 0.0
         self._begin_reporting()
 
-    def end_step(self, step: LoggedStep, wait_s: float) -> dict[str, float]:
-        """Record the driver's view of a step, and return the ranks' summary if it comes in time."""
+    def end_step(self, step: LoggedStep, wait_s: float, short_step_s: float = 0.0) -> dict[str, float]:
+        """Record the driver's view of a step, and return the newest summary of the ranks."""
         self.identify_by_default("driver")
         if self._reporter is None:
             return {}
@@ -109,7 +112,11 @@ class Recorder:
         row |= {"began": now - step.seconds - step.seconds_after, "ended": now, "memory": device.memory()}
         row |= {"phases": _finite(step.phases), "timers": self._gc_timer(), "metrics": _finite(step.metrics)}
         self._reporter.speaks |= self.speaks_once_driving
-        return self._reporter.ask(row, wait_s=wait_s).summary
+        if step.seconds < short_step_s and self._reporter.summary:
+            self._reporter.send(row)  # the round trip would be a measurable part of the step
+        else:
+            self._reporter.ask(row, wait_s=wait_s)
+        return self._reporter.summary
 
     def in_fork(self) -> "Recorder":
         """A fresh recorder for a forked child, which has none of this one's threads."""
@@ -148,10 +155,11 @@ class Recorder:
             self._reporter.send(row | {"process": self._name, "timers": self._gc_timer()})
             self._begin_reporting()
 
-    def _gather(self, sending: bool) -> list[Row]:
+    def _gather(self, asked: bool, has_rows: bool) -> list[Row]:
         rows = self._timer_rows()
-        idle = self.timeline.activity is None and time.monotonic() - self._last_told > CHECK_IN_S
-        return self._process_rows() + rows if sending or rows or idle else []
+        # Call counts change all through a long call, so they wait for a message that is going anyway.
+        due = time.monotonic() - self._last_told > CHECK_IN_S and bool(has_rows or rows or not self.timeline.open)
+        return self._process_rows() + rows if asked or due else rows
 
     def _timer_rows(self) -> list[Row]:
         wall_offset = time.time() - time.perf_counter()
@@ -181,7 +189,7 @@ def _changes(old: Row, new: Row) -> Row:
 
 
 def _finite(values: Mapping[str, object]) -> dict[str, float]:
-    real = {str(name): float(value) for name, value in values.items() if isinstance(value, numbers.Real)}
+    real = {str(name): float(value) for name, value in values.items() if isinstance(value, (float, numbers.Real))}
     return {name: value for name, value in real.items() if math.isfinite(value)}
 
 

@@ -21,11 +21,12 @@ MOST_QUEUED = 4096  # rows; the oldest go first
 
 
 class Reporter:
-    """`gather(sending)` adds rows of its own; `sending` says that a message is going out anyway."""
+    """`gather(asked, has_rows)` adds the rows that are polled for, not queued."""
 
-    def __init__(self, link: Link, gather: Callable[[bool], list[Row]], speaks: bool) -> None:
+    def __init__(self, link: Link, gather: Callable[[bool, bool], list[Row]], speaks: bool) -> None:
         self.speaks = speaks  # one process of a job warns about the collector, not all of them
         self.dropped = 0
+        self.summary: dict[str, float] = {}  # of the last step that the collector has answered
         self._link, self._gather = link, gather
         self._queue: deque[Row | futures.Future[Reply]] = deque(maxlen=MOST_QUEUED)
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -80,24 +81,25 @@ class Reporter:
                 reply = self._deliver([item for item in items if isinstance(item, dict)], asked=bool(askers))
             except Exception as error:
                 self._warn(f"the collector is gone ({type(error).__name__}); the record ends here")
-                self._stopped = True
+                self._stopped, self.summary = True, {}
             self._late = False
             for asker in askers:
                 asker.set_result(reply)
 
     def _deliver(self, rows: list[Row], asked: bool) -> Reply:
-        rows = self._gather(asked or bool(rows)) + rows
+        rows = self._gather(asked, bool(rows)) + rows
         checking_in = self.speaks and (asked or time.monotonic() - self._last_sent > CHECK_IN_S)
         if not rows and not checking_in:
             return Reply()
         self._last_sent = time.monotonic()
         pending = self._link.send(Batch(self._host, time.time(), rows))
-        while not futures.wait([pending], POLL_S).done:
+        while not (pending.done() or futures.wait([pending], POLL_S).done):
             if self._stopped:
                 return Reply()
             if time.monotonic() - self._last_sent > SILENCE_S:
                 self._warn(f"the collector has not answered for {SILENCE_S:.0f} s; the record may have a gap")
         reply = pending.result()
+        self.summary = reply.summary or self.summary
         if reply.problem:
             self._warn(reply.problem)
         return reply

@@ -1,7 +1,6 @@
 """One step across all ranks, as the metrics that join the trainer's log."""
 
 from collections import defaultdict
-from statistics import fmean
 
 from rlpatch.telemetry.run import Run, Step
 
@@ -24,7 +23,12 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
                 busiest = max(busiest, (usage.work_s, process.rank))
         for figure, value in figures.items():
             samples[figure].append(value)
-    summary = {"rlpatch/busiest_rank": float(busiest[1])} if busiest[0] else {}
+    summary = {"rlpatch/step": float(step.number)}
+    if busiest[0]:
+        summary["rlpatch/busiest_rank"] = float(busiest[1])
     for figure, values in sorted(samples.items()):
-        summary[f"rlpatch/{figure}/mean"], summary[f"rlpatch/{figure}/max"] = fmean(values), float(max(values))
+        summary[f"rlpatch/{figure}/mean"], summary[f"rlpatch/{figure}/max"] = (
+            sum(values) / len(values),
+            float(max(values)),
+        )
     return summary

@@ -4,18 +4,17 @@ import sys
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Collective, Group, Position
+from rlpatch.core.seams import Group, Position
 
 C10D = "torch.distributed.distributed_c10d"
 
 
-def _collective(name: str, written: str | None = None, releases: str = "") -> Site:
-    blocking, background = Collective(written, blocking=True), Collective(written, blocking=False)
+def _collective(name: str, written: str, releases: str = "") -> Site:
+    return Site(f"{C10D}:{name}", releases, takes=written, read=lambda _: written)
 
-    def read(call: Call) -> Collective:
-        return background if call.argument("async_op") else blocking
 
-    return Site(f"{C10D}:{name}", releases, takes=written or "", read=read)
+def _blocks(call: Call) -> bool:
+    return not call.argument("async_op")
 
 
 def _group(_: Call) -> Group:
@@ -31,9 +30,7 @@ def data_parallel_position(sequence_parallel_size: int = 1) -> Position:
 
 
 def _is_compiling() -> bool:
-    import torch
-
-    return bool(torch.compiler.is_compiling())
+    return sys.modules["torch"].compiler.is_compiling() is True
 
 
 TORCH = Upstream(
@@ -57,8 +54,9 @@ TORCH = Upstream(
             _collective("reduce_scatter_single", "output", ">=2.13"),
             _collective("all_to_all", "output_tensor_list"),
             _collective("all_to_all_single", "output"),
-            _collective("barrier"),
         ],
+        # Not the others: a weight sync makes several of those for each parameter, and they are its work.
+        Seam.MEET: [Site(f"{C10D}:{name}", takes="async_op", read=_blocks) for name in ("barrier", "all_reduce")],
         Seam.AUTOGRAD: [Site("torch.autograd:backward")],
         Seam.GRAD_NORM: [
             Site("torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_"),

@@ -51,7 +51,10 @@ def _engine_position(training_worker: Any) -> Position:
 
 def _tokens(batch: Any) -> Any:
     ids = batch["input_ids"]
-    return ids.values().numel() if ids.is_nested else batch["attention_mask"].sum()
+    if not ids.is_nested:
+        return batch["attention_mask"].sum()
+    # values() goes through a nested tensor's Python dispatch, which costs more than all our other timing.
+    return (ids._values if "_values" in vars(ids) else ids.values()).numel()
 
 
 def _chunks(model: Any) -> list[Any]:

@@ -27,7 +27,7 @@ class Driver:
 def fill_disk(_):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
 
-rlpatch.apply(timing={"wait_s": 60})
+rlpatch.apply(timing={"wait_s": 60, "short_step_s": 0})
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
 driver = Driver.remote()
 ray.get(driver.steps.remote(1, 4))

@@ -118,6 +118,11 @@ def test_a_class_that_was_made_remote_before_apply_is_patched_in_its_actors(shel
                 return "stock"
 
         Remote = ray.remote(Base)
+
+        @ray.remote
+        class Decorated:
+            def work(self):
+                return "stock"
         """,
     )
     shell.write(
@@ -127,8 +132,9 @@ def test_a_class_that_was_made_remote_before_apply_is_patched_in_its_actors(shel
         from rlpatch.core.engine import Engine
 
         def install():
-            patch = Patch("toy", wraps={Seam.UPDATE: lambda call: "patched"})
-            upstream = Upstream("worker", "worker", {Seam.UPDATE: [Site("worker:Base.work")]})
+            patch = Patch("toy", wraps={Seam.UPDATE: lambda call: f"patched {call.live.calls}"})
+            sites = [Site("worker:Base.work"), Site("worker:Decorated.work")]
+            upstream = Upstream("worker", "worker", {Seam.UPDATE: sites})
             Engine([LivePatch(patch)], [upstream]).start()
         """,
     )
@@ -136,9 +142,10 @@ def test_a_class_that_was_made_remote_before_apply_is_patched_in_its_actors(shel
 import toy, worker
 toy.install()
 ray.init(**CLUSTER, runtime_env={"worker_process_setup_hook": "toy.install"})
-print(ray.get(worker.Remote.remote().work.remote()))
+worker.Base().work()
+print(ray.get([actor.remote().work.remote() for actor in (worker.Remote, worker.Decorated)]))
 """
-    assert shell.python(COMMON + script).stdout.endswith("patched\n")
+    assert shell.python(COMMON + script).stdout.endswith("['patched 1', 'patched 1']\n")
 
 
 def test_ranks_with_another_mode_or_version_stop_the_job(shell):

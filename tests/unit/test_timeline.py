@@ -87,10 +87,10 @@ def test_spans_may_end_out_of_order(host):
     rows = []
     timeline = Timeline(rows.append)
     first, second = timeline.span(FORWARD), timeline.span(BACKWARD)
-    for act in (timeline.enter, timeline.leave):
-        for span in (first, second):
-            act(span)
-            host.now += 1
+    for act in (first.__enter__, second.__enter__, lambda: first.__exit__(*[None] * 3)):
+        act()
+        host.now += 1
+    second.__exit__(None, None, None)
     assert [row["phases"] for row in rows] == [{"forward": 1, "backward": 2}]
 
 

@@ -10,13 +10,14 @@ from unittest.mock import AsyncMock, MagicMock
 import pytest
 
 import rlpatch
-from rlpatch.bootstrap import session
+from rlpatch.core.hook import running
 from rlpatch.rehearsal.cpu.absent import HollowModule
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
+from rlpatch.trainers.verl_rollout import ROLLOUT_SITES
 from tests.support import RELEASE, TRAINER, claimed, status
 
-ENGINES = {"vllm": "0.11.0", "sglang": "0.5.5"}
+ENGINES = {"vllm": "0.11.0", "sglang": "0.5.5", "openai": "1.0"}
 DELAY = 0.05
 
 
@@ -86,13 +87,13 @@ def sglang_adapter():
 
 @pytest.mark.skipif(TRAINER != "verl", reason="SkyRL has one client")
 @pytest.mark.parametrize(
-    ("engine", "make_adapter"),
+    "make_adapter",
     [
-        pytest.param("vllm", vllm_adapter, marks=claimed("vLLM adapter")),
-        pytest.param("sglang", sglang_adapter, marks=claimed("SGLang adapter")),
+        pytest.param(vllm_adapter, marks=claimed("vLLM adapter")),
+        pytest.param(sglang_adapter, marks=claimed("SGLang adapter")),
     ],
 )
-def test_verls_adapter_is_timed(workers, tmp_path, engine, make_adapter):
+def test_verls_adapter_is_timed(workers, tmp_path, make_adapter):
     async def cycle(adapter):
         await adapter.resume(tags=["weights"])
         await adapter.update_weights(iter(()))
@@ -102,18 +103,25 @@ def test_verls_adapter_is_timed(workers, tmp_path, engine, make_adapter):
         pretend_engines_are_installed(tmp_path)
         rlpatch.apply(strict=True)
         asyncio.run(cycle(make_adapter()))
-        sites = [s for sites in RELEASE.upstream.sites.values() for s in sites if f"{engine}_rollout" in s.module]
-        expected = [site for site in sites if RELEASE.expects(site)]
-        for site in expected:
-            importlib.import_module(site.module)
-        (timing,) = (live for live in session.current().engine.patches if live.patch.name == "timing")
-        return [timing.sites[site.target].state for site in expected]
 
-    (states,) = fork_ranks(1, rank)
-    assert len(states) >= 6
-    assert set(states) == {"applied"}
+    fork_ranks(1, rank)
     phases = status(tmp_path)["ranks"][0]["phases"]
     assert min(phases[name] for name in ("rollout_wake", "rollout_sleep", "weight_transfer")) >= DELAY
+
+
+@pytest.mark.skipif(TRAINER != "verl", reason="SkyRL has one client")
+def test_every_rollout_site_of_verl_is_wrapped_when_it_is_imported(workers, tmp_path):
+    expected = [site for sites in ROLLOUT_SITES.values() for site in sites if RELEASE.expects(site)]
+
+    def rank():
+        pretend_engines_are_installed(tmp_path)
+        rlpatch.apply()
+        for site in expected:
+            importlib.import_module(site.module)
+        return {site.target: running["timing"].sites[site.target].reason for site in expected}
+
+    assert len(expected) >= 12
+    assert fork_ranks(1, rank) == [{site.target: "wrapped" for site in expected}]
 
 
 @pytest.mark.skipif(TRAINER != "skyrl", reason="verl has adapters")

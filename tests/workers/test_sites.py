@@ -41,7 +41,8 @@ def test_the_site_exists_and_something_calls_it(release, site):
     assert release.problem(site) is None
     if release.upstream not in (RAY, TORCH):  # users call those
         used, (*owner, function) = names_used_in(release.folder) | names_used_in(RELEASE.folder), site.path
-        assert used.issuperset([function])
+        # SkyRL 0.4 reaches it through Megatron-Bridge, which is installed beside megatron-core.
+        assert used.issuperset([function]) or function in names_used_in(release.folder.parent / "bridge")
         # An engine is reached through a registry, under a name of the config's.
         assert not owner or owner[0] in used or "Engine" in owner[0]
 

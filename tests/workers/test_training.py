@@ -74,7 +74,7 @@ def test_offload_is_timed_and_the_rank_that_waits_is_told_from_the_slow_one(trai
     assert quick["phases"]["offload"] > 0
     slept_in_training = 0.1 * 4 * slow["micro_batches"]  # four layers
     assert slow["phases"]["forward"] > slept_in_training
-    assert quick["wait"]["grad_sync"] > slept_in_training / 2
+    assert quick["wait_s"] > slept_in_training, (quick["wait"], quick["phases"])
     assert "forward" not in slow["wait"]
 
 
