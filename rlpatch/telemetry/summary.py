@@ -27,8 +27,6 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
     if busiest[0]:
         summary["rlpatch/busiest_rank"] = float(busiest[1])
     for figure, values in sorted(samples.items()):
-        summary[f"rlpatch/{figure}/mean"], summary[f"rlpatch/{figure}/max"] = (
-            sum(values) / len(values),
-            float(max(values)),
-        )
+        summary[f"rlpatch/{figure}/mean"] = sum(values) / len(values)
+        summary[f"rlpatch/{figure}/max"] = float(max(values))
     return summary

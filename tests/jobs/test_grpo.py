@@ -22,16 +22,8 @@ only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs betwee
 
 
 def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
-    launcher = (
-        (
-            *under_rlpatch(
-                folder, "--set", "strict=true", "--set", "timing.wait_s=30", "--set", "timing.short_step_s=0"
-            ),
-            *launcher,
-        )
-        if patched
-        else ()
-    )
+    flags = ("--set=strict=true", "--set=timing.wait_s=30", "--set=timing.short_step_s=0")
+    launcher = (*under_rlpatch(folder, *flags), *launcher) if patched else ()
     job = Job(TRAINER, folder, layout, steps, launcher)
     try:
         job.run(**options)
