@@ -3,7 +3,7 @@ import time
 import pytest
 
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import TRAINER, claimed, with_model
+from tests.support import RELEASE, TRAINER, claimed, with_model
 from tests.workers.checks import (
     STRICT,
     assert_every_patch_ran,
@@ -141,7 +141,9 @@ def test_a_resumed_checkpoint_repeats_the_step_that_followed_it(train):
         trainer.load(folder / "checkpoint")
         return first.log_probs.tolist(), trainer.step(make_rollouts(9)).log_probs.tolist()
 
-    patched = train(layout(dp=2), STRICT, steps=1, after=save_step_resume_step)
+    # With mbridge, verl 0.5.0 cannot load what it saves.
+    overrides = for_actor_and_ref("megatron.use_mbridge=False") if str(RELEASE) == "verl 0.5.0" else ()
+    patched = train(layout(*overrides, dp=2), STRICT, steps=1, after=save_step_resume_step)
     first, resumed = patched.ranks[0].extra
     assert resumed == first
     assert all(rank["phases"]["checkpoint"] > 0 for rank in with_model(patched.report))

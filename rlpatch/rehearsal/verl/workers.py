@@ -92,7 +92,8 @@ class Trainer:
 
         worker = self.worker
         if self._fsdp:
-            return ((name, tensor.full_tensor()) for name, tensor in worker.actor_module_fsdp.state_dict().items())
+            state = worker.actor_module_fsdp.state_dict().items()
+            return ((name, each.full_tensor() if hasattr(each, "full_tensor") else each) for name, each in state)
         if worker.bridge is not None:
             return worker.bridge.export_weights(worker.actor_module)
         converter = get_mcore_weight_converter(worker.hf_config, worker.dtype)
