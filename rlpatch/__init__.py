@@ -4,6 +4,7 @@ import rlpatch
 rlpatch.apply()  # before ray.init
 """
 
+from rlpatch import planning
 from rlpatch.bootstrap import apply, setup_worker, status, undo
 from rlpatch.core.errors import DisagreementError, RlpatchError, SettingsError, TooLateError, UnsupportedError
 from rlpatch.core.outcome import Outcome, State
@@ -21,6 +22,7 @@ __all__ = [
     "__version__",
     "apply",
     "phase",
+    "planning",
     "setup_worker",
     "status",
     "undo",

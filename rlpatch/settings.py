@@ -109,6 +109,8 @@ def parse(flag: str, value: object, called: str) -> Value:
         if (word := str(value).strip().lower()) in _BOOLEANS:
             return _BOOLEANS[word]
         raise SettingsError(f"{called} must be true or false, not {value!r}")
+    if option.choices and value not in option.choices:
+        raise SettingsError(f"{called} must be {' or '.join(option.choices)}, not {value!r}")
     if kind is str:
         text = os.fspath(value) if isinstance(value, os.PathLike) else value
         if isinstance(text, str) and text and "\0" not in text:

@@ -59,7 +59,7 @@ class Session:
                 "worker_process_setup_hook: rlpatch.setup_worker in the job's runtime env."
             )
         for name, live in self._patches.items():
-            if live.required and (outcome := live.outcome()).state in TROUBLE:
+            if live.required and (outcome := live.installed()).state in TROUBLE:
                 raise UnsupportedError(
                     f"{name} is {outcome.state}: {outcome.reason}. It was asked for by name or by strict; "
                     f"leave it at its default to train without that part, or set {name}=False."

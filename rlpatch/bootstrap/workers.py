@@ -58,6 +58,7 @@ def connect(call: Call) -> object:
     active = session.current()
     if active is None or not connection.starts_job:
         return call.proceed()
+    active.engine.catch_up_main()
     active.check()
     job = {"version": __version__, "settings": active.settings.as_dict(), "warned": messages.warned_topics()}
     ship = bool(active.settings.values["ship"])

@@ -63,6 +63,11 @@ class Engine:
             if is_imported(name):
                 self._install(name, sys.modules[name])
 
+    def catch_up_main(self) -> None:
+        """A module run by `python -m` is never imported under its own name. Call this once it is whole."""
+        main = sys.modules["__main__"]
+        self._install(getattr(getattr(main, "__spec__", None), "name", ""), main)
+
     def stop(self) -> None:
         self._waiting.clear()
         # A wrapper that someone else has wrapped cannot be removed, so it only passes calls on.

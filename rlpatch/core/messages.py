@@ -1,6 +1,7 @@
 """Lines for the person who runs the job. They bypass `logging`, which trainers reconfigure."""
 
 import contextlib
+import os
 import sys
 
 _warned: set[str] = set()
@@ -16,6 +17,12 @@ def warn_once(topic: str, text: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
         tell(f"warning: {text}")
+
+
+def warn_once_for_job(topic: str, text: str) -> None:
+    """For what every rank finds out alike."""
+    if os.environ.get("RANK", "0") == "0":
+        warn_once(topic, text)
 
 
 def warned_topics() -> list[str]:

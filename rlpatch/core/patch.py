@@ -18,6 +18,7 @@ class Option:
     default: Value  # its type is the option's type
     help: str
     minimum: float = 0
+    choices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,15 @@ class LivePatch:
     sites: dict[str, Outcome] = field(default_factory=dict)
 
     def outcome(self) -> Outcome:
+        installed = self.installed()
+        return (
+            self.patch.describe(self, installed)
+            if self.patch.describe and installed.state is State.APPLIED
+            else installed
+        )
+
+    def installed(self) -> Outcome:
+        """Whether it could be put in place, whatever it has then made of the job's config."""
         sites = list(self.sites.values())
         if not sites:
             return Outcome(State.PENDING, "nothing that it patches is imported in this process")
@@ -61,8 +71,7 @@ class LivePatch:
         if worst.state is not State.APPLIED:
             reasons = sorted({site.reason for site in sites if site.state is worst.state})
             return Outcome(worst.state, "; ".join(reasons), self.calls)
-        applied = Outcome(State.APPLIED, f"wraps {len(sites)} functions", self.calls)
-        return self.patch.describe(self, applied) if self.patch.describe else applied
+        return Outcome(State.APPLIED, f"wraps {len(sites)} functions", self.calls)
 
 
 @dataclass(frozen=True)

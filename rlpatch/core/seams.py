@@ -6,7 +6,7 @@ A seam means the same in every trainer and release. `rlpatch.trainers` maps it t
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 
 class Seam(enum.Enum):
@@ -41,6 +41,13 @@ class Seam(enum.Enum):
     OFFLOAD = enum.auto()
     CLEANUP = enum.auto()
     CHECKPOINT = enum.auto()
+    SWAP_WEIGHTS = enum.auto()  # any other reader or replacer of the weights
+
+    # Planning
+    DEAL = enum.auto()  # Deal, or None for a batch that is not dealt to training ranks
+    PACKED_PASS = enum.auto()  # Packing: the call inside which SPLIT happens
+    SPLIT = enum.auto()  # Split, or None where rows must stay in groups
+    PARTITION = enum.auto()  # verl's own planner; a function that turns its costs into plain numbers
 
     # The trainer's adapter for vLLM or SGLang
     ROLLOUT_WAKE = enum.auto()
@@ -49,6 +56,7 @@ class Seam(enum.Enum):
     GENERATE = enum.auto()
 
     # The driver
+    CONFIGURE = enum.auto()  # Setup, or None if the backend is not Megatron
     LOG_METRICS = enum.auto()  # LoggedStep, or None when the metrics do not end a step
 
 
@@ -103,10 +111,87 @@ class Pass:
     modules: Sequence[Any]
 
 
+class Replicas(Protocol):
+    """A trained model, and its copies on the other DP ranks."""
+
+    @property
+    def overlaps_grad_reduce(self) -> bool: ...
+
+    @property
+    def overlaps_param_gather(self) -> bool: ...
+
+    def reduce_only_after_last_micro_batch(self) -> None: ...
+
+    def gather_parameters(self) -> None: ...
+
+    def agree(self) -> bool:
+        """Whether all hold the same weights. This is a collective."""
+
+
 @dataclass(frozen=True)
 class Schedule:
     training: bool
     micro_batches: int
+    replicas: Callable[[], Replicas | None]
+
+
+Plan = list[list[int]]
+Steps = list[list[list[int]]]  # steps[s][r]: the positions in a batch that rank r trains on in optimizer step s
+
+
+@dataclass(frozen=True)
+class Batch:
+    lengths: list[int]
+    steps: Steps
+    reorder: Callable[[list[int]], object]  # puts row order[p] at position p, and returns the call's result
+    keep: Callable[[], object]  # returns the call's result with the rows as they are
+
+
+@dataclass(frozen=True)
+class Deal:
+    """The driver is about to deal a batch to the DP ranks."""
+
+    training: bool
+    grouping: str | None  # why the rows must stay where they are, unless the user forces it
+    obstacle: str | None  # why they must stay in any case
+    whole_passes: int  # forward passes that will reuse this order
+    model_config: Mapping[str, Any]
+    batch: Callable[[], Batch]  # may run upstream's call first
+    add_metrics: Callable[[Mapping[str, float]], None]
+
+
+@dataclass(frozen=True)
+class Split:
+    """A rank is about to split its rows into micro-batches by a token budget."""
+
+    lengths: list[int]
+    budget: int
+    multiple: int  # the count must be a multiple of this, for virtual pipelines
+    # Runs upstream's call, which agrees on a count with the other ranks: at least that of the plan given.
+    # The function gives the plan for the count agreed.
+    run: Callable[[Plan, Callable[[int], Plan]], object]
+
+
+@dataclass(frozen=True)
+class Packing:
+    grouping: str | None  # why the result would change if rows went to other micro-batches
+    alignment: int = 1  # each sequence is padded to a multiple of this
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A Megatron job's config, before any worker exists."""
+
+    dp: int
+    virtual_pipeline: bool
+    not_dense_text: str | None  # which parameters may get no gradient
+    ddp: Mapping[str, Any]  # what the user set
+    transformer: Mapping[str, Any]
+    has_adapters: bool
+    buckets_in_checkpoints: str | None  # how to make checkpoints independent of the gradient buckets, if they are not
+    obstacle: str | None
+    set_ddp: Callable[[str, object], None]
+    set_transformer: Callable[[str, object], None]
 
 
 @dataclass(frozen=True)

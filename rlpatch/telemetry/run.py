@@ -160,14 +160,15 @@ class Run:
         return mean
 
     def patches(self) -> dict[str, Outcome]:
-        """Trouble anywhere is shown. Otherwise the ranks speak for the job, since they do the work."""
+        """Trouble anywhere is shown. Otherwise the ranks speak for the job, or else whoever ran the patch."""
         everyone = list(self.processes.values())
         ranks = [process for process in everyone if process.position] or everyone
         overall = {}
         for name in dict.fromkeys(name for process in everyone for name in process.patches):
             outcomes = _outcomes(name, everyone)
             trouble = [outcome for outcome in outcomes if outcome.state in TROUBLE]
-            shown = most_telling(trouble or _outcomes(name, ranks) or outcomes)
+            ran = [each for each in _outcomes(name, ranks) if each.calls] or [each for each in outcomes if each.calls]
+            shown = most_telling(trouble or ran or outcomes)
             overall[name] = replace(shown, calls=sum(outcome.calls for outcome in outcomes))
         return overall
 

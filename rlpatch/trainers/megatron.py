@@ -1,10 +1,14 @@
 """megatron-core's schedule and optimizer, which both trainers call."""
 
+import functools
+import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Position, Schedule
+from rlpatch.core.seams import Packing, Position, Schedule
+from rlpatch.trainers.megatron_ddp import MegatronReplicas
 from rlpatch.trainers.torch import C10D
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
@@ -23,8 +27,47 @@ def position() -> Position:
     )
 
 
+def chunks_of(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, list | tuple) else [model]
+
+
 def _schedule(call: Call) -> Schedule:
-    return Schedule(training=not call.argument("forward_only"), micro_batches=call.argument("num_microbatches"))
+    replicas = functools.partial(MegatronReplicas.of, chunks_of(call.argument("model")))
+    return Schedule(not call.argument("forward_only"), call.argument("num_microbatches"), replicas)
+
+
+def _alignment(config: Any) -> int:
+    """What both trainers pad each packed sequence to."""
+    cp = config.context_parallel_size
+    multiple = config.tensor_model_parallel_size * (2 * cp if cp > 1 else 1)
+    return math.lcm(multiple, 16) if config.fp8 else int(multiple)
+
+
+def virtual_pipeline_multiple() -> int:
+    state: Any = sys.modules["megatron.core.parallel_state"]
+    virtual = (state.get_virtual_pipeline_model_parallel_world_size() or 1) > 1
+    return int(state.get_pipeline_model_parallel_world_size()) if virtual else 1
+
+
+def model_grouping(settings: Mapping[str, Any], has_experts: bool, training: bool) -> str | None:
+    """What in the model itself depends on the micro-batch. `settings` are TransformerConfig fields."""
+    if has_experts and settings.get("moe_expert_capacity_factor") is not None:
+        return "an expert capacity drops tokens by micro-batch"
+    if not training:
+        return None
+    balancing = settings.get("moe_router_load_balancing_type")
+    weighted = settings.get("moe_aux_loss_coeff") != 0 or balancing == "sinkhorn"
+    if has_experts and balancing not in ("none", ["none"]) and weighted:
+        return "the MoE router's balancing is computed for each micro-batch"
+    if has_experts and settings.get("moe_z_loss_coeff"):
+        return "the MoE router's z-loss is a mean over each micro-batch"
+    return "the MTP loss is a mean over each micro-batch" if settings.get("mtp_num_layers") else None
+
+
+def packing(model: Any, training: bool, loss_grouping: str | None) -> Packing:
+    config = sys.modules["megatron.core.utils"].get_model_config(chunks_of(model)[0])
+    grouping = model_grouping(vars(config), bool(config.num_moe_experts), training)
+    return Packing(grouping or (loss_grouping if training else None), _alignment(config))
 
 
 MEGATRON = Upstream(
@@ -32,7 +75,7 @@ MEGATRON = Upstream(
     "megatron.core",
     {
         Seam.SCHEDULE: [
-            Site(f"{SCHEDULES}:forward_backward_{kind}", takes="forward_only num_microbatches", read=_schedule)
+            Site(f"{SCHEDULES}:forward_backward_{kind}", takes="model forward_only num_microbatches", read=_schedule)
             for kind in ("no_pipelining", "pipelining_without_interleaving", "pipelining_with_interleaving")
         ],
         Seam.FORWARD: [Site(f"{SCHEDULES}:forward_step", takes="forward_step_func model")],

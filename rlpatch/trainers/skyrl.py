@@ -3,8 +3,8 @@
 import sys
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Pass, Rank
-from rlpatch.trainers import megatron
+from rlpatch.core.seams import Packing, Pass, Rank
+from rlpatch.trainers import megatron, skyrl_planning
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 
 BACKEND = "skyrl.backends.skyrl_train"
@@ -37,6 +37,16 @@ def _log_prob_pass(call: Call) -> Pass:
     return _pass(call, False)
 
 
+def _packing(call: Call, training: bool) -> Packing:
+    worker = call.args[0]
+    loss = skyrl_planning.loss_grouping(worker.cfg, even_micro_batches=False)
+    if training and call.argument("loss_fn") is not None:
+        loss = "the loss was chosen by the caller"
+    if worker.cfg.recompute_old_logprobs_per_minibatch and getattr(worker, "optimizer", None) is not None:
+        training = True  # SkyRL wants the policy's log-probs packed exactly as in training
+    return megatron.packing(worker.actor_module, training, loss)
+
+
 SKYRL = Upstream(
     "skyrl",
     "skyrl",
@@ -51,6 +61,10 @@ SKYRL = Upstream(
             Site(f"{MODEL}.forward_backward_mini_batch", takes="micro_batches forward_only", read=_training_pass),
             Site(f"{MODEL}.forward", takes="micro_batches", read=_log_prob_pass),
         ],
+        Seam.PACKED_PASS: [
+            Site(f"{POLICY}.forward_backward", takes="loss_fn", read=lambda call: _packing(call, training=True)),
+            *(Site(f"{w}.forward", read=lambda call: _packing(call, training=False)) for w in (POLICY, REFERENCE)),
+        ],
         Seam.WEIGHT_SYNC: [Site(f"{POLICY}.broadcast_to_inference_engines")],
         Seam.OFFLOAD: [Site(f"{STRATEGY}.{move}", takes="model") for move in ("offload_to_cpu", "backload_to_gpu")],
         Seam.CHECKPOINT: [Site(f"{STRATEGY}.save_checkpoint", takes="model")],
@@ -62,6 +76,12 @@ SKYRL = Upstream(
             Site(f"{BACKEND}.workers.worker:Worker._sync_weights_to_inference_engines", ">=0.4"),
         ],
         Seam.GENERATE: [Site(f"{CLIENT}.generate", takes="input_batch")],
+        Seam.SWAP_WEIGHTS: [
+            Site(f"{STRATEGY}.save_hf_model"),
+            Site(f"{STRATEGY}.load_checkpoint"),
+            Site(f"{POLICY}.swap_to_adapter"),
+        ],
+        **skyrl_planning.PLANNING_SITES,
         Seam.LOG_METRICS: [
             Site(
                 "skyrl.train.utils.tracking:Tracking.log",

@@ -3,11 +3,13 @@
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Pass, Position, Rank
-from rlpatch.trainers import megatron
+from rlpatch.core.seams import Packing, Pass, Position, Rank
+from rlpatch.trainers import megatron, verl_losses
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.torch import data_parallel_position
+from rlpatch.trainers.verl_planning import PLANNING_SITES
 from rlpatch.trainers.verl_rollout import ROLLOUT_SITES
+from rlpatch.trainers.verl_setup import SETUP_SITES
 
 LEGACY, ENGINES, ENGINE_WORKERS = "<0.8", ">=0.6", ">=0.7"
 LEGACY_MEGATRON = "verl.workers.megatron_workers:ActorRolloutRefWorker"
@@ -19,6 +21,7 @@ HYBRID_WORKER = "verl.workers.engine_workers:ActorRolloutRefWorker"
 TRAINING_WORKER = "verl.workers.engine_workers:TrainingWorker"
 MEGATRON_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
 FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
+ENGINE_PASS = "data loss_function forward_only"
 
 
 def _legacy_megatron_rank(call: Call) -> Rank:
@@ -57,17 +60,14 @@ def _tokens(batch: Any) -> Any:
     return (ids._values if "_values" in vars(ids) else ids.values()).numel()
 
 
-def _chunks(model: Any) -> list[Any]:
-    return list(model) if isinstance(model, list | tuple) else [model]
-
-
 def _engine_pass(call: Call) -> Pass:
-    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), _chunks(call.args[0].module))
+    chunks = megatron.chunks_of(call.args[0].module)
+    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks)
 
 
 def _megatron_actor_pass(call: Call) -> Pass:
     tokens = _tokens(call.argument("data").batch)
-    return Pass(not call.argument("forward_only"), tokens, _chunks(call.args[0].actor_module))
+    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module))
 
 
 def _fsdp_actor_training(call: Call) -> Pass:
@@ -77,6 +77,26 @@ def _fsdp_actor_training(call: Call) -> Pass:
 
 def _fsdp_actor_log_prob(call: Call) -> Pass:
     return Pass(False, _tokens(call.argument("data").batch), [call.args[0].actor_module])
+
+
+def _megatron_actor_packing(call: Call) -> Packing:
+    actor = call.args[0]
+    loss = verl_losses.on_legacy_workers(actor.config, fsdp=False)
+    return megatron.packing(actor.actor_module, not call.argument("forward_only"), loss)
+
+
+def _fsdp_actor_packing(call: Call) -> Packing:
+    return Packing(verl_losses.on_legacy_workers(call.args[0].config, fsdp=True))
+
+
+def _fsdp_engine_packing(call: Call) -> Packing:
+    return Packing(
+        None if call.argument("forward_only") else verl_losses.of_loss_function(call.argument("loss_function"))
+    )
+
+
+def _megatron_engine_packing(call: Call) -> Packing:
+    return megatron.packing(call.args[0].module, not call.argument("forward_only"), _fsdp_engine_packing(call).grouping)
 
 
 SITES = {
@@ -100,8 +120,15 @@ SITES = {
         Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "data forward_only", _megatron_actor_pass),
         Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", _fsdp_actor_training),
         Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, "data", _fsdp_actor_log_prob),
-        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, "data forward_only", _engine_pass),
-        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, "data forward_only", _engine_pass),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
+    ],
+    Seam.PACKED_PASS: [
+        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", _megatron_actor_packing),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, read=_fsdp_actor_packing),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda _: Packing(None)),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _megatron_engine_packing),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _fsdp_engine_packing),
     ],
     Seam.MICRO_BATCH: [
         Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, "micro_batch"),
@@ -124,6 +151,10 @@ SITES = {
         Site("verl.utils.fsdp_utils:offload_fsdp_optimizer", takes="optimizer"),
         Site("verl.utils.fsdp_utils:load_fsdp_optimizer", takes="optimizer"),
     ],
+    Seam.SWAP_WEIGHTS: [
+        Site(f"{MEGATRON_ENGINE}.get_per_tensor_param", ">=0.7.1"),
+        Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.load_checkpoint"),
+    ],
     Seam.CLEANUP: [Site("verl.utils.memory_utils:aggressive_empty_cache", ">=0.6")],
     Seam.CHECKPOINT: [
         Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint"),
@@ -136,4 +167,6 @@ SITES = {
     ],
 }
 
-VERL = Upstream("verl", "verl", {**ROLLOUT_SITES, **SITES}, version_file="version/version")
+VERL = Upstream(
+    "verl", "verl", {**ROLLOUT_SITES, **PLANNING_SITES, **SETUP_SITES, **SITES}, version_file="version/version"
+)

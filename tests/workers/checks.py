@@ -3,7 +3,7 @@ import torch
 from rlpatch.rehearsal.layout import Layout
 from tests.support import TRAINER
 
-STRICT = {"strict": True}
+STRICT = {"strict": True, "balance": False, "pack": False, "overlap": False}  # the rest leave every bit as it is
 # With a second optimizer step in each batch, the loss depends on what the first one learned.
 TWO_MINI_BATCHES = {
     "verl": "actor_rollout_ref.actor.ppo_mini_batch_size=4",

@@ -32,6 +32,13 @@ class Trainer:
             self.config = hydra.compose(config.config_name(layout), config.overrides(task, layout, steps=1000))
         self._fsdp = config.is_fsdp(layout)
         self._engines = RELEASE >= (0, 8) or self.config.trainer.get("use_legacy_worker_impl") == "disable"
+        # Its constructor would want datasets and a Ray cluster.
+        self.driver = RayPPOTrainer.__new__(RayPPOTrainer)
+        vars(self.driver).update(config=self.config, use_reference_policy=True, use_critic=False, ref_in_actor=False)
+        if RELEASE >= (0, 6):
+            importlib.import_module("verl.utils.config").validate_config(self.config, True, False)
+        else:
+            self.driver._validate_config()
         if self._engines:
             self.worker, actors = self._start("engine_workers", "actor_rollout_ref")
             references = actors
@@ -39,10 +46,8 @@ class Trainer:
             module = "fsdp_workers" if self._fsdp else "megatron_workers"
             self.worker, actors = self._start(module, "actor_rollout" if RELEASE >= (0, 6) else "actor")
             _, references = self._start(module, "ref")
-        # Its constructor would want datasets and a Ray cluster.
-        self.driver = RayPPOTrainer.__new__(RayPPOTrainer)
-        vars(self.driver).update(config=self.config, actor_rollout_wg=actors, ref_policy_wg=references)
-        vars(self.driver).update(use_legacy_worker_impl="disable" if self._engines else "auto", ref_in_actor=False)
+        vars(self.driver).update(actor_rollout_wg=actors, ref_policy_wg=references)
+        self.driver.use_legacy_worker_impl = "disable" if self._engines else "auto"
 
     def _start(self, module: str, role: str) -> tuple[Any, Any]:
         worker_class = importlib.import_module(f"verl.workers.{module}").ActorRolloutRefWorker

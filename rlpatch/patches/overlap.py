@@ -1,0 +1,143 @@
+"""Overlap gradient reduction with backward where that is safe, and make overlap correct wherever it is on.
+
+Why: with overlap_param_gather, Megatron gathers the updated weights during the next forward pass, so
+whatever reads them before that gets each rank's stale copy. With overlap_grad_reduce and no
+no_sync_func, SkyRL reduces too early when the number of micro-batches grows (SkyRL#2146).
+Remove when: the trainers gather before they read, and SkyRL sets no_sync_func.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
+from rlpatch.core.errors import UnsupportedError
+from rlpatch.core.messages import tell, warn_once
+from rlpatch.core.patch import Value
+from rlpatch.core.seams import Replicas, Setup
+
+
+@dataclass
+class Findings:
+    why_off: str | None = None
+    turned_on: str | None = None
+    replicas: Replicas | None = None  # the model that was last trained
+    stale: bool = False
+    confirmed: bool = False
+    differ: bool = False
+
+
+def configure(call: Call) -> object:
+    setup: Setup | None = call.facts
+    found: Findings = call.live.state
+    if setup is None:
+        found.why_off = "it is for Megatron; FSDP overlaps by itself"
+        return call.proceed()
+    if setup.transformer.get("tp_comm_overlap"):
+        raise UnsupportedError("tp_comm_overlap needs one fixed sequence length, and rollouts vary. Turn it off.")
+    options = call.live.options
+    found.why_off = _why_leave_off(setup, options)
+    if found.why_off is None:
+        wanted = {"overlap_grad_reduce": True, "overlap_param_gather": options["param_gather"]}
+        for key, value in (wanted | {"bucket_size": options["bucket_size"]}).items():
+            if value and key not in setup.ddp:
+                setup.set_ddp(key, value)
+        found.turned_on = "overlap_grad_reduce is on"
+    elif setup.dp > 1:
+        tell(f"overlap_grad_reduce stays off: {found.why_off}")
+    if options["pipeline"] and setup.virtual_pipeline:
+        setup.set_transformer("overlap_p2p_comm", True)
+        setup.set_transformer("batch_p2p_comm", False)
+    elif options["pipeline"]:
+        warn_once("overlap pipeline", "overlap.pipeline does nothing without a virtual pipeline")
+    return call.proceed()
+
+
+def _why_leave_off(setup: Setup, options: Mapping[str, Value]) -> str | None:
+    if setup.ddp.get("overlap_grad_reduce") or setup.ddp.get("overlap_param_gather"):
+        return setup.obstacle  # the user's own choice; gathering needs the reduction's buckets
+    if setup.dp == 1:
+        return "there is one DP rank"
+    if not options["grad_reduce"] or "overlap_grad_reduce" in setup.ddp:
+        return "it is turned off"
+    if setup.obstacle or setup.not_dense_text or setup.has_adapters:
+        return setup.obstacle or setup.not_dense_text or "an adapter or MTP head may get no gradient"
+    if setup.buckets_in_checkpoints:
+        return (
+            "it changes the gradient buckets, and this job's optimizer checkpoints could then be resumed only with "
+            f"it on. To allow it, start a run with {setup.buckets_in_checkpoints}"
+        )
+    return None
+
+
+def before_schedule(call: Call) -> None:
+    found: Findings = call.live.state
+    replicas: Replicas | None = call.facts.replicas()
+    if replicas is None:
+        return
+    found.replicas, found.stale = replicas, False  # a forward pass gathers
+    if call.facts.training and replicas.overlaps_grad_reduce:
+        replicas.reduce_only_after_last_micro_batch()
+
+
+@contextlib.contextmanager
+def after_optimizer(call: Call) -> Iterator[None]:
+    yield
+    found: Findings = call.live.state
+    found.stale = found.replicas is not None and found.replicas.overlaps_param_gather
+
+
+def gather_first(call: Call) -> Any:
+    """Every rank comes through the same calls in the same order, so the collectives match."""
+    found: Findings = call.live.state
+    if found.stale and found.replicas:
+        found.stale = False
+        found.replicas.gather_parameters()
+        if not found.confirmed:
+            found.confirmed, found.differ = True, not found.replicas.agree()
+            if found.differ:
+                warn_once("overlap differ", "DP ranks hold different weights. Turn overlap_param_gather off.")
+
+
+def start(live: LivePatch) -> None:
+    live.state = Findings()
+
+
+def describe(live: LivePatch, applied: Outcome) -> Outcome:
+    found: Findings = live.state
+    replicas = found.replicas
+    connections = f"CUDA_DEVICE_MAX_CONNECTIONS is {os.environ.get('CUDA_DEVICE_MAX_CONNECTIONS', 'unset')}"
+    if found.differ:
+        return replace(applied, state=State.FAILED, reason="DP ranks hold different weights after gathering")
+    if replicas and (replicas.overlaps_grad_reduce or replicas.overlaps_param_gather):
+        what = "gradient reduction and parameter gathering" if replicas.overlaps_param_gather else "gradient reduction"
+        checked = "; DP ranks were confirmed to hold the same weights" if found.confirmed else ""
+        return replace(applied, reason=f"{what} overlap with compute{checked}; {connections}")
+    if found.turned_on and not replicas:
+        return replace(applied, reason=found.turned_on)
+    reason = "; ".join(
+        filter(None, (f"overlap is off: {found.why_off}" if found.why_off else "overlap is off", connections))
+    )
+    return replace(applied, state=State.NOT_NEEDED if applied.calls else State.PENDING, reason=reason)
+
+
+PATCH = Patch(
+    "overlap",
+    "Communication overlaps backward where that is safe, and is made correct wherever it is on",
+    options={
+        "grad_reduce": Option(True, "turn on overlap_grad_reduce where that is safe"),
+        "param_gather": Option(False, "turn on overlap_param_gather with it"),
+        "bucket_size": Option(0, "parameters in each gradient bucket; 0 leaves Megatron's own"),
+        "pipeline": Option(False, "overlap pipeline transfers, if there is a virtual pipeline"),
+    },
+    wraps={Seam.CONFIGURE: configure},
+    around={
+        Seam.SCHEDULE: before_schedule,
+        Seam.OPTIMIZER: after_optimizer,
+        **dict.fromkeys((Seam.WEIGHT_SYNC, Seam.CHECKPOINT, Seam.OFFLOAD, Seam.SWAP_WEIGHTS), gather_first),
+    },
+    start=start,
+    describe=describe,
+)

@@ -1,0 +1,29 @@
+"""How much work a sequence is: its tokens through the weights, plus attention among them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+USUAL_CROSSOVER = 12 * 4096.0  # a dense model of about 7B parameters
+
+
+def work(lengths: Iterable[int], crossover: float) -> list[float]:
+    """In tokens. `crossover` is the length at which attention costs as much as everything else."""
+    return [length * (1 + length / crossover) for length in lengths]
+
+
+def crossover_of(config: Mapping[str, Any]) -> float | None:
+    """From a Hugging Face config. A token costs 2 operations per active weight, and causal attention
+    2 x length x attention width per layer."""
+    text = config.get("text_config") or config
+    try:
+        hidden, heads, layers = text["hidden_size"], text["num_attention_heads"], text["num_hidden_layers"]
+        head = text.get("head_dim") or hidden // heads
+        attention = 2 * hidden * head * (heads + (text.get("num_key_value_heads") or heads))
+        width = text["intermediate_size"]
+        if chosen := text.get("num_experts_per_tok"):
+            experts = chosen + (text.get("n_shared_experts") or 0)
+            width = experts * text.get("moe_intermediate_size", width) + text.get("shared_expert_intermediate_size", 0)
+        weights = layers * (attention + 3 * hidden * width) + hidden * text["vocab_size"]
+        return float(weights / (layers * heads * head))
+    except (KeyError, TypeError, ZeroDivisionError):
+        return None

@@ -1,0 +1,91 @@
+"""Reorder a batch so that every optimizer step keeps its rows, but deals them evenly.
+
+The trainer decides by position: `steps[s][r]` lists the positions that rank `r` trains on in step `s`.
+An order says which row to put at each position.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rlpatch.planning.balancing import deal
+
+Steps = Sequence[Sequence[Sequence[int]]]
+Slots = dict[int, list[int]]  # by rank, the positions that rows of one kind may take
+TRAINING_PASSES = 3  # a backward pass costs about two forward passes
+
+
+def reorder(costs: Sequence[float], steps: Steps, whole_passes: int = 0) -> list[int]:
+    """Never slower than the order as it is. `whole_passes` also run forward over each rank's whole share."""
+    kinds = _interchangeable(steps)
+    unchanged = list(range(len(costs)))
+    order = list(unchanged)
+    if all(sum(map(len, slots.values())) == sum(map(len, steps[kind[0]])) for kind, slots in kinds.items()):
+        _deal_each_step(costs, list(kinds.values()), order)
+    else:
+        _deal_across_epochs(costs, kinds, order)
+    return min(unchanged, order, key=lambda each: _duration(costs, steps, each, whole_passes))
+
+
+def imbalance(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> float:
+    """The slowest rank's work over the mean rank's, summed over the steps."""
+    loads = _loads(costs, steps, order)
+    mean = sum(sum(step) / len(step) for step in loads)
+    return sum(map(max, loads)) / mean if mean else 1.0
+
+
+def _loads(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> list[list[float]]:
+    return [[sum(costs[order[position]] for position in share) for share in step] for step in steps]
+
+
+def _duration(costs: Sequence[float], steps: Steps, order: Sequence[int], whole_passes: int) -> float:
+    shares = [sorted({position for step in steps for position in step[rank]}) for rank in range(len(steps[0]))]
+    slowest = max(_loads(costs, [shares], order)[0])
+    return TRAINING_PASSES * sum(map(max, _loads(costs, steps, order))) + whole_passes * slowest
+
+
+def _interchangeable(steps: Steps) -> dict[tuple[int, ...], Slots]:
+    """Two rows may trade places only if they are in the same step in every epoch."""
+    steps_of: dict[int, list[int]] = defaultdict(list)
+    rank_of = {}
+    for number, step in enumerate(steps):
+        for rank, share in enumerate(step):
+            for position in share:
+                steps_of[position].append(number)
+                rank_of[position] = rank
+    kinds: dict[tuple[int, ...], Slots] = defaultdict(lambda: defaultdict(list))
+    for position in sorted(steps_of):
+        kinds[tuple(steps_of[position])][rank_of[position]].append(position)
+    return kinds
+
+
+def _deal_each_step(costs: Sequence[float], kinds: list[Slots], order: list[int]) -> None:
+    totals: dict[int, float] = defaultdict(float)
+    for slots in kinds:
+        rows = [position for share in slots.values() for position in share]
+        hands = [[rows[i] for i in hand] for hand in deal([costs[row] for row in rows], [*map(len, slots.values())])]
+        # The heaviest hand goes to the rank with the least so far, which evens out the whole passes too.
+        hands.sort(key=lambda hand: (len(hand), -sum(costs[row] for row in hand)))
+        for rank, hand in zip(sorted(slots, key=lambda rank: (len(slots[rank]), totals[rank])), hands, strict=True):
+            for position, row in zip(slots[rank], hand, strict=True):
+                order[position] = row
+                totals[rank] += costs[row]
+
+
+def _deal_across_epochs(costs: Sequence[float], kinds: dict[tuple[int, ...], Slots], order: list[int]) -> None:
+    """Each epoch is shuffled anew, so a row joins several steps. Empty slots count as their kind's mean."""
+    rows = [(row, kind) for kind, slots in kinds.items() for share in slots.values() for row in share]
+    mean, expected = {}, defaultdict[tuple[int, int], float](float)
+    for kind, slots in kinds.items():
+        members = [row for share in slots.values() for row in share]
+        mean[kind] = sum(costs[row] for row in members) / len(members)
+        for step in kind:
+            for rank, share in slots.items():
+                expected[step, rank] += mean[kind] * len(share)
+    for row, kind in sorted(rows, key=lambda each: -abs(costs[each[0]] - mean[each[1]])):
+        surplus, free = costs[row] - mean[kind], kinds[kind]
+        rank = min(free, key=lambda rank: surplus * sum(expected[step, rank] for step in kind))
+        order[free[rank].pop()] = row
+        if not free[rank]:
+            del free[rank]
+        for step in kind:
+            expected[step, rank] += surplus
