@@ -114,7 +114,7 @@ def describe(live: LivePatch, applied: Outcome) -> Outcome:
     if replicas and (replicas.overlaps_grad_reduce or replicas.overlaps_param_gather):
         what = "gradient reduction and parameter gathering" if replicas.overlaps_param_gather else "gradient reduction"
         checked = "; DP ranks were confirmed to hold the same weights" if found.confirmed else ""
-        return replace(applied, reason=f"{what} overlap with compute{checked}; {connections}")
+        return replace(applied, reason=f"overlapping {what}{checked}; {connections}")
     if found.turned_on and not replicas:
         return replace(applied, reason=found.turned_on)
     reason = "; ".join(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site
+from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.seams import Batch, Deal, Plan, Setup, Split, Steps
 from rlpatch.trainers import megatron, model_config
 
@@ -97,7 +98,10 @@ def _deal_for_log_probs(call: Call) -> Deal | None:
 
         call.replace("data_fwd_pass", _reordered(data, order))
         results = call.proceed()
-        return torch.cat([results[torch.tensor(order).argsort()], results[len(order) :]])
+        try:
+            return torch.cat([results[torch.tensor(order).argsort()], results[len(order) :]])
+        except Exception as error:  # carrying on would train on other rows' log-probs
+            raise UnsupportedError(f"cannot put log-probs back in order ({error}). Set balance=False.") from error
 
     batch = Batch(data["attention_mask"].sum(-1).tolist(), _steps(boundaries, dp), reorder, call.proceed)
     return Deal(False, grouping, None, 0, model_config.read(config.policy.model.path), lambda: batch, lambda _: None)

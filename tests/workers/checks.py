@@ -1,8 +1,12 @@
 import torch
 
 from rlpatch.rehearsal.layout import Layout
-from tests.support import TRAINER
+from tests.support import RELEASE, TRAINER
 
+LEGACY = TRAINER == "verl" and RELEASE.version.release < (0, 8)
+TOLERANCE = 3e-2 if str(RELEASE) == "verl 0.5.0" else 1e-5  # 0.5.0 can only train in bf16
+# Adam turns rounding in a gradient near zero into a whole step, which later gradients would then show.
+FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.policy.optimizer_config.lr=1e-12"}[TRAINER]
 STRICT = {"strict": True, "balance": False, "pack": False, "overlap": False}  # the rest leave every bit as it is
 # With a second optimizer step in each batch, the loss depends on what the first one learned.
 TWO_MINI_BATCHES = {
@@ -39,3 +43,43 @@ def assert_leak_is_fixed(stock, patched):
     for before, after in zip(stock.ranks, patched.ranks, strict=True):
         assert before.hooks[-1] > before.hooks[0]
         assert after.hooks == [0] * len(before.hooks)
+
+
+def setting(verl, skyrl):
+    """One setting in each trainer's words."""
+    return f"++actor_rollout_ref.{verl}" if TRAINER == "verl" else f"trainer.{skyrl}"
+
+
+def token_budget(tokens):
+    return setting(f"actor.ppo_max_token_len_per_gpu={tokens}", f"max_tokens_per_microbatch={tokens}")
+
+
+def ddp(option):
+    return setting(f"actor.megatron.override_ddp_config.{option}", f"policy.megatron_config.ddp_config.{option}")
+
+
+# The legacy workers' default loss depends on the grouping, and this one does not.
+INDEPENDENT_LOSS = (
+    tuple(
+        f"++actor_rollout_ref.actor.{each}"
+        for each in ("loss_agg_mode=seq-mean-token-mean", "use_dynamic_bsz=False", "ppo_micro_batch_size_per_gpu=2")
+    )
+    if LEGACY
+    else ()
+)
+
+
+def gradient_gap(stock, patched):
+    """The largest difference in any gradient, over all ranks and optimizer steps, against that step's largest."""
+    pairs = [
+        pair
+        for before, after in zip(stock.ranks, patched.ranks, strict=True)
+        for pair in zip(before.gradients, after.gradients, strict=True)
+    ]
+    return max(((before - after).abs().max() / before.abs().max()).item() for before, after in pairs)
+
+
+def assert_same_learning(stock, patched):
+    assert gradient_gap(stock, patched) < TOLERANCE
+    for before, after in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
+        torch.testing.assert_close(after.log_probs, before.log_probs, rtol=TOLERANCE, atol=0)

@@ -1,0 +1,206 @@
+import pytest
+
+from rlpatch.rehearsal.rollouts import make_rollouts
+from tests.support import RELEASE, TRAINER, claimed
+from tests.workers.checks import (
+    FROZEN,
+    INDEPENDENT_LOSS,
+    LEGACY,
+    TOLERANCE,
+    assert_every_patch_ran,
+    assert_same_learning,
+    for_actor_and_ref,
+    gradient_gap,
+    layout,
+    setting,
+    token_budget,
+)
+
+pytestmark = claimed("Megatron workers")
+only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
+only_skyrl = pytest.mark.skipif(TRAINER != "skyrl", reason="a setting of SkyRL's")
+not_legacy = pytest.mark.skipif(LEGACY, reason="the legacy workers' loss depends on the packing")
+BUDGET = 135
+micro_batches = []
+
+
+def watch_micro_batches():
+    """What the model really gets, padding and all, as (training, tokens)."""
+    import torch
+    from megatron.core.models.gpt import GPTModel
+
+    def note(module, _, kwargs):
+        micro_batches.append((torch.is_grad_enabled(), kwargs["packed_seq_params"].cu_seqlens_q_padded.diff().tolist()))
+
+    init = GPTModel.__init__
+
+    def watched(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        self.decoder.register_forward_pre_hook(note, with_kwargs=True)
+
+    GPTModel.__init__ = watched
+
+
+def both(train, shape, flags=None, **options):
+    options = {"steps": 1, "before": watch_micro_batches, "after": lambda *_: micro_batches} | options
+    return train(shape, **options), train(shape, flags or {}, **options)
+
+
+def trained_on(rank):
+    return [lengths for training, lengths in rank.extra if training]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"dp": 2}, *(pytest.param(s, marks=pytest.mark.slow) for s in ({"pp": 2}, {"tp": 2}, {"dp": 2, "pp": 2}))],
+    ids=str,
+)
+def test_with_every_default_the_gradients_are_the_same(train, shape):
+    stock, patched = both(train, layout(FROZEN, token_budget(BUDGET), *INDEPENDENT_LOSS, **shape))
+    print("gradient gap", gradient_gap(stock, patched))
+    assert_same_learning(stock, patched)
+    assert_every_patch_ran(patched)
+    if "dp" in shape or not LEGACY:
+        assert trained_on(patched.ranks[0]) != trained_on(stock.ranks[0])
+    assert patched.ranks[0].patches["balance"].state == ("applied" if "dp" in shape else "not_needed")
+
+
+def slowest_ranks_tokens(training):
+    """With one micro-batch in each optimizer step."""
+    by_step = zip(*([sum(lengths) for lengths in trained_on(rank)] for rank in training.ranks), strict=True)
+    return sum(map(max, by_step))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        pytest.param((), id="plain"),
+        pytest.param((setting("actor.shuffle=True", ""), setting("actor.data_loader_seed=3", "")), marks=only_verl, id="shuffled"),
+        pytest.param(
+            tuple(setting(each, "") for each in ("actor.shuffle=True", "actor.data_loader_seed=3", "actor.ppo_epochs=2")),
+            marks=[only_verl, pytest.mark.slow],
+            id="shuffled epochs",
+        ),
+        pytest.param(("trainer.algorithm.use_kl_loss=true",), marks=only_skyrl, id="kl"),
+    ],
+)
+def test_each_step_keeps_its_rows_and_the_slowest_rank_gets_less(train, overrides):
+    whole = (setting("actor.use_dynamic_bsz=False", "micro_train_batch_size_per_gpu=8"),)
+    whole += (setting("actor.ppo_micro_batch_size_per_gpu=8", ""),) * (TRAINER == "verl")
+    shape = layout(FROZEN, *INDEPENDENT_LOSS, *whole, *overrides, dp=2)
+    stock, patched = both(train, shape, {"balance": {"cost": "tokens"}}, batches=[make_rollouts(1)])
+    assert_same_learning(stock, patched)
+    metrics = patched.ranks[0].steps[0].metrics
+    assert slowest_ranks_tokens(patched) < slowest_ranks_tokens(stock)
+    gain = metrics["rlpatch/imbalance/before"] / metrics["rlpatch/imbalance/after"]
+    assert gain == pytest.approx(slowest_ranks_tokens(stock) / slowest_ranks_tokens(patched))
+    assert metrics["rlpatch/imbalance/after"] < 1.03
+
+
+@only_skyrl
+def test_a_mini_batch_that_does_not_divide_is_balanced_around_its_padding(train):
+    def cut_unevenly():
+        from rlpatch.rehearsal.skyrl import workers
+
+        as_batch = workers._as_batch
+        workers._as_batch = lambda rollouts, _: as_batch(rollouts, 15)
+
+    shape = layout(FROZEN, "trainer.recompute_old_logprobs_per_minibatch=false", dp=2)
+    stock, patched = both(train, shape, batches=[make_rollouts(1, rows=30)], before=cut_unevenly)
+    assert_same_learning(stock, patched)
+    metrics = patched.ranks[0].steps[0].metrics
+    assert metrics["rlpatch/imbalance/after"] < metrics["rlpatch/imbalance/before"]
+
+
+def test_only_stock_overflows_the_budget_once_padding_counts(train):
+    shape = layout(FROZEN, token_budget(113), tp=2)
+    stock, patched = both(train, shape, {"pack": {"force": LEGACY}}, batches=[make_rollouts(0), make_rollouts(2)])
+
+    def fullest(training):  # SkyRL fills its micro-batches up with rows of one token, padded here to two
+        return max(sum(length for length in lengths if length > 2) for lengths in trained_on(training.ranks[0]))
+
+    assert fullest(patched) <= 113 < fullest(stock)
+
+
+@not_legacy
+def test_a_sequence_over_the_budget_is_alone_and_warned_about_once(train, capfd):
+    stock = train(layout(FROZEN), steps=1)
+    patched = train(layout(FROZEN, token_budget(60)), {}, steps=1, before=watch_micro_batches, after=lambda *_: micro_batches)
+    assert_same_learning(stock, patched)
+    over = [[length for length in lengths if length > 1] for lengths in trained_on(patched.ranks[0]) if sum(lengths) > 75]
+    assert {len(lengths) for lengths in over} == {1}
+    assert capfd.readouterr().err.count("exceeds the budget of 60") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(str(RELEASE) != "verl 0.9.1", reason="one release is enough")
+def test_a_virtual_pipeline_gets_a_multiple_of_its_stages(train):
+    virtual = for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2")
+    stock, patched = both(train, layout(FROZEN, token_budget(BUDGET), *virtual, pp=2))
+    assert_same_learning(stock, patched)
+    assert len(trained_on(patched.ranks[0])) % 4 == 0
+    assert max(map(sum, trained_on(patched.ranks[0]))) <= BUDGET
+
+
+@pytest.mark.slow
+@claimed("FSDP and FSDP2 workers")
+def test_fsdp_is_balanced_and_packed(train):
+    loss = "++actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean"
+    shape = layout(*for_actor_and_ref("strategy=fsdp2"), FROZEN, loss, token_budget(BUDGET), dp=2)
+    stock, patched = train(shape, steps=1), train(shape, {}, steps=1)
+    assert gradient_gap(stock, patched) < 3e-2  # verl runs FSDP's forward pass in bf16
+    assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
+
+
+DEPENDENT = [
+    pytest.param((), 0, "legacy workers take token-mean", marks=pytest.mark.skipif(not LEGACY, reason="legacy"), id="legacy"),
+    pytest.param(
+        (setting("actor.policy_loss.loss_mode=geo_mean", ""),), 0, "geo_mean", marks=[only_verl, not_legacy], id="geo_mean"
+    ),
+    pytest.param(("trainer.algorithm.use_kl_loss=true",), 0, "KL loss", marks=only_skyrl, id="kl"),
+    pytest.param(
+        ("trainer.algorithm.use_entropy_loss=true", "trainer.algorithm.entropy_loss_coef=1"),
+        0,
+        "entropy loss",
+        marks=[only_skyrl, pytest.mark.slow],
+        id="entropy",
+    ),
+    pytest.param(
+        tuple(
+            setting(f"actor.megatron.override_transformer_config.{each}", f"policy.megatron_config.{each}")
+            for each in ("moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coeff=1.0")
+        ),
+        4,
+        "MoE router",
+        marks=[not_legacy, pytest.mark.slow],
+        id="moe",
+    ),
+]
+
+
+@pytest.mark.parametrize(("overrides", "experts", "reason"), DEPENDENT)
+def test_a_loss_that_depends_on_grouping_is_left_alone_unless_forced(train, overrides, experts, reason):
+    shape = layout(FROZEN, token_budget(BUDGET), *overrides, dp=2)
+    stock, careful = train(shape, steps=1, experts=experts), train(shape, {}, steps=1, experts=experts)
+    forced = train(shape, {"balance": {"force": True}, "pack": {"force": True}}, steps=1, experts=experts)
+    assert gradient_gap(stock, careful) < TOLERANCE < gradient_gap(stock, forced)
+    for name in ("balance", "pack"):
+        assert careful.ranks[0].patches[name].state == "unsupported"
+        assert reason in careful.ranks[0].patches[name].reason
+
+
+@only_verl
+def test_verls_own_planner_gives_the_same_plan_on_plain_numbers(workers):
+    import torch
+    from verl.utils import seqlen_balancing
+
+    import rlpatch
+
+    costs = torch.randint(1, 10**9, (64,), generator=torch.Generator().manual_seed(0))
+    stock = seqlen_balancing.get_seqlen_balanced_partitions(costs, 8, True)
+    seen, plan = [], seqlen_balancing.karmarkar_karp
+    rlpatch.apply(timing=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(seqlen_balancing, "karmarkar_karp", lambda **k: seen.append(k["seqlen_list"]) or plan(**k))
+        assert seqlen_balancing.get_seqlen_balanced_partitions(costs, 8, True) == stock
+    assert {type(cost) for cost in seen[0]} == {int}

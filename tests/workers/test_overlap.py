@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+from rlpatch.rehearsal.ranks import RankFailedError
+from rlpatch.rehearsal.rollouts import make_rollouts
+from tests.support import RELEASE, TRAINER, claimed
+from tests.workers.checks import ddp, for_actor_and_ref, layout, setting, token_budget
+
+pytestmark = claimed("Megatron workers")
+ONLY = {"balance": False, "pack": False}
+OLDEST = str(RELEASE) == "verl 0.5.0"
+BASE = for_actor_and_ref("megatron.use_mbridge=False") if OLDEST else ()  # under mbridge it ignores DDP settings
+BOTH = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
+
+
+def norms(training):
+    return [step.grad_norm for step in training.ranks[0].steps]
+
+
+def weight_gap(one, other):
+    return max((one[name].float() - other[name].float()).abs().max().item() for name in one)
+
+
+@pytest.fixture(scope="module")
+def without_overlap(train):
+    return train(layout(*BASE, dp=2))
+
+
+@pytest.mark.skipif(OLDEST, reason="0.5.0 exports in its sharding managers, which need vLLM or SGLang")
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_exports_are_stale_only_when_stock(train, without_overlap, offload):
+    shape = layout(*BOTH, dp=2, offload=offload)
+    stock, patched = train(shape), train(shape, ONLY)
+    right = without_overlap.ranks[0].weights[-1]
+    assert weight_gap(stock.ranks[0].weights[-1], right) > 1e-3
+    assert [weight_gap(rank.weights[-1], right) for rank in patched.ranks] == [0, 0]
+    assert norms(patched) == norms(without_overlap)
+    assert "confirmed to hold the same weights" in patched.ranks[0].patches["overlap"].reason
+
+
+@pytest.mark.skipif(TRAINER != "skyrl", reason="verl sets no_sync_func itself")
+def test_gradients_go_wrong_only_when_stock_as_micro_batches_grow(train):
+    batches = [make_rollouts(0, rows=16, longest=8), make_rollouts(1, rows=16)]
+    plain = layout(token_budget(128), dp=2)
+    overlapped = layout(token_budget(128), ddp("overlap_grad_reduce=true"), dp=2)
+    right = norms(train(plain, batches=batches))
+    assert norms(train(overlapped, batches=batches))[-1] != pytest.approx(right[-1], rel=0.05)
+    assert norms(train(overlapped, ONLY, batches=batches)) == pytest.approx(right, rel=1e-6)
+
+
+def test_by_default_gradient_reduction_overlaps_and_changes_nothing(train, without_overlap, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "7")
+    patched = train(layout(*BASE, dp=2), ONLY)
+    outcome = patched.ranks[1].patches["overlap"]
+    assert outcome.state == "applied"
+    assert outcome.reason == "overlapping gradient reduction; CUDA_DEVICE_MAX_CONNECTIONS is 7"
+    torch.testing.assert_close(patched.ranks[0].weights, without_overlap.ranks[0].weights, rtol=0, atol=0)
+
+
+def buckets(trainer, _):
+    import gc
+
+    found = (each for each in gc.get_objects() if type(each).__name__ == "DistributedDataParallel")
+    return max(len(buffer.buckets) for each in found for buffer in each.buffers)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(OLDEST, reason="0.5.0 exports in its sharding managers, which need vLLM or SGLang")
+def test_the_options_for_parameter_gathering_and_small_buckets(train, without_overlap):
+    flags = ONLY | {"overlap": {"param_gather": True, "bucket_size": 20_000}}
+    patched = train(layout(dp=2), flags, after=buckets)
+    assert patched.ranks[0].extra > 3
+    assert "parameter gathering" in patched.ranks[0].patches["overlap"].reason
+    assert norms(patched) == pytest.approx(norms(without_overlap), rel=1e-4)
+    assert weight_gap(patched.ranks[0].weights[-1], patched.ranks[1].weights[-1]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(OLDEST, reason="0.5.0 exports in its sharding managers, which need vLLM or SGLang")
+def test_ranks_that_still_differ_are_reported(train):
+    def break_gathering():
+        from rlpatch.trainers.megatron_ddp import MegatronReplicas
+
+        MegatronReplicas.gather_parameters = lambda _: None
+
+    patched = train(layout(*BOTH, dp=2), ONLY, steps=1, before=break_gathering)
+    assert [rank.patches["overlap"].state for rank in patched.ranks] == ["failed"] * 2
+
+
+@pytest.mark.slow
+def test_it_stands_down_for_experts(train):
+    outcome = train(layout(dp=2), ONLY, steps=1, experts=4).ranks[0].patches["overlap"]
+    assert outcome.state == "not_needed"
+    assert OLDEST or "an expert may get no gradient" in outcome.reason
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(str(RELEASE) not in ("verl 0.9.1", "skyrl 0.4.0"), reason="older verl saves independently of buckets")
+def test_it_stands_down_where_a_checkpoint_would_stop_loading(train, tmp_path):
+    saving = "trainer.save_freq=5" if TRAINER == "verl" else "trainer.ckpt_interval=5"
+    small_buckets = ONLY | {"overlap": {"bucket_size": 20_000}}
+    train(layout(dp=2), steps=1, after=lambda trainer, _: trainer.save(tmp_path / "stock"))
+
+    def resume(*overrides):
+        return train(layout(*overrides, dp=2), small_buckets, steps=1, after=lambda t, _: t.load(tmp_path / "stock"))
+
+    with pytest.raises(RankFailedError):  # rlpatch cannot tell that this job uses checkpoints
+        resume()
+    assert "fully_reshardable" in resume(saving).ranks[0].patches["overlap"].reason
+
+
+def test_tp_comm_overlap_is_refused(train):
+    refused = setting(
+        "actor.megatron.override_transformer_config.tp_comm_overlap=true",
+        "policy.megatron_config.transformer_config_kwargs.tp_comm_overlap=true",
+    )
+    with pytest.raises(RankFailedError, match="tp_comm_overlap needs one fixed sequence length"):
+        train(layout(refused), {})
