@@ -25,12 +25,24 @@ def _track_cpu_generator(random: Any) -> None:
     logging.getLogger(random.__name__).setLevel(logging.ERROR)  # it warns whenever the CPU generator moves
 
 
-def _load_fp32_checkpoints(optimizer: Any) -> None:
-    """In fp32 the optimizer's copy is a view of the parameter, which this writes under grad mode."""
+def _load_checkpoints(optimizer: Any) -> None:
     import torch
 
-    kind = optimizer.DistributedOptimizer
-    kind._set_main_param_and_optimizer_states = torch.no_grad()(kind._set_main_param_and_optimizer_states)
+    load = optimizer.DistributedOptimizer._set_main_param_and_optimizer_states
+
+    # In fp32 the optimizer's copy is a view of the parameter. And torch's Adam, unlike the fused one,
+    # keeps a step count for each parameter, which not every checkpoint format has.
+    def load_what_is_there(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        with torch.no_grad():
+            load(self, parameter, self._get_main_param_and_optimizer_states(parameter) | tensors)
+
+    optimizer.DistributedOptimizer._set_main_param_and_optimizer_states = load_what_is_there
+
+
+def _restore_numpy_product(_: object) -> None:
+    import numpy
+
+    vars(numpy).setdefault("product", numpy.prod)  # megatron-core 0.14 predates numpy 2
 
 
 def _restore_model_type(util: Any) -> None:
@@ -51,7 +63,8 @@ def _add_lora_helpers(utils: Any) -> None:
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.tensor_parallel.random": _track_cpu_generator,
-    "megatron.core.optimizer.distrib_optimizer": _load_fp32_checkpoints,
+    "megatron.core.optimizer.distrib_optimizer": _load_checkpoints,
+    "megatron.core.dist_checkpointing.validation": _restore_numpy_product,
     "megatron.core.transformer.moe.moe_utils": lambda module: vars(module).setdefault("te_general_gemm", None),
     "mbridge.core.util": _restore_model_type,
     "mbridge.core.llm_bridge": lambda module: vars(module).update(get_gpt_decoder_block_spec=fused_block),
