@@ -20,6 +20,10 @@ class Rollouts:
         return len(self.prompts)
 
     @property
+    def response_width(self) -> int:
+        return max(RESPONSE_WIDTH, *map(len, self.responses))
+
+    @property
     def tokens(self) -> int:
         return sum(map(len, (*self.prompts, *self.responses)))
 
@@ -30,6 +34,7 @@ class StepResult:
     loss: float
     grad_norm: float
     metrics: dict[str, Any]
+    update_s: float
 
 
 def make_rollouts(seed: int, rows: int = PROMPTS_PER_STEP * GROUP_SIZE, longest: int = RESPONSE_WIDTH) -> Rollouts:

@@ -51,10 +51,12 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     assert all(set(rank["per_step"]["phases"]) >= WORKER_PHASES for rank in ranks)
     (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
     assert driver["phases"]["rollout"] > 0
-    for outcome in report["patches"].values():
-        assert outcome["state"] in ("applied", "not_needed")
+    # The legacy workers' default loss depends on how rows are packed, so there `pack` stands down, and says so.
+    standing_down = ["pack"] if str(RELEASE) == "verl 0.7.1" else []
+    for name, outcome in report["patches"].items():
+        assert outcome["state"] in (("unsupported",) if name in standing_down else ("applied", "not_needed")), name
         assert outcome["calls"] > 0
-    assert "rlpatch: warning" not in pipelined.log.read_text()
+    assert pipelined.log.read_text().count("rlpatch: warning") == len(standing_down)
 
 
 @pytest.mark.skipif(TRAINER != "skyrl", reason="verl's reference model lives in the same workers")
@@ -81,6 +83,9 @@ def test_the_reward_rises_and_no_hook_leaks(pipelined):
 def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory, layout):
     stock = run(tmp_path_factory.mktemp("stock"), layout, patched=False)
     patched = pipelined if layout.pp == 2 else run(tmp_path_factory.mktemp("patched"), layout)
+    if layout.dp == 2:
+        states = {name: outcome["state"] for name, outcome in status(patched.folder)["patches"].items()}
+        assert (states["balance"], states["overlap"]) == ("applied", "applied")
     for figure in ("loss", "grad_norm", "reward"):
         print(figure, "stock", stock.series(figure), "patched", patched.series(figure))
         assert patched.series(figure) == pytest.approx(stock.series(figure), abs=1e-4)
@@ -97,6 +102,7 @@ def test_the_second_trainer(tmp_path):
     job = run(tmp_path, Layout(dp=2, second_trainer=True), steps=2)
     assert all(step["rlpatch/backward_s/max"] > 0 for step in job.metrics())
     assert (status(tmp_path)["steps"], len(training_ranks(job))) == (2, 2)
+    assert all(step["rlpatch/imbalance/after"] <= step["rlpatch/imbalance/before"] for step in job.metrics())
 
 
 @pytest.mark.slow

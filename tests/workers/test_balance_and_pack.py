@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from rlpatch.rehearsal.rollouts import make_rollouts
@@ -114,7 +116,9 @@ def test_a_mini_batch_that_does_not_divide_is_balanced_around_its_padding(train)
 
 def test_only_stock_overflows_the_budget_once_padding_counts(train):
     shape = layout(FROZEN, token_budget(113), tp=2)
-    stock, patched = both(train, shape, {"pack": {"force": LEGACY}}, batches=[make_rollouts(0), make_rollouts(2)])
+    rows = make_rollouts(0)
+    sevens = replace(rows, prompts=[row[:4] for row in rows.prompts], responses=[row[:3] for row in rows.prompts])
+    stock, patched = both(train, shape, {"pack": {"force": LEGACY}}, batches=[sevens])  # 16 rows of 7, or of 8
 
     def fullest(training):  # SkyRL fills its micro-batches up with rows of one token, padded here to two
         return max(sum(length for length in lengths if length > 2) for lengths in trained_on(training.ranks[0]))

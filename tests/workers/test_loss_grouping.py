@@ -42,7 +42,8 @@ def test_no_loss_that_is_called_independent_depends_on_the_grouping(workers, mod
         pytest.skip("not in this release")
     wrongly_trusted, trusted = [], []
     for loss in core_algos.POLICY_LOSS_REGISTRY:
-        settings = {"loss_agg_mode": mode, "loss_scale_factor": scale, "policy_loss": PolicyLossConfig(loss_mode=loss)}
+        policy = PolicyLossConfig(loss_mode=loss, **({"dro_beta": 0.1} if loss == "dro" else {}))
+        settings = {"loss_agg_mode": mode, "loss_scale_factor": scale, "policy_loss": policy}
         actor = ActorConfig(strategy="megatron", rollout_n=1, use_dynamic_bsz=True, **settings)
         if verl_losses.on_engines(actor) is None:
             trusted.append(loss)

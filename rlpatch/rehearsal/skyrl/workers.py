@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +20,7 @@ from skyrl.train.utils import validate_cfg
 
 from rlpatch.rehearsal import lockstep
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, RESPONSE_WIDTH, Rollouts, StepResult, padded
+from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, Rollouts, StepResult, padded
 from rlpatch.rehearsal.skyrl import config
 from rlpatch.rehearsal.task import GROUP_SIZE, Task
 
@@ -65,8 +66,17 @@ class Trainer:
         log_probs = (batch["action_log_probs"] * batch["response_mask"]).sum(-1)
         if self.config.trainer.algorithm.use_kl_loss:
             batch["base_action_log_probs"] = torch.full_like(batch["action_log_probs"], -6.0)
+        began = time.perf_counter()
         status = self.driver.train_critic_and_policy(batch)
-        return StepResult(log_probs, status["policy_loss"], status["grad_norm"], self.driver.all_metrics)
+        seconds = time.perf_counter() - began
+        return StepResult(log_probs, status["policy_loss"], status["grad_norm"], self.driver.all_metrics, seconds)
+
+    def deal(self, rollouts: Rollouts) -> dict[str, Any]:
+        """The metrics of dealing a batch to the ranks, without training on it."""
+        self.driver.all_metrics = {}
+        batch = _as_batch(rollouts, self.config.trainer.policy_mini_batch_size * GROUP_SIZE)
+        self.driver._normalize_advantages(batch, batch.metadata["policy_mini_batch_boundaries"])
+        return dict(self.driver.all_metrics)
 
     def sync_weights(self) -> dict[str, torch.Tensor]:
         engine = self.config.generator.inference_engine
@@ -82,8 +92,8 @@ class Trainer:
 
 def _as_batch(rollouts: Rollouts, mini_batch: int) -> Any:
     whole = [torch.cat(pair) for pair in zip(rollouts.prompts, rollouts.responses, strict=True)]
-    sequences = padded(whole, PROMPT_WIDTH + RESPONSE_WIDTH, left=True)
-    mask = (padded(rollouts.responses, RESPONSE_WIDTH, left=True) != 0).long()
+    sequences = padded(whole, PROMPT_WIDTH + rollouts.response_width, left=True)
+    mask = (padded(rollouts.responses, rollouts.response_width, left=True) != 0).long()
     batch = TrainingInputBatch(
         {
             "sequences": sequences,
@@ -96,7 +106,7 @@ def _as_batch(rollouts: Rollouts, mini_batch: int) -> Any:
     )
     rows = len(rollouts)
     batch.metadata = {
-        "response_length": RESPONSE_WIDTH,
+        "response_length": rollouts.response_width,
         "policy_mini_batch_boundaries": [
             (start, min(start + mini_batch, rows)) for start in range(0, rows, mini_batch)
         ],

@@ -3,7 +3,9 @@
 import asyncio
 import copy
 import importlib
+import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import hydra
@@ -17,13 +19,15 @@ from verl.utils.metric import reduce_metrics
 
 from rlpatch.rehearsal import lockstep
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, RESPONSE_WIDTH, Rollouts, StepResult, padded
+from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, Rollouts, StepResult, padded
 from rlpatch.rehearsal.task import GROUP_SIZE, Task
 from rlpatch.rehearsal.verl import config
 from rlpatch.rehearsal.verl.config import RELEASE
 
 for _module in ("megatron_workers", "fsdp_workers") * (RELEASE < (0, 8)) + ("engine_workers",) * (RELEASE >= (0, 7)):
     importlib.import_module(f"verl.workers.{_module}")  # before the fork, where it is paid for once
+if RELEASE >= (0, 9):
+    importlib.import_module("verl.trainer.ppo.v1")
 
 
 class Trainer:
@@ -67,23 +71,45 @@ class Trainer:
 
     def step(self, rollouts: Rollouts) -> StepResult:
         """The part of `RayPPOTrainer.fit` that uses the workers."""
-        batch, metrics = _as_batch(rollouts), dict[str, Any]()
-        if self.config.trainer.balance_batch:
-            self.driver._balance_batch(batch, metrics=metrics)
+        batch = _as_batch(rollouts)
+        metrics = self._balance(batch)
         batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
         actors, references = self.driver.actor_rollout_wg, self.driver.ref_policy_wg
         if RELEASE >= (0, 7):
             batch = batch.union(self.driver._compute_old_log_prob(batch)[0])
             batch = batch.union(self.driver._compute_ref_log_prob(batch))
-            output = self.driver._update_actor(batch)
         else:
             batch = batch.union(actors.compute_log_prob(batch))
             batch = batch.union(references.compute_ref_log_prob(batch))
-            output = actors.update_actor(batch)
+        began = time.perf_counter()
+        output = self.driver._update_actor(batch) if RELEASE >= (0, 7) else actors.update_actor(batch)
+        seconds = time.perf_counter() - began
         metrics |= reduce_metrics(output.meta_info["metrics"])
         log_probs = (batch.batch["old_log_probs"] * batch.batch["response_mask"]).sum(-1)
         in_order = log_probs[batch.non_tensor_batch["row"].argsort()]
-        return StepResult(in_order, float(metrics["actor/pg_loss"]), float(metrics["actor/grad_norm"]), metrics)
+        loss, grad_norm = float(metrics["actor/pg_loss"]), float(metrics["actor/grad_norm"])
+        return StepResult(in_order, loss, grad_norm, metrics, seconds)
+
+    def deal(self, rollouts: Rollouts) -> dict[str, Any]:
+        """The metrics of dealing a batch to the ranks, without training on it."""
+        return self._balance(_as_batch(rollouts))
+
+    def _balance(self, batch: Any) -> dict[str, Any]:
+        metrics: dict[str, Any] = {}
+        if not self.config.trainer.get("use_v1"):
+            self.driver._balance_batch(batch, metrics=metrics)
+            return metrics
+        # 0.9's default trainer orders TransferQueue's keys, and the rows follow them.
+        from transfer_queue import KVBatchMeta
+        from verl.trainer.ppo.v1 import get_trainer_cls
+
+        kind = get_trainer_cls("sync")
+        trainer = kind.__new__(kind)
+        vars(trainer).update(vars(self.driver), global_steps=1, tokenizer=SimpleNamespace(eos_token_id=0))
+        tags = [{"seq_len": length} for length in batch.batch["attention_mask"].sum(-1).tolist()]
+        keys = KVBatchMeta(partition_id="train", keys=list(map(str, range(len(tags)))), tags=tags)
+        batch.reorder(torch.tensor(list(map(int, trainer._balance_batch(keys, metrics).keys))))
+        return metrics
 
     def sync_weights(self) -> dict[str, torch.Tensor]:
         if RELEASE < (0, 6):
@@ -129,7 +155,7 @@ def _group_of(worker: Any, by_megatron_rank: bool) -> Any:
 
 def _as_batch(rollouts: Rollouts) -> Any:
     prompts = padded(rollouts.prompts, PROMPT_WIDTH, left=True)
-    responses = padded(rollouts.responses, RESPONSE_WIDTH, left=False)
+    responses = padded(rollouts.responses, rollouts.response_width, left=False)
     ids = torch.cat([prompts, responses], dim=1)
     mask, response_mask = (ids != 0).long(), (responses != 0).long()
     tensors = {

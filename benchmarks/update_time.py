@@ -1,0 +1,72 @@
+"""Wall-clock time of the update with and without `balance`, on real workers: two CPU ranks, a core each.
+
+    scripts/environments.py verl-0.9.1 python benchmarks/update_time.py
+    scripts/environments.py skyrl-0.4.0 python benchmarks/update_time.py
+
+It uses the first batches on which the trainer's own deal has a modelled imbalance of 1.3 or more.
+"""
+
+import importlib
+import itertools
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import rlpatch
+from rlpatch.core.source import find_release
+from rlpatch.rehearsal import platform
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import fork_ranks
+from rlpatch.rehearsal.task import Task
+from rlpatch.trainers import SKYRL
+
+TRAINER = "skyrl" if find_release(SKYRL) else "verl"
+OVERRIDES = {
+    "verl": ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1024"),
+    "skyrl": ("trainer.policy_mini_batch_size=4",),
+}
+BATCHES, REPEATS, TARGET = 3, 2, 1.2
+
+
+def measure(task: Task) -> list[tuple[float, float, float, float]]:
+    from rlpatch.rehearsal.rollouts import make_rollouts
+
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    workers = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+    trainer = workers.Trainer(task, Layout(dp=2, overrides=OVERRIDES[TRAINER]))
+    only_balance = {"pack": False, "overlap": False, "timing": False, "autograd_leak": False}
+    rlpatch.apply(**only_balance)
+    dealt = ((batch, trainer.deal(batch)) for batch in (make_rollouts(seed, longest=480) for seed in range(10_000)))
+    uneven = list(itertools.islice((each for each in dealt if each[1]["rlpatch/imbalance/before"] >= 1.3), BATCHES))
+    results = []
+    for batch, metrics in uneven:
+        stock, patched = [], []
+        for _ in range(REPEATS):  # in turn, on the same workers
+            rlpatch.undo()
+            stock.append(trainer.step(batch).update_s)
+            rlpatch.apply(**only_balance)
+            patched.append(trainer.step(batch).update_s)
+        results.append((metrics["rlpatch/imbalance/before"], metrics["rlpatch/imbalance/after"], min(stock), min(patched)))
+    return results
+
+
+def main() -> int:
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    warnings.simplefilter("ignore")
+    platform.install()
+    with tempfile.TemporaryDirectory() as folder:
+        task = Task(Path(folder)).write(width=384)
+        results = fork_ranks(2, lambda: measure(task), timeout_s=1800)[0]
+    for before, after, stock, patched in results:
+        print(
+            f"{TRAINER}: imbalance {before:.2f} to {after:.2f}, predicting x{before / after:.2f}; "
+            f"update {stock:.2f} s to {patched:.2f} s, x{stock / patched:.2f}"
+        )
+    return int(min(stock / patched for _, _, stock, patched in results) < TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
