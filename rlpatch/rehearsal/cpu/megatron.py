@@ -37,6 +37,16 @@ def _load_checkpoints(optimizer: Any) -> None:
             load(self, parameter, self._get_main_param_and_optimizer_states(parameter) | tensors)
 
     optimizer.DistributedOptimizer._set_main_param_and_optimizer_states = load_what_is_there
+    state_dict = optimizer.DistributedOptimizer.state_dict
+
+    # A resumed job asks for the state's layout before any step has made torch's Adam create it.
+    def with_adam_state(self: Any) -> Any:
+        for parameter in (each for group in self.optimizer.param_groups for each in group["params"]):
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state.setdefault(parameter, {"step": torch.tensor(0.0), **moments})
+        return state_dict(self)
+
+    optimizer.DistributedOptimizer.state_dict = with_adam_state
 
 
 def _restore_numpy_product(_: object) -> None:
