@@ -49,7 +49,9 @@ def measure(task: Task) -> list[tuple[float, float, float, float]]:
             stock.append(trainer.step(batch).update_s)
             rlpatch.apply(**only_balance)
             patched.append(trainer.step(batch).update_s)
-        results.append((metrics["rlpatch/imbalance/before"], metrics["rlpatch/imbalance/after"], min(stock), min(patched)))
+        results.append(
+            (metrics["rlpatch/imbalance/before"], metrics["rlpatch/imbalance/after"], min(stock), min(patched))
+        )
     return results
 
 

@@ -80,9 +80,9 @@ def _fsdp_actor_log_prob(call: Call) -> Pass:
 
 
 def _megatron_actor_packing(call: Call) -> Packing:
-    actor = call.args[0]
-    loss = verl_losses.on_legacy_workers(actor.config, fsdp=False)
-    return megatron.packing(actor.actor_module, not call.argument("forward_only"), loss)
+    actor, training = call.args[0], not call.argument("forward_only")
+    loss = verl_losses.on_legacy_workers(actor.config, fsdp=False) if training else None  # a reference has no loss
+    return megatron.packing(actor.actor_module, training, loss)
 
 
 def _fsdp_actor_packing(call: Call) -> Packing:

@@ -46,7 +46,10 @@ def test_no_micro_batch_is_empty_or_over_budget_at_any_count(lengths, budget, da
     assert (len(more), fewest) == (count, pack(lengths, budget))
     for plan in (fewest, more):
         assert rows_of(plan) == list(range(len(lengths)))
-        assert all(len(rows) == 1 or (rows and total <= budget) for rows, total in zip(plan, totals(plan, lengths), strict=True))
+        assert all(
+            len(rows) == 1 or (rows and total <= budget)
+            for rows, total in zip(plan, totals(plan, lengths), strict=True)
+        )
 
 
 def test_pack_makes_few_and_even_micro_batches():
@@ -101,16 +104,26 @@ def test_every_optimizer_step_keeps_its_rows_and_is_never_slower(case):
 def test_shuffled_epochs_are_improved_too():
     generator = numpy.random.default_rng(0)
     costs = generator.lognormal(0, 1, 512).tolist()
-    epochs = [[(generator.permutation(128) + 128 * rank).reshape(4, 32).tolist() for rank in range(4)] for _ in range(2)]
+    epochs = [
+        [(generator.permutation(128) + 128 * rank).reshape(4, 32).tolist() for rank in range(4)] for _ in range(2)
+    ]
     schedule = [list(step) for epoch in epochs for step in zip(*epoch, strict=True)]
     assert steps.imbalance(costs, schedule, range(512)) > 1.15
     assert steps.imbalance(costs, schedule, steps.reorder(costs, schedule)) < 1.03
 
 
 def test_the_cost_comes_from_the_models_config():
-    dense = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 128, "vocab_size": 10}
+    dense = {
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 2,
+        "intermediate_size": 128,
+        "vocab_size": 10,
+    }
     assert cost.crossover_of(dense) == (4 * 64 * 64 + 3 * 64 * 128 + 64 * 10 / 2) / 64
     assert cost.crossover_of({"text_config": dense}) == cost.crossover_of(dense)
-    assert cost.crossover_of(dense | {"num_experts_per_tok": 2, "moe_intermediate_size": 64}) == cost.crossover_of(dense)
+    assert cost.crossover_of(dense | {"num_experts_per_tok": 2, "moe_intermediate_size": 64}) == cost.crossover_of(
+        dense
+    )
     assert cost.crossover_of({}) is None
     assert cost.work([0, 100], crossover=100) == [0, 200]

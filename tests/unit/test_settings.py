@@ -56,6 +56,8 @@ def test_a_patch_is_required_when_named_or_strict(arguments, variables, required
         ({}, {"RLPATCH_TIMING_WAIT_S": "nan"}, "RLPATCH_TIMING_WAIT_S must be a number"),
         ({}, {"RLPATCH_TIMING_WAIT_S": "inf"}, "a number"),
         ({}, {"RLPATCH": "watch"}, "on, off or observe"),
+        ({"balance": {"cost": "flops"}}, {}, "must be attention or tokens"),
+        ({"overlap": {"bucket_size": 1.5}}, {}, "a whole number"),
         ({"dir": ""}, {}, "not empty"),
         ({"dir": 3}, {}, "text"),
         ({"dir": __file__}, {}, "is a file"),

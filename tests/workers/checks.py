@@ -6,7 +6,9 @@ from tests.support import RELEASE, TRAINER
 LEGACY = TRAINER == "verl" and RELEASE.version.release < (0, 8)
 TOLERANCE = 3e-2 if str(RELEASE) == "verl 0.5.0" else 1e-5  # 0.5.0 can only train in bf16
 # Adam turns rounding in a gradient near zero into a whole step, which later gradients would then show.
-FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.policy.optimizer_config.lr=1e-12"}[TRAINER]
+FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.policy.optimizer_config.lr=1e-12"}[
+    TRAINER
+]
 STRICT = {"strict": True, "balance": False, "pack": False, "overlap": False}  # the rest leave every bit as it is
 # With a second optimizer step in each batch, the loss depends on what the first one learned.
 TWO_MINI_BATCHES = {

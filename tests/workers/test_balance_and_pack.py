@@ -18,7 +18,7 @@ from tests.workers.checks import (
     token_budget,
 )
 
-pytestmark = claimed("Megatron workers")
+pytestmark = claimed("`balance`, `pack` and `overlap`")
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 only_skyrl = pytest.mark.skipif(TRAINER != "skyrl", reason="a setting of SkyRL's")
 not_legacy = pytest.mark.skipif(LEGACY, reason="the legacy workers' loss depends on the packing")
@@ -77,9 +77,13 @@ def slowest_ranks_tokens(training):
     "overrides",
     [
         pytest.param((), id="plain"),
-        pytest.param((setting("actor.shuffle=True", ""), setting("actor.data_loader_seed=3", "")), marks=only_verl, id="shuffled"),
         pytest.param(
-            tuple(setting(each, "") for each in ("actor.shuffle=True", "actor.data_loader_seed=3", "actor.ppo_epochs=2")),
+            (setting("actor.shuffle=True", ""), setting("actor.data_loader_seed=3", "")), marks=only_verl, id="shuffled"
+        ),
+        pytest.param(
+            tuple(
+                setting(each, "") for each in ("actor.shuffle=True", "actor.data_loader_seed=3", "actor.ppo_epochs=2")
+            ),
             marks=[only_verl, pytest.mark.slow],
             id="shuffled epochs",
         ),
@@ -129,9 +133,13 @@ def test_only_stock_overflows_the_budget_once_padding_counts(train):
 @not_legacy
 def test_a_sequence_over_the_budget_is_alone_and_warned_about_once(train, capfd):
     stock = train(layout(FROZEN), steps=1)
-    patched = train(layout(FROZEN, token_budget(60)), {}, steps=1, before=watch_micro_batches, after=lambda *_: micro_batches)
+    patched = train(
+        layout(FROZEN, token_budget(60)), {}, steps=1, before=watch_micro_batches, after=lambda *_: micro_batches
+    )
     assert_same_learning(stock, patched)
-    over = [[length for length in lengths if length > 1] for lengths in trained_on(patched.ranks[0]) if sum(lengths) > 75]
+    over = [
+        [length for length in lengths if length > 1] for lengths in trained_on(patched.ranks[0]) if sum(lengths) > 75
+    ]
     assert {len(lengths) for lengths in over} == {1}
     assert capfd.readouterr().err.count("exceeds the budget of 60") == 1
 
@@ -157,9 +165,15 @@ def test_fsdp_is_balanced_and_packed(train):
 
 
 DEPENDENT = [
-    pytest.param((), 0, "legacy workers take token-mean", marks=pytest.mark.skipif(not LEGACY, reason="legacy"), id="legacy"),
     pytest.param(
-        (setting("actor.policy_loss.loss_mode=geo_mean", ""),), 0, "geo_mean", marks=[only_verl, not_legacy], id="geo_mean"
+        (), 0, "legacy workers take token-mean", marks=pytest.mark.skipif(not LEGACY, reason="legacy"), id="legacy"
+    ),
+    pytest.param(
+        (setting("actor.policy_loss.loss_mode=geo_mean", ""),),
+        0,
+        "geo_mean",
+        marks=[only_verl, not_legacy],
+        id="geo_mean",
     ),
     pytest.param(("trainer.algorithm.use_kl_loss=true",), 0, "KL loss", marks=only_skyrl, id="kl"),
     pytest.param(

@@ -5,7 +5,9 @@ import pytest
 from rlpatch.trainers import verl_losses
 from tests.support import RELEASE, TRAINER
 
-pytestmark = pytest.mark.skipif(TRAINER != "verl" or RELEASE.version.release < (0, 7), reason="for verl's engine workers")
+pytestmark = pytest.mark.skipif(
+    TRAINER != "verl" or RELEASE.version.release < (0, 7), reason="for verl's engine workers"
+)
 MODES = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
@@ -24,7 +26,9 @@ def gradient(actor, groups):
     for rows in groups:
         inputs = {"old_log_prob": old, "log_prob": new, "advantages": advantages, "response_mask": mask}
         cut = {name: tensor[rows, : lengths[rows].max()] for name, tensor in inputs.items()}
-        loss, _ = get_policy_loss_fn(actor.policy_loss.loss_mode)(**cut, loss_agg_mode=actor.loss_agg_mode, config=actor)
+        loss, _ = get_policy_loss_fn(actor.policy_loss.loss_mode)(
+            **cut, loss_agg_mode=actor.loss_agg_mode, config=actor
+        )
         loss.backward()
     return new.grad
 

@@ -6,7 +6,7 @@ from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import ddp, for_actor_and_ref, layout, setting, token_budget
 
-pytestmark = claimed("Megatron workers")
+pytestmark = claimed("`balance`, `pack` and `overlap`")
 ONLY = {"balance": False, "pack": False}
 OLDEST = str(RELEASE) == "verl 0.5.0"
 BASE = for_actor_and_ref("megatron.use_mbridge=False") if OLDEST else ()  # under mbridge it ignores DDP settings
@@ -95,7 +95,9 @@ def test_it_stands_down_for_experts(train):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(str(RELEASE) not in ("verl 0.9.1", "skyrl 0.4.0"), reason="older verl saves independently of buckets")
+@pytest.mark.skipif(
+    str(RELEASE) not in ("verl 0.9.1", "skyrl 0.4.0"), reason="older verl saves independently of buckets"
+)
 def test_it_stands_down_where_a_checkpoint_would_stop_loading(train, tmp_path):
     saving = "trainer.save_freq=5" if TRAINER == "verl" else "trainer.ckpt_interval=5"
     small_buckets = ONLY | {"overlap": {"bucket_size": 20_000}}
@@ -116,3 +118,16 @@ def test_tp_comm_overlap_is_refused(train):
     )
     with pytest.raises(RankFailedError, match="tp_comm_overlap needs one fixed sequence length"):
         train(layout(refused), {})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(str(RELEASE) != "verl 0.9.1", reason="one release is enough")
+def test_pipeline_transfers_overlap_with_a_virtual_pipeline(train):
+    def overlaps(trainer, _):
+        return trainer.worker.actor.engine.tf_config.overlap_p2p_comm
+
+    shape = layout(*for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2"), pp=2)
+    stock = train(shape, steps=1, after=overlaps)
+    patched = train(shape, ONLY | {"overlap": {"pipeline": True}}, steps=1, after=overlaps)
+    assert (stock.ranks[0].extra, patched.ranks[0].extra) == (False, True)
+    assert norms(patched) == norms(stock)

@@ -85,7 +85,7 @@ def plain_layer(config: Any) -> Any:
     return layer
 
 
-def fused_block(config: Any, use_transformer_engine: object = None, vp_stage: int | None = None, **_: object) -> Any:
+def fused_block(config: Any, vp_stage: int | None) -> Any:
     """With Transformer Engine's parameter names, the only ones that mbridge and verl's own exporter map."""
     layer = plain_layer(config)
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules

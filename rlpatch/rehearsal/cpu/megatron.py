@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 
-def fused_block(*args: Any, **kwargs: Any) -> Any:
+def fused_block(config: Any, use_transformer_engine: object = None, vp_stage: int | None = None) -> Any:
+    """mbridge looks for `vp_stage` in the signature."""
     from rlpatch.rehearsal.cpu import layers
 
-    return layers.fused_block(*args, **kwargs)
+    return layers.fused_block(config, vp_stage)
 
 
 def plain_layer(config: Any) -> Any:

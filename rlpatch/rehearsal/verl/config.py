@@ -26,6 +26,7 @@ def overrides(task: Task, layout: Layout, steps: int) -> list[str]:
         "actor.optim.lr": 3e-3,
         "actor.optim.total_training_steps": 1000,
         "actor.ppo_mini_batch_size": PROMPTS_PER_STEP,
+        "actor.ppo_micro_batch_size_per_gpu": 2,
         "actor.use_dynamic_bsz": True,
         "actor.ppo_max_token_len_per_gpu": 384,
         "actor.use_kl_loss": True,
