@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _forecast(patch: Patch, settings: Settings, releases: list[Release]) -> Outcome:
-    """From source alone, and knowing no config, so that it works on a login node where the trainer cannot be imported."""
+    """From source alone, so that it works on a login node. A job's config may still make a patch stand down."""
     if not settings.enabled(patch.name):
         return Outcome(State.DISABLED, settings.why_disabled())
     sites = [
