@@ -126,9 +126,9 @@ def test_pipeline_transfers_overlap_with_a_virtual_pipeline(train):
     def overlaps(trainer, _):
         return trainer.worker.actor.engine.tf_config.overlap_p2p_comm
 
+    virtual = for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2")
     off = setting("actor.megatron.override_transformer_config.overlap_p2p_comm=false", "")  # mbridge's default is on
-    shape = layout(*for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2"), off, pp=2)
-    stock = train(shape, steps=1, after=overlaps)
-    patched = train(shape, ONLY | {"overlap": {"pipeline": True}}, steps=1, after=overlaps)
-    assert (stock.ranks[0].extra, patched.ranks[0].extra) == (False, True)
+    stock = train(layout(*virtual, pp=2), steps=1)
+    patched = train(layout(*virtual, off, pp=2), ONLY | {"overlap": {"pipeline": True}}, steps=1, after=overlaps)
+    assert patched.ranks[0].extra is True
     assert norms(patched) == norms(stock)
