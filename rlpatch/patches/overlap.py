@@ -14,7 +14,7 @@ from typing import Any
 
 from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
 from rlpatch.core.errors import UnsupportedError
-from rlpatch.core.messages import tell, warn_once
+from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.core.patch import Value
 from rlpatch.core.seams import Replicas, Setup
 
@@ -22,6 +22,7 @@ from rlpatch.core.seams import Replicas, Setup
 @dataclass
 class Findings:
     why_off: str | None = None
+    standing_down: str | None = None
     turned_on: str | None = None
     replicas: Replicas | None = None  # the model that was last trained
     stale: bool = False
@@ -38,15 +39,18 @@ def configure(call: Call) -> object:
     if setup.transformer.get("tp_comm_overlap"):
         raise UnsupportedError("tp_comm_overlap needs one fixed sequence length, and rollouts vary. Turn it off.")
     options = call.live.options
-    found.why_off = _why_leave_off(setup, options)
+    chosen_by_user = setup.ddp.get("overlap_grad_reduce") or setup.ddp.get("overlap_param_gather")
+    found.why_off = None if chosen_by_user else _why_not_wanted(setup, options)
     if found.why_off is None:
+        found.standing_down = setup.obstacle or (None if chosen_by_user else _hazard(setup))
+    if found.standing_down:
+        warn_once_for_job("overlap", f"overlap_grad_reduce stays off: {found.standing_down}")
+    elif found.why_off is None:
         wanted = {"overlap_grad_reduce": True, "overlap_param_gather": options["param_gather"]}
         for key, value in (wanted | {"bucket_size": options["bucket_size"]}).items():
             if value and key not in setup.ddp:
                 setup.set_ddp(key, value)
         found.turned_on = "overlap_grad_reduce is on"
-    elif setup.dp > 1:
-        tell(f"overlap_grad_reduce stays off: {found.why_off}")
     if options["pipeline"] and setup.virtual_pipeline:
         setup.set_transformer("overlap_p2p_comm", True)
         setup.set_transformer("batch_p2p_comm", False)
@@ -55,15 +59,15 @@ def configure(call: Call) -> object:
     return call.proceed()
 
 
-def _why_leave_off(setup: Setup, options: Mapping[str, Value]) -> str | None:
-    if setup.ddp.get("overlap_grad_reduce") or setup.ddp.get("overlap_param_gather"):
-        return setup.obstacle  # the user's own choice; gathering needs the reduction's buckets
+def _why_not_wanted(setup: Setup, options: Mapping[str, Value]) -> str | None:
     if setup.dp == 1:
         return "there is one DP rank"
-    if not options["grad_reduce"] or "overlap_grad_reduce" in setup.ddp:
-        return "it is turned off"
-    if setup.obstacle or setup.not_dense_text or setup.has_adapters:
-        return setup.obstacle or setup.not_dense_text or "an adapter or MTP head may get no gradient"
+    return "it is turned off" if not options["grad_reduce"] or "overlap_grad_reduce" in setup.ddp else None
+
+
+def _hazard(setup: Setup) -> str | None:
+    if setup.not_dense_text or setup.has_adapters:
+        return setup.not_dense_text or "an adapter or MTP head may get no gradient"
     if setup.buckets_in_checkpoints:
         return (
             "it changes the gradient buckets, and this job's optimizer checkpoints could then be resumed only with "
@@ -115,6 +119,8 @@ def describe(live: LivePatch, applied: Outcome) -> Outcome:
         what = "gradient reduction and parameter gathering" if replicas.overlaps_param_gather else "gradient reduction"
         checked = "; DP ranks were confirmed to hold the same weights" if found.confirmed else ""
         return replace(applied, reason=f"overlapping {what}{checked}; {connections}")
+    if found.standing_down:
+        return replace(applied, state=State.UNSUPPORTED, reason=f"{found.standing_down}; {connections}")
     if found.turned_on and not replicas:
         return replace(applied, reason=found.turned_on)
     reason = "; ".join(

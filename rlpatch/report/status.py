@@ -15,6 +15,7 @@ def status_of(run: Run) -> dict[str, Any]:
         "steps": len(run.steps),
         "last_step": run.steps[-1].number if run.steps else None,
         "damaged_lines": run.damaged_lines,
+        "unknown_rows": run.unknown_rows,
         "dropped_rows": sum(process.dropped for process in run.processes.values()),
         "patches": {name: outcome.as_dict() | _states(run, name) for name, outcome in run.patches().items()},
         "ranks": [_rank(process, run.per_step(name)) for name, process in in_order],

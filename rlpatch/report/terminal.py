@@ -46,6 +46,8 @@ def show_status(status: dict[str, Any]) -> None:
         out.print(each)
     if status["damaged_lines"]:
         out.print(f"Skipped {status['damaged_lines']} damaged lines.")
+    if status["unknown_rows"]:
+        out.print(f"Skipped {status['unknown_rows']} rows of kinds that this rlpatch does not know.")
     if status["dropped_rows"]:
         out.print(f"Ranks dropped {status['dropped_rows']} reports while the collector was slow.")
 

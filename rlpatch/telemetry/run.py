@@ -104,12 +104,12 @@ class Run:
         self.header: Row = {}
         self.processes: dict[str, Process] = {}
         self.steps: list[Step] = []
-        self.damaged_lines = 0
+        self.damaged_lines = self.unknown_rows = 0
         self._keep_steps = keep_steps
         self._awaiting_step: deque[tuple[float, str, Usage]] = deque(maxlen=MOST_AWAITING_A_STEP)
 
     def add(self, row: Row) -> None:
-        """Raises on a malformed row, and then nothing has changed. Unknown kinds are skipped."""
+        """Raises on a malformed row, and then nothing has changed. Unknown kinds are only counted."""
         kind = row["kind"]
         if kind == "run":
             self.header = self.header or row
@@ -123,6 +123,8 @@ class Run:
             self._add_work(middle, str(row["process"]), Usage.of(row))
         elif kind == "step":
             self._add_step(row)
+        else:
+            self.unknown_rows += 1
 
     def _add_work(self, moment: float, process: str, usage: Usage) -> None:
         self.processes.setdefault(process, Process()).total.add(usage)
@@ -167,11 +169,14 @@ class Run:
         for name in dict.fromkeys(name for process in everyone for name in process.patches):
             outcomes = _outcomes(name, everyone)
             trouble = [outcome for outcome in outcomes if outcome.state in TROUBLE]
-            ran = [each for each in _outcomes(name, ranks) if each.calls] or [each for each in outcomes if each.calls]
-            shown = most_telling(trouble or ran or outcomes)
+            shown = most_telling(trouble or _that_ran(_outcomes(name, ranks)) or _that_ran(outcomes) or outcomes)
             overall[name] = replace(shown, calls=sum(outcome.calls for outcome in outcomes))
         return overall
 
 
 def _outcomes(patch: str, processes: Iterable[Process]) -> list[Outcome]:
     return [process.patches[patch] for process in processes if patch in process.patches]
+
+
+def _that_ran(outcomes: list[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome.calls and outcome.state is not State.PENDING]

@@ -30,7 +30,7 @@ def loss_grouping(trainer_config: Any, even_micro_batches: bool) -> str | None:
 def _model_grouping(config: Any, model: str, training: bool) -> str | None:
     role = getattr(config, model)
     if config.strategy != "megatron":
-        return None
+        return "only SkyRL's Megatron backend is known to be independent of the grouping"
     settings = {**vars(role.megatron_config), **role.megatron_config.transformer_config_kwargs}
     hugging_face = model_config.read(config.policy.model.path)
     settings["mtp_num_layers"] = getattr(getattr(config, "mtp", None), "enabled", False)

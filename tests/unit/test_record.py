@@ -96,6 +96,17 @@ def test_trouble_in_one_process_is_the_state_of_the_run(job):
     )
 
 
+def test_a_patch_that_works_in_the_driver_is_not_hidden_by_idle_ranks(job):
+    idle, busy = ({"balance": {"state": state, "calls": 1}} for state in ("pending", "applied"))
+    job.send({"kind": "process", "process": "a", "patches": idle}, {"kind": "process", "process": "d", "patches": busy})
+    assert status(job.destination.path)["patches"]["balance"]["state"] == "applied"
+
+
+def test_a_row_of_an_unknown_kind_is_counted(job):
+    job.send({"kind": "later"})
+    assert status(job.destination.path)["unknown_rows"] == 1
+
+
 def test_the_record_goes_on_after_a_full_disk(job, monkeypatch):
     def full_after_half_a_line(path, *_, **__):
         with open(path, "ab") as file:

@@ -47,6 +47,10 @@ def assert_leak_is_fixed(stock, patched):
         assert after.hooks == [0] * len(before.hooks)
 
 
+OLDEST = str(RELEASE) == "verl 0.5.0"
+BASE = for_actor_and_ref("megatron.use_mbridge=False") if OLDEST else ()  # under mbridge it ignores DDP settings
+
+
 def setting(verl, skyrl):
     """One setting in each trainer's words."""
     return f"++actor_rollout_ref.{verl}" if TRAINER == "verl" else f"trainer.{skyrl}"

@@ -5,6 +5,7 @@ import pytest
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
+    BASE,
     FROZEN,
     INDEPENDENT_LOSS,
     LEGACY,
@@ -58,7 +59,7 @@ def trained_on(rank):
     ids=str,
 )
 def test_with_every_default_the_gradients_are_the_same(train, shape):
-    stock, patched = both(train, layout(FROZEN, token_budget(BUDGET), *INDEPENDENT_LOSS, **shape))
+    stock, patched = both(train, layout(FROZEN, token_budget(BUDGET), *BASE, *INDEPENDENT_LOSS, **shape))
     print("gradient gap", gradient_gap(stock, patched))
     assert_same_learning(stock, patched)
     assert_every_patch_ran(patched)

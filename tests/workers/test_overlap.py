@@ -4,12 +4,10 @@ import torch
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
-from tests.workers.checks import ddp, for_actor_and_ref, layout, setting, token_budget
+from tests.workers.checks import BASE, OLDEST, ddp, for_actor_and_ref, layout, setting, token_budget
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
 ONLY = {"balance": False, "pack": False}
-OLDEST = str(RELEASE) == "verl 0.5.0"
-BASE = for_actor_and_ref("megatron.use_mbridge=False") if OLDEST else ()  # under mbridge it ignores DDP settings
 BOTH = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
 
 
@@ -90,7 +88,7 @@ def test_ranks_that_still_differ_are_reported(train):
 @pytest.mark.slow
 def test_it_stands_down_for_experts(train):
     outcome = train(layout(dp=2), ONLY, steps=1, experts=4).ranks[0].patches["overlap"]
-    assert outcome.state == "not_needed"
+    assert outcome.state == "unsupported"
     assert OLDEST or "an expert may get no gradient" in outcome.reason
 
 
