@@ -28,7 +28,7 @@ def fill_disk(_):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
 
 rlpatch.apply(timing={"wait_s": 60, "short_step_s": 0})
-ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
+ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
 driver = Driver.remote()
 ray.get(driver.steps.remote(1, 4))
 collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")

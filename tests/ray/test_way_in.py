@@ -12,7 +12,7 @@ COMMON = """
 import json, os, sys, time
 import ray, rlpatch
 
-CLUSTER = dict(num_cpus=8, include_dashboard=False, object_store_memory=100 << 20)
+CLUSTER = dict(address="local", num_cpus=8, include_dashboard=False, object_store_memory=100 << 20)
 
 def view():
     from rlpatch.bootstrap import session
@@ -194,20 +194,21 @@ def job_server(shell):
     source = f"""if True:
         import ray, signal, sys
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        ray.init(num_cpus=8, dashboard_host="127.0.0.1", dashboard_port={port}, object_store_memory=100 << 20)
-        print()
+        dashboard = dict(dashboard_host="127.0.0.1", dashboard_port={port})
+        print(ray.init("local", num_cpus=8, object_store_memory=100 << 20, **dashboard).address_info["gcs_address"])
         signal.pause()"""
     shell.environment["RAY_AUTH_MODE"] = "disabled"
     head = shell.start(sys.executable, "-c", source)
-    head.stdout.readline()
-    yield f"http://127.0.0.1:{port}"
+    yield f"http://127.0.0.1:{port}", head.stdout.readline().strip()
     head.terminate()
     head.communicate(timeout=60)
 
 
 def test_ray_job_submit(shell, job_server):
-    runtime_env = json.dumps({"worker_process_setup_hook": "hooks.users_hook", "env_vars": {"VAR": "kept"}})
-    submit = ("ray", "job", "submit", "--address", job_server, "--runtime-env-json", runtime_env, "--", "python")
+    url, cluster = job_server
+    variables = {"VAR": "kept", "RAY_ADDRESS": cluster}  # or Ray picks any cluster that runs on this machine
+    runtime_env = json.dumps({"worker_process_setup_hook": "hooks.users_hook", "env_vars": variables})
+    submit = ("ray", "job", "submit", "--address", url, "--runtime-env-json", runtime_env, "--", "python")
     applies = shell.write("applies.py", COMMON + "rlpatch.apply(timing={'wait_s': 7})\nray.init()\nlook_everywhere()")
     unedited = shell.write("unedited.py", COMMON + "ray.init()\nlook_everywhere()")
 
