@@ -20,6 +20,8 @@ HOLLOW_FOR = {
     "skyrl.": KERNELS | EXTRAS | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
+    "verl.utils.checkpoint.megatron_checkpoint_manager": {"transformer_engine"},
+    "verl.utils.megatron.dist_checkpointing": {"transformer_engine"},
 }
 _CANDIDATES = set().union(*HOLLOW_FOR.values())
 
