@@ -206,11 +206,12 @@ def job_server(shell):
 
 def test_ray_job_submit(shell, job_server):
     url, cluster = job_server
-    variables = {"VAR": "kept", "RAY_ADDRESS": cluster}  # or Ray picks any cluster that runs on this machine
-    runtime_env = json.dumps({"worker_process_setup_hook": "hooks.users_hook", "env_vars": variables})
+    runtime_env = json.dumps({"worker_process_setup_hook": "hooks.users_hook", "env_vars": {"VAR": "kept"}})
     submit = ("ray", "job", "submit", "--address", url, "--runtime-env-json", runtime_env, "--", "python")
-    applies = shell.write("applies.py", COMMON + "rlpatch.apply(timing={'wait_s': 7})\nray.init()\nlook_everywhere()")
-    unedited = shell.write("unedited.py", COMMON + "ray.init()\nlook_everywhere()")
+    # The address is given, because Ray hands a submitted job any cluster that runs on this machine.
+    script = f"ray.init({cluster!r})\nlook_everywhere()"
+    applies = shell.write("applies.py", COMMON + "rlpatch.apply(timing={'wait_s': 7})\n" + script)
+    unedited = shell.write("unedited.py", COMMON + script)
 
     assert views(shell.run(*submit, applies).stdout) == [PATCHED] * 3
     from_outside = views(shell.rlpatch("run", "--set", "timing.wait_s=7", "--", *submit, unedited).stdout)
