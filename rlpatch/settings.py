@@ -18,6 +18,8 @@ GENERAL = {
     "strict": Option(False, "stop at start-up if any patch cannot apply"),
     "dir": Option("rlpatch-runs", "the folder for run records"),
     "ship": Option(False, "send this copy of rlpatch to the nodes with the job"),
+    "check": Option(True, "run the launch rules on the job's config as it starts"),
+    "ignore": Option("none", "launch rules to leave out then, separated by commas"),
 }
 # Every flag by its dotted name: "timing" is a switch, and "timing.logger" is an option.
 FLAGS: dict[str, Option] = {
@@ -120,9 +122,10 @@ def parse(flag: str, value: object, called: str) -> Value:
         number: float = kind(str(value))  # type: ignore[assignment]
     except ValueError:
         number = math.nan
-    if not option.minimum <= number < math.inf:
+    if not (option.minimum <= number <= option.maximum and math.isfinite(number)):
         noun = "a whole number" if kind is int else "a number"
-        raise SettingsError(f"{called} must be {noun}, at least {option.minimum:g}, not {value!r}")
+        most = f" and at most {option.maximum:g}" if math.isfinite(option.maximum) else ""
+        raise SettingsError(f"{called} must be {noun}, at least {option.minimum:g}{most}, not {value!r}")
     return number
 
 

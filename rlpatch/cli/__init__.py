@@ -1,18 +1,20 @@
 """The `rlpatch` command. Each subcommand is a module with `describe(parser)` and `run(arguments)`."""
 
 import argparse
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rlpatch.cli import demo, doctor, launch, status
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.settings import check_flag
 from rlpatch.version import __version__
 
-COMMANDS = {"run": launch, "status": status, "doctor": doctor, "demo": demo}
+_NAMES = ("run", "status", "diagnose", "report", "top", "trace", "check", "recipe", "doctor", "demo")
+_MODULES = {name: f"{__name__}.{'launch' if name == 'run' else name}" for name in _NAMES}
+COMMANDS = {name: importlib.import_module(path) for name, path in _MODULES.items() if importlib.util.find_spec(path)}
 BAD_INPUT = 2
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class Option:
     help: str
     minimum: float = 0
     choices: tuple[str, ...] = ()
+    maximum: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Seam(enum.Enum):
 
     # The driver
     CONFIGURE = enum.auto()  # Setup, or None if the backend is not Megatron
+    READ_CONFIG = enum.auto()  # LaunchConfig
     LOG_METRICS = enum.auto()  # LoggedStep, or None when the metrics do not end a step
 
 
@@ -192,6 +193,14 @@ class Setup:
     obstacle: str | None
     set_ddp: Callable[[str, object], None]
     set_transformer: Callable[[str, object], None]
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    """A job's whole config, on any backend, before any worker exists."""
+
+    trainer: str  # its distribution's name
+    values: Mapping[str, Any]  # plain nested dicts
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,23 @@ class Process:
         )
 
 
+@dataclass(frozen=True)
+class Event:
+    """Something that happened once in a process, such as a pause. docs/record.md lists the names."""
+
+    name: str
+    process: str
+    began: float
+    ended: float
+    label: str
+    figures: dict[str, float]
+
+    @classmethod
+    def of(cls, row: Row) -> Event:
+        times = _number(row["began"]), _number(row["ended"])
+        return cls(str(row["name"]), str(row["process"]), *times, str(row.get("label", "")), _numbers(row, "figures"))
+
+
 @dataclass
 class Step:
     number: int
@@ -104,6 +121,7 @@ class Run:
         self.header: Row = {}
         self.processes: dict[str, Process] = {}
         self.steps: list[Step] = []
+        self.events: deque[Event] = deque(maxlen=MOST_AWAITING_A_STEP if keep_steps else None)
         self.damaged_lines = self.unknown_rows = 0
         self._keep_steps = keep_steps
         self._awaiting_step: deque[tuple[float, str, Usage]] = deque(maxlen=MOST_AWAITING_A_STEP)
@@ -123,6 +141,8 @@ class Run:
             self._add_work(middle, str(row["process"]), Usage.of(row))
         elif kind == "step":
             self._add_step(row)
+        elif kind == "event":
+            self.events.append(Event.of(row))
         else:
             self.unknown_rows += 1
 

@@ -6,6 +6,7 @@ from rlpatch.core import Call, Seam, Site, Upstream
 from rlpatch.core.seams import Packing, Pass, Rank
 from rlpatch.trainers import megatron, skyrl_planning
 from rlpatch.trainers.logged_step import TimerNames, step_reader
+from rlpatch.trainers.skyrl_setup import SETUP_SITES
 
 BACKEND = "skyrl.backends.skyrl_train"
 POLICY = f"{BACKEND}.workers.megatron.megatron_worker:MegatronPolicyWorkerBase"
@@ -82,6 +83,7 @@ SKYRL = Upstream(
             Site(f"{POLICY}.swap_to_adapter"),
         ],
         **skyrl_planning.PLANNING_SITES,
+        **SETUP_SITES,
         Seam.LOG_METRICS: [
             Site(
                 "skyrl.train.utils.tracking:Tracking.log",
