@@ -1,0 +1,56 @@
+"""Check one file."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from rlpatch.check import readers, releases
+from rlpatch.check.judge import Verdict, judge
+from rlpatch.check.launch import SEVERITIES, Finding, Form, Launch
+from rlpatch.check.readers.source import Source
+from rlpatch.check.rules import RULES
+from rlpatch.settings import check_flag
+
+_IGNORE = re.compile(r"#\s*rlpatch:\s*ignore\s*[= ]\s*([\w-]+(?:\s*,\s*[\w-]+)*)")
+
+
+@dataclass(frozen=True)
+class Checked:
+    verdicts: list[Verdict]
+    findings: list[Finding]
+    remarks: list[str]
+
+
+def rule_names(text: str) -> set[str]:
+    """From a list with commas."""
+    names = {name.strip() for name in text.split(",")} - {"", "none"}
+    for name in sorted(names):
+        check_flag(name, RULES, "rule")
+    return names
+
+
+def check_file(
+    source: Source, pins: releases.Pins, ignore: Collection[str] = (), patches: frozenset[str] = frozenset()
+) -> Checked:
+    def judged(launches: list[Launch]) -> Iterator[Verdict]:
+        for launch in launches:
+            if launch.trainer:  # a log comes from a release that need not be the one installed here
+                options = releases.candidates(launch.trainer, pins, source.path, launch.form is not Form.RESOLVED)
+                yield judge(replace(launch, patches=launch.patches | patches), options, pins)
+
+    reading = readers.read(source)
+    verdicts = list(judged(reading.launches))
+    findings = [*reading.findings, *(finding for verdict in verdicts for finding in verdict.findings)]
+    for switch, launches in reading.switched.items():
+        seen = {(finding.rule, finding.keys) for finding in findings}
+        findings += [
+            replace(finding, severity="warning", message=f"With {switch}: {finding.message}")
+            for verdict in judged([launch for launch in launches if launch not in reading.launches])
+            for finding in verdict.findings
+            if (finding.severity == "error" or finding.rule == "fsdp-fusion")
+            and (finding.rule, finding.keys) not in seen
+        ]
+    ignored = {*ignore, *rule_names(",".join(_IGNORE.findall(source.text)))}
+    kept = [finding for finding in dict.fromkeys(findings) if finding.rule not in ignored]
+    kept.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.line or 0))
+    return Checked(verdicts, kept, reading.remarks)

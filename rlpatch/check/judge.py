@@ -1,0 +1,75 @@
+"""Run the rules on a launch, and settle how sure each finding is."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from rlpatch.check.job import Check, Job, UnknownError
+from rlpatch.check.launch import Finding, Form, Launch
+from rlpatch.check.releases import Pins, Release
+from rlpatch.check.rules import keys, megatron, skyrl, verl, verl_sizes
+
+CHECKS: dict[str | None, Sequence[Check]] = {
+    "verl": (*keys.CHECKS, *verl_sizes.CHECKS, *verl.CHECKS),
+    "skyrl": (*keys.CHECKS, *skyrl.CHECKS),
+    "megatron": megatron.CHECKS,
+    "nemo": (megatron.nemo_batch,),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    job: Job
+    findings: list[Finding]
+
+
+def judge(launch: Launch, releases: Sequence[Release], pins: Pins) -> Verdict:
+    """Of several releases, those that fit its keys best are tried, and an error must be one on all of them."""
+    jobs = [Job(launch, release, pins) for release in releases]
+    misfits = [len(keys.misfits(job)) for job in jobs]
+    first, *others = (job for job, count in zip(jobs, misfits, strict=True) if count == min(misfits))
+    findings = list(_findings(first))
+    for job in others if any(finding.severity == "error" for finding in findings) else ():
+        errors = {(finding.rule, finding.keys[:1]) for finding in _findings(job) if finding.severity == "error"}
+        doubt = f"That is so on {first.release}, but not on {job.release}: give the release with --trainer."
+        findings = [each if (each.rule, each.keys[:1]) in errors else _doubted(each, doubt) for each in findings]
+    return Verdict(first, findings)
+
+
+def _findings(job: Job) -> Iterator[Finding]:
+    for check in CHECKS[job.launch.trainer]:
+        job.used_defaults = False
+        with contextlib.suppress(UnknownError):
+            for finding in check(job):
+                placed = replace(finding, line=finding.line or job.line_of(finding.keys))
+                yield _with_patches(placed if check in keys.CHECKS else _qualified(placed, job), job.launch)
+
+
+def _qualified(finding: Finding, job: Job) -> Finding:
+    launch = job.launch
+    given = launch.settings | launch.environment
+    if launch.incomplete and job.used_defaults:
+        return _doubted(finding, "That assumes defaults, which a part that could not be read may change.")
+    if launch.own_entry and (
+        job.used_defaults if "skyrl_train" in launch.entry else given.keys() < {*given, *finding.keys}
+    ):
+        return _doubted(finding, f"That assumes {launch.trainer}'s own defaults, but the entry point is another.")
+    if launch.form is Form.FRAGMENT and not any(key in given for key in finding.keys):
+        return _doubted(finding, "That is so with the defaults, but more settings may follow.")
+    if not job.release.confirmed:
+        return _doubted(finding, f"This rule was not confirmed for {job.release}.")
+    return finding
+
+
+def _doubted(finding: Finding, why: str) -> Finding:
+    if finding.severity != "error":
+        return finding
+    return replace(finding, severity="warning", message=f"{finding.message} {why}")
+
+
+def _with_patches(finding: Finding, launch: Launch) -> Finding:
+    if finding.fixed_by in launch.patches:
+        return replace(finding, severity="note", fix=f"None is needed: rlpatch's {finding.fixed_by} patch fixes it.")
+    if finding.fixed_by:
+        return replace(finding, fix=f"{finding.fix} Or run with rlpatch, whose {finding.fixed_by} patch fixes it.")
+    return finding

@@ -1,0 +1,81 @@
+"""A check's results as JSON and as text."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from rlpatch.check.files import Checked
+from rlpatch.check.judge import Verdict
+from rlpatch.check.launch import SEVERITIES, UNKNOWN, Finding, Launch
+from rlpatch.check.meaning import explain
+
+Json = dict[str, Any]
+
+
+def as_json(results: Mapping[str, Checked]) -> Json:
+    launches = [_launch(file, verdict) for file, checked in results.items() for verdict in checked.verdicts]
+    return {
+        "settings": {key: value for launch in launches for key, value in launch["settings"].items()},
+        "findings": [asdict(each) | {"file": file} for file, checked in results.items() for each in checked.findings],
+        "launches": launches,
+        "remarks": [{"file": file, "text": text} for file, checked in results.items() for text in checked.remarks],
+    }
+
+
+def _launch(file: str, verdict: Verdict) -> Json:
+    launch, release = verdict.job.launch, verdict.job.release
+    return {
+        "file": file,
+        "line": launch.line,
+        "trainer": launch.trainer,
+        "release": release.version and str(release.version),
+        "release_from": release.origin or None,
+        "settings": {key: each.value for key, each in launch.settings.items() if not _has_unknown(each.value)},
+        "unknown": _unknown(launch),
+        "meaning": {name: asdict(figure) for name, figure in explain(verdict.job).items()},
+    }
+
+
+def _has_unknown(value: object) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is UNKNOWN or any(map(_has_unknown, parts))
+
+
+def _unknown(launch: Launch) -> list[str]:
+    return [key for key, each in launch.settings.items() if _has_unknown(each.value)]
+
+
+def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
+    for file, checked in results.items():
+        for finding in checked.findings:
+            yield from finding_lines(finding, f"{file}:{finding.line}: " if finding.line else f"{file}: ")
+            yield ""
+        explained = {"\n".join(lines[1:]): lines for lines in (list(_meaning(file, each)) for each in checked.verdicts)}
+        for lines in explained.values():
+            yield from (*lines, "")
+        yield from (f"{file}: {remark}" for remark in checked.remarks)
+    found = [finding.severity for checked in results.values() for finding in checked.findings]
+    yield ", ".join(f"{found.count(each)} {each}{'s' * (found.count(each) != 1)}" for each in SEVERITIES)
+
+
+def finding_lines(finding: Finding, place: str = "") -> list[str]:
+    return [
+        f"{place}{finding.severity}: {finding.message} [{finding.rule}]",
+        f"    fix: {finding.fix}",
+        f"    source: {finding.source}",
+    ]
+
+
+def _meaning(file: str, verdict: Verdict) -> Iterator[str]:
+    job, figures = verdict.job, explain(verdict.job).values()
+    origin = f" ({job.release.origin}{'; set it with --trainer' * (job.release.origin == 'assumed')})"
+    yield f"{file}{f':{job.launch.line}' if job.launch.line else ''}: {job.release}{origin * bool(job.release.origin)}"
+    width = max((len(figure.label) for figure in figures), default=0)
+    yield from (f"  {figure.value:>9,}  {figure.label:<{width}}  {figure.how}" for figure in figures)
+    if unknown := _unknown(job.launch):
+        yield f"  unknown: {', '.join(unknown[:8])}{f' and {len(unknown) - 8} more' if unknown[8:] else ''}"
+
+
+def printable(line: str) -> str:
+    """Keys and values come from users' files, and must not reach the terminal as escape codes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

@@ -1,0 +1,44 @@
+"""Tell what kind of file this is, and read the launches in it."""
+
+import re
+
+from rlpatch.check.launch import CheckError, Form, Reading
+from rlpatch.check.readers import commands, logs, nemo, prose
+from rlpatch.check.readers.script import read_script
+from rlpatch.check.readers.source import Source
+from rlpatch.check.readers.yaml_file import read_config
+
+_SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".zsh")
+_YAML_LINE = re.compile(r"""\s*(---|\{|- \S|["']?[\w.-]+["']?:(\s|$))""")
+NOTHING = "found no verl, SkyRL, Megatron-LM or NeMo launch in it: give a script, a YAML config, overrides or a log"
+
+
+def read(source: Source) -> Reading:
+    text, suffix = source.text, source.path.suffix.lower()
+    content = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
+    if not content:
+        raise CheckError("it is empty")
+    is_script = suffix in _SHELL_SUFFIXES or bool(re.match(r"\s*#!.*sh\b", text))
+    if not is_script and (launch := logs.read_log(text) or nemo.read_python(text)):
+        return Reading([launch])
+    source.must_be_small()
+    if suffix in (".yaml", ".yml", ".json") or (not is_script and _YAML_LINE.match(content[0])):
+        reading = read_config(source, strict=suffix in (".yaml", ".yml", ".json"))
+        if reading.launches:
+            return reading
+    if words := commands.bare_words(text):
+        launch = commands.read_arguments(words, source, Form.FRAGMENT)
+        if launch.trainer:
+            return Reading([launch])
+    if is_script:
+        return read_script(source)
+    for script in prose.scripts_in(text):
+        try:
+            reading = read_script(source, script)
+        except CheckError:
+            continue
+        if reading.launches:
+            return reading
+    if re.match(r"\s*(set -|export |\w+=)", content[0]):
+        return read_script(source)  # for its syntax error
+    raise CheckError(NOTHING)

@@ -1,0 +1,231 @@
+"""A command's words as a launch, whatever stands before the trainer: uv run, torchrun, srun, ray job submit."""
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rlpatch.check import values
+from rlpatch.check.configs import Composition, read_yaml
+from rlpatch.check.launch import UNKNOWN, CheckError, Form, Launch, Setting, flatten
+from rlpatch.check.readers.source import Source
+from rlpatch.check.shell.lexer import LexError
+from rlpatch.check.shell.text import HOLE, Text
+from rlpatch.check.shell.words import Scope, fields, words_in
+from rlpatch.core.errors import SettingsError
+from rlpatch.patches import PATCHES
+from rlpatch.settings import resolve, variable_of
+
+STOCK_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
+OVERRIDE = re.compile(r"(\+{1,2}|~|)([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.S)
+_STOCK_ENTRIES = {
+    "verl": re.compile(r"(^|\.)verl\.trainer\.main_ppo(_sync)?$"),
+    "skyrl": re.compile(r"(^|\.)skyrl\.train\.entrypoints\.main_base$"),
+}
+_OWN_KEYS = {
+    "verl": re.compile(r"actor_rollout_ref\.|algorithm\.adv_e|data\.max_response_length|trainer\.n_gpus_per_node"),
+    "skyrl": re.compile(
+        r"generator\.|trainer\.(policy|placement|algorithm|strategy|train_batch_size|micro_|max_tokens_per_micro)"
+    ),
+    "megatron": re.compile(
+        r"--(\w+-model-parallel-size|(micro|global)-batch-size|use-\w+-fsdp2?|overlap-param-gather)"
+    ),
+}
+_NO_TRAINING = re.compile(r"verl\.trainer\.main_(generation|eval)|sft|main_generate|entrypoints\.serve")
+_TRAINS = re.compile(r"(^|/)(torchrun|deepspeed)$|^torch\.distributed\.|^(verl|skyrl)\.train|train\w*\.py$")
+_RUNS = re.compile(rf"(^|/)(python[\d.]*|uv|torchrun|deepspeed|accelerate|srun|mpirun|ray|rlpatch|{HOLE})$")
+_TORCHRUN = ("--nproc-per-node", "--nnodes")
+
+
+def is_launch(words: Sequence[str]) -> bool:
+    if not any(map(_RUNS.search, words)) or words[0] in ("pkill", "pgrep", "grep", "which", "command", "log", "pip"):
+        return False
+    start = _entry_index(words)
+    if start is None:
+        return any(_OWN_KEYS["verl"].match(word) for word in words) and words[0] == HOLE
+    return bool(_trainer(words[start], words[start + 1 :]) or any(map(_TRAINS.search, words[: start + 1])))
+
+
+def bare_words(text: str) -> list[Text]:
+    """The words of a file that holds arguments and no command."""
+    with contextlib.suppress(LexError, RecursionError):
+        words = [each for word in words_in(Text.numbered(text)) for each in fields(word, Scope())]
+        dotted = [bool(re.match(r"[+~]*(\w+\.[\w.]+|model_engine)=", word.chars)) for word in words]
+        if words and (dotted[0] or words[0].chars.startswith("--")) and not is_launch([w.chars for w in words]):
+            return words
+    return []
+
+
+def read_command(words: list[Text], exported: Mapping[str, Text], source: Source) -> Launch:
+    chars = [word.chars for word in words]
+    start = _entry_index(chars) or 0
+    entry = re.sub(r"\.py$", "", chars[start]).replace("/", ".")
+    launch = read_arguments(words[start + 1 :], source, Form.COMMAND, entry)
+    launch.line, launch.entry, launch.submitted = words[0].line, entry, "submit" in chars[:start]
+    stock = _STOCK_ENTRIES.get(launch.trainer or "")
+    launch.own_entry |= bool(stock and not stock.search(entry)) or "trainer.override_entrypoint" in launch.settings
+    shell = {} if launch.submitted else {name: _variable(text) for name, text in exported.items()}
+    launch.environment = shell | _wrappers_variables(words[:start], source) | launch.environment
+    if launch.trainer == "megatron":
+        before = _flags(words[:start])
+        launch.settings |= {key: each for flag, each in before.items() if (key := flag.replace("_", "-")) in _TORCHRUN}
+    if "run" in chars[:start] and any(word.endswith("rlpatch") for word in chars[:start]):
+        launch.patches = _patches(chars[:start], launch.environment)
+    return launch
+
+
+def read_arguments(words: list[Text], source: Source, form: Form, entry: str = "") -> Launch:
+    launch = Launch(_trainer(entry, [word.chars for word in words]), form, words[0].line if words else None)
+    if launch.trainer == "megatron":
+        launch.settings = _flags(words)
+        # A value that is unknown follows its flag; anything else that is unknown may be more flags.
+        launch.incomplete = "--yaml-cfg" in launch.settings or any(
+            word.chars == HOLE and not (index and words[index - 1].chars.startswith("--"))
+            for index, word in enumerate(words)
+        )
+    elif launch.trainer:
+        _read_overrides(launch, words, source)
+    return launch
+
+
+def trainer_of(keys: Sequence[str]) -> str | None:
+    counts = {name: sum(bool(own.match(key.lstrip("+~"))) for key in keys) for name, own in _OWN_KEYS.items()}
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+
+
+def add_config(launch: Launch, source: Source, folder: str, own: dict[str, Setting], line: int | None) -> None:
+    """Put a user's Hydra config, and what it builds on, under the launch's overrides."""
+
+    def read(name: str) -> dict[str, Setting] | None:
+        text = source.nearby(f"{folder}/{name}.yaml") if name else None
+        return own if not name else (text and {k: Setting(s.value, line) for k, s in read_yaml(text).items()}) or None
+
+    composed = Composition(read).add("")
+    bases = [name for name in composed.missing if name in STOCK_CONFIGS]
+    launch.config_name = bases[0] if bases else ""
+    launch.incomplete |= len(bases) < len(composed.missing)
+    launch.own_entry |= len(bases) < len(composed.missing) or (not bases and launch.form is Form.COMMAND)
+    engine = {key: Setting(option, line) for key, option in composed.choices.items() if key == "model_engine"}
+    launch.settings = engine | composed.settings
+
+
+def _entry_index(words: Sequence[str]) -> int | None:
+    """The last module or Python file before the trainer's own arguments."""
+    found = None
+    for index, word in enumerate(words):
+        if found is not None and any(own.match(word.lstrip("+")) for own in _OWN_KEYS.values()):
+            break
+        after_python = index and re.search(r"(^|/)python[\d.]*$", words[index - 1]) and word == HOLE
+        named = (index and words[index - 1] == "-m") or (word.endswith(".py") and "=" not in word) or after_python
+        if named and (found is None or re.match(r"rlpatch$|torch\.distributed|\w+$|.*launch", words[found])):
+            found = index
+    return found
+
+
+def _trainer(entry: str, words: Sequence[str]) -> str | None:
+    module = re.sub(r"\.py$", "", entry).replace("/", ".")
+    stock = next((name for name, pattern in _STOCK_ENTRIES.items() if pattern.search(module)), None)
+    by_keys = trainer_of(words) or ("megatron" if re.search(r"pretrain_\w+$", module) else None)
+    return stock or (None if _NO_TRAINING.search(module) and by_keys != "megatron" else by_keys)
+
+
+def _variable(text: Text) -> Setting:
+    return Setting(text.chars if text.known else UNKNOWN, text.line)
+
+
+def _flags(words: list[Text]) -> dict[str, Setting]:
+    given: dict[str, tuple[int, list[str]]] = {}
+    current: list[str] = []
+    for word in words:
+        if word.chars.startswith("--"):
+            flag, equals, value = word.chars.partition("=")
+            current = [value] if equals else []
+            given[flag] = word.line, current
+        else:
+            current.append(word.chars)
+    return {flag: Setting(values.scalar(" ".join(rest)) if rest else True, at) for flag, (at, rest) in given.items()}
+
+
+def _read_overrides(launch: Launch, words: list[Text], source: Source) -> None:
+    options: dict[str, Text] = {}
+    overrides: list[Text] = []
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, _ = word.chars.partition("=")
+        if flag in ("--config-name", "--config-path", "--config-dir", "-cn", "-cp", "-cd"):
+            value = word[len(flag) + 1 :] if equals else next(remaining, Text())
+            options["name" if flag.endswith(("name", "cn")) else "folder"] = value
+        elif word.chars.startswith("-"):
+            launch.own_entry = True  # a sweep, or flags of the user's own
+        else:
+            overrides.append(word)
+    _choose_config(launch, options, source)
+    for word in overrides:
+        _apply_override(launch, word)
+    section = "ray_kwargs.ray_init.runtime_env.env_vars."
+    launch.environment = {key[len(section) :]: each for key, each in launch.settings.items() if key.startswith(section)}
+
+
+def _choose_config(launch: Launch, options: dict[str, Text], source: Source) -> None:
+    name = options.get("name", Text.on(0, "ppo_trainer")).chars.removesuffix(".yaml")
+    folder = options.get("folder", Text.on(0, "config")).chars.rstrip("/")
+    launch.config_name = name
+    if name in STOCK_CONFIGS and re.fullmatch(r"(\./)?config|.*verl/trainer/config", folder):
+        return
+    line = (options.get("name") or options["folder"]).line
+    try:
+        text = source.nearby(f"{folder}/{name}.yaml") if HOLE not in name else None
+        if text:
+            own = {key: Setting(each.value, line) for key, each in read_yaml(text).items()}
+            add_config(launch, source, folder, own, line)
+            return
+    except CheckError as error:
+        raise CheckError(f"{name}.yaml: {error}") from None
+    launch.own_entry = launch.incomplete = True
+
+
+def _apply_override(launch: Launch, word: Text) -> None:
+    match = OVERRIDE.fullmatch(word.chars.strip() or word.chars)
+    if HOLE in word.chars.partition("=")[0]:
+        launch.incomplete = True
+    elif match is None or (match[3] is None and match[1] != "~"):
+        launch.rejected.append((Setting(word.chars, word.line), "it is not of the form key=value"))
+    else:
+        prefix, key, value = match[1], match[2], values.parse(match[3] or "") if match[1] != "~" else None
+        if launch.trainer == "verl" and isinstance(value, str) and re.fullmatch(r"[\w./-]+(,[\w./-]+)+", match[3]):
+            launch.rejected.append((Setting(word.chars, word.line), "Hydra takes a bare comma for a sweep"))
+        earlier = launch.settings.get(key)
+        merges = isinstance(value, dict | list) and launch.trainer == "verl"
+        if prefix == "+" and not merges and earlier and earlier.value is not None and launch.trainer == "verl":
+            launch.rejected.append((Setting(word.chars, word.line), "+ adds a key, and this one is already set"))
+        prefix = earlier.prefix if earlier else "++" if prefix and merges else prefix
+        setting = Setting(value, word.line, prefix, match[3] if value is UNKNOWN else "")
+        launch.settings |= {inner: replace(setting, value=each) for inner, each in flatten({key: value}).items()}
+
+
+def _wrappers_variables(words: list[Text], source: Source) -> dict[str, Setting]:
+    """From `env A=B`, `docker run -e A=B`, and the runtime env of `ray job submit`."""
+    found = {word.chars.partition("=")[0]: word for word in words if re.match(r"[A-Z_][A-Z0-9_]*=", word.chars)}
+    variables = {name: _variable(word[len(name) + 1 :]) for name, word in found.items()}
+    for index, word in enumerate(words):
+        flag, equals, text = word.chars.partition("=")
+        if flag in ("--runtime-env", "--runtime-env-json"):
+            text = text if equals else "".join(each.chars for each in words[index + 1 : index + 2])
+            with contextlib.suppress(CheckError):
+                for key, each in read_yaml(text if flag.endswith("json") else source.nearby(text) or "").items():
+                    if key.startswith("env_vars."):
+                        variables[key.partition(".")[2]] = _variable(Text.on(word.line, str(each.value)))
+    return variables
+
+
+def _patches(words: list[str], environment: Mapping[str, Setting]) -> frozenset[str]:
+    """Those that `rlpatch run` would apply."""
+    variables = {name: each.value for name, each in environment.items() if isinstance(each.value, str)}
+    for flag, value in re.findall(r"--(disable|set)[= ](\S+)", " ".join(words)):
+        name, _, text = value.partition("=")
+        variables |= {variable_of(each): text if flag == "set" else "0" for each in name.split(",")}
+    try:
+        settings = resolve({}, variables)
+    except SettingsError as error:
+        raise CheckError(f"its `rlpatch run` would stop: {error}") from None
+    return frozenset(patch.name for patch in PATCHES if settings.enabled(patch.name))

@@ -1,0 +1,39 @@
+"""The script inside a bug report or a Markdown page. Other lines are blanked, so that line numbers hold."""
+
+import re
+from collections.abc import Iterator
+
+_LAUNCH = re.compile(r"\s*(\w+=\S*\s+)*(python[\d.]*|uv run|torchrun|ray job submit|srun|rlpatch run) +\S")
+_SHELL = re.compile(r"\s*(#!|(export|set|source|unset) |[A-Za-z_]\w*\+?=|(if|elif) \[|(else|fi)\s*$)")
+
+
+def scripts_in(text: str) -> Iterator[str]:
+    """The likeliest first."""
+    # Pages turn spaces into no-break ones, and show a prompt.
+    lines = [re.sub(r"^\$ ", "", line) for line in text.replace("\xa0", " ").split("\n")]
+    fences = [index for index, line in enumerate(lines) if line.lstrip().startswith("```")]
+    for start, end in zip(fences[::2], fences[1::2], strict=False):
+        yield _only(lines, set(range(start + 1, end)))
+    first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
+    if _SHELL.match(first) or _LAUNCH.match(first):
+        yield "\n".join(lines)
+    commands = _commands(lines)
+    launches = [rows for rows in commands if _LAUNCH.match(" ".join(lines[row].rstrip("\\") for row in rows))]
+    shell = {row for rows in commands if _SHELL.match(lines[rows[0]]) or rows in launches for row in rows}
+    if launches:
+        yield _only(lines, set(range(min(shell), launches[-1][-1] + 1)))
+        yield _only(lines, shell)
+
+
+def _commands(lines: list[str]) -> list[list[int]]:
+    commands: list[list[int]] = []
+    for index in range(len(lines)):
+        if index and lines[index - 1].rstrip().endswith("\\"):
+            commands[-1].append(index)
+        else:
+            commands.append([index])
+    return commands
+
+
+def _only(lines: list[str], kept: set[int]) -> str:
+    return "\n".join(line if index in kept else "" for index, line in enumerate(lines))

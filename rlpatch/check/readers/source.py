@@ -1,0 +1,58 @@
+"""A user's file as text, and the files that it refers to."""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlpatch.check.launch import CheckError
+from rlpatch.check.shell.text import HOLE
+
+LARGEST = 400_000  # characters in a script or config
+_READ = 8_000_000  # bytes; a log has its config near the top
+_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    text: str
+    variables: Mapping[str, str] = field(default_factory=dict)  # what the script will be started with
+    arguments: Sequence[str] | None = None
+    windows: bool = False  # saved with CRLF
+
+    def must_be_small(self) -> None:
+        if len(self.text) > LARGEST:
+            raise CheckError("it is too large for a script or config, and is not a log that starts with its config")
+
+    def nearby(self, name: str) -> str | None:
+        """A file that this one names, looked for beside it and above it. Unknown folders in the name are dropped."""
+        tail = name.rpartition(HOLE)[2].lstrip("/") if HOLE in name else name
+        here = self.path.resolve()
+        for file in (folder / tail for folder in (*here.parents[:6], Path.cwd())):
+            if tail and os.path.isfile(file) and file.resolve() != here:
+                try:
+                    found = load(file)
+                    found.must_be_small()
+                    return found.text
+                except CheckError:
+                    return None
+        return None
+
+
+def load(path: Path, variables: Mapping[str, str] | None = None, arguments: Sequence[str] | None = None) -> Source:
+    try:
+        with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
+            data = file.read(_READ)
+    except OSError as error:
+        raise CheckError(f"cannot read it: {error.strerror}") from None
+    encoding = next((name for mark, name in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
+    text = data.decode(encoding, errors="replace")
+    if "\0" in text[:2000]:
+        raise CheckError("it is not a text file")
+    # A lone CR is a progress bar's, unless the file has no other line ends.
+    unix = re.sub(r"\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
+    return Source(path, unix.replace(HOLE, "?"), variables or {}, arguments, "\r\n" in text)

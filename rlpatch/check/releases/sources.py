@@ -1,0 +1,69 @@
+"""Keys and defaults from a trainer's own files, which are read and never imported."""
+
+import ast
+import contextlib
+import functools
+import os
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from rlpatch.check.configs import Composition, read_yaml
+from rlpatch.check.launch import UNKNOWN, Setting
+
+_CONFIGS = {"verl": "trainer/config/ppo_trainer.yaml", "skyrl": "train/config/config.py"}
+
+
+def has_config(trainer: str, package: Path) -> bool:
+    return os.path.isfile(package / _CONFIGS[trainer])
+
+
+def version_in(package: Path) -> Version | None:
+    with contextlib.suppress(OSError, InvalidVersion, UnicodeError):
+        return Version((package / "version/version").read_text().strip())
+    return None
+
+
+@functools.cache
+def _verl_file(package: Path, name: str) -> dict[str, Setting] | None:
+    file = package / f"trainer/config/{name}.yaml"
+    return read_yaml(file.read_text(errors="replace"), trusted=True) if os.path.isfile(file) else None
+
+
+def _verl(package: Path, engine: str) -> dict[str, object] | None:
+    read = functools.partial(_verl_file, package)
+    if engine != "dp" and read(f"model_engine/{engine}") is None:
+        composed = Composition(read).add(f"ppo_{engine}_trainer")
+    else:
+        composed = Composition(read, {"model_engine": engine}).add("ppo_trainer")
+    return None if composed.missing else {key: each.value for key, each in composed.settings.items()}
+
+
+def _skyrl(package: Path, _engine: str) -> dict[str, object] | None:
+    tree = ast.parse((package / _CONFIGS["skyrl"]).read_bytes())
+    classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+
+    def fields(name: str, prefix: str) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for base in (each.id for each in classes[name].bases if isinstance(each, ast.Name) and each.id in classes):
+            found |= fields(base, prefix)
+        for node in classes[name].body:
+            if isinstance(node, ast.AnnAssign):
+                key = prefix + ast.unparse(node.target)
+                types = [each.id for each in ast.walk(node.annotation) if isinstance(each, ast.Name)]
+                inner = next((each for each in types if each in classes), None)
+                is_dict = any(each in ("dict", "Dict", "Any") or each.endswith("Config") for each in types)
+                found |= fields(inner, f"{key}.") if inner else {key: {} if is_dict else _literal(node.value)}
+        return found
+
+    return fields("SkyRLTrainConfig", "") if "SkyRLTrainConfig" in classes else None
+
+
+def _literal(node: ast.expr | None) -> object:
+    try:
+        return ast.literal_eval(node) if node else UNKNOWN
+    except ValueError:
+        return UNKNOWN
+
+
+READERS = {"verl": _verl, "skyrl": _skyrl}

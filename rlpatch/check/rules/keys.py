@@ -1,0 +1,158 @@
+"""Keys and values that verl or SkyRL rejects, or accepts and never reads."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from rlpatch.check.job import Job
+from rlpatch.check.launch import UNKNOWN, Finding, Form, Setting, Severity, sections_of
+from rlpatch.check.releases import tables
+from rlpatch.check.shell.text import HOLE
+
+_HYDRA = "https://hydra.cc/docs/advanced/override_grammar/basic/"
+_SKYRL = "skyrl/train/config/config.py, from_cli_overrides"
+# Taken by the launcher, before the config is built.
+_LAUNCHERS = re.compile(r"hydra[./]|.*[@/]|trainer\.(use_sample_packing|override_entrypoint)$|.*\.async_engine$")
+_ENGINE_SWITCHES = {
+    "megatron": "Add --config-name=ppo_megatron_trainer, or remove the key: this job runs on FSDP.",
+    "dp": "Remove it: the Megatron config does not have it.",
+}
+
+
+def misfits(job: Job) -> list[str]:
+    """The keys that this release would not take as they are given."""
+    if job.launch.trainer not in ("verl", "skyrl"):
+        return []
+    return [*_unknown(job), *_added_twice(job)] if job.defaults else list(job.launch.settings)
+
+
+def _unknown(job: Job) -> Iterator[str]:
+    settings, sections = job.launch.settings, {section for key in job.defaults for section in sections_of(key)}
+    for key, setting in settings.items():
+        if key in job.defaults or key in sections or _LAUNCHERS.match(key) or setting.prefix in ("+", "++", "~"):
+            continue
+        # A section that is a reference, or that SkyRL types as a dict, takes any key.
+        holder = next((job.defaults[each] for each in sections_of(key) if each in job.defaults), False)
+        is_open = holder is UNKNOWN or isinstance(holder, str | list) or holder is None
+        added = any(settings[each].prefix != "" for each in sections_of(key) if each in settings)
+        if not (is_open or added or (holder == {} and (job.launch.trainer == "skyrl" or setting.prefix is None))):
+            yield key
+
+
+def _added_twice(job: Job) -> Iterator[str]:
+    for key, setting in job.launch.settings.items():
+        default = job.defaults.get(key)
+        has_value = default not in (None, UNKNOWN, "???") and "${" not in str(default)
+        if setting.prefix == "+" and (job.launch.trainer == "skyrl" or (has_value and setting.value is not UNKNOWN)):
+            yield key
+
+
+def unknown_keys(job: Job) -> Iterator[Finding]:
+    if job.launch.form is Form.RESOLVED or not job.defaults:
+        return
+    rejected = set(_unknown(job))
+    for key, setting in job.launch.settings.items():
+        elsewhere = tables.releases_with(job.release.trainer, key)
+        if key in rejected:
+            yield from _unknown_key(job, key, setting, [str(each) for each in elsewhere])
+        elif setting.prefix in ("+", "++") and key not in job.defaults and not elsewhere:
+            nearest = _nearest(job, key)
+            if nearest and _slips(key, nearest) <= 2:
+                message = f"{key} looks like a misspelling of {nearest}, which keeps its default."
+                yield Finding("unknown-key", "warning", (key,), message, f"Write {nearest}, with no +.", _HYDRA)
+
+
+def _unknown_key(job: Job, key: str, setting: Setting, elsewhere: list[str]) -> Iterator[Finding]:
+    verl, nearest = job.launch.trainer == "verl", _nearest(job, key)
+    slips = _slips(key, nearest) if nearest and not elsewhere else 9
+    in_file = verl and setting.prefix is None  # where Hydra takes any key
+    if (in_file or not job.stock) and slips > 2:
+        return  # the user's own code may read it
+    certain = slips == 1 or (job.release.exact and job.stock and not in_file and not job.engine_unknown)
+    if job.launch.incomplete and any(key in (job.release.defaults(each) or {}) for each in _ENGINE_SWITCHES):
+        certain = False  # an argument that could not be read may choose that engine
+    stops = "Hydra stops the job at start" if verl else "the job stops at start"
+    outcome = f"{nearest} keeps its default, or the job stops on the key" if in_file else stops
+    message = f"{job.release} has no key {key}, so {outcome}."
+    fix = f"Did you mean {nearest}?" if nearest else "Remove it."
+    other = next((each for each in _ENGINE_SWITCHES if verl and key in (job.release.defaults(each) or {})), None)
+    if other:
+        message, fix = f"The config of this backend has no key {key}, so {stops}.", _ENGINE_SWITCHES[other]
+    elif elsewhere and str(job.release.version) not in elsewhere:
+        message += f" It is a key of {', '.join(elsewhere)}."
+        fix += f" If the job runs on another release, say so: --trainer {job.release.trainer}=={elsewhere[-1]}."
+    elif verl and not in_file and slips > 2:
+        fix += " To add a key of your own, put + before it."
+    if not (certain or job.release.exact):
+        message += " Your release or fork may have it."
+    yield Finding("unknown-key", "error" if certain else "warning", (key,), message, fix, _HYDRA if verl else _SKYRL)
+
+
+def _nearest(job: Job, key: str) -> str | None:
+    """A slip of the pen, or else the same name in another section, or else the closest name in this one."""
+    section, _, name = key.rpartition(".")
+    keys = [each for each in job.defaults if not each.endswith("_target_")]
+    moved = [each for each in keys if each.rpartition(".")[2] == name]
+    close = difflib.get_close_matches(key, [each for each in keys if abs(len(each) - len(key)) <= 2], 1, 0.85)
+    if close and _slips(key, close[0]) <= 2:
+        return close[0]
+    siblings = [each.rpartition(".")[2] for each in keys if each.rpartition(".")[0] == section]
+    alike = [f"{section}.{each}".lstrip(".") for each in difflib.get_close_matches(name, siblings, 1, 0.7)]
+    return next(iter(difflib.get_close_matches(key, moved, 1, 0.5) + alike), None)
+
+
+def _slips(key: str, other: str) -> int:
+    """Letters added, dropped, changed or swapped. A short name, or one with another number, is no slip."""
+    changes = [each for each in difflib.SequenceMatcher(None, key, other).get_opcodes() if each[0] != "equal"]
+    changed = "".join(key[a:b] + other[c:d] for _, a, b, c, d in changes)
+    names = key.rpartition(".")[2], other.rpartition(".")[2]
+    if re.search(r"\d", changed) or (names[0] != names[1] and len(names[1]) < 6):
+        return 9
+    count = sum(max(b - a, d - c) for _, a, b, c, d in changes)
+    return 1 if count == 2 and sorted(key) == sorted(other) else count
+
+
+def added_keys(job: Job) -> Iterator[Finding]:
+    severity: Severity = "error" if job.release.exact else "warning"
+    for key in _added_twice(job) if job.stock else ():
+        if job.launch.trainer == "skyrl":
+            message = f"SkyRL takes no + before a key, so +{key} stops the job at start."
+            yield Finding("bad-argument", "error", (key,), message, "Remove the +.", _SKYRL)
+        else:
+            message = f"{job.release} already has {key}, so Hydra refuses to add it and the job stops at start."
+            yield Finding("key-exists", severity, (key,), message, "Remove the +, or write ++.", _HYDRA)
+
+
+def bad_arguments(job: Job) -> Iterator[Finding]:
+    for setting, reason in job.launch.rejected if job.stock else ():
+        text = str(setting.value).replace(HOLE, "...")
+        if not text and job.launch.trainer == "skyrl":
+            continue
+        fix = "Quote the value, and leave no space around =." if text.strip() else "Remove it."
+        fix = "Remove the space after the backslash." if text == " " else fix
+        fix = "Remove the +, or write ++." if reason.startswith("+") else fix
+        yield Finding(
+            "bad-argument",
+            "error",
+            (text.partition("=")[0].lstrip("+"),),
+            f"The argument {text!r} stops the job at start: {reason}.",
+            fix,
+            _HYDRA if job.launch.trainer == "verl" else _SKYRL,
+            line=setting.line,
+        )
+
+
+def bad_values(job: Job) -> Iterator[Finding]:
+    for key, setting in job.launch.settings.items():
+        default, value = job.defaults.get(key), setting.value
+        if not isinstance(value, str) or "${" in value or value == "???":
+            continue
+        if isinstance(default, bool) and value and value.lower() not in ("yes", "no", "on", "off", "auto"):
+            message = f"{key} is true or false. {value!r} is text, which Python takes for true."
+            yield Finding("bad-value", "warning", (key,), message, "Write true or false, without quotes.", _HYDRA)
+        elif type(default) is int and re.search(r"(size|len_per_gpu|length|nodes|per_node|\.n)$", key):
+            message = f"{key} is a whole number. {value!r} is text, so the job crashes where it is first used."
+            yield Finding("bad-value", "error", (key,), message, "Write a number; for a sum, $((...)).", _HYDRA)
+
+
+CHECKS = (unknown_keys, added_keys, bad_arguments, bad_values)

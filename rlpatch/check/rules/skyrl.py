@@ -1,0 +1,123 @@
+"""SkyRL's rules."""
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from rlpatch.check.job import Job, known
+from rlpatch.check.launch import Finding, Form
+from rlpatch.check.releases import version_of
+from rlpatch.check.rules import common
+from rlpatch.check.rules.common import indivisible
+from rlpatch.check.sizes import Skyrl
+
+MEGATRON = "trainer.policy.megatron_config"
+ENGINE = "generator.inference_engine"
+_VALIDATE = "skyrl/train/utils/utils.py, validate_cfg"
+_STOPS = "the job stops at start"
+
+
+def mini_batch_fits(job: Job) -> Iterator[Finding]:
+    keys = (Skyrl.step_keys[0], Skyrl.batch_keys[0])
+    mini, batch = map(job.size, keys)
+    if batch % mini:
+        yield indivisible(keys, f"{batch} prompts are not a whole number of mini-batches of {mini}", _STOPS, _VALIDATE)
+
+
+def mini_batch_divides(job: Job) -> Iterator[Finding]:
+    sizes = Skyrl(job)
+    rows, left = divmod(sizes.step, sizes.dp)
+    dealt = f"An optimizer step's {sizes.step} samples cannot be dealt evenly to {sizes.dp} DP ranks"
+    if not rows or (left and sizes.batch // sizes.dp % rows):
+        yield indivisible(sizes.step_keys, dealt, _STOPS, _VALIDATE)
+    elif rows % sizes.micro:  # it checks this even under a token budget
+        what = f"A rank's {rows} samples in an optimizer step are not a whole number of micro-batches of {sizes.micro}"
+        yield indivisible((sizes.micro_key, sizes.step_keys[0]), what, _STOPS, _VALIDATE)
+
+
+def reference_divides(job: Job) -> Iterator[Finding]:
+    sizes = Skyrl(job)
+    if sizes.megatron and (job.get("trainer.algorithm.use_kl_loss") or job.get("trainer.algorithm.use_kl_in_reward")):
+        gpus = sizes.product(tuple(key.replace("policy", "ref") for key in sizes.gpu_keys))
+        keys = tuple(key.replace("policy", "ref") for key in sizes.split_keys)
+        yield from common.uneven_gpus(sizes, gpus, keys, _VALIDATE)
+
+
+def colocation(job: Job) -> Iterator[Finding]:
+    sizes = Skyrl(job)
+    names = ("num_engines", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+    keys = tuple(f"{ENGINE}.{name}" for name in names)
+    if job.launch.form is Form.FRAGMENT and not job.chosen(keys[0]):
+        return
+    if job.get("trainer.placement.colocate_all") and (rollout := sizes.product(keys)) != sizes.gpus:
+        message = f"Under colocate_all, the policy has {sizes.gpus} GPUs but the engines have {rollout}, so {_STOPS}."
+        fix = f"Make num_engines times each engine's GPUs {sizes.gpus}, or set trainer.placement.colocate_all=false."
+        yield Finding("parallel-sizes", "error", (keys[0], sizes.gpu_keys[0]), message, fix, _VALIDATE)
+
+
+def conflicts(job: Job) -> Iterator[Finding]:
+    keys = ("trainer.algorithm.use_kl_in_reward", "trainer.algorithm.use_kl_loss")
+    if all(map(job.get, keys)):
+        message = f"use_kl_in_reward excludes use_kl_loss, which is on by default, so {_STOPS}."
+        yield Finding("conflicting-settings", "error", keys, message, "Turn one of them off.", _VALIDATE)
+
+
+def unread(job: Job) -> Iterator[Finding]:
+    sizes = Skyrl(job)
+    section, works = ("fsdp_config", "megatron_config") if sizes.megatron else ("megatron_config", "fsdp_config")
+    keys = tuple(key for key in job.launch.settings if f".{section}." in key and _changed(job, key))
+    if keys:
+        more = f" and {len(keys) - 1} more have" if keys[1:] else " has"
+        message = f"{keys[0]}{more} no effect: trainer.strategy is {job.get('trainer.strategy')}."
+        fix = f"Use the keys under {works}, or change trainer.strategy."
+        yield Finding("unread-setting", "warning", keys, message, fix, "skyrl/backends/skyrl_train/workers")
+    if sizes.by_tokens and _changed(job, sizes.micro_key):
+        message = f"{sizes.micro_key} does not size micro-batches under a token budget."
+        fix = f"Size them with {sizes.budget_key}."
+        yield Finding("unread-setting", "note", (sizes.micro_key,), message, fix, "skyrl/train/config/config.py")
+
+
+def _changed(job: Job, key: str) -> bool:
+    return job.chosen(key) and known(lambda: job.get(key) != job.defaults.get(key)) is True
+
+
+def overlap(job: Job) -> Iterator[Finding]:
+    sizes = Skyrl(job)
+    if sizes.megatron:
+        yield from common.overlap(sizes, f"{MEGATRON}.ddp_config", f"{MEGATRON}.transformer_config_kwargs")
+
+
+def overlap_gradients(job: Job) -> Iterator[Finding]:
+    sizes, key = Skyrl(job), f"{MEGATRON}.ddp_config.overlap_grad_reduce"
+    if sizes.megatron and job.get(key) and sizes.by_tokens:
+        yield Finding(
+            "overlap-gradients",
+            "error",
+            (key, sizes.budget_key),
+            "A token budget varies the number of micro-batches. With overlap_grad_reduce, a step that has more than "
+            "the first gets wrong gradients with no error, and one that has fewer crashes.",
+            "Turn one of the two off.",
+            "https://github.com/NovaSky-AI/SkyRL/issues/2146",
+            fixed_by="overlap",
+        )
+
+
+def expandable_segments(job: Job) -> Iterator[Finding]:
+    """Both supported releases require a vLLM that copes, so this needs an older one to be installed or pinned."""
+    name, key, vllm = "PYTORCH_CUDA_ALLOC_CONF", f"{ENGINE}.use_expandable_segments", version_of("vllm", job.pins)
+    if vllm and vllm < Version("0.20.1") and job.get("trainer.placement.colocate_all"):
+        for cause in [name] * ("expandable_segments:True" in (job.variable(name) or "")) + [key] * bool(job.get(key)):
+            message = f"Expandable segments break the sleep mode of vLLM {vllm}. The rollout engine refuses to start."
+            source = "https://github.com/vllm-project/vllm/pull/40812"
+            yield Finding("expandable-segments", "error", (cause,), message, "Remove it, or use vLLM 0.20.1.", source)
+
+
+def group_size(job: Job) -> Iterator[Finding]:
+    source = "skyrl/backends/skyrl_train/utils/ppo_utils.py, compute_grpo_outcome_advantage"
+    yield from common.single_samples(Skyrl(job), "trainer.algorithm.advantage_estimator", source)
+
+
+CHECKS = (
+    *(common.gpus_divide, common.experts_divide, reference_divides, colocation, mini_batch_fits, mini_batch_divides),
+    *(conflicts, unread, overlap, overlap_gradients, expandable_segments, group_size, common.logits_memory),
+)

@@ -1,0 +1,82 @@
+"""Find faults in a launch script or config, before it is queued.
+
+Reads shell scripts, YAML, bare overrides and the config at the top of a log, and runs nothing in them.
+Exits with 1 if there is an error, and with 2 if a file cannot be used.
+"""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from rlpatch.core.errors import RlpatchError
+from rlpatch.core.messages import tell
+from rlpatch.patches import PATCHES
+from rlpatch.settings import check_flag
+
+_PINNED = ("verl", "skyrl", "megatron-core", "megatron-bridge", "vllm")
+_OTHER_NAMES = {"megatron": "megatron-core", "megatron-lm": "megatron-core"}
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    def repeated(flag: str, metavar: str, text: str) -> None:
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
+
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a script, config or log; - for standard input")
+    repeated("--trainer", "NAME==VERSION", f"the release that the job will run on, for {', '.join(_PINNED)}")
+    repeated("--env", "NAME=VALUE", "a variable that the script will be started with")
+    repeated("--ignore", "RULE", "leave a rule out")
+    parser.add_argument("--args", metavar="TEXT", help="the arguments that the script will be started with")
+    parser.add_argument("--patched", action="store_true", help="the job will run with rlpatch applied")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rlpatch.check import files, output
+    from rlpatch.check.readers.source import load
+
+    pins, ignore = _pins(arguments.trainer), files.rule_names(",".join(arguments.ignore))
+    variables, given = dict(map(_variable, arguments.env)), _split(arguments.args)
+    patches = frozenset(patch.name for patch in PATCHES if arguments.patched)
+    results, unusable = {}, False
+    for name in arguments.files:
+        try:
+            results[name] = files.check_file(load(Path(name), variables, given), pins, ignore, patches)
+        except RlpatchError as error:
+            tell(output.printable(f"error: {name}: {error}"))
+            unusable = True
+    if results and arguments.json:
+        print(json.dumps(output.as_json(results), indent=2))
+    elif results:
+        print("\n".join(map(output.printable, output.as_text(results))))
+    errors = any(finding.severity == "error" for checked in results.values() for finding in checked.findings)
+    return 2 if unusable else int(errors)
+
+
+def _pins(texts: list[str]) -> dict[str, Version]:
+    pins: dict[str, Version] = {}
+    for text in texts:
+        name, equals, version = text.lower().partition("=")
+        name = _OTHER_NAMES.get(name.strip(), name.strip())
+        check_flag(name, _PINNED, "trainer")
+        try:
+            pins |= {name: Version(version.lstrip("="))} if equals else {}
+        except InvalidVersion:
+            raise RlpatchError(f"--trainer takes a name and a version, such as verl==0.9.1, not {text!r}") from None
+    return pins
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise RlpatchError(f"--env takes NAME=VALUE, not {text!r}")
+    return name, value
+
+
+def _split(text: str | None) -> list[str] | None:
+    try:
+        return None if text is None else shlex.split(text)
+    except ValueError as error:
+        raise RlpatchError(f"--args cannot be split into words: {error}") from None
