@@ -11,9 +11,11 @@ from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import tell, warn_once
 from rlpatch.core.outcome import TROUBLE
 from rlpatch.core.source import find_release
+from rlpatch.diagnose.live import Watcher
 from rlpatch.patches import PATCHES
 from rlpatch.settings import Settings
 from rlpatch.telemetry import recorder
+from rlpatch.telemetry.collector import Watch
 from rlpatch.telemetry.links import FileLink, RayLink
 from rlpatch.telemetry.reporter import POLL_S
 from rlpatch.telemetry.rows import Destination, new_run_name
@@ -68,14 +70,14 @@ class Session:
     def report_to_file(self) -> None:
         if "timing" in self._patches:
             os.environ[RUN_VARIABLE] = self._run
-            destination = self._destination()
-            link = FileLink(destination, announce=os.environ.get("RANK", "0") == "0")
-            recorder.current().connect(link, self.outcomes, True, lambda: FileLink(destination, announce=False))
+            destination, watch = self._destination(), self._watch()
+            link = FileLink(destination, os.environ.get("RANK", "0") == "0", watch)
+            recorder.current().connect(link, self.outcomes, True, lambda: FileLink(destination, False, watch))
 
     def report_to_collector(self) -> None:
         if "timing" in self._patches:
             # With no patched driver, the first worker that has something to report starts the collector.
-            link = RayLink(None if self.driver_version else self._destination())
+            link = RayLink(None if self.driver_version else self._destination(), self._watch())
             recorder.current().connect(link, self.outcomes, speaks=False)
             recorder.current().speaks_once_driving = self.driver_version is None
 
@@ -83,7 +85,7 @@ class Session:
         if "timing" not in self._patches:
             return
         destination = self._destination()
-        link = RayLink(destination)
+        link = RayLink(destination, self._watch())
         try:
             link.open()
         except Exception as error:
@@ -105,6 +107,9 @@ class Session:
                 self._run = new_run_name()
         elif self.in_job:
             recorder.current().disconnect(wait_s=1.0)
+
+    def _watch(self) -> Watch | None:
+        return Watcher if self.settings.options("timing").get("diagnose", True) else None
 
     def _destination(self) -> Destination:
         releases = filter(None, map(find_release, UPSTREAMS))

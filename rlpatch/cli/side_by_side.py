@@ -8,10 +8,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from rlpatch.core.source import Release
+from rlpatch.diagnose.readers.any_file import read_steps
+from rlpatch.diagnose.verdict import diagnose
 from rlpatch.rehearsal.job import Job, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
+from rlpatch.report.output import replacing
+from rlpatch.report.page import render
 from rlpatch.report.status import status_of
-from rlpatch.report.terminal import console, show_status, table
+from rlpatch.report.terminal import console, plain, show_status, table
 from rlpatch.telemetry.record import find_record, read_record
 
 LAYOUT = Layout(dp=2)
@@ -37,6 +41,10 @@ def compare(release: Release, folder: Path, steps: int) -> int:
     gap = max(abs(a - b) for a, b in zip(_learning(stock), _learning(patched), strict=True))
     verdict = "The two runs learned the same" if gap < ROUNDING else "THE TWO RUNS DIFFER"
     out.print(f"{verdict}: losses, gradient norms and rewards are at most {gap:.1e} apart.")
+    page = folder / "report.html"
+    with replacing(page) as file:
+        file.write(render([diagnose(read_steps(stock.log)), diagnose(read_steps(record))], ["stock", "patched"]))
+    out.print(plain(f"A report that compares them is in {page}"), soft_wrap=True)
     return int(gap >= ROUNDING)
 
 

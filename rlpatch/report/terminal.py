@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlpatch.telemetry.rows import printable
+
 PHASE_ORDER = (
     *("forward", "backward", "grad_sync", "grad_norm", "optimizer", "pipeline", "train_other"),
     *("log_prob", "weight_sync", "offload", "checkpoint", "cleanup", "gc"),
@@ -25,7 +27,7 @@ def console() -> Console:
 
 def plain(value: object, style: str = "") -> Text:
     """Names come from users' code, so they are never markup or escape codes."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style=style)
+    return Text(printable(value), style=style)
 
 
 def table(title: str, columns: Sequence[object], rows: Iterable[Sequence[object]], numbers: bool = False) -> Table:

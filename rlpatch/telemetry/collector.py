@@ -3,12 +3,19 @@
 import socket
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from rlpatch.core.messages import warn_once
+from rlpatch.telemetry.gauges import Gauges
 from rlpatch.telemetry.record import RecordWriter
 from rlpatch.telemetry.rows import Destination, Row
-from rlpatch.telemetry.run import Run
+from rlpatch.telemetry.run import MOST_AWAITING_A_STEP, Run, Step
 from rlpatch.telemetry.summary import summarise
+
+# Given the record's path, it makes what is told of each step once no more of its rows are expected.
+Watch = Callable[[str], Callable[[Run, Step], object]]
+MOST_AWAITING_ALONE = 4096  # rows; without Ray only one rank ever ends a step, and the others must not fill up
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,11 @@ class Reply:
 class Collector:
     """A Ray actor under Ray, and a plain object without it."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, watch: Watch | None = None, under_ray: bool = False) -> None:
         self._writer = RecordWriter(destination)
-        self._run = Run(keep_steps=2)
+        self._run = Run(keep_steps=2, most_awaiting=MOST_AWAITING_A_STEP if under_ray else MOST_AWAITING_ALONE)
+        self._watcher = watch(str(destination.path)) if watch else None
+        self._gauges = Gauges(destination.run) if under_ray else None
         self._host = socket.gethostname()
         self._delays: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=32))
         self._has_work = False
@@ -45,10 +54,26 @@ class Collector:
             self._run.add(row)
             if row["kind"] == "step":
                 summary = summarise(self._run, self._run.steps[-1])
+                self._show(summary)
         if rows:
             self._write(rows)
         self._has_work = self._has_work or any(row["kind"] != "process" for row in rows)
         return Reply(summary, self._problem, self._has_work)
+
+    def _show(self, summary: dict[str, float]) -> None:
+        """Neither of these is worth the record."""
+        try:
+            if self._watcher and len(self._run.steps) > 1:
+                self._watcher(self._run, self._run.steps[-2])
+        except Exception as error:
+            self._watcher = None
+            warn_once("diagnose", f"live diagnosis has stopped ({error!r}). Training and the record go on.")
+        try:
+            if self._gauges:
+                self._gauges.publish(self._run, self._run.steps[-1], summary)
+        except Exception as error:
+            self._gauges = None
+            warn_once("gauges", f"Ray's gauges have stopped ({error!r}). Training and the record go on.")
 
     def _clock_offset(self, batch: Batch) -> float:
         """Another host's clock may be off. Its quickest recent message shows by how much."""

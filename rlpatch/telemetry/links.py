@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from rlpatch.core.messages import tell
-from rlpatch.telemetry.collector import Batch, Collector, Reply
+from rlpatch.telemetry.collector import Batch, Collector, Reply, Watch
 from rlpatch.telemetry.rows import Destination
 
 
@@ -18,8 +18,8 @@ class Link(Protocol):
 class FileLink:
     """Without Ray, each process appends to the record itself."""
 
-    def __init__(self, destination: Destination, announce: bool) -> None:
-        self._collector = Collector(destination)
+    def __init__(self, destination: Destination, announce: bool, watch: Watch | None = None) -> None:
+        self._collector = Collector(destination, watch)
         self._announcement = f"recording to {destination.path}" if announce else None
 
     def send(self, batch: Batch) -> Future[Reply]:
@@ -37,8 +37,8 @@ class FileLink:
 class RayLink:
     """Finds the job's collector actor by name. Given a destination, it starts one if there is none."""
 
-    def __init__(self, destination: Destination | None = None) -> None:
-        self._destination = destination
+    def __init__(self, destination: Destination | None = None, watch: Watch | None = None) -> None:
+        self._destination, self._watch = destination, watch
         self._actor: Any = None
         self._lock = threading.Lock()
         self._closed = False
@@ -56,7 +56,7 @@ class RayLink:
         here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
         actor_class: Any = ray.remote(Collector)
         options = actor_class.options(name=name, get_if_exists=True, num_cpus=0, scheduling_strategy=here)
-        self._actor = options.remote(self._destination)
+        self._actor = options.remote(self._destination, self._watch, under_ray=True)
 
     def send(self, batch: Batch) -> Future[Reply]:
         with self._lock:

@@ -1,20 +1,15 @@
 """The run record on disk: JSON lines, only ever appended to."""
 
-import codecs
-import gzip
-import io
 import json
 import os
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
 
 from rlpatch.core.errors import RecordError
 from rlpatch.telemetry.rows import FORMAT, Destination, Row
 from rlpatch.telemetry.run import Run
+from rlpatch.telemetry.saved import SavedFile
 
-LONGEST_LINE = 1 << 24
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -64,8 +59,15 @@ def find_record(path: str | os.PathLike[str]) -> Path:
 
 def read_record(path: str | os.PathLike[str]) -> Run:
     """Lines that are cut short or damaged are counted and skipped."""
-    file, run = find_record(path), Run()
-    for line in filter(None, (line.strip("\ufeff\x00\x1a \t\r\n") for line in _lines(file))):
+    file, run = SavedFile(find_record(path)), Run()
+    read_into(run, file.text(), file.name)
+    return run
+
+
+def read_into(run: Run, text: Iterable[str], name: str) -> None:
+    """`text` is whole lines: all of a record, or what has been appended since the last call."""
+    lines = (line.strip("\ufeff\x00\x1a \t\r") for piece in text for line in piece.split("\n"))
+    for line in filter(None, lines):
         try:
             row = json.loads(line)
             version = row["format"] if row["kind"] == "run" else FORMAT
@@ -78,28 +80,7 @@ def read_record(path: str | os.PathLike[str]) -> Run:
                 continue
             break
         if version > FORMAT:
-            raise RecordError(f"{file} has format {version}, and this rlpatch reads up to {FORMAT}: upgrade rlpatch")
+            raise RecordError(f"{name} has format {version}, and this rlpatch reads up to {FORMAT}: upgrade rlpatch")
         break
     if not run.header:
-        raise RecordError(f"{file} is not an rlpatch run record: it does not start with a run row")
-    return run
-
-
-def _lines(file: Path) -> Iterator[str]:
-    try:
-        with file.open("rb") as raw:
-            stream: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            text = io.TextIOWrapper(stream, _encoding(stream.peek(4)), errors="replace")  # type: ignore[union-attr]
-            yield from iter(lambda: text.readline(LONGEST_LINE), "")
-    except (EOFError, zlib.error):  # an archive that was cut short
-        yield "(cut short)"
-    except OSError as error:
-        raise RecordError(f"cannot read {file}: {error.strerror or error}") from None
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {b"{\x00": "utf-16-le", b"\x00{": "utf-16-be"}.get(start[:2], "utf-8")
+        raise RecordError(f"{name} is not an rlpatch run record: it does not start with a run row")

@@ -29,3 +29,8 @@ class Destination:
 def new_run_name() -> str:
     """Sorts by time, and is never the name of an earlier run."""
     return f"run-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+
+
+def printable(value: object) -> str:
+    """Names in a row come from users' code, so a terminal must not obey them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

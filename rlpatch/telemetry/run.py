@@ -114,17 +114,20 @@ class Step:
     seconds: float
     metrics: dict[str, float]
     usage: dict[str, Usage] = field(default_factory=dict)  # by process
+    events: list[Event] = field(default_factory=list)
+    driver: str = ""  # the process that ended it
+    phases: dict[str, float] = field(default_factory=dict)  # the trainer's own timers
 
 
 class Run:
-    def __init__(self, keep_steps: int | None = None) -> None:
+    def __init__(self, keep_steps: int | None = None, most_awaiting: int = MOST_AWAITING_A_STEP) -> None:
         self.header: Row = {}
         self.processes: dict[str, Process] = {}
         self.steps: list[Step] = []
-        self.events: deque[Event] = deque(maxlen=MOST_AWAITING_A_STEP if keep_steps else None)
+        self.events: deque[Event] = deque(maxlen=0 if keep_steps else None)  # a step also holds its own
         self.damaged_lines = self.unknown_rows = 0
         self._keep_steps = keep_steps
-        self._awaiting_step: deque[tuple[float, str, Usage]] = deque(maxlen=MOST_AWAITING_A_STEP)
+        self._awaiting_step: deque[tuple[float, str, Usage | Event]] = deque(maxlen=most_awaiting)
 
     def add(self, row: Row) -> None:
         """Raises on a malformed row, and then nothing has changed. Unknown kinds are only counted."""
@@ -142,7 +145,9 @@ class Run:
         elif kind == "step":
             self._add_step(row)
         elif kind == "event":
-            self.events.append(Event.of(row))
+            event = Event.of(row)
+            self.events.append(event)
+            self._file_under_step((event.began + event.ended) / 2, event.process, event)
         else:
             self.unknown_rows += 1
 
@@ -150,18 +155,25 @@ class Run:
         self.processes.setdefault(process, Process()).total.add(usage)
         self._file_under_step(moment, process, usage)
 
-    def _file_under_step(self, moment: float, process: str, usage: Usage) -> None:
+    def _file_under_step(self, moment: float, process: str, item: Usage | Event) -> None:
         # Ranks do not know the step number, so work belongs to the first step that ended after it.
         index = bisect.bisect_left(self.steps, moment, key=lambda step: step.ended)
         if index == len(self.steps):
-            self._awaiting_step.append((moment, process, usage))
+            self._awaiting_step.append((moment, process, item))
         elif moment >= self.steps[index].began:
-            self.steps[index].usage.setdefault(process, Usage()).add(usage)
+            self._credit(index, process, item)
+
+    def _credit(self, index: int, process: str, item: Usage | Event) -> None:
+        if isinstance(item, Event):
+            self.steps[index].events.append(item)
+        else:
+            self.steps[index].usage.setdefault(process, Usage()).add(item)
 
     def _add_step(self, row: Row) -> None:
         began, ended, seconds = (_number(row[key]) for key in ("began", "ended", "seconds"))
         step = Step(int(_number(row["step"])), began, ended, seconds, _numbers(row, "metrics"))
         driver, own = str(row["process"]), Usage.of(row)
+        step.driver, step.phases = driver, dict(own.phases)
         if self.steps:
             step.began = self.steps[-1].ended
             step.ended = max(step.ended, step.began)

@@ -1,0 +1,34 @@
+"""Write one HTML file with a run's findings and plots. Given two runs, it compares them."""
+
+import argparse
+from pathlib import Path
+
+from rlpatch.cli.diagnose import SOURCE_HELP, describe_facts, diagnosis_of
+from rlpatch.telemetry.rows import printable
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", default=".", metavar="RUN_OR_LOG", help=SOURCE_HELP)
+    parser.add_argument("other", nargs="?", metavar="OTHER", help="a second run, to compare with the first")
+    parser.add_argument("-o", "--output", default="rlpatch-report.html", metavar="F.html", help="default: %(default)s")
+    describe_facts(parser)
+    parser.add_argument("--other-run", metavar="NAME", help="which run of OTHER, if it is a CSV file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rlpatch.report.findings import verdict_text
+    from rlpatch.report.output import replacing
+    from rlpatch.report.page import render
+
+    wanted = [(arguments.source, arguments.run), (arguments.other, arguments.other_run)]
+    diagnoses = [diagnosis_of(source, arguments, name) for source, name in wanted if source is not None]
+    sources = [diagnosis.steps.source for diagnosis in diagnoses]
+    names = [name or Path(source).name for source, (_, name) in zip(sources, wanted, strict=False)]
+    if len(set(names)) < len(names):
+        names = [f"{letter}: {Path(*Path(source).parts[-2:])}" for letter, source in zip("AB", sources, strict=True)]
+    output = Path(arguments.output).expanduser()
+    with replacing(output, sources) as file:
+        file.write(render(diagnoses, names))
+    verdicts = "; ".join(verdict_text(diagnosis.as_dict()).lower() for diagnosis in diagnoses)
+    print(printable(f"Wrote {output} ({verdicts})."))
+    return 0

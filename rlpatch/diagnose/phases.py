@@ -1,0 +1,38 @@
+"""What each trainer's timers mean. Findings keep the names that the user's own log has."""
+
+# Most telling first.
+TRAINING = (
+    *("backward", "backward-compute", "bwd", "update_actor", "policy_train", "train_critic_and_policy"),
+    *("forward-backward", "update_critic", "critic_train"),
+)
+FORWARD = (
+    *("forward", "forward-compute", "fwd", "old_log_prob", "fwd_logprobs_values_reward", "log_prob"),
+    *("ref", "RefPolicy", "values"),
+)
+ROLLOUT = ("rollout", "gen", "generate", "gen_max", "wait_for_generation_buffer")
+# Their time follows what was generated, in ways that no token count captures.
+FOLLOW_THE_TEXT = (*ROLLOUT, "reward", "adv", "postprocess_generator_output")
+# What a rank computes by itself. The rest is shared work, such as a weight sync, in which ranks have different parts.
+COMPUTE = (
+    *("forward", "backward", "log_prob", "grad_norm", "optimizer", "train_other"),
+    *("forward-compute", "backward-compute"),
+)
+
+PAUSES = {
+    **dict.fromkeys(("testing", "eval", "evaluate", "eval-time", "validation", "validate"), "validation"),
+    **dict.fromkeys(("save_checkpoint", "save_checkpoints", "save_hf_model", "checkpoint"), "checkpoint"),
+    **dict.fromkeys(("save-checkpoint", "save-checkpoint-non-persistent"), "checkpoint"),
+}
+# A timer that lies inside another, or outside the step, would be counted twice.
+LEFT_OUT = {
+    *("generate_sequences", "reshard", "start_profile", "stop_profile", "dump_rollout_generations"),
+    *("cleanup_old_checkpoints", "run_training", "sync_weights_only_transfer", "load-checkpoint", "batch-generator"),
+    *("bwd_inner", "bwd_allreduce", "backward_inner", "backward_allreduce"),
+}
+LEFT_OUT_PREFIXES = ("optimizer-", "optimizer_")
+# Each of these holds other timers, and gives way to them where the one named is logged.
+WHOLE_OF = {"train_critic_and_policy": "policy_train", "forward-backward": "backward-compute"}
+INSIDE = dict.fromkeys(
+    ("all-grads-sync", "layernorm-grads-all-reduce", "embedding-grads-all-reduce"), "forward-backward"
+) | {"params-all-gather": "optimizer"}
+OVERLAPPING = ("rollout_wake", "rollout_sleep", "weight_transfer")  # a rank's timers that lie inside its phases

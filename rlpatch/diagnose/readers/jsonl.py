@@ -1,0 +1,28 @@
+"""verl's file logger: `{"step": 1, "data": {...}}` on each line. W&B's history, with `_step`, is read too."""
+
+import json
+
+from rlpatch.diagnose.readers.names import row_of
+from rlpatch.diagnose.readers.rows import LARGEST, Rows
+from rlpatch.diagnose.readers.text import marked_lines
+from rlpatch.diagnose.table import Steps
+
+
+class JsonLines:
+    def __init__(self) -> None:
+        self.rows = Rows()
+        self._decoder = json.JSONDecoder()
+
+    def feed(self, text: str) -> None:
+        for line in marked_lines(text, ('step"',)):
+            try:
+                entry = self._decoder.raw_decode(line, line.index("{"))[0]
+                number, row = int(entry.get("step", entry.get("_step"))), row_of(entry.get("data", entry))
+            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+                self.rows.unused_lines += 1
+                continue
+            if abs(number) < LARGEST and (row or "data" in entry):
+                self.rows.add(number, row)
+
+    def table(self) -> Steps:
+        return self.rows.table("verl-jsonl")

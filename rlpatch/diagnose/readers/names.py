@@ -1,0 +1,52 @@
+"""The column that each logged metric belongs in. The names are the same in a console, W&B and TensorBoard."""
+
+import functools
+import re
+
+from rlpatch.diagnose import phases
+
+GIB = 1 << 30
+SECONDS = "seconds"
+_COLUMNS: dict[str, tuple[str, float]] = {
+    **dict.fromkeys(("timing_s/step", "timing/step", "train/time(s)", "iteration-time"), (SECONDS, 1)),
+    **dict.fromkeys(("iteration-time/iteration-time", "train_step_timing", "train_step_timing in s"), (SECONDS, 1)),
+    "perf/time_per_step": ("figure/step_again", 1),
+    "perf/throughput": ("figure/tokens_per_gpu_second", 1),
+    **dict.fromkeys(("perf/total_num_tokens", "total_num_tokens", "train/global_tokens"), ("figure/tokens", 1)),
+    **dict.fromkeys(("response_length/mean", "generate/avg_num_tokens"), ("figure/response_length", 1)),
+    "prompt_length/mean": ("figure/prompt_length", 1),
+    **dict.fromkeys(("generate/batch_num_seq", "batch-size", "global_batch_size"), ("figure/sequences", 1)),
+    **{f"{role}perf/max_memory_allocated_gb": ("memory/device_peak", GIB) for role in ("", "actor/")},
+    **{f"{role}perf/cpu_memory_used_gb": ("memory/node", GIB) for role in ("", "actor/")},
+    "mem-allocated-bytes": ("memory/device_allocated", 1),
+    "mem-max-allocated-bytes": ("memory/device_peak", 1),
+}
+_MEGATRON_TIMERS = {f"{name}-time": name for name in ("forward-backward", "forward-compute", "backward-compute")}
+_MEGATRON_TIMERS["optimizer-time"] = "optimizer"
+_TIMER = re.compile(r"timing(?:_s)?/([^/]+)")
+_BY_LOWER_CASE = {name.lower(): name for name in _COLUMNS}
+
+
+@functools.lru_cache(maxsize=4096)
+def column_of(metric: str) -> tuple[str, float] | None:
+    """The column, and the factor that gives its unit."""
+    if known := _BY_LOWER_CASE.get(metric.lower()):
+        return _COLUMNS[known]
+    timer = _TIMER.fullmatch(metric)
+    column = timer_column(timer[1] if timer else _MEGATRON_TIMERS.get(metric, ""))
+    return (column, 1) if column else None
+
+
+def timer_column(timer: str) -> str | None:
+    if not timer or "/" in timer or timer in phases.LEFT_OUT or timer.startswith(phases.LEFT_OUT_PREFIXES):
+        return None
+    return f"phase/{timer}"
+
+
+def row_of(metrics: dict[str, object]) -> dict[str, float]:
+    """Nulls, text and metrics that say nothing about speed are left out."""
+    row = {}
+    for metric, value in metrics.items():
+        if (column := column_of(metric)) and isinstance(value, (int, float)) and abs(value) < 1e18:
+            row[column[0]] = value * column[1]
+    return row

@@ -1,0 +1,121 @@
+"""CSV from W&B's charts or its API, also after a spreadsheet has saved it again."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlpatch.core.errors import RecordError
+from rlpatch.diagnose import phases
+from rlpatch.diagnose.readers.names import SECONDS, column_of
+from rlpatch.diagnose.readers.rows import LARGEST, Rows
+from rlpatch.diagnose.table import Steps
+
+STEP_COLUMNS = ("training/global_step", "trainer/global_step", "global_step", "step", "_step", "iteration")
+MOST_TITLE_LINES = 30
+SAMPLE_ROWS = 200
+_GROUPING = re.compile(r"[\s'\u2019\ufffd]|^=|\"")  # spaces or apostrophes between thousands, and ="1" for text
+_GROUPED = {mark: re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    step: int | None
+    runs: dict[str, dict[int, tuple[str, float]]]  # each run's columns, by their place
+
+
+def find_header(start: str) -> Header | None:
+    """The first line that names a step's time or one of its timers."""
+    lines = start.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
+    for (index, line), delimiter in itertools.product(enumerate(lines), ",;\t|"):
+        try:
+            names = [
+                " ".join(name.split())
+                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
+        except csv.Error:
+            continue
+        runs: dict[str, dict[int, tuple[str, float]]] = {}
+        for place, name in enumerate(names):
+            run, _, metric = name.rpartition(" - ")
+            if not set(metric) & set(",;|:=") and (column := column_of(metric) or column_of(metric.lower())):
+                runs.setdefault(run, {})[place] = column
+        lowered = [name.lower() for name in names]
+        step = next((lowered.index(name) for name in STEP_COLUMNS if name in lowered), None)
+        timed = {run: columns for run, columns in runs.items() if any(_is_time(name) for name, _ in columns.values())}
+        if timed and (step is not None or len(names) == 1 or "" in timed or len(names) > len(timed)):
+            return Header(index, delimiter, step, timed)
+    return None
+
+
+def _is_time(column: str) -> bool:
+    return column in (SECONDS, "figure/step_again") or column.startswith("phase/")
+
+
+def read_spreadsheet(header: Header, text: Iterable[str], name: str, run: str | None) -> Steps:
+    if run is not None and run not in header.runs:
+        raise RecordError(f"{name} has no run named {run!r}, only {', '.join(map(repr, header.runs))}")
+    lines = (line + "\n" for piece in text for line in piece[:-1].split("\n"))
+    records = _records(itertools.islice(lines, header.line + 1, None), header.delimiter, name)
+    sample = list(itertools.islice(records, SAMPLE_ROWS))
+    places = [place for columns in header.runs.values() for place in columns]
+    decimal = _decimal_mark([cells[place] for cells in sample for place in places if place < len(cells)], header)
+    runs = {each: Rows() for each in header.runs if run in (None, each)}
+    for index, cells in enumerate(itertools.chain(sample, records)):
+        for each, rows in runs.items():
+            try:
+                number = index if header.step is None else _number(cells[header.step], decimal)
+                values = ((column, _number(cells[place], decimal)) for place, column in header.runs[each].items())
+                row = {column: value * factor for (column, factor), value in values if value is not None}
+            except (ValueError, IndexError):
+                rows.unused_lines += 1
+                continue
+            if row and number is not None and abs(number) < LARGEST:
+                rows.add(int(number), row)
+            elif row:
+                rows.unused_lines += 1
+    chosen = max(runs, key=lambda each: len(runs[each]))
+    steps = runs[chosen].table("wandb-csv", in_order=False)
+    steps.timers_cover_step = all(steps.first_of(kind) for kind in (phases.ROLLOUT, phases.FORWARD, phases.TRAINING))
+    if len(runs) > 1:
+        others = ", ".join(repr(each) for each in runs if each != chosen)
+        steps.notes.append(f"This is the longest run in the file, {chosen!r}. Choose {others} with --run.")
+    if header.step is None and np.any(steps.number):
+        steps.notes.append("The file has no step column, so its rows are taken as steps.")
+    return steps
+
+
+def _records(lines: Iterable[str], delimiter: str, name: str) -> Iterator[list[str]]:
+    try:
+        cells = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        yield from (each for each in cells if "".join(each).strip("\x1a \t"))
+    except csv.Error as error:
+        raise RecordError(f"{name} is not valid CSV: {error}") from None
+
+
+def _decimal_mark(cells: list[str], header: Header) -> str:
+    """1,234 could be either, but 1,2345 and 1.234,5 cannot. Failing those, semicolons imply decimal commas."""
+    numbers = [_GROUPING.sub("", cell) for cell in cells]
+    for number in numbers:
+        mark = max(",.", key=number.rfind)
+        if mark in number and number[-1].isdigit() and not _GROUPED[mark].fullmatch(number):
+            return mark
+    marks = {mark for mark in ",." for number in numbers if number.count(mark) == 1}
+    return marks.pop() if len(marks) == 1 else "," if header.delimiter == ";" else "."
+
+
+def _number(cell: str, decimal: str) -> float | None:
+    text = _GROUPING.sub("", cell)
+    if text.lower() in _MISSING:
+        return None
+    grouping = "," if decimal == "." else "."
+    whole, _, fraction = text.partition(decimal)
+    if grouping in whole and not _GROUPED[grouping].fullmatch(whole):
+        raise ValueError(cell)
+    return float(whole.replace(grouping, "") + ("." + fraction if fraction else ""))

@@ -1,0 +1,91 @@
+"""A diagnosis in words, for the terminal and the page."""
+
+from typing import Any
+
+from rich.table import Table
+
+from rlpatch.diagnose.finding import duration
+from rlpatch.report.terminal import console, plain
+
+VERDICTS = {"faults": "red", "cannot_tell": "yellow", "healthy": "green"}
+Plain = dict[str, Any]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def verdict_text(diagnosis: Plain) -> str:
+    faults = sum(finding["fault"] for finding in diagnosis["findings"])
+    return {"faults": counted(faults, "fault"), "cannot_tell": "Cannot tell", "healthy": "Healthy"}[
+        diagnosis["verdict"]
+    ]
+
+
+def title(finding: Plain) -> str:
+    kind = finding["kind"].replace("_", " ").capitalize()
+    if finding["kind"] == "straggler":
+        return f"{kind}: rank {finding['rank']}, {'likely ' * finding['likely']}{finding['cause']}"
+    return {"untimed": "Untimed work"}.get(finding["kind"]) or (
+        kind if finding["phase"] == "step" else f"{kind}: {finding['phase']}"
+    )
+
+
+def span(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:,.1f} h"
+        if seconds >= 7200
+        else f"{seconds / 60:.0f} min"
+        if seconds >= 300
+        else duration(seconds)
+    )
+
+
+def cost_text(finding: Plain) -> str:
+    cost = finding["cost"]
+    if cost["share"] is None:
+        return f"The job fails in about {counted(finding['steps_left'], 'step')}" if "steps_left" in finding else ""
+    gpu_hours = (
+        f", {cost['gpu_hours']:,.{0 if cost['gpu_hours'] >= 100 else 1}f} GPU-hours"
+        if (cost["gpu_hours"] or 0) >= 0.05
+        else ""
+    )
+    return f"{cost['share']:.1%} of the run: {span(cost['seconds'])}{gpu_hours}"
+
+
+def remarks(diagnosis: Plain) -> list[str]:
+    lines = [
+        f"Cannot tell about {doubt['kind'].replace('_', ' ')}: {doubt['reason']}." for doubt in diagnosis["cannot_tell"]
+    ]
+    if diagnosis["restarts"]:
+        lines.append(f"The job restarted {counted(diagnosis['restarts'], 'time')}. Of repeated steps, the later count.")
+    if diagnosis["unused_lines"]:
+        lines.append(
+            f"Could not use {counted(diagnosis['unused_lines'], 'line')}: cut short, damaged or without a time."
+        )
+    return [*lines, *diagnosis["notes"]]
+
+
+def show_diagnosis(diagnosis: Plain) -> None:
+    out = console()
+    out.width = min(out.width, 120)
+    facts = [diagnosis["format"], counted(diagnosis["timed_steps"], "timed step")]
+    facts += [f"median {duration(diagnosis['median_step_s'])}"] if diagnosis["median_step_s"] else []
+    facts += [counted(diagnosis["gpus"], "GPU")] if diagnosis["gpus"] else []
+    out.print(plain(f"{diagnosis['source']}: {', '.join(facts)}"), soft_wrap=True)
+    out.print(plain(f"Verdict: {verdict_text(diagnosis).lower()}", f"bold {VERDICTS[diagnosis['verdict']]}"))
+    for finding in diagnosis["findings"]:
+        heading = f"{'FAULT' if finding['fault'] else 'note'}  {title(finding)}"
+        out.print()
+        out.print(plain(heading, "bold red" if finding["fault"] else "bold"))
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(no_wrap=True)
+        grid.add_column(overflow="fold")
+        for label, text in (("evidence", finding["message"]), ("cost", cost_text(finding)), ("fix", finding["fix"])):
+            if text:
+                grid.add_row(plain(f"  {label}", "dim"), plain(text))
+        out.print(grid)
+    if lines := remarks(diagnosis):
+        out.print()
+        for line in lines:
+            out.print(plain(line), soft_wrap=True)

@@ -1,0 +1,32 @@
+"""Writing a file that someone asked for."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from rlpatch.core.errors import RlpatchError
+
+
+@contextlib.contextmanager
+def replacing(path: Path, inputs: Iterable[str | Path] = ()) -> Iterator[TextIO]:
+    """What was there stays until the new file is whole."""
+    draft = path
+    try:
+        if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):
+            raise RlpatchError(f"{path} is the input: give another name with -o")
+        target = path.resolve()
+        if target.is_file() or not path.exists():  # a pipe or a device is written in place
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = target.with_name(f".rlpatch-{os.getpid()}.part")
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
+            yield file
+        if draft != path:
+            draft.replace(target)
+    except OSError as error:
+        raise RlpatchError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if draft != path:
+            with contextlib.suppress(OSError):
+                draft.unlink()
