@@ -15,7 +15,7 @@ from rlpatch.cli.tee import run_with_log
 from rlpatch.core.errors import RlpatchError, SettingsError
 from rlpatch.core.messages import tell
 from rlpatch.patches import PATCHES
-from rlpatch.settings import check_flag, resolve
+from rlpatch.settings import Settings, check_flag, resolve
 
 BOOT = str(Path(__file__).with_name("boot"))
 BOOT_VARIABLE = "_RLPATCH_BOOT"  # read by rlpatch-run.pth, for scripts that overwrite PYTHONPATH
@@ -24,17 +24,24 @@ NOT_FOUND, NOT_RUNNABLE = 127, 126
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rlpatch run [--disable P] [--set P.KEY=V] [--dir D] [--log F] -- COMMAND..."
+    describe_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def describe_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disable", action="append", default=[], metavar="P", help="turn a patch off")
     parser.add_argument("--set", action="append", default=[], metavar="P.KEY=V", help="set any flag")
     parser.add_argument("--dir", metavar="D", help="the folder for run records (default: rlpatch-runs)")
     parser.add_argument("--log", metavar="F", help="also append the output to F, in place of `| tee`")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    environment = dict(os.environ)
-    settings = resolve(_flags(arguments), environment)
+    return launch(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command, arguments)
+
+
+def launch(command: list[str], arguments: argparse.Namespace) -> int:
+    """`arguments` holds what `describe_options` added."""
+    environment, settings = dict(os.environ), settings_of(arguments)
     if not command:
         raise RlpatchError("no command to run: rlpatch run -- COMMAND...")
     if settings.mode != "off":
@@ -53,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         return NOT_FOUND if error.errno == errno.ENOENT else NOT_RUNNABLE
 
 
-def _flags(arguments: argparse.Namespace) -> dict[str, object]:
+def settings_of(arguments: argparse.Namespace) -> Settings:
     flags: dict[str, object] = {}
     for setting in arguments.set:
         flag, equals, value = setting.partition("=")
@@ -64,7 +71,7 @@ def _flags(arguments: argparse.Namespace) -> dict[str, object]:
     for name in (name for names in arguments.disable for name in names.split(",")):
         check_flag(name, (patch.name for patch in PATCHES), "patch")
         flags[name] = False
-    return flags if arguments.dir is None else flags | {"dir": arguments.dir}
+    return resolve(flags if arguments.dir is None else flags | {"dir": arguments.dir}, os.environ)
 
 
 def _with_interpreter(command: list[str]) -> list[str]:

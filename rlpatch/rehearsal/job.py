@@ -36,6 +36,7 @@ class Job:
     steps: int
     launcher: Sequence[str] = ()  # goes before `python`; see `under_rlpatch`
     exports_per_sync: int = 1
+    driver: Sequence[str] = ()  # Python's arguments, to start another driver than the rehearsal's own
 
     @property
     def log(self) -> Path:
@@ -60,7 +61,7 @@ class Job:
             "PYTHONWARNINGS": "ignore",
         }
         request = json.dumps({"folder": str(self.folder), "layout": asdict(self.layout), "steps": self.steps})
-        command = [*self.launcher, sys.executable, "-m", "rlpatch.rehearsal", self.trainer, request]
+        command = [*self.launcher, sys.executable, *(self.driver or ("-m", "rlpatch.rehearsal", self.trainer, request))]
         deadline = time.monotonic() + timeout_s
         with self.log.open("ab") as log:
             driver = subprocess.Popen(

@@ -45,15 +45,20 @@ print("RESULT", json.dumps(fork_ranks(1, rank)[0]))
 """
 
 
+def fork_trainer(shell):
+    """The root of a copy of the trainer, which the shell's commands import in its place."""
+    root = shell.folder / "fork"
+    shutil.copytree(RELEASE.folder, root / TRAINER, ignore=shutil.ignore_patterns("__pycache__"))
+    shell.environment["PYTHONPATH"] = os.pathsep.join((str(root), shell.environment.get("PYTHONPATH", "")))
+    return root
+
+
 @pytest.fixture(params=CHANGES, ids=["renamed", "new signature"])
 def reason(request, shell):
     old, new, reason = request.param
-    copy = shell.folder / "fork" / TRAINER
-    shutil.copytree(RELEASE.folder, copy, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in copy.rglob("*.py"):
+    for file in fork_trainer(shell).rglob("*.py"):
         if old in (text := file.read_text()):
             file.write_text(re.sub(rf"\b{old}\b", new, text))
-    shell.environment["PYTHONPATH"] = os.pathsep.join((str(copy.parent), shell.environment.get("PYTHONPATH", "")))
     return reason
 
 

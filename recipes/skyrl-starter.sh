@@ -1,0 +1,1 @@
+../rlpatch/recipes/skyrl-starter.sh

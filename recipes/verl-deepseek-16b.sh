@@ -1,0 +1,1 @@
+../rlpatch/recipes/verl-deepseek-16b.sh

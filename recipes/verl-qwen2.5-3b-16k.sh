@@ -1,0 +1,1 @@
+../rlpatch/recipes/verl-qwen2.5-3b-16k.sh

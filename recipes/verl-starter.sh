@@ -1,0 +1,1 @@
+../rlpatch/recipes/verl-starter.sh

@@ -1,0 +1,105 @@
+"""`rlpatch recipe run`, whole. Overrides shrink the job and stand in for the GPU, and the rest is the recipe's."""
+
+import os
+
+import pytest
+
+from rlpatch.recipes import all_recipes
+from rlpatch.rehearsal import task
+from rlpatch.rehearsal.job import Job, JobFailedError
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.skyrl.config import NEEDS_A_GPU
+from tests.recipes import experts
+from tests.recipes.sources import prepare_all
+from tests.support import RELEASE, ROOT, TRAINER, status, with_model
+
+pytestmark = pytest.mark.slow
+RECIPES = [each for each in all_recipes() if f"{each.trainer} {each.releases[0]}" == str(RELEASE)]
+DEEPSEEK, QWEN_MOE = "verl-deepseek-16b", "skyrl-qwen3-30b-a3b"
+
+
+def shrink_verl(recipe, model):
+    yield from (
+        f"actor_rollout_ref.model.path='{model}'",
+        "actor_rollout_ref.actor.optim.lr=3e-3",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=4",
+        "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=512",
+        "data.train_batch_size=4",
+        "data.max_response_length=8",
+        "data.max_prompt_length=256",
+        "trainer.nnodes=1",
+        "trainer.n_gpus_per_node=2",
+        "trainer.total_training_steps=2",
+        # A random model solves no problem, so it is scored on something that it can learn.
+        f"reward.custom_reward_function.path='{task.__file__}'",
+        "trainer.device=cpu",
+        "actor_rollout_ref.rollout.name=transformers",
+        "actor_rollout_ref.rollout.agent.num_workers=1",
+        "reward.num_workers=1",
+        "data.dataloader_num_workers=0",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+    )
+    if recipe.name.endswith("fsdp"):
+        yield "+actor_rollout_ref.model.override_config.attn_implementation=sdpa"
+    if recipe.name == DEEPSEEK:
+        megatron = "actor_rollout_ref.actor.megatron"
+        yield f"{megatron}.expert_model_parallel_size=2"
+        for each in (*NEEDS_A_GPU, "moe_shared_expert_overlap"):
+            yield f"+{megatron}.override_transformer_config.{each}=False"
+
+
+def shrink_skyrl(recipe, model):
+    from rlpatch.rehearsal.skyrl.server import Server
+
+    yield from (
+        f"trainer.policy.model.path='{model}'",
+        "trainer.policy.optimizer_config.lr=3e-3",
+        "trainer.train_batch_size=16",
+        "trainer.policy_mini_batch_size=16",
+        "trainer.max_prompt_length=256",
+        "generator.sampling_params.max_generate_length=8",
+        "trainer.placement.policy_num_nodes=1",
+        "trainer.placement.policy_num_gpus_per_node=2",
+        "trainer.placement.ref_num_gpus_per_node=2",
+        "trainer.max_training_steps=2",
+        "environment.env_class=letters",
+        "trainer.placement.colocate_all=false",
+        f"generator.inference_engine.external_proxy_url={Server(str(model)).url}",
+        "generator.inference_engine.enable_ray_prometheus_stats=false",
+        "trainer.enable_ray_gpu_monitor=false",
+        "data.dataloader.num_workers=0",
+        f"trainer.log_path='{model.parent}/logs'",
+    )
+    for role in ("policy", "ref"):
+        yield f"trainer.{role}.megatron_config.moe_grouped_gemm=false"
+        yield from (f"trainer.{role}.megatron_config.transformer_config_kwargs.{each}=false" for each in NEEDS_A_GPU)
+    if recipe.name == QWEN_MOE:
+        yield "trainer.policy.megatron_config.tensor_model_parallel_size=1"
+        yield "trainer.policy.megatron_config.expert_model_parallel_size=2"
+        yield "trainer.max_tokens_per_microbatch=512"
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
+    prepare_all(tmp_path / "home")
+    model = task.Task(tmp_path).write(experts=4 if recipe.name == QWEN_MOE else 0).model
+    if recipe.name == DEEPSEEK:
+        experts.write_tiny_deepseek(model)
+    monkeypatch.setattr("rlpatch.rehearsal.cpu.sampler.Sampler.load", experts.load_as_a_checkpoint)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/tests/recipes/boot{os.pathsep}{ROOT}", prepend=os.pathsep)
+    monkeypatch.setenv("SKYRL_DUMP_INFRA_LOG_TO_STDOUT", "1")
+    overrides = {"verl": shrink_verl, "skyrl": shrink_skyrl}[TRAINER](recipe, model)
+    command = ("-m", "rlpatch", "recipe", "run", recipe.name, "--dir", str(tmp_path), "--set=strict=true", *overrides)
+    job = Job(TRAINER, tmp_path, Layout(dp=2), steps=2, driver=command)
+    try:
+        job.run()
+    except JobFailedError:
+        print(job.log.read_text()[-8000:])
+        raise
+    report = status(tmp_path)
+    print(job.series("grad_norm"), report["patches"])
+    assert len(job.metrics()) == report["steps"] == 2
+    assert all(0 < norm < float("inf") for norm in job.series("grad_norm"))
+    assert [rank["phases"]["checkpoint"] > 0 for rank in with_model(report) if rank["role"] != "ref"] == [True, True]
+    standing_down = {name for name, each in report["patches"].items() if each["state"] in ("unsupported", "failed")}
+    assert standing_down == ({"overlap"} if recipe.name in (DEEPSEEK, QWEN_MOE) else set())

@@ -1,0 +1,195 @@
+"""Each recipe at its full size, through this release's own config, data and reward code."""
+
+import dataclasses
+import functools
+import importlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from rlpatch.recipes import all_recipes
+from rlpatch.rehearsal.task import Task
+from tests.recipes.sources import prepare_all
+from tests.support import RELEASE, TRAINER
+
+RECIPES = [each for each in all_recipes() if each.trainer == TRAINER and str(RELEASE.version) in each.releases]
+pytestmark = pytest.mark.usefixtures("workers")
+each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+# From each model's config.json.
+MODELS = {
+    "Qwen/Qwen2.5-1.5B-Instruct": {"kv_heads": 2, "experts": 1, "positions": 32768},
+    "Qwen/Qwen2.5-3B-Instruct": {"kv_heads": 2, "experts": 1, "positions": 32768},
+    "Qwen/Qwen3-30B-A3B": {"kv_heads": 4, "experts": 128, "positions": 40960},
+    "deepseek-ai/DeepSeek-V2-Lite-Chat": {"kv_heads": 16, "experts": 64, "positions": 163840},
+}
+RIGHT_ANSWERS = {"gsm8k": "So:\n#### {}", "dapo-math": "So:\nAnswer: {}"}
+
+
+@dataclass
+class Shape:
+    model: str
+    nodes: int
+    gpus_per_node: int
+    tp: int
+    ep: int
+    engine_tp: int
+    rows_per_update: int
+    longest: int
+    budget: int
+
+
+class Verl:
+    @staticmethod
+    def compose(overrides):
+        import hydra
+
+        with hydra.initialize_config_dir(str(RELEASE.folder / "trainer/config"), version_base=None):
+            return hydra.compose("ppo_trainer", overrides)
+
+    @staticmethod
+    def validate(config):
+        from verl.trainer.ppo.utils import need_critic, need_reference_policy
+        from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+        assert not need_critic(config)
+        validate_config(config, need_reference_policy(config), use_critic=False)
+        omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # as the workers do, which checks much more
+
+    @staticmethod
+    def as_dict(config):
+        from omegaconf import OmegaConf
+
+        return OmegaConf.to_container(config, resolve=True)
+
+    @staticmethod
+    def shape(config):
+        actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+        megatron = actor.get("megatron", {})
+        return Shape(
+            config.actor_rollout_ref.model.path,
+            config.trainer.nnodes,
+            config.trainer.n_gpus_per_node,
+            megatron.get("tensor_model_parallel_size", 1),
+            megatron.get("expert_model_parallel_size", 1),
+            rollout.tensor_model_parallel_size,
+            actor.ppo_mini_batch_size * rollout.n,
+            config.data.max_prompt_length + config.data.max_response_length,
+            actor.ppo_max_token_len_per_gpu,
+        )
+
+    @staticmethod
+    def first_problem(config, tokenizer):
+        from verl.utils.dataset.rl_dataset import RLHFDataset
+        from verl.utils.reward_score import default_compute_score
+
+        def score(response):
+            result = default_compute_score(row["data_source"], response, row["reward_model"]["ground_truth"])
+            return result["score"] if isinstance(result, dict) else result
+
+        config.data.filter_overlong_prompts_workers = None  # in this process
+        row = RLHFDataset(config.data.train_files, tokenizer, config.data)[0]
+        assert Path(config.data.val_files).is_file()
+        return row["raw_prompt"][0]["content"], score
+
+
+class SkyRL:
+    as_dict = staticmethod(dataclasses.asdict)
+
+    @staticmethod
+    def compose(overrides):
+        return importlib.import_module("skyrl.train.config").SkyRLTrainConfig.from_cli_overrides(overrides)
+
+    @staticmethod
+    def validate(config):
+        importlib.import_module("skyrl.train.utils").validate_cfg(config)
+
+    @staticmethod
+    def shape(config):
+        trainer, megatron = config.trainer, config.trainer.policy.megatron_config
+        longest = trainer.max_prompt_length + config.generator.sampling_params.max_generate_length
+        return Shape(
+            trainer.policy.model.path,
+            trainer.placement.policy_num_nodes,
+            trainer.placement.policy_num_gpus_per_node,
+            megatron.tensor_model_parallel_size,
+            megatron.expert_model_parallel_size,
+            config.generator.inference_engine.tensor_parallel_size,
+            trainer.policy_mini_batch_size * config.generator.n_samples_per_prompt,
+            longest,
+            trainer.max_tokens_per_microbatch if trainer.max_tokens_per_microbatch > 0 else longest,
+        )
+
+    @staticmethod
+    def first_problem(config, tokenizer):
+        import skyrl_gym
+        from skyrl.train.dataset import PromptDataset
+
+        def score(response):
+            environment = skyrl_gym.make(env_class or config.environment.env_class, env_config={}, extras=extras)
+            return environment.step(response)["reward"]
+
+        prompts = PromptDataset(config.data.train_data, tokenizer, config.trainer.max_prompt_length, num_workers=1)
+        messages, env_class, extras, _ = prompts[0]
+        assert Path(*config.data.val_data).is_file()
+        return messages[0]["content"], score
+
+
+trainer = {"verl": Verl, "skyrl": SkyRL}[TRAINER]
+
+
+def value_of(key, config):
+    return functools.reduce(lambda node, name: node.get(name, {}), key.split("."), config)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "engine"), [pytest.param(r, engine, id=f"{r.name} {engine}") for r in RECIPES for engine in r.engines]
+)
+def test_it_composes_and_validates(recipe, engine):
+    config = trainer.compose(recipe.command(engine=engine)[3:])
+    trainer.validate(config)
+    key = {"verl": "actor_rollout_ref.rollout.name", "skyrl": "generator.inference_engine.backend"}[TRAINER]
+    assert value_of(key, trainer.as_dict(config)) == engine
+
+
+@each_recipe
+def test_its_layout_fits_the_model_and_the_stated_hardware(recipe):
+    shape = trainer.shape(trainer.compose(recipe.settings()))
+    model, gpus = MODELS[shape.model], shape.nodes * shape.gpus_per_node
+    assert recipe.hardware.startswith(f"{shape.nodes}x{shape.gpus_per_node} ")
+    assert [shape.gpus_per_node % each for each in (shape.tp, shape.ep, shape.engine_tp)] == [0, 0, 0]
+    assert model["kv_heads"] % shape.tp == model["kv_heads"] % shape.engine_tp == model["experts"] % shape.ep == 0
+    assert shape.rows_per_update % (gpus // shape.tp) == 0
+    assert shape.longest <= min(shape.budget, model["positions"])
+
+
+@each_recipe
+def test_every_setting_changes_a_default_and_a_users_override_wins(recipe):
+    backend = [each for each in recipe.settings() if each.startswith("model_engine=")]
+    batch = {"verl": "data.train_batch_size", "skyrl": "trainer.train_batch_size"}[TRAINER]
+    defaults = trainer.as_dict(trainer.compose(backend))
+    config = trainer.as_dict(trainer.compose(recipe.command([f"{batch}=512"])[3:]))
+    keys = [each.lstrip("+").partition("=")[0] for each in recipe.settings() if each not in backend]
+    assert [key for key in keys if value_of(key, config) == value_of(key, defaults)] == []
+    assert value_of(batch, config) == 512
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    prepare_all(folder := tmp_path_factory.mktemp("home") / "a user")
+    return folder
+
+
+@each_recipe
+def test_the_trainer_reads_its_data_and_rewards_only_the_right_answer(recipe, home, monkeypatch, tmp_path):
+    import datasets
+    from transformers import AutoTokenizer
+
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(Task(tmp_path).write().model)
+    prompt, score = trainer.first_problem(trainer.compose(recipe.settings()), tokenizer)
+    response, thousands = RIGHT_ANSWERS[recipe.data.split()[-1]], re.match(r"\d+", prompt)[0]
+    assert score(response.format(f"{thousands}000")) == 1
+    assert score(response.format(f"{thousands}001")) <= 0

@@ -1,0 +1,133 @@
+"""What each diff must achieve. test_diffs.py runs these tests on a changed copy of the trainer."""
+
+import asyncio
+import importlib
+import os
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import pytest
+
+from rlpatch.rehearsal.ranks import RankFailedError
+from rlpatch.rehearsal.rollouts import make_rollouts
+from tests.support import RELEASE, TRAINER
+from tests.workers.checks import BASE, OLDEST, assert_identical, ddp, for_actor_and_ref, layout, token_budget
+from tests.workers.test_overlap import BOTH, ONLY, norms, weight_gap
+from tests.workers.test_rollout_adapters import pretend_engines_are_installed, stand_in_for
+
+OWN_EXPORTER = for_actor_and_ref("megatron.use_mbridge=False")
+ENGINE_WORKERS = [["trainer.use_legacy_worker_impl=disable"]] if str(RELEASE) == "verl 0.7.1" else []
+OTHER_EXPORTERS = {
+    "verl 0.5.0": [OWN_EXPORTER],
+    "verl 0.6.1": [OWN_EXPORTER],
+    "verl 0.7.1": [OWN_EXPORTER, *ENGINE_WORKERS],
+    "verl 0.9.1": [for_actor_and_ref("megatron.vanilla_mbridge=False")],
+}.get(str(RELEASE), [])
+
+
+def sync_through_sharding_managers():
+    """0.5.0 exports in these two classes, which the rehearsal goes round. Only the engines are stand-ins."""
+    from verl.models.mcore import get_mcore_weight_converter
+
+    from rlpatch.rehearsal.verl.workers import Trainer
+
+    (engines := Path(f"engines-{os.getpid()}")).mkdir()
+    pretend_engines_are_installed(engines)
+    vllm = importlib.import_module("verl.workers.sharding_manager.megatron_vllm")
+    sglang = importlib.import_module("verl.workers.sharding_manager.megatron_sglang")
+    vllm.patch_vllm_moe_model_weight_loader = id
+
+    def sync_weights(trainer):
+        worker, received = trainer.worker, {}
+
+        def load(weights):
+            received.update((name, tensor.detach().clone()) for name, tensor in weights)
+            return received
+
+        async def load_later(weights):
+            load(weights)
+
+        state = {
+            "actor_module": worker.actor_module,
+            "bridge": worker.bridge,
+            "model_config": worker.hf_config,
+            "transformer_config": worker.tf_config,
+            "weight_converter": get_mcore_weight_converter(worker.hf_config, worker.dtype),
+            "layer_name_mapping": {
+                "qkv_layer_name": "self_attention.linear_qkv.",
+                "gate_proj_layer_name": "linear_fc1.",
+            },
+            "offload_param": False,
+            "device_mesh": None,
+        }
+        runner = MagicMock(model=MagicMock(load_weights=load))
+        stand_in_for(vllm.MegatronVLLMShardingManager, model_runner=runner, **state).__enter__()
+        asyncio.run(stand_in_for(sglang.MegatronSGLangShardingManager, update_weights=load_later, **state).wake_up())
+        return received
+
+    Trainer.sync_weights = sync_weights
+
+
+def save_then_step(trainer, folder):
+    trainer.save(folder / "checkpoint")
+    trainer.step(make_rollouts(9))
+
+
+def export_and_save(train, overrides=(), flags=None):
+    before = sync_through_sharding_managers if OLDEST else None
+    return train(layout(*overrides, pp=2), flags, before=before, after=save_then_step)
+
+
+def leaks(training):
+    return any(rank.hooks[-1] > rank.hooks[0] for rank in training.ranks)
+
+
+def exports_are_stale(train, overrides=(), flags=None, offload=False):
+    one_micro_batch = (*BASE, *overrides, token_budget(4096))  # which keeps the fault in gradients out of it
+    right = train(layout(*one_micro_batch, dp=2))
+    overlapped = train(layout(*one_micro_batch, *BOTH, dp=2, offload=offload), flags)
+    assert norms(overlapped) == norms(right)
+    return any(weight_gap(rank.weights[-1], right.ranks[0].weights[-1]) > 0 for rank in overlapped.ranks)
+
+
+def gradients_go_wrong(train, flags=None):
+    few, many = make_rollouts(0, rows=16, longest=8), make_rollouts(1, rows=16)
+    options = {"batches": [few, many, few], "after": save_then_step}
+    right = norms(train(layout(*BASE, token_budget(128), dp=2), **options))
+    try:
+        overlapped = train(layout(*BASE, token_budget(128), ddp("overlap_grad_reduce=true"), dp=2), flags, **options)
+    except RankFailedError as error:
+        if "param_and_grad_buffer.py" not in str(error):
+            raise
+        return True
+    return norms(overlapped) != pytest.approx(right, rel=1e-6)
+
+
+HAS_FAULT = {
+    "autograd-leak": lambda train: leaks(export_and_save(train)),
+    "stale-weights": exports_are_stale,
+    "overlap-gradients": gradients_go_wrong,
+}
+
+
+def test_the_changed_copy_is_the_one_imported(workers):
+    assert importlib.import_module(TRAINER).__path__[0].endswith(f"fork/{TRAINER}")
+
+
+def test_autograd_leak(train):
+    alone, under_rlpatch = export_and_save(train), export_and_save(train, flags=ONLY | {"strict": True})
+    assert not leaks(alone)
+    assert not any(leaks(export_and_save(train, overrides)) for overrides in OTHER_EXPORTERS)
+    assert_identical(alone, under_rlpatch)
+
+
+def test_stale_weights(train):
+    assert not exports_are_stale(train)
+    assert not exports_are_stale(train, offload=not OLDEST)  # 0.5.0 reloads in its sharding managers
+    assert not any(exports_are_stale(train, overrides) for overrides in ENGINE_WORKERS)
+    assert not exports_are_stale(train, flags=ONLY | {"strict": True})
+
+
+def test_overlap_gradients(train):
+    assert not gradients_go_wrong(train)
+    assert not gradients_go_wrong(train, ONLY | {"strict": True})
