@@ -4,8 +4,8 @@ import rlpatch
 rlpatch.apply()  # before ray.init
 """
 
-from rlpatch import planning
-from rlpatch.bootstrap import apply, setup_worker, status, undo
+from rlpatch import ops, planning
+from rlpatch.bootstrap import apply, setup_worker, status, step, undo
 from rlpatch.core.errors import DisagreementError, RlpatchError, SettingsError, TooLateError, UnsupportedError
 from rlpatch.core.outcome import Outcome, State
 from rlpatch.telemetry.recorder import phase
@@ -21,9 +21,11 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "apply",
+    "ops",
     "phase",
     "planning",
     "setup_worker",
     "status",
+    "step",
     "undo",
 ]

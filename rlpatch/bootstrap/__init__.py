@@ -59,7 +59,7 @@ def setup_worker() -> None:
     if workers.JOB_VARIABLE in os.environ:
         active = active if active and active.in_job else _join_job()
     else:
-        active = session.begin(Session(resolve({}, os.environ), workers.PLUMBING, in_job=True))
+        active = _begin(Session(resolve({}, os.environ), workers.PLUMBING, in_job=True))
     active.report_to_collector()
     workers.run_users_hook()
 
@@ -72,14 +72,28 @@ def status() -> dict[str, Outcome]:
     return {patch.name: Outcome(State.DISABLED, "apply() has not been called") for patch in PATCHES}
 
 
+def step() -> None:
+    """Mark the end of a step in a loop of your own, on every rank, for `gc`, `allocator` and `timing`."""
+    if active := session.current():
+        active.engine.end_step()
+    else:
+        messages.warn_once("step", "step() does nothing until apply() has been called")
+
+
 def undo() -> None:
     """Restore this process. Workers that are already running stay patched."""
     session.end()
     messages.forget_warnings()
 
 
+def _begin(new: Session) -> Session:
+    for live in new.engine.patches:
+        live.folder = new.settings.dir
+    return session.begin(new)
+
+
 def _begin_alone(settings: Settings) -> Session:
-    active = session.begin(Session(settings, None if settings.mode == "off" else workers.PLUMBING))
+    active = _begin(Session(settings, None if settings.mode == "off" else workers.PLUMBING))
     active.report_to_file()
     return active
 
@@ -88,4 +102,4 @@ def _join_job() -> Session:
     job = json.loads(os.environ[workers.JOB_VARIABLE])
     messages.mute(job["warned"])
     settings = Settings.from_dict(job["settings"], os.environ)
-    return session.begin(Session(settings, workers.PLUMBING, in_job=True, driver_version=job["version"]))
+    return _begin(Session(settings, workers.PLUMBING, in_job=True, driver_version=job["version"]))

@@ -1,11 +1,23 @@
 """Point every reference to a function at its replacement. Undo is the same, the other way round."""
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 _module_globals = vars(ModuleType)["__dict__"].__get__  # lazy modules import on any attribute access
+
+
+@contextlib.contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """For the length of one call. It also works on a frozen config."""
+    own, put = getattr(owner, name), vars(owner).__setitem__ if name in vars(owner) else owner.__setattr__
+    put(name, value)
+    try:
+        yield
+    finally:
+        put(name, own)
 
 
 def rebind_functions(replacements: Mapping[int, object]) -> None:

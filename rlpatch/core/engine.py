@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions, rebind_method
-from rlpatch.core.hook import AnyFunction, Hook, running
+from rlpatch.core.hook import AnyFunction, Hook, give_up, running
 from rlpatch.core.imports import after_import, is_imported
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import TROUBLE, Outcome, State
@@ -19,6 +19,8 @@ from rlpatch.core.patch import LivePatch, Parameters
 from rlpatch.core.seams import Seam
 from rlpatch.core.sites import Site, Upstream
 from rlpatch.core.source import declared_parameters, find_release
+
+STEP = "rlpatch.step"
 
 
 class _UnknownShapeError(Exception):
@@ -67,6 +69,17 @@ class Engine:
         """A module run by `python -m` is never imported under its own name. Call this once it is whole."""
         main = sys.modules["__main__"]
         self._install(getattr(getattr(main, "__spec__", None), "name", ""), main)
+
+    def end_step(self) -> None:
+        for live in self.patches:
+            known = live.sites.get(STEP)
+            if live.patch.on_step and "start" not in live.sites and not (known and known.state is State.FAILED):
+                live.calls += 1
+                live.sites[STEP] = Outcome(State.APPLIED, "called")
+                try:
+                    live.patch.on_step(live)
+                except Exception as error:
+                    give_up(live, STEP, error)
 
     def stop(self) -> None:
         self._waiting.clear()

@@ -1,6 +1,11 @@
 """The errors that rlpatch raises on purpose. Any other exception in a patch is caught and reported."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's own error, or the same from cuBLAS, NCCL or Triton."""
+    return type(error).__name__ == "OutOfMemoryError" or "out of memory" in str(error)
+
+
 class RlpatchError(Exception):
     """A problem that the user can fix. The message is one line and says how."""
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from rlpatch.core.errors import RlpatchError
+from rlpatch.core.errors import RlpatchError, is_out_of_memory
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import Outcome, State
 from rlpatch.core.patch import Call, LivePatch, Parameters, Patch
@@ -102,13 +102,18 @@ class Hook:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        if isinstance(error, RlpatchError):
-            raise error
+        give_up(self.live, self.site.target, error)
         self.active = False
-        reason = f"{type(error).__name__} at {self.site.target}: {error}"
-        self.live.sites[self.site.target] = Outcome(State.FAILED, reason)
-        name = self.live.patch.name
-        warn_once(f"{name} failed", f"{name} failed and is off at that function; training goes on ({reason})")
+
+
+def give_up(live: LivePatch, where: str, error: Exception) -> None:
+    # Only one rank may have run out of memory: it must stop, not turn to other collectives than its peers'.
+    if isinstance(error, RlpatchError) or is_out_of_memory(error):
+        raise error
+    reason = f"{type(error).__name__} at {where}: {error}"
+    live.sites[where] = Outcome(State.FAILED, reason)
+    name = live.patch.name
+    warn_once(f"{name} failed", f"{name} failed and is off at that function; training goes on ({reason})")
 
 
 def _hook_here(

@@ -39,6 +39,7 @@ class Patch:
     stop: Callable[[LivePatch], None] | None = None
     # May restate an "applied" outcome with what the patch has seen since.
     describe: Callable[[LivePatch, Outcome], Outcome] | None = None
+    on_step: Callable[[LivePatch], None] | None = None  # for `rlpatch.step()`
 
     @property
     def seams(self) -> set[Seam]:
@@ -55,6 +56,7 @@ class LivePatch:
     state: Any = None  # the patch's own
     calls: int = 0
     sites: dict[str, Outcome] = field(default_factory=dict)
+    folder: str = "."  # for what a patch keeps between runs
 
     def outcome(self) -> Outcome:
         installed = self.installed()

@@ -23,6 +23,8 @@ class Seam(enum.Enum):
     COLLECTIVE = enum.auto()  # str: the argument that holds the tensor or tensors written in place
     MEET = enum.auto()  # a collective at which ranks wait for one another; bool: whether the call blocks
     AUTOGRAD = enum.auto()
+    READ_MEMORY = enum.auto()  # the allocator's statistics; bool: whether they are of this process's device
+    RESET_PEAK = enum.auto()  # bool, likewise
 
     # A training rank
     LOAD_MODEL = enum.auto()  # Rank
@@ -42,11 +44,18 @@ class Seam(enum.Enum):
     CLEANUP = enum.auto()
     CHECKPOINT = enum.auto()
     SWAP_WEIGHTS = enum.auto()  # any other reader or replacer of the weights
+    LOGITS = enum.auto()  # makes or reads logits; a function that runs the call, given a Scorer
+    END_STEP = enum.auto()  # a call that a worker gets once in each step; Hashable: which worker
+
+    # Any other training loop
+    BEGIN_LOOP = enum.auto()
+    END_LOOP_STEP = enum.auto()
 
     # Planning
     DEAL = enum.auto()  # Deal, or None for a batch that is not dealt to training ranks
     PACKED_PASS = enum.auto()  # Packing: the call inside which SPLIT happens
     SPLIT = enum.auto()  # Split, or None where rows must stay in groups
+    BUDGET = enum.auto()  # Budget, or None where rows must stay in groups: just outside SPLIT
     PARTITION = enum.auto()  # verl's own planner; a function that turns its costs into plain numbers
 
     # The trainer's adapter for vLLM or SGLang
@@ -174,9 +183,53 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """A rank is about to use a token budget."""
+
+    tokens: int
+    least: int  # the lowest budget that works for this batch
+    run: Callable[[int], object]  # runs upstream's call with another budget
+    sizes: Callable[[], list[int]]  # afterwards: the tokens in each micro-batch
+
+
+@dataclass(frozen=True)
+class BudgetSetting:
+    """Where a pass's token budget comes from."""
+
+    kind: str  # train, log_prob or ref
+    key: str  # in the trainer's config
+    ranks_per_sequence: int  # the budget is the setting times this
+    parameters: Callable[[], int]  # how many this rank holds
+    obstacle: str | None = None  # why it must stay, even if the user forces a change
+
+
+@dataclass(frozen=True)
 class Packing:
     grouping: str | None  # why the result would change if rows went to other micro-batches
     alignment: int = 1  # each sequence is padded to a multiple of this
+    budget: BudgetSetting | None = None
+
+
+class Scorer(Protocol):
+    """Gives log-probs and entropy from logits that it has been handed. See `rlpatch.ops.deferred`."""
+
+    @property
+    def is_taking(self) -> bool: ...
+
+    def take(self, logits: Any, group: Any) -> Any:
+        """Returns what the trainer should get in their place. `group` shares the vocabulary."""
+
+    def leave(self, reason: str) -> None:
+        """Says why a model gave no logits."""
+
+    def holds(self, tensor: object) -> bool: ...
+
+    def real(self, tensor: Any) -> Any: ...
+
+    def log_probs(self, logits: Any, labels: Any) -> Any:
+        """None if the trainer's own code must do it, as for `entropy`."""
+
+    def entropy(self, logits: Any) -> Any: ...
 
 
 @dataclass(frozen=True)

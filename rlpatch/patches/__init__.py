@@ -1,6 +1,6 @@
 """One file per patch, each written against the seams in `rlpatch.core.seams`."""
 
-from rlpatch.patches import autograd_leak, balance, overlap, pack, timing
+from rlpatch.patches import allocator, autograd_leak, autotune, balance, gc, logits, overlap, pack, timing
 
 # On a shared function the last one is outermost, so `timing` also measures the others.
-PATCHES = (autograd_leak.PATCH, overlap.PATCH, balance.PATCH, pack.PATCH, timing.PATCH)
+PATCHES = tuple(each.PATCH for each in (autograd_leak, overlap, balance, pack, logits, gc, allocator, autotune, timing))

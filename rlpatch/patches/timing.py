@@ -4,12 +4,15 @@ docs/timing.md says what each phase covers.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 
 from rlpatch.core import Call, LivePatch, Option, Patch, Seam
-from rlpatch.core.seams import LoggedStep
+from rlpatch.core.seams import LoggedStep, Position
+from rlpatch.patches import job_group
+from rlpatch.patches.step_ends import StepCount, after
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.timeline import Activity
 
@@ -21,9 +24,11 @@ LOG_PROB_FORWARD = LOG_PROB._replace(computing=True)
 
 
 @dataclass
-class Roles:
-    loaded: set[str] = field(default_factory=set)
+class Progress:
+    loaded: set[str] = field(default_factory=set)  # roles
     loading: int = 0
+    loop_steps: StepCount = field(default_factory=StepCount)
+    step_began: float = field(default_factory=time.time)
 
 
 def phase(activity: Activity) -> Callable[[Call], Timed]:
@@ -48,7 +53,7 @@ def join_group(call: Call) -> object:
 @contextlib.contextmanager
 def load_model(call: Call) -> Iterator[None]:
     """A process may hold several workers, and a worker may load others inside it."""
-    roles: Roles = call.live.state
+    roles: Progress = call.live.state
     roles.loading += 1
     try:
         yield
@@ -117,8 +122,26 @@ def log_metrics(call: Call) -> object:
     return call.proceed()
 
 
+def _join_loop() -> None:
+    if not recorder.current().holds_model:
+        recorder.current().identify("trainer", asdict(Position(job_group.rank(), dp=job_group.rank())))
+
+
+def begin_loop(call: Call) -> None:
+    _join_loop()
+    call.live.state.step_began = time.time()
+
+
+def end_loop_step(live: LivePatch, source: Hashable = None) -> None:
+    progress: Progress = live.state
+    if progress.loop_steps.advances(source):
+        _join_loop()
+        recorder.current().end_loop_step(progress.loop_steps.step, progress.step_began, leads=job_group.rank() == 0)
+        progress.step_began = time.time()
+
+
 def start(live: LivePatch) -> None:
-    live.state = Roles()
+    live.state = Progress()
     recorder.current().start(device_events=bool(live.options["device_events"]))
 
 
@@ -155,7 +178,10 @@ PATCH = Patch(
         Seam.ROLLOUT_SLEEP: timer("rollout_sleep"),
         Seam.WEIGHT_TRANSFER: timer("weight_transfer"),
         Seam.GENERATE: timer("generate"),
+        Seam.BEGIN_LOOP: after(begin_loop),
+        Seam.END_LOOP_STEP: after(lambda call: end_loop_step(call.live, Seam.END_LOOP_STEP)),
     },
     start=start,
     stop=lambda _: recorder.current().stop(),
+    on_step=end_loop_step,
 )

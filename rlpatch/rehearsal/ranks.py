@@ -21,7 +21,7 @@ class RankFailedError(RuntimeError):
 
 def fork_ranks(count: int, work: Callable[[], Result], timeout_s: float = 300) -> list[Result]:
     """Run `work` in each rank, with torch.distributed's variables set. The first failure ends them all."""
-    context, port = multiprocessing.get_context("fork"), _free_port()
+    context, port = multiprocessing.get_context("fork"), free_port()
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
     ranks = []
     try:
@@ -69,7 +69,7 @@ def _run_rank(rank: int, count: int, port: int, work: Callable[[], object], send
         sender.send_bytes(pickle.dumps((None, traceback.format_exc())))
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])

@@ -30,9 +30,9 @@ class Task:
     def prompts(self) -> Path:
         return self.folder / "prompts.parquet"
 
-    def write(self, experts: int = 0, width: int = 64) -> "Task":
+    def write(self, experts: int = 0, width: int = 64, vocabulary: int = 320) -> "Task":
         _write_tokenizer(self.model)
-        _write_model(self.model, experts, width)
+        _write_model(self.model, experts, width, vocabulary)
         _write_prompts(self.prompts)
         return self
 
@@ -55,12 +55,12 @@ def _write_tokenizer(folder: Path) -> None:
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
-def _write_model(folder: Path, experts: int, width: int) -> None:
+def _write_model(folder: Path, experts: int, width: int, vocabulary: int) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, logging
 
     shape: dict[str, Any] = {
-        "vocab_size": 320,
+        "vocab_size": vocabulary,
         "hidden_size": width,
         "intermediate_size": 2 * width,
         "num_hidden_layers": 4,

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import time
 from typing import Any
 
 import psutil
@@ -17,15 +18,31 @@ def cuda_in_use() -> Any:
     return cuda if is_initialized and is_initialized() else None
 
 
+def allocator() -> Any:
+    """`torch.cuda` if it has memory figures, which it has not before it is initialised."""
+    return sys.modules["torch.cuda"] if _statistics() else None
+
+
+def _statistics() -> Any:
+    read = getattr(sys.modules.get("torch.cuda"), "memory_stats_as_nested_dict", None)
+    return read and read()
+
+
 def memory() -> dict[str, int]:
-    """In bytes. The peak is never reset here, because the trainers report it too."""
-    figures = {"host": _process(os.getpid()).memory_info().rss}
-    if cuda := cuda_in_use():
-        stats = cuda.memory_stats_as_nested_dict()
+    """In bytes. The peak is that of the whole run, which the trainers report too."""
+    figures = {"host": _process(os.getpid()).memory_info().rss, "host_available": _available(int(time.monotonic()))}
+    if stats := _statistics():
+        cuda = sys.modules["torch.cuda"]
         figures["device_allocated"] = stats["allocated_bytes"]["all"]["current"]
         figures["device_peak"] = stats["allocated_bytes"]["all"]["peak"]
         figures["device_reserved"] = stats["reserved_bytes"]["all"]["current"]
+        figures["device_total"] = cuda.get_device_properties(cuda.current_device()).total_memory
     return figures
+
+
+@functools.lru_cache(maxsize=1)
+def _available(_second: int) -> int:
+    return psutil.virtual_memory().available
 
 
 def start_copy(amount: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import math
 import multiprocessing.util
 import numbers
@@ -10,6 +9,7 @@ import os
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
@@ -18,7 +18,8 @@ from rlpatch.core.seams import LoggedStep
 from rlpatch.telemetry import device
 from rlpatch.telemetry.collector import Reply
 from rlpatch.telemetry.links import Link
-from rlpatch.telemetry.reporter import CHECK_IN_S, Reporter
+from rlpatch.telemetry.pauses import Collections
+from rlpatch.telemetry.reporter import CHECK_IN_S, MOST_QUEUED, Reporter
 from rlpatch.telemetry.rows import Row
 from rlpatch.telemetry.timeline import Timeline
 from rlpatch.telemetry.timers import Timer
@@ -36,7 +37,8 @@ class Recorder:
         self._running = self._device_events = False
         self._name = secrets.token_hex(4)
         self._identity: Row = {}
-        self._gc = Timer()
+        self.collections = Collections(self.event)
+        self._events: deque[Row] = deque(maxlen=MOST_QUEUED)
         self._reporter: Reporter | None = None
         self._outcomes: Callable[[], Mapping[str, Outcome]] = dict
         self._link_for_forks: Callable[[], Link] | None = None
@@ -52,8 +54,7 @@ class Recorder:
         self.disconnect()
         self._running = False
         self.timers.clear()
-        if self._time_collection in gc.callbacks:
-            gc.callbacks.remove(self._time_collection)
+        self.collections.stop_watching()
 
     def connect(
         self,
@@ -89,6 +90,12 @@ class Recorder:
             self._begin_reporting()
         return self.timers[name]
 
+    def event(self, name: str, label: str, began: float, figures: Mapping[str, float]) -> None:
+        """Something that ends now. It takes no lock: the reporter's thread fetches it."""
+        if self._running:
+            row = {"kind": "event", "process": self._name, "name": name, "label": label, "figures": dict(figures)}
+            self._events.append(row | {"began": began, "ended": time.time()})
+
     def identify(self, role: str, position: Mapping[str, int]) -> None:
         axes = dict(position)
         self._identity = {"role": role, "rank": axes.pop("rank"), "position": axes}
@@ -118,10 +125,17 @@ class Recorder:
             self._reporter.ask(row, wait_s=wait_s)
         return self._reporter.summary
 
+    def end_loop_step(self, step: int, began: float, leads: bool) -> None:
+        """In a loop with no driver, every rank reports its memory and collections, and the leader ends the step."""
+        span = {"began": began, "ended": time.time()}
+        self._add_work({"kind": "work", **span, "memory": device.memory()})
+        if leads and self._reporter:
+            self._reporter.speaks |= self.speaks_once_driving
+            self._reporter.send({"kind": "step", "process": self._name, "step": step, "seconds": span["ended"] - began} | span)
+
     def in_fork(self) -> "Recorder":
         """A fresh recorder for a forked child, which has none of this one's threads."""
-        if self._time_collection in gc.callbacks:
-            gc.callbacks.remove(self._time_collection)
+        self.collections.stop_watching()
         self._reporter = None
         child = Recorder()
         if self._running:
@@ -134,21 +148,14 @@ class Recorder:
         if self._reporter is None:
             return
         self._reporter.start()
-        if self._time_collection not in gc.callbacks:
-            gc.callbacks.append(self._time_collection)
+        self.collections.watch()
         if not self._finishes_at_exit:
             self._finishes_at_exit = True
             atexit.register(self.disconnect)
             multiprocessing.util.Finalize(None, self.disconnect, exitpriority=0)  # its children skip atexit
 
-    def _time_collection(self, stage: str, _: object) -> None:
-        if stage == "start":
-            self._gc.__enter__()
-        else:
-            self._gc.__exit__(None, None, None)
-
     def _gc_timer(self) -> dict[str, float]:
-        return {"gc": self._gc.take()}
+        return {"gc": self.collections.timer.take()}
 
     def _add_work(self, row: Row) -> None:
         if self._reporter:
@@ -156,7 +163,7 @@ class Recorder:
             self._begin_reporting()
 
     def _gather(self, asked: bool, has_rows: bool) -> list[Row]:
-        rows = self._timer_rows()
+        rows = self._timer_rows() + [self._events.popleft() for _ in range(len(self._events))]
         # Call counts change all through a long call, so they wait for a message that is going anyway.
         due = time.monotonic() - self._last_told > CHECK_IN_S and bool(has_rows or rows or not self.timeline.open)
         return self._process_rows() + rows if asked or due else rows

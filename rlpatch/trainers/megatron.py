@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Packing, Position, Schedule
+from rlpatch.core.seams import BudgetSetting, Packing, Position, Schedule
 from rlpatch.trainers.megatron_ddp import MegatronReplicas
+from rlpatch.trainers.megatron_logits import LOGITS_SITES
 from rlpatch.trainers.torch import C10D
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
@@ -64,10 +65,14 @@ def model_grouping(settings: Mapping[str, Any], has_experts: bool, training: boo
     return "the MTP loss is a mean over each micro-batch" if settings.get("mtp_num_layers") else None
 
 
-def packing(model: Any, training: bool, loss_grouping: str | None) -> Packing:
-    config = sys.modules["megatron.core.utils"].get_model_config(chunks_of(model)[0])
+def config_of(model: Any) -> Any:
+    return sys.modules["megatron.core.utils"].get_model_config(chunks_of(model)[0])
+
+
+def packing(model: Any, training: bool, loss_grouping: str | None, budget: BudgetSetting | None) -> Packing:
+    config = config_of(model)
     grouping = model_grouping(vars(config), bool(config.num_moe_experts), training)
-    return Packing(grouping or (loss_grouping if training else None), _alignment(config))
+    return Packing(grouping or (loss_grouping if training else None), _alignment(config), budget)
 
 
 MEGATRON = Upstream(
@@ -84,6 +89,7 @@ MEGATRON = Upstream(
             Site(f"{P2P}:_communicate", "<0.14", "recv_prev recv_next"),
             Site(f"{P2P}:P2PCommunicator._communicate", ">=0.14", "recv_prev recv_next"),
         ],
+        Seam.LOGITS: LOGITS_SITES,
         Seam.GRAD_SYNC: [Site("megatron.core.distributed.finalize_model_grads:finalize_model_grads", takes="model")],
         Seam.GRAD_NORM: [
             Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"),

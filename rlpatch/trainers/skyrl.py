@@ -3,10 +3,11 @@
 import sys
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Packing, Pass, Rank
-from rlpatch.trainers import megatron, skyrl_planning
+from rlpatch.core.seams import BudgetSetting, Packing, Pass, Rank
+from rlpatch.trainers import megatron, skyrl_logits, skyrl_planning
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.skyrl_setup import SETUP_SITES
+from rlpatch.trainers.torch import parameter_count
 
 BACKEND = "skyrl.backends.skyrl_train"
 POLICY = f"{BACKEND}.workers.megatron.megatron_worker:MegatronPolicyWorkerBase"
@@ -43,9 +44,16 @@ def _packing(call: Call, training: bool) -> Packing:
     loss = skyrl_planning.loss_grouping(worker.cfg, even_micro_batches=False)
     if training and call.argument("loss_fn") is not None:
         loss = "the loss was chosen by the caller"
-    if worker.cfg.recompute_old_logprobs_per_minibatch and getattr(worker, "optimizer", None) is not None:
-        training = True  # SkyRL wants the policy's log-probs packed exactly as in training
-    return megatron.packing(worker.actor_module, training, loss)
+    trains, in_step = getattr(worker, "optimizer", None) is not None, worker.cfg.recompute_old_logprobs_per_minibatch
+    setting = BudgetSetting(
+        "train" if training else "log_prob" if trains else "ref",
+        "trainer.max_tokens_per_microbatch",
+        1,
+        lambda: parameter_count(worker.actor_module),
+        "recompute_old_logprobs_per_minibatch packs two passes alike" if in_step and trains else None,
+    )
+    # With that setting, SkyRL wants the policy's log-probs packed exactly as in training.
+    return megatron.packing(worker.actor_module, training or (in_step and trains), loss, setting)
 
 
 SKYRL = Upstream(
@@ -66,6 +74,8 @@ SKYRL = Upstream(
             Site(f"{POLICY}.forward_backward", takes="loss_fn", read=lambda call: _packing(call, training=True)),
             *(Site(f"{w}.forward", read=lambda call: _packing(call, training=False)) for w in (POLICY, REFERENCE)),
         ],
+        Seam.LOGITS: skyrl_logits.SITES,
+        Seam.END_STEP: [Site(f"{POLICY}.broadcast_to_inference_engines"), Site(f"{REFERENCE}.forward")],
         Seam.WEIGHT_SYNC: [Site(f"{POLICY}.broadcast_to_inference_engines")],
         Seam.OFFLOAD: [Site(f"{STRATEGY}.{move}", takes="model") for move in ("offload_to_cpu", "backload_to_gpu")],
         Seam.CHECKPOINT: [Site(f"{STRATEGY}.save_checkpoint", takes="model")],

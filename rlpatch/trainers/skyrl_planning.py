@@ -6,11 +6,11 @@ from typing import Any
 
 from rlpatch.core import Call, Seam, Site
 from rlpatch.core.errors import UnsupportedError
-from rlpatch.core.seams import Batch, Deal, Plan, Split, Steps
+from rlpatch.core.seams import Batch, Budget, Deal, Plan, Split, Steps
 from rlpatch.trainers import megatron, model_config
 
 TRAINER = "skyrl.train.trainer:RayPPOTrainer"
-WORKERS = "skyrl.backends.skyrl_train.workers"
+ITERATOR = "skyrl.backends.skyrl_train.workers.worker_utils:TokenBasedBatchIterator"
 # Each sums over tokens, with advantages that the driver has already scaled.
 PLAIN_LOSSES = ("regular", "dual_clip", "sapo", "gspo", "cispo", "rollout_is", "dppo", "importance_sampling")
 
@@ -119,6 +119,19 @@ def _split(call: Call) -> Split:
     return Split(lengths, iterator._max_tokens_per_microbatch, multiple, run)
 
 
+def _budget(call: Call) -> Budget:
+    iterator, longest = call.args[0], int(call.argument("data")["attention_mask"].sum(-1).max())
+
+    def run(tokens: int) -> object:
+        call.replace("max_tokens_per_microbatch", tokens)
+        return call.proceed()
+
+    def sizes() -> list[int]:
+        return [sum(iterator._token_counts[row] for row in rows) for rows in iterator._microbatches]
+
+    return Budget(call.argument("max_tokens_per_microbatch"), longest, run, sizes)
+
+
 PLANNING_SITES = {
     Seam.DEAL: [
         Site(f"{TRAINER}._normalize_advantages", takes="data mini_batch_boundaries", read=_deal_for_training),
@@ -128,5 +141,6 @@ PLANNING_SITES = {
             read=_deal_for_log_probs,
         ),
     ],
-    Seam.SPLIT: [Site(f"{WORKERS}.worker_utils:TokenBasedBatchIterator._sync_num_microbatches", read=_split)],
+    Seam.SPLIT: [Site(f"{ITERATOR}._sync_num_microbatches", read=_split)],
+    Seam.BUDGET: [Site(f"{ITERATOR}.__init__", takes="data max_tokens_per_microbatch", read=_budget)],
 }

@@ -1,6 +1,7 @@
 """Collectives, process groups and autograd: the sites that every trainer and bridge shares."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
@@ -27,6 +28,15 @@ def data_parallel_position(sequence_parallel_size: int = 1) -> Position:
     rank = sys.modules[C10D].get_rank()
     dp, cp = divmod(rank, sequence_parallel_size)
     return Position(rank, dp=dp, cp=cp)
+
+
+def parameter_count(modules: Iterable[Any]) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
+def _on_own_device(call: Call) -> bool:
+    cuda, device = sys.modules["torch.cuda"], call.argument("device")
+    return device is None or not cuda.is_initialized() or cuda._get_device_index(device, True) == cuda.current_device()
 
 
 def _is_compiling() -> bool:
@@ -62,6 +72,8 @@ TORCH = Upstream(
             Site("torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_"),
         ],
         Seam.CLEANUP: [Site("torch.cuda.memory:empty_cache")],
+        Seam.READ_MEMORY: [Site("torch.cuda.memory:memory_stats_as_nested_dict", "", "device", _on_own_device)],
+        Seam.RESET_PEAK: [Site("torch.cuda.memory:reset_peak_memory_stats", "", "device", _on_own_device)],
     },
     bypass=_is_compiling,
 )

@@ -3,10 +3,10 @@
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Packing, Pass, Position, Rank
-from rlpatch.trainers import megatron, verl_losses
+from rlpatch.core.seams import BudgetSetting, Packing, Pass, Position, Rank
+from rlpatch.trainers import megatron, verl_logits, verl_losses
 from rlpatch.trainers.logged_step import TimerNames, step_reader
-from rlpatch.trainers.torch import data_parallel_position
+from rlpatch.trainers.torch import data_parallel_position, parameter_count
 from rlpatch.trainers.verl_planning import PLANNING_SITES
 from rlpatch.trainers.verl_rollout import ROLLOUT_SITES
 from rlpatch.trainers.verl_setup import SETUP_SITES
@@ -22,6 +22,11 @@ TRAINING_WORKER = "verl.workers.engine_workers:TrainingWorker"
 MEGATRON_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
 FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
 ENGINE_PASS = "data loss_function forward_only"
+BUDGETS = {
+    "train": "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
+    "log_prob": "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu",
+    "ref": "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
+}
 
 
 def _legacy_megatron_rank(call: Call) -> Rank:
@@ -79,24 +84,45 @@ def _fsdp_actor_log_prob(call: Call) -> Pass:
     return Pass(False, _tokens(call.argument("data").batch), [call.args[0].actor_module])
 
 
+def _setting(training: bool, is_reference: bool, ranks_per_sequence: int, model: Any) -> BudgetSetting:
+    kind = "train" if training else "ref" if is_reference else "log_prob"
+    return BudgetSetting(kind, BUDGETS[kind], ranks_per_sequence, lambda: parameter_count(megatron.chunks_of(model)))
+
+
 def _megatron_actor_packing(call: Call) -> Packing:
     actor, training = call.args[0], not call.argument("forward_only")
     loss = verl_losses.on_legacy_workers(actor.config, fsdp=False) if training else None  # a reference has no loss
-    return megatron.packing(actor.actor_module, training, loss)
+    cp = megatron.config_of(actor.actor_module).context_parallel_size
+    setting = _setting(training, actor.actor_optimizer is None, cp, actor.actor_module)
+    return megatron.packing(actor.actor_module, training, loss, setting)
 
 
-def _fsdp_actor_packing(call: Call) -> Packing:
-    return Packing(verl_losses.on_legacy_workers(call.args[0].config, fsdp=True))
+def _fsdp_actor_packing(call: Call, training: bool) -> Packing:
+    actor = call.args[0]
+    setting = _setting(training, actor.actor_optimizer is None, actor.ulysses_sequence_parallel_size, actor.actor_module)
+    return Packing(verl_losses.on_legacy_workers(actor.config, fsdp=True) if training else None, budget=setting)
+
+
+def _engine_rules(call: Call, ranks_per_sequence: int) -> tuple[str | None, BudgetSetting | None]:
+    engine, training = call.args[0], not call.argument("forward_only")
+    loss = verl_losses.of_loss_function(call.argument("loss_function")) if training else None
+    setting = _setting(training, engine.engine_config.forward_only, ranks_per_sequence, engine.module)
+    return loss, None if "ValueHead" in type(engine).__name__ else setting
 
 
 def _fsdp_engine_packing(call: Call) -> Packing:
-    return Packing(
-        None if call.argument("forward_only") else verl_losses.of_loss_function(call.argument("loss_function"))
-    )
+    loss, setting = _engine_rules(call, call.args[0].ulysses_sequence_parallel_size)
+    return Packing(loss, budget=setting)
 
 
 def _megatron_engine_packing(call: Call) -> Packing:
-    return megatron.packing(call.args[0].module, not call.argument("forward_only"), _fsdp_engine_packing(call).grouping)
+    engine = call.args[0]
+    rules = _engine_rules(call, engine.engine_config.context_parallel_size)
+    return megatron.packing(engine.module, not call.argument("forward_only"), *rules)
+
+
+def _worker(call: Call) -> int:
+    return id(call.args[0])
 
 
 SITES = {
@@ -125,14 +151,23 @@ SITES = {
     ],
     Seam.PACKED_PASS: [
         Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", _megatron_actor_packing),
-        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, read=_fsdp_actor_packing),
-        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda _: Packing(None)),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, read=lambda call: _fsdp_actor_packing(call, training=True)),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: _fsdp_actor_packing(call, training=False)),
         Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _megatron_engine_packing),
         Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _fsdp_engine_packing),
     ],
     Seam.MICRO_BATCH: [
         Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, "micro_batch"),
         Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, "micro_batch"),
+    ],
+    Seam.LOGITS: [
+        Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, read=verl_logits.from_fsdp_actor),
+        Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, read=verl_logits.from_fsdp_engine),
+        *verl_logits.READERS,
+    ],
+    Seam.END_STEP: [
+        *(Site(f"{worker}.update_actor", LEGACY, read=_worker) for worker in LEGACY_WORKERS),
+        Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, read=_worker),
     ],
     Seam.GRAD_NORM: [Site("verl.utils.fsdp_utils:fsdp2_clip_grad_norm_", takes="parameters")],
     Seam.OPTIMIZER: [Site(f"{FSDP_ACTOR}._optimizer_step", LEGACY), Site(f"{FSDP_ENGINE}.optimizer_step", ENGINES)],

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site
-from rlpatch.core.seams import Batch, Deal, Plan, Split, Steps
+from rlpatch.core.bindings import swapped
+from rlpatch.core.seams import Batch, Budget, Deal, Plan, Split, Steps
 from rlpatch.trainers import megatron, model_config, verl_losses
 
 PLANNER = "verl.utils.seqlen_balancing"
@@ -15,7 +17,7 @@ ROUTED_WITHOUT_LOSS = ("qwen2_moe", "qwen3_moe", "mixtral")
 
 
 def uses_engines(config: Any) -> bool:
-    if sys.modules["verl"].__version__.startswith(("0.5", "0.6")):
+    if not (Path(sys.modules["verl"].__path__[0]) / "workers/engine_workers.py").exists():
         return False
     return bool(config.trainer.get("use_legacy_worker_impl", "disable") == "disable")
 
@@ -53,7 +55,7 @@ def _obstacle(trainer: Any) -> str | None:
 
 def _dp_size(trainer: Any) -> int:
     group = trainer.actor_rollout_wg
-    if not sys.modules["verl"].__version__.startswith("0.5"):
+    if hasattr(group, "_dispatch_info"):
         if "actor" not in group._dispatch_info:
             group._dispatch_info["actor"] = group._query_dispatch_info("actor")
         return int(max(group._dispatch_info["actor"]) + 1)
@@ -111,12 +113,33 @@ def _deal(call: Call) -> Deal:
     return Deal(True, grouping, obstacle, passes, hugging_face, batch, call.argument("metrics").update)
 
 
+def _lengths(batch: Any) -> list[int]:
+    ids = batch["input_ids"]
+    return list((ids.offsets().diff() if ids.is_nested else batch["attention_mask"].sum(-1)).tolist())
+
+
+def _budget(call: Call) -> Budget | None:
+    if (call.argument("force_group_size") or 1) > 1:
+        return None
+    ids, lengths = call.argument("batch")["input_ids"], _lengths(call.argument("batch"))
+    least = max(lengths) if ids.is_nested else ids.shape[-1]  # verl refuses less than a padded batch's width
+    if len(lengths) % (call.argument("num_batches_divided_by") or 1):
+        least *= 2  # and it refuses a count that, rounded up for the virtual pipeline, passes the rows
+
+    def run(tokens: int) -> object:
+        call.replace("max_token_len", tokens)
+        return call.proceed()
+
+    def sizes() -> list[int]:
+        return [sum(lengths[row] for row in rows) for rows in call.result[1]]
+
+    return Budget(int(call.argument("max_token_len")), least, run, sizes)
+
+
 def _split(call: Call) -> Split | None:
     if (call.argument("force_group_size") or 1) > 1:
         return None
-    batch = call.argument("batch")
-    ids = batch["input_ids"]
-    lengths = (ids.offsets().diff() if ids.is_nested else batch["attention_mask"].sum(-1)).tolist()
+    lengths = _lengths(call.argument("batch"))
     multiple = call.argument("num_batches_divided_by") or 1
 
     def run(tightest: Plan, plan_for: Callable[[int], Plan]) -> object:
@@ -124,13 +147,10 @@ def _split(call: Call) -> Split | None:
         count = min(len(tightest), len(lengths) // multiple * multiple)
         call.replace("min_num_micro_batch", max(count, call.argument("min_num_micro_batch") or 1))
         call.replace("max_token_len", NO_BUDGET)
-        planner: Any = sys.modules[PLANNER]
-        own = planner.get_seqlen_balanced_partitions
-        planner.get_seqlen_balanced_partitions = lambda _, k_partitions, **__: plan_for(k_partitions)
-        try:
+        with swapped(
+            sys.modules[PLANNER], "get_seqlen_balanced_partitions", lambda _, k_partitions, **__: plan_for(k_partitions)
+        ):
             return call.proceed()
-        finally:
-            planner.get_seqlen_balanced_partitions = own
 
     return Split(lengths, int(call.argument("max_token_len")), multiple, run)
 
@@ -157,5 +177,6 @@ PLANNING_SITES = {
             read=_split,
         )
     ],
+    Seam.BUDGET: [Site(f"{PLANNER}:rearrange_micro_batches", takes="batch max_token_len", read=_budget)],
     Seam.PARTITION: [Site(f"{PLANNER}:get_seqlen_balanced_partitions", takes="seqlen_list", read=_partition)],
 }

@@ -1,7 +1,6 @@
 """Real Ray. Each script starts its own cluster, so each checks several things."""
 
 import json
-import socket
 import sys
 
 import pytest
@@ -180,12 +179,6 @@ def test_an_unknown_ray_fails_clearly(shell):
     shell.write("ray/_private/worker.py", "def connect(node, config): pass")
     done = shell.python("import rlpatch; rlpatch.apply()", status=1)
     assert "cannot reach Ray's workers: ray._private.worker:connect does not take mode" in done.stderr
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @pytest.fixture

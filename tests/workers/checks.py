@@ -9,7 +9,9 @@ TOLERANCE = 3e-2 if str(RELEASE) == "verl 0.5.0" else 1e-5  # 0.5.0 can only tra
 FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.policy.optimizer_config.lr=1e-12"}[
     TRAINER
 ]
-STRICT = {"strict": True, "balance": False, "pack": False, "overlap": False}  # the rest leave every bit as it is
+# The other patches leave every bit as it is.
+STRICT = {"strict": True, "balance": False, "pack": False, "overlap": False, "logits": False}
+ONLY_LOGITS = STRICT | {"logits": True}
 # With a second optimizer step in each batch, the loss depends on what the first one learned.
 TWO_MINI_BATCHES = {
     "verl": "actor_rollout_ref.actor.ppo_mini_batch_size=4",

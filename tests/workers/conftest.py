@@ -10,6 +10,7 @@ import pytest
 
 import rlpatch
 from rlpatch.rehearsal import platform, probe
+from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
 from tests.support import TRAINER, status
@@ -62,22 +63,25 @@ def keep_gradients():
 
 @pytest.fixture(scope="session")
 def train(workers, tmp_path_factory):
-    """`flags=None` is the stock trainer: rlpatch is never applied."""
+    """`flags=None` is the stock trainer: rlpatch is never applied. `device` is its size in bytes."""
     from rlpatch.rehearsal.rollouts import make_rollouts
 
     @functools.cache
-    def task(experts):
-        return Task(tmp_path_factory.mktemp("task")).write(experts)
+    def task(experts, vocabulary):
+        return Task(tmp_path_factory.mktemp("task")).write(experts, vocabulary=vocabulary)
 
-    def train(layout, flags=None, steps=2, experts=0, batches=None, before=None, after=None):
-        folder, model = tmp_path_factory.mktemp("training"), task(experts)
+    def train(layout, flags=None, steps=2, experts=0, batches=None, before=None, after=None, vocabulary=320, device=None):
+        folder, model = tmp_path_factory.mktemp("training"), task(experts, vocabulary)
 
         def rank():
             os.environ[probe.FOLDER_VARIABLE] = str(folder)
+            if device:
+                os.environ[memory.SIZE_VARIABLE] = str(int(device))
+                memory.count_in_this_thread()
             if before:
                 before()
             if flags is not None:
-                rlpatch.apply(dir=folder, **flags)
+                rlpatch.apply(**{"dir": folder} | flags)
             gradients, trainer = keep_gradients(), workers.Trainer(model, layout)
             results, weights = [], []
             for rollouts in batches or map(make_rollouts, range(steps)):

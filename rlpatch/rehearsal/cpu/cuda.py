@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from rlpatch.rehearsal.cpu import memory
+
 AnyFunction = Callable[..., Any]
 
 
@@ -26,20 +28,29 @@ class Stream:
         return returning(0.0 if name == "elapsed_time" else self)
 
 
+def _from_torch(name: str) -> AnyFunction:
+    """Looked up at each call, since rlpatch may wrap it."""
+    return lambda *_, **__: getattr(sys.modules["torch.cuda.memory"], name)()
+
+
+def _current_device() -> Any:
+    memory.count_in_this_thread()  # a trainer asks before it puts anything on the device
+    return sys.modules["torch"].device("cpu")
+
+
 def device_functions() -> dict[str, AnyFunction]:
     """The part of `torch.cuda` that trainers use."""
     import torch
 
-    idle = ("synchronize", "set_device", "reset_peak_memory_stats", "manual_seed_all", "ipc_collect")
+    idle = ("synchronize", "set_device", "manual_seed_all", "ipc_collect")
     counters = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
     return {
         **{name: returning(None) for name in idle},
-        **{name: returning(0) for name in counters},
-        "empty_cache": lambda: torch.cuda.memory.empty_cache(),
-        "current_device": returning(torch.device("cpu")),
+        **{name: _from_torch(name) for name in (*counters, "empty_cache", "reset_peak_memory_stats")},
+        "current_device": _current_device,
         "device_count": returning(1),
         "get_device_name": returning("CPU"),
-        "mem_get_info": returning((16 << 30, 16 << 30)),
+        "mem_get_info": lambda *_, **__: memory.free_and_total(),
         "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
         "get_rng_state": lambda *_, **__: torch.get_rng_state(),
         "set_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
@@ -48,6 +59,7 @@ def device_functions() -> dict[str, AnyFunction]:
 
 def _adapt_torch(torch: Any) -> None:
     vars(torch.cuda).update(device_functions(), is_available=returning(False))
+    memory.stand_in_for_allocator(torch)
     vars(torch.cuda.nvtx).update(range_push=returning(None), range_pop=returning(None))
     torch.Tensor.cuda = lambda self, *_, **__: self
     torch.nn.Module.cuda = lambda self, *_, **__: self

@@ -72,6 +72,7 @@ class Trainer:
     def step(self, rollouts: Rollouts) -> StepResult:
         """The part of `RayPPOTrainer.fit` that uses the workers."""
         batch = _as_batch(rollouts)
+        batch.meta_info["temperature"] = self.config.actor_rollout_ref.rollout.temperature
         metrics = self._balance(batch)
         batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
         actors, references = self.driver.actor_rollout_wg, self.driver.ref_policy_wg
@@ -167,4 +168,4 @@ def _as_batch(rollouts: Rollouts) -> Any:
         "response_mask": response_mask,
         "advantages": rollouts.advantages[:, None] * response_mask,
     }
-    return verl.DataProto.from_dict(tensors, {"row": numpy.arange(len(rollouts))}, meta_info={"temperature": 1.0})
+    return verl.DataProto.from_dict(tensors, {"row": numpy.arange(len(rollouts))})

@@ -1,0 +1,36 @@
+"""Log-probs and entropy with almost no memory beyond the logits. torch is imported at the first call."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
+__all__ = ["logprob_entropy"]
+
+
+def logprob_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    temperature: float | Tensor = 1.0,
+    group: ProcessGroup | None = None,
+    *,
+    overwrite: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The log-prob of each label and the entropy of each row of `softmax(logits / temperature)`, in fp32.
+
+    `logits` is `[..., vocabulary]` and `labels` is `[...]`. A negative label gets log-prob 0 and no gradient.
+    `temperature` is a number, or a tensor that broadcasts to `labels`. With `group`, each rank holds one
+    slice of the vocabulary, in rank order, and the same labels.
+
+    Backward writes the gradient over `logits`, unless they are a leaf or `overwrite` is false.
+    """
+    from rlpatch.ops import arguments
+    from rlpatch.ops.softmax import Softmax
+
+    arguments.check(logits, labels)
+    softmax = Softmax(logits, arguments.per_row(temperature, labels), group, lambda: overwrite)
+    arguments.check_range(labels, softmax.vocabulary)
+    return softmax.log_probs(labels.reshape(-1)).view(labels.shape), softmax.entropy.view(labels.shape)

@@ -1,0 +1,235 @@
+"""Set each token budget by measured memory, so that the fullest rank stays under a share of its device.
+
+Why: the right budget depends on the model, the layout and the device, so people find it by crashing.
+Remove when: the trainers size their micro-batches by memory.
+"""
+
+import contextlib
+import multiprocessing.util
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
+from rlpatch.core.errors import is_out_of_memory
+from rlpatch.core.messages import tell, warn_once_for_job
+from rlpatch.core.seams import Budget, BudgetSetting, Packing
+from rlpatch.patches import job_group
+from rlpatch.patches.peak_window import PeakWindow
+from rlpatch.patches.saved_budgets import SavedBudget
+from rlpatch.planning.budget import UNLIMITED, Limits, Reading, Tuner, limits
+from rlpatch.telemetry import device, recorder
+
+REMEMBERED = 32  # passes
+KEEP = "to keep its budgets, add "
+GIB = 1 << 30
+
+
+@dataclass
+class Kind:
+    """One kind of pass, with one configured budget."""
+
+    setting: BudgetSetting
+    tuner: Tuner
+    saved: SavedBudget
+    hands_off: str | None  # why it is only measured
+    readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+
+    def override(self, tokens: int) -> str:
+        return f"{self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}"
+
+
+@dataclass(frozen=True)
+class Measuring:
+    kind: Kind
+    began: float
+    base: int
+    budget: int
+    sizes: list[int]
+
+
+@dataclass
+class Tuning:
+    window: PeakWindow = field(default_factory=PeakWindow)
+    kinds: dict[tuple[str, int], Kind] = field(default_factory=dict)
+    rules: Packing | None = None  # of the pass that is under way
+    measuring: Measuring | None = None
+    passes: int = 0
+
+
+@contextlib.contextmanager
+def model_pass(call: Call) -> Iterator[None]:
+    tuning: Tuning = call.live.state
+    outer, tuning.rules = tuning.rules, call.facts
+    tuning.passes += 1
+    try:
+        yield
+        _take_reading(tuning)
+    except Exception as error:
+        if tuning.measuring and is_out_of_memory(error):
+            _save_lower_budget(tuning.measuring)
+        raise
+    finally:
+        tuning.rules, tuning.measuring = outer, None
+
+
+def set_budget(call: Call) -> object:
+    tuning: Tuning = call.live.state
+    cuda, rules = device.allocator(), tuning.rules
+    budget: Budget | None = call.facts if cuda and rules and rules.budget else None
+    if budget is None:
+        return call.proceed()
+    kind, mine = None, Limits()
+    try:
+        _take_reading(tuning)
+        kind, saved = _kind_of(call.live, budget)
+        mine = limits(kind.readings, _room(cuda, float(call.live.options["target"])))
+        mine = mine._replace(measured=min(mine.measured, saved))
+    finally:  # whatever went wrong on this rank, the others are waiting here
+        *agreed, minus_least, all_well = job_group.lowest([*mine, -budget.least, int(kind is not None)])
+    if kind is None or not all_well:
+        raise RuntimeError("another rank could not measure its memory")
+    tokens = _move(kind, Limits(*agreed), -minus_least)
+    result = budget.run(tokens)
+    tuning.measuring = Measuring(kind, time.time(), tuning.window.open(cuda), tokens, budget.sizes())
+    return result
+
+
+def _kind_of(live: LivePatch, budget: Budget) -> tuple[Kind, int]:
+    """Also the budget that an earlier job saved, the first time."""
+    tuning: Tuning = live.state
+    assert tuning.rules and tuning.rules.budget
+    setting, grouping = tuning.rules.budget, tuning.rules.grouping
+    if (setting.kind, budget.tokens) in tuning.kinds:
+        return tuning.kinds[setting.kind, budget.tokens], UNLIMITED
+    job: dict[str, int | str] = {"kind": setting.kind, "configured": budget.tokens, "ranks": job_group.size()}
+    job |= {"parameters": setting.parameters(), "device_gib": round(device.memory()["device_total"] / GIB)}
+    forced = live.options["force"] or not grouping
+    kind = tuning.kinds[setting.kind, budget.tokens] = Kind(
+        setting,
+        Tuner(budget.tokens, bool(live.options["grow"]), budget.tokens),
+        SavedBudget(Path(live.folder, "autotune"), job),
+        setting.obstacle or (None if forced else f"{grouping} (autotune.force overrides this)"),
+    )
+    if len(tuning.kinds) == 1 and job_group.rank() == 0:
+        multiprocessing.util.Finalize(None, _say_what_to_keep, (tuning,), exitpriority=1)
+    saved = kind.saved.load()
+    if saved:
+        tell(f"autotune: an earlier job ran out of memory in a {setting.kind} pass; delete {saved[1]} to forget that")
+    return kind, saved[0] if saved else UNLIMITED
+
+
+def _room(cuda: Any, target: float) -> float:
+    """What a pass may add. Other processes count, and so does a sleeping rollout engine's unmapped memory, as free."""
+    (free, total), memory = cuda.mem_get_info(), device.memory()
+    outside_torch = total - free - memory["device_reserved"]
+    return float(target * total - outside_torch - memory["device_allocated"])
+
+
+def _move(kind: Kind, agreed: Limits, least: int) -> int:
+    old, name = kind.tuner.budget, kind.setting.kind
+    tokens = kind.tuner.next_pass(agreed, least)
+    new = kind.tuner.budget
+    if kind.hands_off:
+        if new != old:
+            text = f"autotune would set {kind.override(new)}, but stands down: {kind.hands_off}"
+            warn_once_for_job(f"autotune {name}", text)
+        return kind.tuner.configured
+    if new != old and job_group.rank() == 0:
+        tell(f"autotune: the {name} budget goes from {old:,} to {new:,} tokens ({kind.override(new)})")
+        recorder.current().event("budget", name, time.time(), {"old": old, "new": new})
+    if kind.tuner.tokens < min(new, kind.tuner.least):
+        text = f"one sequence of {new:,} tokens may pass autotune.target in a {name} pass, and cannot be split"
+        warn_once_for_job(f"autotune floor {name}", text)
+    return tokens
+
+
+def _take_reading(tuning: Tuning) -> None:
+    measuring, tuning.measuring = tuning.measuring, None
+    if measuring and measuring.sizes:
+        peak, tokens = tuning.window.peak(device.allocator()), max(measuring.sizes)
+        measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
+        figures = {"peak": peak, "base": measuring.base, "micro_batches": len(measuring.sizes)}
+        figures |= {"largest": measuring.sizes.index(tokens), "tokens": tokens}
+        recorder.current().event("pass", measuring.kind.setting.kind, measuring.began, figures)
+
+
+def _save_lower_budget(measuring: Measuring) -> None:
+    """No retry: the other ranks are already waiting in this pass's collectives."""
+    kind, largest = measuring.kind, max(measuring.sizes)
+    lower = kind.tuner.at_most(largest // 2)
+    what = f"autotune: rank {job_group.rank()} ran out of memory in a {kind.setting.kind} pass"
+    what += f", with up to {largest:,} tokens in a micro-batch"
+    if lower >= min(largest, measuring.budget):
+        tell(f"{what}. No budget can be lower than {lower:,}: shorten the sequences, or split the model further.")
+    elif kind.hands_off:
+        tell(f"{what}. Restart with {kind.override(lower)}. It is not set for you, because {kind.hands_off}.")
+    else:
+        try:
+            file = kind.saved.save(job_group.rank(), lower)
+            tell(f"{what}. A restart will use at most {kind.override(lower)}, which is saved in {file}.")
+        except OSError as error:
+            tell(f"{what}. Restart with {kind.override(lower)}, which could not be saved ({error}).")
+
+
+def overrides(tuning: Tuning) -> str:
+    """Where several kinds of pass share a setting, the lowest budget is safe for all."""
+    kinds = sorted(tuning.kinds.values(), key=lambda kind: kind.tuner.configured if kind.hands_off else kind.tuner.budget)
+    lowest = {kind.setting.key: kind for kind in reversed(kinds)}
+    changed = (kind for kind in lowest.values() if not kind.hands_off and kind.tuner.budget != kind.tuner.configured)
+    return " ".join(sorted(kind.override(kind.tuner.budget) for kind in changed))
+
+
+def _say_what_to_keep(tuning: Tuning) -> None:
+    if changed := overrides(tuning):
+        tell(f"autotune: {KEEP}{changed}")
+
+
+def read_memory(call: Call) -> object:
+    statistics = call.proceed()
+    if call.facts:
+        call.live.state.window.restore(statistics)
+    return statistics
+
+
+def reset_peak(call: Call) -> object:
+    if call.facts and (cuda := device.allocator()):
+        call.live.state.window.before_reset(cuda)
+    return call.proceed()
+
+
+def start(live: LivePatch) -> None:
+    live.state = Tuning()
+
+
+def describe(live: LivePatch, applied: Outcome) -> Outcome:
+    tuning: Tuning = live.state
+    kinds, changed = list(tuning.kinds.values()), overrides(tuning)
+    keep = [KEEP + changed] if changed else []
+    if reasons := {f"{kind.setting.kind} passes: {kind.hands_off}" for kind in kinds if kind.hands_off}:
+        return replace(applied, state=State.UNSUPPORTED, reason="; ".join([*sorted(reasons), *keep]))
+    if kinds:
+        return replace(applied, reason=keep[0] if keep else "the configured budgets stand")
+    if tuning.passes:
+        reason = "micro-batches are set by rows, not by a token budget" if device.allocator() else "there is no GPU"
+        return replace(applied, state=State.NOT_NEEDED, reason=reason)
+    return replace(applied, state=State.PENDING, reason="no batch has been split in this process")
+
+
+PATCH = Patch(
+    "autotune",
+    "Token budgets follow measured memory",
+    options={
+        "target": Option(0.9, "the share of the device that the fullest rank may use", minimum=0.05, maximum=1),
+        "grow": Option(False, "also raise a budget that leaves memory unused"),
+        "force": Option(False, "change a budget even if the loss depends on how rows are grouped"),
+    },
+    wraps={Seam.BUDGET: set_budget, Seam.READ_MEMORY: read_memory, Seam.RESET_PEAK: reset_peak},
+    # The legacy FSDP workers step the optimizer inside the pass, and its memory does not follow the tokens.
+    around={Seam.PACKED_PASS: model_pass, Seam.OPTIMIZER: lambda call: _take_reading(call.live.state)},
+    start=start,
+    describe=describe,
+)

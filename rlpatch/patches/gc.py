@@ -1,0 +1,112 @@
+"""Freeze the start-up heap, and run Python's full collections on the same step on every rank.
+
+Why: a full collection walks every object that the imports and the model made, which takes half a second.
+Ranks reach theirs at different times, and all wait for each. The trainers also ask for several in each step.
+Remove when: the trainers freeze the heap and schedule collections themselves.
+"""
+
+import gc
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
+from rlpatch.patches.step_ends import StepCount, after, at_every_step_end
+from rlpatch.telemetry import device, recorder
+
+# Python's own valve stays: a full collection after this many middle ones, which is millions of objects.
+MIDDLE_COLLECTIONS_PER_FULL = 500
+LEAST_GROWTH = 64 << 20
+WATCHED = ("host", "device_allocated")
+
+
+@dataclass
+class Heap:
+    steps: StepCount = field(default_factory=StepCount)
+    is_frozen: bool = False
+    thresholds: tuple[int, int, int] | None = None  # Python's own, while ours are in force
+    lowest: dict[str, int] = field(default_factory=dict)  # bytes at a step's end, since the last deep collection
+    valves: int = 0
+
+
+def _collect(cause: str) -> None:
+    with recorder.current().collections.caused_by(cause):
+        gc.collect()
+
+
+def _freeze(heap: Heap, cause: str = "freeze") -> None:
+    _collect(cause)  # or today's garbage would stay, with any tensors that it holds
+    gc.freeze()
+    heap.is_frozen = True
+
+
+def _collect_deeply(heap: Heap, cause: str) -> None:
+    gc.unfreeze()
+    _freeze(heap, cause)
+    heap.lowest.clear()
+
+
+def _has_outgrown(heap: Heap, share: float) -> bool:
+    now = {name: size for name, size in device.memory().items() if name in WATCHED}
+    heap.lowest = {name: min(size, heap.lowest.get(name, size)) for name, size in now.items()}
+    return any(size - heap.lowest[name] > max(share * heap.lowest[name], LEAST_GROWTH) for name, size in now.items())
+
+
+def started_up(call: Call) -> None:
+    _freeze(call.live.state)
+
+
+def end_step(live: LivePatch, source: Hashable = None) -> None:
+    heap: Heap = live.state
+    if not heap.steps.advances(source):
+        return
+    step, valve = heap.steps.step, float(live.options["valve"])
+    if step == 1:  # the first step imports and builds much that start-up did not
+        _freeze(heap)
+        heap.thresholds = young, middle, full = gc.get_threshold()
+        gc.set_threshold(young, middle, max(full, MIDDLE_COLLECTIONS_PER_FULL))
+    elif step % int(live.options["deep_every"]) == 0:
+        _collect_deeply(heap, "deep")
+    elif step % int(live.options["every"]) == 0:
+        _collect("scheduled")
+    if valve and _has_outgrown(heap, valve):
+        heap.valves += 1
+        _collect("valve")
+        # What is left is frozen garbage, or is not garbage. Either way, growth counts from here on.
+        if _has_outgrown(heap, valve):
+            _collect_deeply(heap, "valve")
+
+
+def start(live: LivePatch) -> None:
+    live.state = Heap()
+
+
+def stop(live: LivePatch) -> None:
+    heap: Heap = live.state
+    if heap.thresholds:
+        gc.set_threshold(*heap.thresholds)
+    if heap.is_frozen:
+        gc.unfreeze()
+
+
+def describe(live: LivePatch, applied: Outcome) -> Outcome:
+    heap: Heap = live.state
+    if not heap.is_frozen:
+        return replace(applied, state=State.PENDING, reason="no model has loaded and no step has ended in this process")
+    valves = f"; the safety valve opened {heap.valves} times" if heap.valves else ""
+    return replace(applied, reason=f"the heap is frozen, and is collected every {live.options['every']} steps{valves}")
+
+
+PATCH = Patch(
+    "gc",
+    "Python collects on the same step on every rank, and briefly",
+    options={
+        "every": Option(10, "steps between full collections", minimum=1),
+        "deep_every": Option(500, "steps between collections of the frozen objects too", minimum=1),
+        "valve": Option(0.25, "collect at once when memory has grown by this share; 0 never does"),
+    },
+    around={Seam.LOAD_MODEL: after(started_up), Seam.BEGIN_LOOP: after(started_up), **at_every_step_end(end_step)},
+    start=start,
+    stop=stop,
+    describe=describe,
+    on_step=end_step,
+)

@@ -1,0 +1,53 @@
+"""Measure the device's peak over one pass, while everyone else goes on reading the peak of the whole run."""
+
+from typing import Any
+
+Statistics = dict[Any, Any]
+
+
+class PeakWindow:
+    """torch keeps one peak. Opening the window resets it, so the earlier peaks are carried here."""
+
+    def __init__(self) -> None:
+        self._carried: Statistics = {}
+        self._is_ours = False
+        self._highest = 0
+
+    def open(self, cuda: Any) -> int:
+        """Returns the bytes allocated now."""
+        self._carried = _peaks(cuda.memory_stats_as_nested_dict())
+        self._is_ours = True
+        try:
+            cuda.reset_peak_memory_stats()
+        finally:
+            self._is_ours = False
+        self._highest = 0
+        return self.peak(cuda)
+
+    def peak(self, cuda: Any) -> int:
+        cuda.memory_stats_as_nested_dict()  # passes through `restore`
+        return self._highest
+
+    def restore(self, statistics: Statistics) -> None:
+        """Give these, fresh from torch, the peaks that they would have had."""
+        if statistics:
+            self._highest = max(self._highest, statistics["allocated_bytes"]["all"]["peak"])
+            _raise_peaks(statistics, self._carried)
+
+    def before_reset(self, cuda: Any) -> None:
+        if not self._is_ours:
+            self.peak(cuda)
+            self._carried = {}
+
+
+def _peaks(statistics: Statistics) -> Statistics:
+    inner = {key: _peaks(value) for key, value in statistics.items() if isinstance(value, dict)}
+    return inner | ({"peak": statistics["peak"]} if "peak" in statistics else {})
+
+
+def _raise_peaks(statistics: Statistics, carried: Statistics) -> None:
+    for key in carried.keys() & statistics.keys():
+        if key == "peak":
+            statistics[key] = max(statistics[key], carried[key])
+        else:
+            _raise_peaks(statistics[key], carried[key])

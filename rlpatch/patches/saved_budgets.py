@@ -1,0 +1,50 @@
+"""Token budgets that outlive a job, so that one which ran out of memory restarts with less."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlpatch.core.messages import warn_once
+
+FORMAT = 1
+LONGEST_FILE = 1 << 16
+
+
+@dataclass(frozen=True)
+class SavedBudget:
+    folder: Path
+    job: dict[str, int | str]  # a budget is only used again if all of this is the same
+
+    @property
+    def pattern(self) -> Path:
+        digest = hashlib.sha256(json.dumps(self.job, sort_keys=True).encode()).hexdigest()[:12]
+        return self.folder / f"{self.job['kind']}-{digest}-rank*.json"
+
+    def save(self, rank: int, tokens: int) -> Path:
+        """Each rank has its own file, since several may run out at once."""
+        file = self.pattern.with_name(self.pattern.name.replace("*", str(rank)))
+        draft = file.with_suffix(f".{os.getpid()}.part")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps({"format": FORMAT, "tokens": tokens, "job": self.job}, indent=2) + "\n")
+        return draft.replace(file)
+
+    def load(self) -> tuple[int, Path] | None:
+        """The lowest that any rank saved."""
+        found = ((_tokens_in(file), file) for file in self.folder.glob(self.pattern.name))
+        return min(((tokens, file) for tokens, file in found if tokens), default=None)
+
+
+def _tokens_in(file: Path) -> int | None:
+    try:
+        with file.open("rb") as stream:
+            saved = json.loads(stream.read(LONGEST_FILE))
+        if saved["format"] > FORMAT:
+            raise ValueError(f"it has format {saved['format']}, and this rlpatch reads up to {FORMAT}")
+        if type(saved["tokens"]) is not int or not 0 < saved["tokens"] < 1 << 40:
+            raise ValueError("its tokens are not a positive whole number")
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        warn_once(f"saved {file}", f"autotune ignores {file} ({type(error).__name__}: {error})")
+        return None
+    return int(saved["tokens"])

@@ -1,0 +1,79 @@
+"""Fit a rank's memory against its tokens, and move a token budget by what the fullest rank can take."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import linear_regression
+from typing import NamedTuple
+
+UNLIMITED = 1 << 40
+SPREAD = 1.25  # readings closer together than this give no slope
+NEAR = 1.1  # a limit this close to the largest reading counts as measured
+MARGIN = 0.98  # lowered a little further, so that noise does not lower it again
+WORTH_RAISING = 1.03
+MOST_GROWTH = 2  # times the largest reading
+
+
+class Reading(NamedTuple):
+    tokens: int  # in the pass's fullest micro-batch
+    extra: int  # the peak, less what was allocated as the pass began
+
+
+class Limits(NamedTuple):
+    """In tokens. Each one's minimum over the ranks is the job's."""
+
+    measured: int = UNLIMITED  # more has been seen to pass the target, or nearly
+    foreseen: int = UNLIMITED  # more might pass it
+    proven: int = 0  # a budget may be raised this far
+
+
+def limits(readings: Sequence[Reading], room: float) -> Limits:
+    """How many tokens fit in `room` bytes."""
+    readings = [each for each in readings if each.tokens > 0 and each.extra > 0]
+    if not readings:
+        return Limits()
+    largest = max(each.tokens for each in readings)
+    fixed, slope = _line_above(readings)
+    at_largest = fixed + slope * largest
+    # Beyond the readings, all memory is taken to grow with the tokens: part of it may have been hidden so far.
+    fitting = (room - fixed) / slope if at_largest > room else largest * room / at_largest
+    tokens = min(max(math.floor(fitting), 0), UNLIMITED)
+    # One reading may date from before the optimizer's state existed.
+    proven = min(tokens, MOST_GROWTH * largest) if len(readings) > 1 else 0
+    return Limits(tokens if tokens < NEAR * largest else UNLIMITED, tokens, proven)
+
+
+def _line_above(readings: Sequence[Reading]) -> tuple[float, float]:
+    """Intercept and slope of a line that no reading exceeds."""
+    tokens, extra = zip(*readings, strict=True)
+    slope = max(readings).extra / max(tokens)
+    if max(tokens) >= SPREAD * min(tokens):
+        # A flat fit means that something else set the peak, and says nothing of the tokens.
+        slope = max(linear_regression(tokens, extra).slope, slope / 2)
+    return max(each.extra - slope * each.tokens for each in readings), slope
+
+
+@dataclass
+class Tuner:
+    """A budget rises only until it is first lowered, so it cannot oscillate."""
+
+    configured: int
+    may_grow: bool
+    tokens: int
+    least: int = 0  # the longest sequence so far
+
+    @property
+    def budget(self) -> int:
+        return self.at_most(self.tokens)
+
+    def at_most(self, tokens: int) -> int:
+        return max(min(tokens, self.tokens), min(self.least, self.configured), 1)
+
+    def next_pass(self, agreed: Limits, least: int) -> int:
+        """Move the budget, and return what the coming pass may use: less, while far from any reading."""
+        self.least = max(self.least, least)
+        if agreed.measured < self.tokens:
+            self.tokens, self.may_grow = math.floor(MARGIN * agreed.measured), False
+        elif self.may_grow and MARGIN * agreed.proven > WORTH_RAISING * self.tokens:
+            self.tokens = math.floor(MARGIN * agreed.proven)
+        return self.at_most(agreed.foreseen)

@@ -1,0 +1,36 @@
+"""Sites at which a trainer turns logits into log-probs or entropy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from rlpatch.core import Call, Site
+from rlpatch.core.seams import Scorer
+
+Handler = Callable[[Call, Scorer], object]
+
+
+def handled_by(handler: Handler) -> Callable[[Call], Callable[[Scorer], object]]:
+    return lambda call: functools.partial(handler, call)
+
+
+def reader(target: str, releases: str, takes: str, answer: Callable[..., Any]) -> Site:
+    """`answer(scorer, *arguments)` gets those in `takes`, the logits first. None leaves it to upstream."""
+
+    def read(call: Call, scorer: Scorer) -> object:
+        names = takes.split()
+        result = answer(scorer, *map(call.argument, names))
+        if result is not None:
+            return result
+        call.replace(names[0], scorer.real(call.argument(names[0])))
+        return call.proceed()
+
+    return Site(target, releases, takes, handled_by(read))
+
+
+def log_probs(scorer: Scorer, logits: Any, labels: Any) -> Any:
+    return scorer.log_probs(logits, labels)
+
+
+def entropy(scorer: Scorer, logits: Any) -> Any:
+    return scorer.entropy(logits)

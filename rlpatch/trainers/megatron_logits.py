@@ -1,0 +1,35 @@
+"""Where a Megatron model hands over its logits."""
+
+import sys
+from typing import Any
+
+from rlpatch.core import Call, Site
+from rlpatch.core.seams import Scorer
+from rlpatch.trainers.logits_readers import handled_by, reader
+
+
+def vocabulary_group() -> Any:
+    return sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
+
+
+def _from_model(call: Call, scorer: Scorer) -> object:
+    model, output = call.args[0], call.proceed()
+    if not model.post_process:
+        scorer.leave("this pipeline stage makes no logits")
+    elif call.argument("labels") is not None or call.argument("output_processor"):
+        scorer.leave("a fused head is on")
+    elif getattr(output, "shape", ())[-1:] == (getattr(model.output_layer, "output_size_per_partition", None),):
+        is_split = model.parallel_output and not call.argument("runtime_gather_output")
+        return scorer.take(output, vocabulary_group() if is_split else None)
+    return output
+
+
+def _upcast(scorer: Scorer, output: Any) -> Any:
+    return output.float() if scorer.holds(output) else None
+
+
+LOGITS_SITES = [
+    Site("megatron.core.models.gpt.gpt_model:GPTModel.forward", takes="labels", read=handled_by(_from_model)),
+    # A 16-bit model's logits are cast to fp32 on their way out, which alone would triple them.
+    reader("megatron.core.transformer.module:float16_to_fp32", "", "val", _upcast),
+]

@@ -1,0 +1,57 @@
+"""Where SkyRL's Megatron backend reads logits."""
+
+import contextlib
+import functools
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from rlpatch.core import Call, Site
+from rlpatch.core.bindings import swapped
+from rlpatch.core.seams import Scorer
+from rlpatch.trainers.logits_readers import entropy, handled_by, reader
+from rlpatch.trainers.megatron_logits import vocabulary_group
+
+MEGATRON = "skyrl.backends.skyrl_train.distributed.megatron"
+FUNCTIONS = f"{MEGATRON}.model_utils"
+
+
+def _log_probs(call: Call, scorer: Scorer) -> object:
+    """SkyRL shifts, splits and gathers the labels around one autograd function, and only that is replaced."""
+
+    def apply(own: Any, logits: Any, labels: Any, *rest: object) -> Any:
+        result = scorer.log_probs(logits, labels)
+        return own.apply(scorer.real(logits), labels, *rest) if result is None else result
+
+    module = sys.modules[FUNCTIONS]
+    with contextlib.ExitStack() as stack:
+        for name in ("DistributedLogprob", "ChunkedDistributedLogprob"):
+            stand_in = SimpleNamespace(apply=functools.partial(apply, getattr(module, name)))
+            stack.enter_context(swapped(module, name, stand_in))
+        return call.proceed()
+
+
+def _weighted_entropy(scorer: Scorer, logits: Any, weights: Any) -> Any:
+    each = scorer.entropy(logits)
+    return None if each is None else (each * weights).sum()
+
+
+def _pad_again(call: Call, scorer: Scorer) -> object:
+    """Without packing, SkyRL copies the logits into a wider tensor. That one is then the model's."""
+    if not scorer.holds(call.argument("result")):
+        return call.proceed()
+    call.replace("result", scorer.real(call.argument("result")))
+    return scorer.take(call.proceed(), vocabulary_group())
+
+
+SITES = [
+    *(
+        Site(f"{FUNCTIONS}:from_parallel_logits_to_logprobs{suffix}", read=handled_by(_log_probs))
+        for suffix in ("", "_packed_sequences")
+    ),
+    reader(f"{FUNCTIONS}:vocab_parallel_entropy", "", "vocab_parallel_logits", entropy),
+    reader(
+        f"{FUNCTIONS}:vocab_parallel_entropy_weighted_sum", ">=0.4", "vocab_parallel_logits weights", _weighted_entropy
+    ),
+    Site(f"{MEGATRON}.megatron_utils:recover_left_padding", takes="result", read=handled_by(_pad_again)),
+]

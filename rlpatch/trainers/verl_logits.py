@@ -1,0 +1,76 @@
+"""Where verl reads logits, and where its FSDP models hand them over."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rlpatch.core import Call
+from rlpatch.core.bindings import swapped
+from rlpatch.core.seams import Scorer
+from rlpatch.trainers.logits_readers import entropy, handled_by, log_probs, reader
+
+PARALLEL = "verl.utils.megatron.tensor_parallel"
+FUNCTIONAL = "verl.utils.torch_functional"
+
+READERS = [
+    reader(f"{PARALLEL}:vocab_parallel_log_probs_from_logits", "", "logits labels", log_probs),
+    reader(f"{PARALLEL}:vocab_parallel_entropy", "", "vocab_parallel_logits", entropy),
+    reader(f"{PARALLEL}:vocab_parallel_entropy_with_chunking", ">=0.9", "vocab_parallel_logits", entropy),
+    reader(f"{FUNCTIONAL}:logprobs_from_logits", "", "logits labels", log_probs),
+]
+
+
+def _on_fsdp(call: Call, scorer: Scorer, model: Any, config: Any) -> object:
+    def hand_over(_: object, __: object, output: Any) -> None:
+        if getattr(output, "log_probs", None) is not None:
+            scorer.leave("a fused head is on")
+        elif getattr(output, "logits", None) is not None:
+            output.logits = scorer.take(output.logits, None)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(model.register_forward_hook(hand_over).remove)
+        if scorer.is_taking:
+            # Not sites: verl compiles the entropy function, and a compiler must see neither a wrapper nor a stand-in.
+            places = ((call.args[0], "compute_entropy_from_logits"), (sys.modules[FUNCTIONAL], "entropy_from_logits"))
+            for owner, name in places:
+                stack.enter_context(swapped(owner, name, _entropy_or(getattr(owner, name), scorer)))
+            stack.enter_context(swapped(config, "entropy_checkpointing", False))  # it would save nothing now
+            nested: Any = sys.modules["torch.nested"]
+            stack.enter_context(swapped(nested, "narrow", _narrow_or(nested.narrow, scorer)))
+        return call.proceed()
+
+
+def _entropy_or(own: Callable[..., Any], scorer: Scorer) -> Callable[..., Any]:
+    def either(logits: Any, *args: Any, **kwargs: Any) -> Any:
+        result = scorer.entropy(logits)
+        return own(scorer.real(logits), *args, **kwargs) if result is None else result
+
+    return either
+
+
+def _narrow_or(own: Callable[..., Any], scorer: Scorer) -> Callable[..., Any]:
+    """The engines drop a padded batch's padding by `narrow`, `unbind` and `cat`, which copies the logits."""
+
+    def either(logits: Any, *args: Any, **kwargs: Any) -> Any:
+        def real() -> Any:
+            return own(scorer.real(logits), *args, **kwargs)
+
+        if scorer.holds(logits) and len(args) == 3 and args[0] == 1 and all(hasattr(a, "tolist") for a in args[1:]):
+            spans = enumerate(zip(args[1].tolist(), args[2].tolist(), strict=True))
+            return _Sequences([logits[row, start : start + length] for row, (start, length) in spans], real)
+        return real()
+
+    return either
+
+
+class _Sequences:
+    def __init__(self, sequences: list[Any], real: Callable[[], Any]) -> None:
+        self.unbind, self._real = lambda: sequences, real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real(), name)
+
+
+from_fsdp_actor = handled_by(lambda call, by: _on_fsdp(call, by, call.args[0].actor_module, call.args[0].config))
+from_fsdp_engine = handled_by(lambda call, by: _on_fsdp(call, by, call.args[0].module, call.args[0].engine_config))

@@ -1,0 +1,154 @@
+"""The memory between a model's logits and their gradient, inside the real workers."""
+
+import pytest
+import torch
+
+from rlpatch.rehearsal.cpu import memory
+from rlpatch.rehearsal.layout import Layout
+from tests.support import RELEASE, TRAINER, claimed
+from tests.workers.checks import (
+    FROZEN,
+    LEGACY,
+    OLDEST,
+    ONLY_LOGITS,
+    assert_same_learning,
+    for_actor_and_ref,
+    gradient_gap,
+    setting,
+    token_budget,
+)
+
+pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
+VOCABULARY = 4096
+ENTROPY = setting("actor.entropy_coeff=0.05", "algorithm.use_entropy_loss=true")
+WARM = setting("rollout.temperature=0.7", "algorithm.temperature=0.7")
+extras = []
+
+
+def watch_the_head():
+    def on_output(module, _, output):
+        logits = output[0] if isinstance(output, tuple) else output
+        is_head = "Linear" in type(module).__name__ and logits.shape[-1] >= VOCABULARY // 2
+        if is_head and logits.requires_grad:
+            live = memory.counter()
+            size, base, live.peak = logits.nbytes, live.allocated, live.allocated
+            logits.register_hook(lambda _: extras.append((live.peak - base) / size))
+
+    torch.nn.modules.module.register_module_forward_hook(on_output)
+
+
+def compare(train, *overrides, **shape):
+    """Stock and patched, each with its worst extra memory in logits tensors."""
+    layout = Layout(**shape, overrides=(FROZEN, ENTROPY, WARM, token_budget(2048), *overrides))
+    options = {"steps": 1, "vocabulary": VOCABULARY, "device": 1 << 40, "before": watch_the_head}
+    runs = [train(layout, flags, after=lambda *_: extras, **options) for flags in (None, ONLY_LOGITS)]
+    before, after = (max(extra for rank in run.ranks for extra in rank.extra) for run in runs)
+    print(f"{RELEASE} {shape} {overrides}: extra {before:.2f} -> {after:.3f}, gap {gradient_gap(*runs):.1e}")
+    return *runs, before, after
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow if TRAINER == "verl" and LEGACY else ())])
+def test_megatron_needs_no_copy_and_learns_the_same(train, tp):
+    stock, patched, before, after = compare(train, tp=tp)
+    assert before > 2
+    assert after < 0.1
+    assert_same_learning(stock, patched)
+    assert patched.report["patches"]["logits"]["state"] == "applied"
+
+
+@pytest.mark.slow
+def test_with_a_pipeline_only_the_last_stage_has_logits(train):
+    stock, patched, _, after = compare(train, pp=2)
+    assert after < 0.1
+    assert_same_learning(stock, patched)
+    assert [rank.patches["logits"].state for rank in patched.ranks] == ["not_needed", "applied"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(OLDEST, reason="it only trains in bf16")
+def test_a_bf16_models_logits_are_never_cast_to_fp32(train):
+    bf16 = for_actor_and_ref("megatron.dtype=bfloat16") if TRAINER == "verl" else ["trainer.bf16=true"]
+    if TRAINER == "skyrl":
+        optimizer = "trainer.policy.megatron_config.optimizer_config_kwargs"
+        bf16 += [f"{optimizer}.bf16=true", f"{optimizer}.params_dtype=bfloat16"]
+    stock, patched, before, after = compare(train, *bf16)
+    assert before > 6
+    assert after < 0.1
+    assert gradient_gap(stock, patched) < 3e-2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "skyrl", reason="verl's padded Megatron batches need Transformer Engine's mask")
+def test_skyrl_without_packing(train):
+    stock, patched, before, after = compare(train, "trainer.remove_microbatch_padding=false")
+    assert after < before / 2  # SkyRL's own copy into a wider tensor stays
+    assert_same_learning(stock, patched)
+    assert patched.ranks[0].patches["logits"].state == "applied"
+
+
+@claimed("FSDP and FSDP2 workers")
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        pytest.param(["++actor_rollout_ref.model.use_remove_padding=False"], marks=pytest.mark.slow),
+        pytest.param(for_actor_and_ref("entropy_checkpointing=True"), marks=pytest.mark.slow),
+        pytest.param(for_actor_and_ref("strategy=fsdp"), marks=pytest.mark.slow),
+    ],
+    ids=["default", "padded", "checkpointed entropy", "FSDP 1"],
+)
+def test_fsdp_needs_no_copy(train, overrides):
+    stock, patched, before, after = compare(train, *for_actor_and_ref("strategy=fsdp2"), *overrides, dp=2)
+    assert before > 2
+    assert after < 0.1
+    assert gradient_gap(stock, patched) < 3e-2  # these run in bf16
+    assert patched.report["patches"]["logits"]["state"] == "applied"
+
+
+def read_the_logits_afterwards():
+    """As a fork's distillation loss would, through an autograd function of its own."""
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.pipeline_parallel import schedules
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits):
+            ctx.save_for_backward(logits.clone())
+            return logits.square().mean()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel()
+
+    def keep(module, _, output):
+        if isinstance(module, GPTModel) and output.requires_grad:
+            kept.append(output.clone())
+
+    def with_penalty(*args, **kwargs):
+        loss, tokens = forward_step(*args, **kwargs)
+        return (loss + Square.apply(kept.pop()) if kept else loss), tokens
+
+    kept, forward_step, schedules.forward_step = [], schedules.forward_step, with_penalty
+    torch.nn.modules.module.register_module_forward_hook(keep)
+
+
+def test_it_stands_down_where_something_else_reads_the_logits(train):
+    layout = Layout(overrides=(FROZEN, ENTROPY, WARM))
+    stock, patched = (train(layout, flags, steps=1, before=read_the_logits_afterwards) for flags in (None, ONLY_LOGITS))
+    assert_same_learning(stock, patched)
+    outcome = patched.ranks[0].patches["logits"]
+    assert outcome.state == "unsupported"
+    assert "something else reads the logits in training passes" in outcome.reason
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(OLDEST, reason="its fused head needs Triton")
+def test_a_fused_head_is_left_alone(train):
+    fused = ["trainer.fused_lm_head_logprob=true"]
+    if TRAINER == "verl":
+        fused = [*for_actor_and_ref("strategy=fsdp2"), "++actor_rollout_ref.model.use_fused_kernels=True"]
+    layout = Layout(overrides=tuple(fused))
+    stock, patched = train(layout, steps=1), train(layout, ONLY_LOGITS, steps=1)
+    assert gradient_gap(stock, patched) == 0
+    outcome = patched.ranks[0].patches["logits"]
+    assert (outcome.state, outcome.reason) == ("not_needed", "a fused head is on")
