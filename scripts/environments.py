@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Build the environments that the demo and the tests run in, from packages alone.
 
-Usage: environments.py NAME COMMAND...
+Usage: environments.py RELEASE[+EXTRA] COMMAND...
 
 There is one full environment for each trainer. Each other release is a small overlay on
 PYTHONPATH, so the whole matrix costs two installs of torch.
@@ -36,6 +36,11 @@ OVERLAYS = {
     "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
 }
+# Left out of the rest, because the trainers take other paths when they find these.
+EXTRAS = {
+    "triton": ["triton==3.7.1"],
+    "deepspeed": ["deepspeed==0.20.3", "hjson", "msgpack", "ninja", "py-cpuinfo"],
+}
 RELEASES = {
     "verl-0.9.1": ["megatron-bridge"],
     "verl-0.8.0": ["verl-0.8.0"],
@@ -47,12 +52,13 @@ RELEASES = {
 }
 
 
-def prepare(release: str) -> dict[str, str]:
+def prepare(wanted: str) -> dict[str, str]:
     """Build what is missing, and return the variables that select it."""
+    release, *extras = wanted.split("+")
     trainer = release.partition("-")[0]
     recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
     base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
-    overlays = [_overlay(base, name) for name in RELEASES[release]]
+    overlays = [_overlay(base, name) for name in (*RELEASES[release], *extras)]
     return {
         "PATH": os.pathsep.join((str(base / "bin"), os.environ["PATH"])),
         "PYTHONPATH": os.pathsep.join(map(str, overlays)),
@@ -76,7 +82,7 @@ def _built(name: str, recipe: str, build: Callable[[Path], None]) -> Path:
 
 
 def _overlay(base: Path, name: str) -> Path:
-    packages = OVERLAYS[name]
+    packages = (OVERLAYS | EXTRAS)[name]
     return _built(name, repr(packages), lambda folder: _pip(base, "--no-deps", "--target", str(folder), *packages))
 
 
@@ -126,7 +132,8 @@ def _run(*command: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in RELEASES:
-        sys.exit(f"Usage: environments.py {'|'.join(RELEASES)} COMMAND...")
+    release, *extras = sys.argv[1].split("+") if len(sys.argv) > 2 else [""]
+    if release not in RELEASES or set(extras) - set(EXTRAS):
+        sys.exit(f"Usage: environments.py {'|'.join(RELEASES)}[+{'|+'.join(EXTRAS)}] COMMAND...")
     os.environ.update(prepare(sys.argv[1]))
     os.execvp(sys.argv[2], sys.argv[2:])

@@ -181,7 +181,10 @@ def _view(name: str, function: Any, args: Any) -> _Value | None:
     if name not in VIEWS or not all(isinstance(each, int | slice | type(...)) for each in tree_leaves(rest)):
         return None
     try:
-        rows, shape = function(logits.value.rows, *rest), function(torch.empty(logits.shape, device="meta"), *rest).shape
+        rows, shape = (
+            function(logits.value.rows, *rest),
+            function(torch.empty(logits.shape, device="meta"), *rest).shape,
+        )
     except IndexError:
         return None
     whole_rows = rows.shape == (*shape[:-1], 1) and shape[-1:] == (logits.source.width,)

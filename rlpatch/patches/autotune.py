@@ -38,6 +38,10 @@ class Kind:
     hands_off: str | None  # why it is only measured
     readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
 
+    @property
+    def budget(self) -> int:
+        return self.tuner.configured if self.hands_off else self.tuner.budget
+
     def override(self, tokens: int) -> str:
         return f"{self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}"
 
@@ -79,13 +83,13 @@ def model_pass(call: Call) -> Iterator[None]:
 def set_budget(call: Call) -> object:
     tuning: Tuning = call.live.state
     cuda, rules = device.allocator(), tuning.rules
-    budget: Budget | None = call.facts if cuda and rules and rules.budget else None
-    if budget is None:
+    budget: Budget | None = call.facts if cuda and rules else None
+    if budget is None or rules is None or rules.budget is None:
         return call.proceed()
     kind, mine = None, Limits()
     try:
         _take_reading(tuning)
-        kind, saved = _kind_of(call.live, budget)
+        kind, saved = _kind_of(call.live, rules.budget, rules.grouping, budget)
         mine = limits(kind.readings, _room(cuda, float(call.live.options["target"])))
         mine = mine._replace(measured=min(mine.measured, saved))
     finally:  # whatever went wrong on this rank, the others are waiting here
@@ -98,11 +102,9 @@ def set_budget(call: Call) -> object:
     return result
 
 
-def _kind_of(live: LivePatch, budget: Budget) -> tuple[Kind, int]:
+def _kind_of(live: LivePatch, setting: BudgetSetting, grouping: str | None, budget: Budget) -> tuple[Kind, int]:
     """Also the budget that an earlier job saved, the first time."""
     tuning: Tuning = live.state
-    assert tuning.rules and tuning.rules.budget
-    setting, grouping = tuning.rules.budget, tuning.rules.grouping
     if (setting.kind, budget.tokens) in tuning.kinds:
         return tuning.kinds[setting.kind, budget.tokens], UNLIMITED
     job: dict[str, int | str] = {"kind": setting.kind, "configured": budget.tokens, "ranks": job_group.size()}
@@ -177,10 +179,10 @@ def _save_lower_budget(measuring: Measuring) -> None:
 
 def overrides(tuning: Tuning) -> str:
     """Where several kinds of pass share a setting, the lowest budget is safe for all."""
-    kinds = sorted(tuning.kinds.values(), key=lambda kind: kind.tuner.configured if kind.hands_off else kind.tuner.budget)
+    kinds = sorted(tuning.kinds.values(), key=lambda kind: kind.budget)
     lowest = {kind.setting.key: kind for kind in reversed(kinds)}
-    changed = (kind for kind in lowest.values() if not kind.hands_off and kind.tuner.budget != kind.tuner.configured)
-    return " ".join(sorted(kind.override(kind.tuner.budget) for kind in changed))
+    changed = (kind for kind in lowest.values() if kind.budget != kind.tuner.configured)
+    return " ".join(sorted(kind.override(kind.budget) for kind in changed))
 
 
 def _say_what_to_keep(tuning: Tuning) -> None:

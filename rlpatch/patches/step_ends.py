@@ -34,8 +34,13 @@ def after(action: Callable[[Call], object]) -> Around:
 
 def at_every_step_end(action: Callable[[LivePatch, Hashable], None]) -> dict[Seam, Around]:
     """In workers, in the driver, and in any other loop."""
+
+    def in_driver(call: Call) -> None:
+        if call.facts:
+            action(call.live, Seam.LOG_METRICS)
+
     return {
         Seam.END_STEP: after(lambda call: action(call.live, call.facts)),
-        Seam.LOG_METRICS: after(lambda call: call.facts and action(call.live, Seam.LOG_METRICS)),
+        Seam.LOG_METRICS: after(in_driver),
         Seam.END_LOOP_STEP: after(lambda call: action(call.live, Seam.END_LOOP_STEP)),
     }

@@ -131,7 +131,8 @@ class Recorder:
         self._add_work({"kind": "work", **span, "memory": device.memory()})
         if leads and self._reporter:
             self._reporter.speaks |= self.speaks_once_driving
-            self._reporter.send({"kind": "step", "process": self._name, "step": step, "seconds": span["ended"] - began} | span)
+            row = {"kind": "step", "process": self._name, "step": step, "seconds": span["ended"] - began}
+            self._reporter.send(row | span)
 
     def in_fork(self) -> "Recorder":
         """A fresh recorder for a forked child, which has none of this one's threads."""

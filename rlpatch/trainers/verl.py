@@ -99,7 +99,9 @@ def _megatron_actor_packing(call: Call) -> Packing:
 
 def _fsdp_actor_packing(call: Call, training: bool) -> Packing:
     actor = call.args[0]
-    setting = _setting(training, actor.actor_optimizer is None, actor.ulysses_sequence_parallel_size, actor.actor_module)
+    setting = _setting(
+        training, actor.actor_optimizer is None, actor.ulysses_sequence_parallel_size, actor.actor_module
+    )
     return Packing(verl_losses.on_legacy_workers(actor.config, fsdp=True) if training else None, budget=setting)
 
 

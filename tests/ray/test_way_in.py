@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from rlpatch.rehearsal.ranks import free_port
 from tests.support import status
 
 COMMON = """

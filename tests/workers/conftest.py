@@ -70,7 +70,9 @@ def train(workers, tmp_path_factory):
     def task(experts, vocabulary):
         return Task(tmp_path_factory.mktemp("task")).write(experts, vocabulary=vocabulary)
 
-    def train(layout, flags=None, steps=2, experts=0, batches=None, before=None, after=None, vocabulary=320, device=None):
+    def train(
+        layout, flags=None, steps=2, experts=0, batches=None, before=None, after=None, vocabulary=320, device=None
+    ):
         folder, model = tmp_path_factory.mktemp("training"), task(experts, vocabulary)
 
         def rank():
