@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import time
+from collections.abc import Iterable
 
 from rlpatch.core import LivePatch, Outcome, Patch, State
 from rlpatch.core.engine import Engine
@@ -13,6 +15,7 @@ from rlpatch.core.outcome import TROUBLE
 from rlpatch.core.source import find_release
 from rlpatch.diagnose.live import Watcher
 from rlpatch.patches import PATCHES
+from rlpatch.patches.autotune import KEEP
 from rlpatch.settings import Settings
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.collector import Watch
@@ -95,6 +98,7 @@ class Session:
         self._owns_collector = True
         recorder.current().connect(link, self.outcomes, speaks=True)
         recorder.current().identify_by_default("launcher")
+        atexit.register(self.leave_ray)  # the recorder's own exit hook would hang up first
 
     def leave_ray(self) -> None:
         """Deliver the last rows while Ray still can."""
@@ -102,8 +106,10 @@ class Session:
             self._owns_collector = False
             recorder.current().flush()
             time.sleep(2 * POLL_S)  # for the workers' last rows
+            last = recorder.current().disconnect()
+            _say_what_to_keep(last.budgets)
             # SkyRL starts and stops Ray once just to probe the GPUs, which deserves no record of its own.
-            if recorder.current().disconnect().has_work:
+            if last.has_work:
                 self._run = new_run_name()
         elif self.in_job:
             recorder.current().disconnect(wait_s=1.0)
@@ -116,6 +122,13 @@ class Session:
         packages = {release.upstream.distribution: str(release.version) for release in releases}
         about = {"rlpatch": __version__, "settings": self.settings.as_dict(), "packages": packages}
         return Destination(self.settings.dir, self._run, about)
+
+
+def _say_what_to_keep(reasons: Iterable[str]) -> None:
+    """Ray kills its workers, so they cannot say this as they exit."""
+    overrides = {override for reason in reasons for override in reason.partition(KEEP)[2].split()}
+    if overrides:
+        tell(f"autotune: {KEEP}{' '.join(sorted(overrides))}")
 
 
 _current: Session | None = None

@@ -30,6 +30,7 @@ class Reply:
     summary: dict[str, float] = field(default_factory=dict)
     problem: str | None = None
     has_work: bool = False
+    budgets: tuple[str, ...] = ()  # what autotune last said on rank 0 of each group of workers
 
 
 class Collector:
@@ -44,6 +45,7 @@ class Collector:
         self._delays: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=32))
         self._has_work = False
         self._problem: str | None = None
+        self._budgets: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}  # processes whose description the disk refused
 
     def receive(self, batch: Batch) -> Reply:
@@ -55,10 +57,17 @@ class Collector:
             if row["kind"] == "step":
                 summary = summarise(self._run, self._run.steps[-1])
                 self._show(summary)
+            elif row["kind"] == "process":
+                self._note_budgets(row["process"])
         if rows:
             self._write(rows)
         self._has_work = self._has_work or any(row["kind"] != "process" for row in rows)
-        return Reply(summary, self._problem, self._has_work)
+        return Reply(summary, self._problem, self._has_work, tuple(self._budgets.values()))
+
+    def _note_budgets(self, name: str) -> None:
+        process = self._run.processes[name]
+        if process.position and process.rank == 0 and "autotune" in process.patches:
+            self._budgets[name] = process.patches["autotune"].reason
 
     def _show(self, summary: dict[str, float]) -> None:
         """Neither of these is worth the record."""

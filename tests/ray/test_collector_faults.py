@@ -59,3 +59,24 @@ def test_sigkill_leaves_every_step_that_was_logged(shell):
     assert "rlpatch/reward_s/max" in logged
     report = status(shell.folder)
     assert report["steps"] == report["last_step"] >= 12
+
+
+def test_a_job_ends_with_the_budgets_that_autotune_chose(shell):
+    script = """
+        import time
+        import ray, rlpatch
+        from rlpatch.patches.autotune import KEEP
+        from rlpatch.telemetry.collector import Batch
+
+        def rank(name, number, reason):
+            patches = {"autotune": {"state": "applied", "reason": reason}}
+            return {"kind": "process", "process": name, "rank": number, "position": {"dp": number}, "patches": patches}
+
+        rlpatch.apply()
+        ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+        collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")
+        rows = [rank("actor", 0, KEEP + "actor=900"), rank("late", 1, KEEP + "actor=900")]
+        rows += [rank("actor", 0, KEEP + "actor=512"), rank("ref", 0, f"train passes: no; {KEEP}ref=64")]
+        ray.get(collector.receive.remote(Batch("here", time.time(), rows)))
+    """
+    assert shell.python(script).stderr.count("rlpatch: autotune: to keep its budgets, add actor=512 ref=64\n") == 1
