@@ -59,6 +59,8 @@ class Hook:
             if call.started and not call.finished:  # upstream's own error
                 raise
             self._give_up(error)
+        finally:
+            call.forget_facts()
         return call.result if call.finished else function(*args, **kwargs)
 
     def _surround(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

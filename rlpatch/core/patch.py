@@ -128,6 +128,10 @@ class Call:
             self._facts = self._read(self) if self._read else None
         return self._facts
 
+    def forget_facts(self) -> None:
+        """They may refer to this call, and that cycle would keep its tensors until the next collection."""
+        self._facts = _UNREAD
+
     def argument(self, name: str) -> Any:
         position = self._parameters.positions.get(name)
         if position is not None and position < len(self.args):

@@ -226,6 +226,9 @@ class Scorer(Protocol):
 
     def real(self, tensor: Any) -> Any: ...
 
+    def padded(self, logits: Any, place: Callable[[Any], Any]) -> Any:
+        """`place` copies rows, each at most once, into a new tensor of zeros."""
+
     def log_probs(self, logits: Any, labels: Any) -> Any:
         """None if the trainer's own code must do it, as for `entropy`."""
 

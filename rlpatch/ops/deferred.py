@@ -30,12 +30,12 @@ DIVISIONS_IN_PLACE, DIVISIONS = ("div_", "__itruediv__", "__idiv__"), ("div", "_
 class _Memory:
     """What a tensor shares with its views."""
 
-    temperature: Tensor | None = None  # for each of the model's rows; replaced, never changed
+    temperature: Tensor | None = None  # for each of the model's rows, and one for blanks; replaced, never changed
 
 
 @dataclass
 class _Value:
-    rows: Tensor  # [..., 1]: which of the model's rows each row is
+    rows: Tensor  # [..., 1]: which of the model's rows each row is, or -1 for a row of zeros
     memory: _Memory
     dtype: torch.dtype
     real: Tensor | None = None
@@ -56,7 +56,8 @@ class _Source:
             # While a stand-in exists, someone may yet read it.
             alive = weakref.ref(self)
             with torch.set_grad_enabled(self.tracks_gradient):
-                self._softmax = Softmax(self.logits, temperature, self.group, lambda: alive() is None)
+                each = None if temperature is None else temperature[:-1]
+                self._softmax = Softmax(self.logits, each, self.group, lambda: alive() is None)
             self._temperature = temperature
         return self._softmax if temperature is self._temperature else None
 
@@ -133,7 +134,7 @@ def real(tensor: Any, reader: str | None = None) -> Any:
 def entropy(logits: Any) -> Tensor | None:
     """None if the caller must compute it from `real(logits)`."""
     softmax = logits.source.softmax(logits.value.memory.temperature) if is_deferred(logits) else None
-    return softmax and softmax.entropy[logits.value.rows[..., 0]]
+    return softmax and _at(logits.value.rows[..., 0], softmax.entropy, softmax.vocabulary.log())
 
 
 def log_probs(logits: Any, labels: Tensor) -> Tensor | None:
@@ -143,7 +144,21 @@ def log_probs(logits: Any, labels: Tensor) -> Tensor | None:
     softmax, rows = logits.source.softmax(logits.value.memory.temperature), logits.value.rows[..., 0]
     if softmax is None or softmax.has_labels:
         return None
-    return softmax.log_probs(rows.new_full((logits.source.count,), -1).index_put_((rows,), labels.long()))[rows]
+    by_row = rows.new_full((logits.source.count + 1,), -1).index_put_((rows,), labels.long())
+    return _at(rows, softmax.log_probs(by_row[:-1]), -softmax.vocabulary.log())
+
+
+def padded(logits: Any, place: Callable[[Tensor], Tensor]) -> Tensor:
+    """`place(logits)`, for a function that copies rows, each at most once, into a new tensor of zeros."""
+    if not is_deferred(logits) or logits.source.tracks_gradient != torch.is_grad_enabled():
+        return place(real(logits))
+    value = _Value(place(logits.value.rows + 1) - 1, _Memory(logits.value.memory.temperature), logits.dtype)
+    logits.source.notes.append((value, place, (logits.value,)))
+    return _StandIn.apply(logits.source.logits, logits.source, value)
+
+
+def _at(rows: Tensor, values: Tensor, blank: Tensor) -> Tensor:
+    return torch.cat([values, blank.to(values.dtype).view(1)])[rows]
 
 
 def check(device: torch.device) -> None:
@@ -215,7 +230,7 @@ def _division(name: str, args: Any) -> _Value | None:
     memory = value.memory if name in DIVISIONS_IN_PLACE else _Memory(value.memory.temperature)
     if isinstance(divisor, Tensor) or divisor != 1:
         old = memory.temperature
-        new = value.rows.new_ones(logits.source.count, dtype=torch.float64) if old is None else old.clone()
+        new = value.rows.new_ones(logits.source.count + 1, dtype=torch.float64) if old is None else old.clone()
         new[value.rows] *= divisor
         memory.temperature = new
     return value if name in DIVISIONS_IN_PLACE else _Value(value.rows, memory, value.dtype)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +45,9 @@ class LogitsScorer:
 
     def real(self, tensor: Any) -> Any:
         return self.deferred.real(tensor)
+
+    def padded(self, logits: Any, place: Callable[[Any], Any]) -> Any:
+        return self.deferred.padded(logits, place)
 
     def log_probs(self, logits: Any, labels: Any) -> Any:
         result = self.deferred.log_probs(logits, labels)

@@ -8,7 +8,7 @@ from rlpatch.core.seams import Scorer
 from rlpatch.trainers.logits_readers import handled_by, reader
 
 
-def vocabulary_group() -> Any:
+def _vocabulary_group() -> Any:
     return sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
 
 
@@ -20,7 +20,7 @@ def _from_model(call: Call, scorer: Scorer) -> object:
         scorer.leave("a fused head is on")
     elif getattr(output, "shape", ())[-1:] == (getattr(model.output_layer, "output_size_per_partition", None),):
         is_split = model.parallel_output and not call.argument("runtime_gather_output")
-        return scorer.take(output, vocabulary_group() if is_split else None)
+        return scorer.take(output, _vocabulary_group() if is_split else None)
     return output
 
 

@@ -10,10 +10,10 @@ from rlpatch.core import Call, Site
 from rlpatch.core.bindings import swapped
 from rlpatch.core.seams import Scorer
 from rlpatch.trainers.logits_readers import entropy, handled_by, reader
-from rlpatch.trainers.megatron_logits import vocabulary_group
 
 MEGATRON = "skyrl.backends.skyrl_train.distributed.megatron"
 FUNCTIONS = f"{MEGATRON}.model_utils"
+PADDING = "result attention_mask original_attention_mask origin_seqlen post_process"
 
 
 def _log_probs(call: Call, scorer: Scorer) -> object:
@@ -37,11 +37,12 @@ def _weighted_entropy(scorer: Scorer, logits: Any, weights: Any) -> Any:
 
 
 def _pad_again(call: Call, scorer: Scorer) -> object:
-    """Without packing, SkyRL copies the logits into a wider tensor. That one is then the model's."""
+    """Without packing, SkyRL copies the logits into a wider tensor, row by row."""
     if not scorer.holds(call.argument("result")):
         return call.proceed()
-    call.replace("result", scorer.real(call.argument("result")))
-    return scorer.take(call.proceed(), vocabulary_group())
+    rest = {name: call.argument(name) for name in PADDING.split()[1:]}
+    own = sys.modules[f"{MEGATRON}.megatron_utils"].recover_left_padding
+    return scorer.padded(call.argument("result"), functools.partial(own, **rest))
 
 
 SITES = [
@@ -53,5 +54,5 @@ SITES = [
     reader(
         f"{FUNCTIONS}:vocab_parallel_entropy_weighted_sum", ">=0.4", "vocab_parallel_logits weights", _weighted_entropy
     ),
-    Site(f"{MEGATRON}.megatron_utils:recover_left_padding", takes="result", read=handled_by(_pad_again)),
+    Site(f"{MEGATRON}.megatron_utils:recover_left_padding", takes=PADDING, read=handled_by(_pad_again)),
 ]

@@ -56,6 +56,16 @@ def without_padding(x):
     return entropy(x), log_probs(torch.cat([x[0, :2], x[1, :5]]), LABELS.flatten()[:7])
 
 
+def padded_again(x):
+    def place(rows):
+        wider = rows.new_zeros(2, 6, rows.shape[-1])
+        wider[0, 2:], wider[1, 1:] = rows[0, :4], rows[1, :5]
+        return wider
+
+    x = deferred.padded(x.div_(2), place).div_(EACH)
+    return log_probs(x), entropy(x)
+
+
 def divided_through_a_view(x):
     x[:, 2:].div_(3)
     return (log_probs(x),)

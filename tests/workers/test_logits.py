@@ -1,5 +1,7 @@
 """The memory between a model's logits and their gradient, inside the real workers."""
 
+import gc
+
 import pytest
 import torch
 
@@ -34,6 +36,7 @@ def watch_the_head():
             size, base, live.peak = logits.nbytes, live.allocated, live.allocated
             logits.register_hook(lambda _: extras.append((live.peak - base) / size))
 
+    gc.disable()  # the saving must not rest on a lucky collection
     torch.nn.modules.module.register_module_forward_hook(on_output)
 
 
@@ -81,7 +84,8 @@ def test_a_bf16_models_logits_are_never_cast_to_fp32(train):
 @pytest.mark.skipif(TRAINER != "skyrl", reason="verl's padded Megatron batches need Transformer Engine's mask")
 def test_skyrl_without_packing(train):
     stock, patched, before, after = compare(train, "trainer.remove_microbatch_padding=false")
-    assert after < before / 2  # SkyRL's own copy into a wider tensor stays
+    assert before > 2
+    assert after < 0.1
     assert_same_learning(stock, patched)
     assert patched.ranks[0].patches["logits"].state == "applied"
 
@@ -146,7 +150,7 @@ def test_it_stands_down_where_something_else_reads_the_logits(train):
 def test_a_fused_head_is_left_alone(train):
     fused = ["trainer.fused_lm_head_logprob=true"]
     if TRAINER == "verl":
-        fused = [*for_actor_and_ref("strategy=fsdp2"), "++actor_rollout_ref.model.use_fused_kernels=True"]
+        fused = [*for_actor_and_ref("strategy=fsdp"), "++actor_rollout_ref.model.use_fused_kernels=True"]
     layout = Layout(overrides=tuple(fused))
     stock, patched = train(layout, steps=1), train(layout, ONLY_LOGITS, steps=1)
     assert gradient_gap(stock, patched) == 0

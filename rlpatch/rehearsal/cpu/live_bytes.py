@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 MIB = 1 << 20
@@ -26,7 +27,7 @@ class LiveBytes(TorchDispatchMode):
             self.__enter__()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in PLAIN for kind in types):
+        if any(kind not in (*PLAIN, FakeTensor) for kind in types):
             return NotImplemented  # the subclass comes back here with plain tensors
         result = operation(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, list | tuple) else (result,):
