@@ -1,12 +1,13 @@
 """The release under test, and what docs/support.md claims for it. Tests are chosen by those claims."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from rlpatch.core.source import find_release
 from rlpatch.report.status import status_of
-from rlpatch.telemetry.record import read_record
+from rlpatch.telemetry.record import find_record, read_record
 from rlpatch.trainers import SKYRL, VERL
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +38,11 @@ def claimed(*features):
 
 def status(folder):
     return status_of(read_record(folder))
+
+
+def events(folder, name):
+    rows = map(json.loads, find_record(folder).read_text().splitlines())
+    return [row for row in rows if row["kind"] == "event" and row["name"] == name]
 
 
 def with_model(report):

@@ -59,7 +59,7 @@ def setup_worker() -> None:
     if workers.JOB_VARIABLE in os.environ:
         active = active if active and active.in_job else _join_job()
     else:
-        active = _begin(Session(resolve({}, os.environ), workers.PLUMBING, in_job=True))
+        active = session.begin(Session(resolve({}, os.environ), workers.PLUMBING, in_job=True))
     active.report_to_collector()
     workers.run_users_hook()
 
@@ -86,14 +86,8 @@ def undo() -> None:
     messages.forget_warnings()
 
 
-def _begin(new: Session) -> Session:
-    for live in new.engine.patches:
-        live.folder = new.settings.dir
-    return session.begin(new)
-
-
 def _begin_alone(settings: Settings) -> Session:
-    active = _begin(Session(settings, None if settings.mode == "off" else workers.PLUMBING))
+    active = session.begin(Session(settings, None if settings.mode == "off" else workers.PLUMBING))
     active.report_to_file()
     return active
 
@@ -102,4 +96,4 @@ def _join_job() -> Session:
     job = json.loads(os.environ[workers.JOB_VARIABLE])
     messages.mute(job["warned"])
     settings = Settings.from_dict(job["settings"], os.environ)
-    return _begin(Session(settings, workers.PLUMBING, in_job=True, driver_version=job["version"]))
+    return session.begin(Session(settings, workers.PLUMBING, in_job=True, driver_version=job["version"]))

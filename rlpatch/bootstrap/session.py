@@ -36,7 +36,7 @@ class Session:
     ) -> None:
         self.settings, self.in_job, self.driver_version = settings, in_job, driver_version
         live = [
-            LivePatch(patch, settings.options(patch.name), settings.required(patch.name))
+            LivePatch(patch, settings.options(patch.name), settings.required(patch.name), folder=settings.dir)
             for patch in PATCHES
             if settings.enabled(patch.name)
         ]

@@ -1,20 +1,29 @@
 """The `rlpatch` command. Each subcommand is a module with `describe(parser)` and `run(arguments)`."""
 
 import argparse
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from rlpatch.cli import check, demo, diagnose, doctor, launch, recipe, report, status, top, trace
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.settings import check_flag
 from rlpatch.version import __version__
 
-_NAMES = ("run", "status", "diagnose", "report", "top", "trace", "check", "recipe", "doctor", "demo")
-_MODULES = {name: f"{__name__}.{'launch' if name == 'run' else name}" for name in _NAMES}
-COMMANDS = {name: importlib.import_module(path) for name, path in _MODULES.items() if importlib.util.find_spec(path)}
+COMMANDS = {
+    "run": launch,
+    "status": status,
+    "diagnose": diagnose,
+    "report": report,
+    "top": top,
+    "trace": trace,
+    "check": check,
+    "recipe": recipe,
+    "doctor": doctor,
+    "demo": demo,
+}
 BAD_INPUT = 2
 
 

@@ -62,6 +62,15 @@ class Tuning:
     rules: Packing | None = None  # of the pass that is under way
     measuring: Measuring | None = None
     passes: int = 0
+    error: Exception | None = None
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A rank that gave up alone would leave the others in the next agreement, so its error waits for that."""
+        try:
+            yield
+        except Exception as error:
+            self.error = error
 
 
 @contextlib.contextmanager
@@ -87,18 +96,18 @@ def set_budget(call: Call) -> object:
     if budget is None or rules is None or rules.budget is None:
         return call.proceed()
     kind, mine = None, Limits()
-    try:
-        _take_reading(tuning)
+    _take_reading(tuning)
+    with tuning.failing_together():
         kind, saved = _kind_of(call.live, rules.budget, rules.grouping, budget)
         mine = limits(kind.readings, _room(cuda, float(call.live.options["target"])))
         mine = mine._replace(measured=min(mine.measured, saved))
-    finally:  # whatever went wrong on this rank, the others are waiting here
-        *agreed, minus_least, all_well = job_group.lowest([*mine, -budget.least, int(kind is not None)])
+    *agreed, minus_least, all_well = job_group.lowest([*mine, -budget.least, int(tuning.error is None)])
     if kind is None or not all_well:
-        raise RuntimeError("another rank could not measure its memory")
+        raise tuning.error or RuntimeError("another rank could not measure its memory")
     tokens = _move(kind, Limits(*agreed), -minus_least)
     result = budget.run(tokens)
-    tuning.measuring = Measuring(kind, time.time(), tuning.window.open(cuda), tokens, budget.sizes())
+    with tuning.failing_together():
+        tuning.measuring = Measuring(kind, time.time(), tuning.window.open(cuda), tokens, budget.sizes())
     return result
 
 
@@ -151,7 +160,9 @@ def _move(kind: Kind, agreed: Limits, least: int) -> int:
 
 def _take_reading(tuning: Tuning) -> None:
     measuring, tuning.measuring = tuning.measuring, None
-    if measuring and measuring.sizes:
+    if not (measuring and measuring.sizes):
+        return
+    with tuning.failing_together():
         peak, tokens = tuning.window.peak(device.allocator()), max(measuring.sizes)
         measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
         figures = {"peak": peak, "base": measuring.base, "micro_batches": len(measuring.sizes)}

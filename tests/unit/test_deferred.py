@@ -101,7 +101,7 @@ def read_in_backward(x):
 
 
 NOTED = [as_verl_on_megatron, as_verl_on_fsdp, as_skyrl, without_padding, divided_through_a_view]
-NOTED += [with_a_metric_and_no_gradient]
+NOTED += [with_a_metric_and_no_gradient, padded_again]
 REPLAYED = [
     divided_after_the_copy,
     changed_after_the_copy,

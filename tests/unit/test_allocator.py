@@ -1,0 +1,95 @@
+import os
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import rlpatch
+from rlpatch.rehearsal.cpu import memory
+from tests.support import events
+from tests.unit.loops import MIB, in_ranks
+
+DEVICE = 1 << 30
+
+
+def cleanups_in(steps, work):
+    def loop(rank):
+        flush, flushed = torch._C._cuda_emptyCache, []
+        torch._C._cuda_emptyCache = lambda: flushed.append(step) or flush()
+        for step in range(1, steps + 1):
+            work(rank, step)
+            dist.all_reduce(torch.ones(1))
+            rlpatch.step()
+        return flushed
+
+    return loop
+
+
+def fill_the_cache(*_):
+    torch.empty(100 * MIB, dtype=torch.uint8)
+
+
+def test_the_cache_is_returned_on_schedule_and_recorded(tmp_path):
+    loop = cleanups_in(10, fill_the_cache)
+    assert in_ranks(2, loop, {"allocator": False, "timing": False}, DEVICE) == [[], []]
+    assert in_ranks(2, loop, {"allocator": {"every": 3}}, DEVICE) == [[3, 6, 9]] * 2
+    cleanups = events(tmp_path, "cleanup")
+    assert [(each["label"], each["figures"]["device_freed"]) for each in cleanups] == [("scheduled", 100 * MIB)] * 6
+    assert all(each["ended"] > each["began"] for each in cleanups)
+
+
+def test_it_backs_off_while_cleanups_free_nothing():
+    def loop(rank):
+        rlpatch.patches.allocator.release()  # what the test runner left
+        return cleanups_in(70, lambda _, step: step == 60 and fill_the_cache())(rank)
+
+    flags = {"allocator": {"every": 2}, "gc": False}
+    assert in_ranks(1, loop, flags, DEVICE) == [[2, 4, 8, 16, 32, 64, 66, 68]]
+
+
+def test_one_rank_with_something_to_free_keeps_all_on_schedule():
+    loop = cleanups_in(10, lambda rank, _: rank == 1 and fill_the_cache())
+    assert in_ranks(2, loop, {"allocator": {"every": 2}}, DEVICE) == [[2, 4, 6, 8, 10]] * 2
+
+
+@pytest.mark.parametrize(("lost", "expected"), [(0.15, [8]), (0.05, [])])
+def test_fragmentation_on_one_rank_cleans_all_on_the_next_step(lost, expected):
+    def fragment(rank, step):
+        if (rank, step) == (1, 7):
+            memory.counter().reserved += int(lost * DEVICE)
+
+    assert in_ranks(2, cleanups_in(20, fragment), {}, DEVICE) == [expected] * 2
+
+
+def test_a_large_cache_alone_is_not_fragmentation():
+    loop = cleanups_in(20, lambda *_: torch.empty(900 * MIB, dtype=torch.uint8))
+    assert in_ranks(1, loop, {}, DEVICE) == [[]]
+
+
+def test_freed_host_memory_goes_back_to_the_system():
+    def left_behind(_):
+        before = psutil.Process().memory_info().rss
+        blocks = [b"x" * 40_000 for _ in range(4_000)]
+        pins = blocks[::100]  # glibc cannot shrink its heap past these
+        del blocks
+        rlpatch.step()
+        return (psutil.Process().memory_info().rss - before) / MIB, len(pins)
+
+    ((stock, _),), ((patched, _),) = (
+        in_ranks(1, left_behind, {"gc": False, "allocator": flag}) for flag in (False, {"every": 1})
+    )
+    assert stock > 100
+    assert patched < 20
+
+
+def test_the_trainers_own_flushes_and_settings_are_left_alone():
+    def loop(_):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        torch.cuda.memory._set_allocator_settings = pytest.fail
+        rlpatch.step()
+        fill_the_cache()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(), os.environ["PYTORCH_CUDA_ALLOC_CONF"]
+
+    assert in_ranks(1, loop, {"allocator": {"every": 1}}, DEVICE) == [(0, "expandable_segments:True")]

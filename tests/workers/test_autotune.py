@@ -1,0 +1,159 @@
+"""Real workers on a rehearsed device, which counts live tensors and refuses to pass its size."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from rlpatch.core.hook import running
+from rlpatch.rehearsal.cpu import memory
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import RankFailedError
+from rlpatch.rehearsal.rollouts import make_rollouts
+from tests.support import RELEASE, TRAINER, claimed, events
+from tests.workers.checks import (
+    FROZEN,
+    LEGACY,
+    STRICT,
+    assert_same_learning,
+    for_actor_and_ref,
+    setting,
+    token_budget,
+)
+
+pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
+MIB = 1 << 20
+VOCABULARY = 8192
+RIGHT = 400  # tokens
+TUNING = STRICT | {"pack": {"force": LEGACY}, "logits": True, "autotune": {"force": LEGACY}}
+GROWING = TUNING | {"autotune": {"force": LEGACY, "grow": True}}
+TRAINING_BUDGET = token_budget(0).lstrip("+").partition("=")[0]
+small_log_prob_budgets = [
+    f"++actor_rollout_ref.{role}.log_prob_max_token_len_per_gpu=128" for role in ("rollout", "ref") if TRAINER == "verl"
+]
+
+
+def training_budget():
+    return next(kind.budget for (name, _), kind in running["autotune"].state.kinds.items() if name == "train")
+
+
+def peak(*_):
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.fixture(scope="module")
+def job(train):
+    def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, **shape):
+        layout = Layout(**shape, overrides=(FROZEN, token_budget(tokens), *small_log_prob_budgets, *overrides))
+        return train(layout, flags, steps, vocabulary=VOCABULARY, device=device, before=before, after=after)
+
+    return job
+
+
+@pytest.fixture(scope="module")
+def device_for(job):
+    """The size of a device that micro-batches of RIGHT tokens fill exactly to the target."""
+
+    @functools.cache
+    def device_for(**shape):
+        run = job(RIGHT, TUNING, steps=3, **shape)
+        passes = [event["figures"] for event in events(run.folder, "pass") if event["label"] == "train"]
+        fullest = max(passes, key=lambda each: each["peak"])
+        return fullest["peak"] / 0.9, fullest["tokens"]
+
+    return device_for
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [0.5, 2])
+def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start, tmp_path):
+    size, best = device_for(dp=2)
+    flags, tokens = GROWING | {"dir": tmp_path}, int(start * best)
+    if start == 2:  # that does not fit at all, so the first job ends in its first step
+        with pytest.raises(RankFailedError, match="out of memory"):
+            job(tokens, flags, size, dp=2)
+    run = job(tokens, flags, size, steps=5 - (start == 2), after=lambda *_: (training_budget(), peak()), dp=2)
+    (budget,) = {rank.extra[0] for rank in run.ranks}
+    fullest = max(rank.extra[1] for rank in run.ranks) / size
+    print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the device was {fullest:.1%} full at most")
+    assert budget == pytest.approx(best, rel=0.1)
+    assert fullest < 0.91
+
+
+def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job, capfd):
+    stock = job(600, None)
+    size = stock.ranks[0].extra * 1.01
+    flags = TUNING | {"logits": False, "autotune": {"force": LEGACY, "target": 0.7}}
+    patched = job(600, flags, size, after=lambda *_: training_budget())
+    (change, *_) = (event["figures"] for event in events(patched.folder, "budget") if event["label"] == "train")
+    last = [event["figures"] for event in events(patched.folder, "pass") if event["label"] == "train"][-1]
+    assert change["old"] == 600 > patched.ranks[0].extra >= last["tokens"]
+    assert last["peak"] < 0.72 * size
+    if not LEGACY:
+        assert_same_learning(stock, patched)
+    said = capfd.readouterr().err
+    assert f"the train budget goes from 600 to {change['new']} tokens" in said
+    assert f"to keep its budgets, add {TRAINING_BUDGET}={patched.ranks[0].extra}" in said
+
+
+@pytest.mark.slow
+def test_after_running_out_of_memory_a_restart_uses_less(job, device_for, tmp_path, capfd):
+    size, flags = device_for()[0], TUNING | {"dir": tmp_path}
+    with pytest.raises(RankFailedError, match="out of memory"):
+        job(700, flags, size)
+    (file,) = tmp_path.glob("autotune/*.json")
+    assert f"A restart will use at most {TRAINING_BUDGET}=" in capfd.readouterr().err
+    assert job(700, flags, size, after=lambda *_: training_budget()).ranks[0].extra <= 350
+    assert f"delete {file} to forget that" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_all_ranks_follow_the_fullest(job, device_for):
+    def crowd_the_second_rank():
+        if os.environ["RANK"] == "1":
+            memory.counter().size = int(0.93 * size)
+
+    size = device_for(pp=2)[0]
+    run = job(RIGHT, TUNING, size, steps=3, before=crowd_the_second_rank, after=lambda *_: training_budget(), pp=2)
+    assert run.ranks[0].extra == run.ranks[1].extra < RIGHT
+
+
+@pytest.mark.slow
+def test_a_loss_that_depends_on_grouping_keeps_its_budget(job, capfd):
+    dependent = () if LEGACY else (setting("actor.policy_loss.loss_mode=kl_cov", "algorithm.use_entropy_loss=true"),)
+    stock = job(600, None, overrides=dependent)
+    flags = STRICT | {"autotune": {"target": 0.7}}
+    patched = job(600, flags, stock.ranks[0].extra * 1.01, overrides=dependent, after=lambda *_: training_budget())
+    assert patched.ranks[0].extra == 600
+    assert_same_learning(stock, patched)
+    assert patched.ranks[0].patches["autotune"].state == "unsupported"
+    assert f"autotune would set {TRAINING_BUDGET}=" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_fault_on_one_rank_turns_it_off_on_all_without_a_hang(job):
+    def break_the_second_rank():
+        if os.environ["RANK"] == "1":
+            from rlpatch.patches import autotune
+
+            autotune.Reading = None
+
+    run = job(RIGHT, TUNING, before=break_the_second_rank, dp=2)
+    assert [rank.patches["autotune"].state for rank in run.ranks] == ["failed"] * 2
+
+
+@claimed("FSDP and FSDP2 workers")
+@pytest.mark.slow
+def test_a_long_response_job_that_runs_out_of_memory_when_stock_finishes_when_patched(train):
+    """FSDP, a token budget of about two full responses, a KL loss, and a vocabulary far wider than the model."""
+    settings = ["model.use_remove_padding=True", "model.enable_gradient_checkpointing=True"]
+    settings += ["actor.kl_loss_type=low_var_kl", "actor.entropy_coeff=0.001"]
+    overrides = (*for_actor_and_ref("strategy=fsdp"), token_budget(1000), *(setting(each, "") for each in settings))
+    batches = [make_rollouts(seed, longest=470) for seed in range(2)]
+    run = functools.partial(train, Layout(dp=2, overrides=overrides), batches=batches, vocabulary=16_384, after=peak)
+    stock, patched = (max(rank.extra for rank in run(flags, device=1 << 40).ranks) for flags in (None, {}))
+    print(f"{RELEASE}: peak {stock / MIB:.0f} MiB when stock, {patched / MIB:.0f} MiB when patched")
+    with pytest.raises(RankFailedError, match="out of memory"):
+        run(None, device=stock / 2)
+    assert len(run({}, device=stock / 2).losses) == 2
