@@ -12,10 +12,11 @@ from typing import Any
 from rlpatch.core.errors import SettingsError
 from rlpatch.core.patch import Option, Value
 from rlpatch.patches import PATCHES
+from rlpatch.rule_names import RULES
 
 PREFIX = "RLPATCH"
 GENERAL = {
-    "strict": Option(False, "stop at start-up if any patch cannot apply"),
+    "strict": Option(False, "stop at start-up if any patch cannot apply, or a launch rule finds an error"),
     "dir": Option("rlpatch-runs", "the folder for run records"),
     "ship": Option(False, "send this copy of rlpatch to the nodes with the job"),
     "check": Option(True, "run the launch rules on the job's config as it starts"),
@@ -40,11 +41,19 @@ class Settings:
     def dir(self) -> str:
         return str(self.values["dir"])
 
+    @property
+    def strict(self) -> bool:
+        return self.mode == "on" and bool(self.values["strict"])
+
+    @property
+    def ignored(self) -> set[str]:
+        return rule_names(str(self.values["ignore"]))
+
     def enabled(self, patch: str) -> bool:
         return bool(self.values[patch]) if self.mode == "on" else self.mode == "observe" and patch == "timing"
 
     def required(self, patch: str) -> bool:
-        return self.mode == "on" and (bool(self.values["strict"]) or patch in self.named)
+        return self.strict or (self.mode == "on" and patch in self.named)
 
     def why_disabled(self) -> str:
         return "turned off by its flag" if self.mode == "on" else f"{PREFIX}={self.mode}"
@@ -103,10 +112,21 @@ def check_flag(flag: str, known: Iterable[str] = FLAGS, what: str = "flag") -> N
         raise SettingsError(f"unknown {what} {flag!r}; {hint}")
 
 
+def rule_names(text: str) -> set[str]:
+    """From a list with commas."""
+    names = {name.strip() for name in text.split(",")} - {"", "none"}
+    for name in sorted(names):
+        check_flag(name, RULES, "rule")
+    return names
+
+
 def parse(flag: str, value: object, called: str) -> Value:
     """Check a value against the flag's type. Text is converted, since variables are always text."""
     option = FLAGS[flag]
     kind = type(option.default)
+    if flag == "ignore":
+        listed = ",".join(map(str, value)) if isinstance(value, list | tuple | set | frozenset) else str(value)
+        return ",".join(sorted(rule_names(listed))) or option.default
     if kind is bool:
         if (word := str(value).strip().lower()) in _BOOLEANS:
             return _BOOLEANS[word]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlpatch.bootstrap import session
+from rlpatch.bootstrap import launch_check, session
 from rlpatch.bootstrap.agreement import check_agreement
 from rlpatch.core import Call, Patch, Seam, messages
 from rlpatch.core.seams import Connection, Submission
@@ -118,6 +118,7 @@ PLUMBING = Patch(
         Seam.DISCONNECT: disconnect,
         Seam.SUBMIT_JOB: submit_job,
         Seam.JOIN_GROUP: join_group,
+        Seam.READ_CONFIG: launch_check.read_config,
     },
     around={Seam.CONNECT_CLIENT: warn_about_client, Seam.LOAD_MODEL: load_model},
 )

@@ -8,8 +8,7 @@ from rlpatch.check import readers, releases
 from rlpatch.check.judge import Verdict, judge
 from rlpatch.check.launch import SEVERITIES, Finding, Form, Launch
 from rlpatch.check.readers.source import Source
-from rlpatch.check.rules import RULES
-from rlpatch.settings import check_flag
+from rlpatch.settings import rule_names
 
 _IGNORE = re.compile(r"#\s*rlpatch:\s*ignore\s*[= ]\s*([\w-]+(?:\s*,\s*[\w-]+)*)")
 
@@ -19,14 +18,6 @@ class Checked:
     verdicts: list[Verdict]
     findings: list[Finding]
     remarks: list[str]
-
-
-def rule_names(text: str) -> set[str]:
-    """From a list with commas."""
-    names = {name.strip() for name in text.split(",")} - {"", "none"}
-    for name in sorted(names):
-        check_flag(name, RULES, "rule")
-    return names
 
 
 def check_file(

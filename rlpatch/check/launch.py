@@ -12,7 +12,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
 class CheckError(RlpatchError, ValueError):
-    """A file cannot be checked, or a job must stop because of what the check found."""
+    """A file cannot be checked."""
 
 
 class _Unknown(enum.Enum):

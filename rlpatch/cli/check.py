@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.patches import PATCHES
-from rlpatch.settings import check_flag
+from rlpatch.settings import check_flag, rule_names
 
 _PINNED = ("verl", "skyrl", "megatron-core", "megatron-bridge", "vllm")
 _OTHER_NAMES = {"megatron": "megatron-core", "megatron-lm": "megatron-core"}
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from rlpatch.check import files, output
     from rlpatch.check.readers.source import load
 
-    pins, ignore = _pins(arguments.trainer), files.rule_names(",".join(arguments.ignore))
+    pins, ignore = _pins(arguments.trainer), rule_names(",".join(arguments.ignore))
     variables, given = dict(map(_variable, arguments.env)), _split(arguments.args)
     patches = frozenset(patch.name for patch in PATCHES if arguments.patched)
     results, unusable = {}, False

@@ -1,11 +1,12 @@
 """SkyRL's config, at the point where its entry point checks it."""
 
+import dataclasses
 import functools
 import os
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site
-from rlpatch.core.seams import Setup
+from rlpatch.core.seams import LaunchConfig, Setup
 from rlpatch.trainers import model_config
 
 
@@ -48,4 +49,13 @@ def _set_ddp(settings: Any, key: str, value: object) -> None:
         settings.ddp_config = {**_fields(settings.ddp_config), key: value}
 
 
-SETUP_SITES = {Seam.CONFIGURE: [Site("skyrl.train.utils.utils:validate_cfg", takes="cfg", read=_setup)]}
+def _launch_config(call: Call) -> LaunchConfig:
+    return LaunchConfig("skyrl", dataclasses.asdict(call.argument("cfg")))
+
+
+_VALIDATE = "skyrl.train.utils.utils:validate_cfg"
+# The later seam's wrapper is the outer one, so the rules see the config before any patch has changed it.
+SETUP_SITES = {
+    Seam.CONFIGURE: [Site(_VALIDATE, takes="cfg", read=_setup)],
+    Seam.READ_CONFIG: [Site(_VALIDATE, takes="cfg", read=_launch_config)],
+}

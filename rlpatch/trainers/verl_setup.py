@@ -2,11 +2,14 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from rlpatch.core import Call, Seam, Site
-from rlpatch.core.seams import Setup
+from rlpatch.core.seams import LaunchConfig, Setup
 from rlpatch.trainers import model_config
 
 
@@ -18,7 +21,7 @@ def _setup(config: Any) -> Setup | None:
         return None
     megatron, model = workers.actor.megatron, workers.model
     per_replica = megatron.tensor_model_parallel_size * megatron.pipeline_model_parallel_size
-    ignored = megatron.use_mbridge and sys.modules["verl"].__version__.startswith("0.5")
+    ignored = megatron.use_mbridge and _is_before("0.6")
 
     def set_in(group: str, key: str, value: object) -> None:
         OmegaConf.update(megatron, f"{group}.{key}", value, force_add=True)
@@ -37,6 +40,14 @@ def _setup(config: Any) -> Setup | None:
     )
 
 
+def _is_before(release: str) -> bool:
+    """A development version counts as the release that it leads to, and one that cannot be read as the newest."""
+    try:
+        return Version(Version(sys.modules["verl"].__version__).base_version) < Version(release)
+    except InvalidVersion:
+        return False
+
+
 def _buckets_in_checkpoints(config: Any) -> str | None:
     actor, trainer = config.actor_rollout_ref.actor, config.trainer
     if actor.megatron.get("dist_ckpt_optim_fully_reshardable", True) or not actor.megatron.use_distributed_optimizer:
@@ -51,17 +62,29 @@ def _buckets_in_checkpoints(config: Any) -> str | None:
     return None
 
 
-def _from_argument(call: Call) -> Setup | None:
-    return _setup(call.argument("config"))
+def _launch_config(config: Any) -> LaunchConfig:
+    from omegaconf import OmegaConf
+
+    # Unresolved: a resolver may be the user's own code, and the rules follow plain references themselves.
+    values: Any = OmegaConf.to_container(config, resolve=False)
+    return LaunchConfig("verl", values)
 
 
-def _from_trainer(call: Call) -> Setup | None:
-    return _setup(call.args[0].config)
+def _read_argument(read: Callable[[Any], object], call: Call) -> object:
+    return read(call.argument("config"))
 
 
-SETUP_SITES = {
-    Seam.CONFIGURE: [
-        Site("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", "<0.6", read=_from_trainer),
-        Site("verl.utils.config:validate_config", ">=0.6", "config", _from_argument),
+def _read_trainer(read: Callable[[Any], object], call: Call) -> object:
+    return read(call.args[0].config)
+
+
+def _sites(read: Callable[[Any], object]) -> list[Site]:
+    method = "verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config"
+    return [
+        Site(method, "<0.6", read=functools.partial(_read_trainer, read)),
+        Site("verl.utils.config:validate_config", ">=0.6", "config", functools.partial(_read_argument, read)),
     ]
-}
+
+
+# The later seam's wrapper is the outer one, so the rules see the config before any patch has changed it.
+SETUP_SITES = {Seam.CONFIGURE: _sites(_setup), Seam.READ_CONFIG: _sites(_launch_config)}

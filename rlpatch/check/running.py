@@ -1,0 +1,19 @@
+"""Check the config of a job that is starting in this process."""
+
+from collections.abc import Mapping
+
+from rlpatch.check import releases
+from rlpatch.check.judge import judge
+from rlpatch.check.launch import Finding, Form, Launch, Setting, flatten
+from rlpatch.core.seams import LaunchConfig
+
+
+def check_config(config: LaunchConfig, variables: Mapping[str, str], patches: frozenset[str]) -> list[Finding]:
+    launch = Launch(
+        config.trainer,
+        Form.RESOLVED,
+        settings={key: Setting(value) for key, value in flatten(config.values).items()},
+        environment={name: Setting(text) for name, text in variables.items()},
+        patches=patches,
+    )
+    return judge(launch, releases.candidates(config.trainer, {}), {}).findings

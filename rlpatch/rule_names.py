@@ -1,0 +1,11 @@
+"""The launch rules by name. docs/rules.md has each one's releases and evidence."""
+
+RULES = (
+    *("unknown-key", "key-exists", "bad-argument", "bad-value", "missing-setting", "conflicting-settings"),
+    *("unread-setting", "fused-kernels", "group-size"),
+    *("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline"),
+    *("stale-weights", "overlap-gradients", "param-gather", "tp-comm-overlap"),
+    *("logits-memory", "entropy-chunking", "expandable-segments", "max-connections", "fsdp-fusion"),
+    *("autograd-leak", "budget-overrun", "offload-host-peak", "moe-recompute", "micro-batch-hang"),
+    *("masked-by-pipe", "masked-by-trailing-command", "broken-continuation"),
+)
