@@ -2,6 +2,10 @@
 
 import os
 
+import torch
+import torch._dynamo  # counting tensors needs it, and each fork would import it again
+import torch.distributed as dist
+
 import rlpatch
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.ranks import fork_ranks
@@ -11,9 +15,6 @@ MIB = 1 << 20
 
 def in_ranks(count, loop, flags=None, device=None):
     """`flags=None` leaves rlpatch out. `device` is the size in bytes of a rehearsed one."""
-    import torch
-    import torch.distributed as dist
-
     def rank():
         os.environ["_RLPATCH_RUN"] = "run-0-test"
         if device:

@@ -49,12 +49,14 @@ def workers():
 def keep_gradients():
     import torch
     from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from torch.utils._python_dispatch import _disable_current_modes
 
     def keep(optimizer, *_):
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
         if local:
-            kept.append(torch.cat([each.flatten().float() for each in local]))
+            with _disable_current_modes():  # the rehearsed device must not count the test's own copies
+                kept.append(torch.cat([each.flatten().float() for each in local]))
 
     kept = []
     register_optimizer_step_pre_hook(keep)
@@ -89,6 +91,8 @@ def train(workers, tmp_path_factory):
             for rollouts in batches or map(make_rollouts, range(steps)):
                 results.append(trainer.step(rollouts))
                 weights.append(trainer.sync_weights())
+                if device:  # they would fill it
+                    weights.clear()
             extra = after and after(trainer, folder)
             return RankResult(results, gradients, weights, [r.hooks for r in probe.readings], rlpatch.status(), extra)
 

@@ -24,14 +24,16 @@ from tests.workers.checks import (
 
 pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
 MIB = 1 << 20
-VOCABULARY = 8192
-RIGHT = 400  # tokens
+VOCABULARY = 4096
+RIGHT = 260  # tokens
+ROWS = 128  # enough micro-batches that the fullest comes close to the budget
+ONE_MINI_BATCH = {
+    "verl": ("data.train_batch_size=32", "actor_rollout_ref.actor.ppo_mini_batch_size=32"),
+    "skyrl": ("trainer.train_batch_size=32", "trainer.policy_mini_batch_size=32"),
+}[TRAINER]
 TUNING = STRICT | {"pack": {"force": LEGACY}, "logits": True, "autotune": {"force": LEGACY}}
 GROWING = TUNING | {"autotune": {"force": LEGACY, "grow": True}}
 TRAINING_BUDGET = token_budget(0).lstrip("+").partition("=")[0]
-small_log_prob_budgets = [
-    f"++actor_rollout_ref.{role}.log_prob_max_token_len_per_gpu=128" for role in ("rollout", "ref") if TRAINER == "verl"
-]
 
 
 def training_budget():
@@ -44,9 +46,11 @@ def peak(*_):
 
 @pytest.fixture(scope="module")
 def job(train):
-    def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, **shape):
-        layout = Layout(**shape, overrides=(FROZEN, token_budget(tokens), *small_log_prob_budgets, *overrides))
-        return train(layout, flags, steps, vocabulary=VOCABULARY, device=device, before=before, after=after)
+    def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, rows=32, **shape):
+        sizes = ONE_MINI_BATCH if rows == ROWS else ()
+        layout = Layout(**shape, overrides=(FROZEN, token_budget(tokens), *sizes, *overrides))
+        options = {"vocabulary": VOCABULARY, "device": device, "before": before, "after": after}
+        return train(layout, flags, batches=[make_rollouts(seed, rows) for seed in range(steps)], **options)
 
     return job
 
@@ -57,7 +61,7 @@ def device_for(job):
 
     @functools.cache
     def device_for(**shape):
-        run = job(RIGHT, TUNING, steps=3, **shape)
+        run = job(RIGHT, TUNING, **shape)
         passes = [event["figures"] for event in events(run.folder, "pass") if event["label"] == "train"]
         fullest = max(passes, key=lambda each: each["peak"])
         return fullest["peak"] / 0.9, fullest["tokens"]
@@ -68,12 +72,14 @@ def device_for(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("start", [0.5, 2])
 def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start, tmp_path):
-    size, best = device_for(dp=2)
+    shape = {"dp": 2, "rows": ROWS}
+    size, best = device_for(**shape)
+    assert best > 0.95 * RIGHT
     flags, tokens = GROWING | {"dir": tmp_path}, int(start * best)
     if start == 2:  # that does not fit at all, so the first job ends in its first step
         with pytest.raises(RankFailedError, match="out of memory"):
-            job(tokens, flags, size, dp=2)
-    run = job(tokens, flags, size, steps=5 - (start == 2), after=lambda *_: (training_budget(), peak()), dp=2)
+            job(tokens, flags, size, **shape)
+    run = job(tokens, flags, size, steps=5 - (start == 2), after=lambda *_: (training_budget(), peak()), **shape)
     (budget,) = {rank.extra[0] for rank in run.ranks}
     fullest = max(rank.extra[1] for rank in run.ranks) / size
     print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the device was {fullest:.1%} full at most")
