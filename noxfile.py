@@ -10,8 +10,9 @@ import environments
 
 nox.options.default_venv_backend = "none"
 nox.options.envdir = ".envs/nox"
-nox.options.sessions = ["unit", "workers", "job"]
+nox.options.sessions = ["unit", "kernel", "workers", "job"]
 
+WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "check", "recipes")]
 NEWEST = ["verl-0.9.1", "skyrl-0.4.0"]
 WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.3.0"]
 
@@ -40,7 +41,13 @@ def lint(session):
 @nox.session(tags=["all"])
 def unit(session):
     """Everything that needs torch or Ray but no trainer."""
-    pytest(session, NEWEST[0], "tests/unit", "tests/ray")
+    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER, "-m", "not slow")
+
+
+@nox.session(tags=["all"])
+def kernel(session):
+    """The Triton kernels, interpreted on the CPU and compiled for an H100."""
+    pytest(session, f"{NEWEST[0]}+triton", "tests/kernel")
 
 
 @nox.session(tags=["all"])
@@ -55,6 +62,12 @@ def workers(session, release):
 def job(session, release):
     """One whole GRPO job under Ray."""
     pytest(session, release, "tests/jobs", "-m", "not slow")
+
+
+@nox.session(tags=["all"])
+def slow_unit(session):
+    """The longer tests that need no trainer."""
+    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER, "-m", "slow")
 
 
 @nox.session(tags=["all"])

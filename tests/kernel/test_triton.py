@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rlpatch.cli import self_checks
 from rlpatch.ops import backend, logprob_entropy, plain
 from rlpatch.rehearsal.ranks import fork_ranks
 from tests.unit.softmax_cases import assert_matches_float64, example, float64, run
@@ -108,3 +109,15 @@ def test_the_kernels_compile_for_sm_90(name, dtype, tmp_path):
     row_offsets = [line for line in built["ttir"].splitlines() if "arith.muli %row" in line]
     assert row_offsets
     assert all(": i64" in line for line in row_offsets)
+
+
+def test_doctor_passes_a_good_kernel_and_fails_a_wrong_one():
+    def check(wrong):
+        if wrong:
+            backend._kernels().gradient = lambda *_: None
+        return self_checks._kernel(torch.device("cpu"))
+
+    assert interpreted(lambda: check(False))[0].result == "passed"
+    (verdict,) = interpreted(lambda: check(True))
+    assert verdict.result == "failed"
+    assert "backward pass is off" in verdict.detail

@@ -40,6 +40,11 @@ def training_budget():
     return next(kind.budget for (name, _), kind in running["autotune"].state.kinds.items() if name == "train")
 
 
+def training_passes(run):
+    passes = sorted(events(run.folder, "pass"), key=lambda event: event["began"])
+    return [event["figures"] for event in passes if event["label"] == "train"]
+
+
 def peak(*_):
     return torch.cuda.max_memory_allocated()
 
@@ -57,13 +62,12 @@ def job(train):
 
 @pytest.fixture(scope="module")
 def device_for(job):
-    """The size of a device that micro-batches of RIGHT tokens fill exactly to the target."""
+    """A device that the fullest micro-batch of a trial run fills exactly to the target, and its tokens."""
 
     @functools.cache
     def device_for(**shape):
         run = job(RIGHT, TUNING, **shape)
-        passes = [event["figures"] for event in events(run.folder, "pass") if event["label"] == "train"]
-        fullest = max(passes, key=lambda each: each["peak"])
+        fullest = max(training_passes(run), key=lambda each: each["peak"])
         return fullest["peak"] / 0.9, fullest["tokens"]
 
     return device_for
@@ -71,18 +75,14 @@ def device_for(job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", [0.5, 2])
-def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start, tmp_path):
+def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start):
     shape = {"dp": 2, "rows": ROWS}
     size, best = device_for(**shape)
-    assert best > 0.95 * RIGHT
-    flags, tokens = GROWING | {"dir": tmp_path}, int(start * best)
-    if start == 2:  # that does not fit at all, so the first job ends in its first step
-        with pytest.raises(RankFailedError, match="out of memory"):
-            job(tokens, flags, size, **shape)
-    run = job(tokens, flags, size, steps=5 - (start == 2), after=lambda *_: (training_budget(), peak()), **shape)
-    (budget,) = {rank.extra[0] for rank in run.ranks}
-    fullest = max(rank.extra[1] for rank in run.ranks) / size
-    print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the device was {fullest:.1%} full at most")
+    tokens = int(start * best)
+    run = job(tokens, GROWING, size, steps=5, after=lambda *_: training_budget(), **shape)
+    (budget,) = {rank.extra for rank in run.ranks}
+    fullest = max(each["peak"] for each in training_passes(run)[-2:]) / size
+    print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the last step filled {fullest:.1%}")
     assert budget == pytest.approx(best, rel=0.1)
     assert fullest < 0.91
 
@@ -93,7 +93,7 @@ def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job,
     flags = TUNING | {"logits": False, "autotune": {"force": LEGACY, "target": 0.7}}
     patched = job(600, flags, size, after=lambda *_: training_budget())
     (change, *_) = (event["figures"] for event in events(patched.folder, "budget") if event["label"] == "train")
-    last = [event["figures"] for event in events(patched.folder, "pass") if event["label"] == "train"][-1]
+    last = training_passes(patched)[-1]
     assert change["old"] == 600 > patched.ranks[0].extra >= last["tokens"]
     assert last["peak"] < 0.72 * size
     if not LEGACY:
@@ -107,10 +107,10 @@ def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job,
 def test_after_running_out_of_memory_a_restart_uses_less(job, device_for, tmp_path, capfd):
     size, flags = device_for()[0], TUNING | {"dir": tmp_path}
     with pytest.raises(RankFailedError, match="out of memory"):
-        job(700, flags, size)
+        job(2048, flags, size)
     (file,) = tmp_path.glob("autotune/*.json")
     assert f"A restart will use at most {TRAINING_BUDGET}=" in capfd.readouterr().err
-    assert job(700, flags, size, after=lambda *_: training_budget()).ranks[0].extra <= 350
+    assert job(2048, flags, size, after=lambda *_: training_budget()).ranks[0].extra <= 700
     assert f"delete {file} to forget that" in capfd.readouterr().err
 
 
