@@ -15,7 +15,7 @@ from rlpatch.check.releases import sources, tables
 
 ENGINES = {"verl": ("dp", "megatron", "mindspeed", "torchtitan", "veomni"), "skyrl": ("dp",)}
 # No rule reads the defaults of these, so only their names are kept.
-UNREAD = re.compile(r"profile|reward|distillation|transfer_queue|\.(optim|qat|veomni|torchtitan|mindspeed)\.|_target_")
+UNREAD = re.compile(r"profile|^reward|distillation|transfer_queue|\.(optim|qat|veomni|torchtitan|mindspeed)\.|_target_")
 CHOICES = re.compile(r"\.(strategy|name|mode|backend|adv_estimator|advantage_estimator|use_legacy_worker_impl|device)$")
 
 

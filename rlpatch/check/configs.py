@@ -1,6 +1,7 @@
 """YAML files as flat settings, and the part of Hydra's defaults lists that verl's configs use."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,10 @@ def read_yaml(text: str, trusted: bool = False) -> dict[str, Setting]:
     """Only the nodes are read: no tag is acted on, and aliases are followed within a budget."""
     # The C parser is ten times as fast, but crashes on deep nesting.
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader) if trusted else yaml.SafeLoader
+    if text.lstrip().startswith(("{", "[")):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
+    if re.search(rf"(\[\s*){{{DEEPEST * 5}}}", text):  # the parser takes seconds to find that out
+        raise CheckError("it is nested too deeply")
     try:
         root = next(iter(yaml.compose_all(text, loader)), None)
     except yaml.MarkedYAMLError as error:
@@ -87,12 +92,13 @@ class Composition:
         pairs = [pair for each in entries for pair in (each.items() if isinstance(each, dict) else [("", each)])]
         for group, option in pairs:
             if group.startswith("override "):
-                self.choices.setdefault(group.split()[-1].lstrip("/"), option)
+                self.choices.setdefault(group.split()[-1].lstrip("/"), str(option))
         for group, option in pairs if "_self_" in entries else [*pairs, ("", "_self_")]:
             if option == "_self_":
                 self._merge({f"{package}.{key}".lstrip("."): each for key, each in own.items()})
             elif option and not group.startswith("override "):
-                self._add_entry(posixpath.dirname(name), package, group, str(option))
+                for each in option if isinstance(option, list) else [option]:
+                    self._add_entry(posixpath.dirname(name), package, group, str(each))
         return self
 
     def _add_entry(self, folder: str, package: str, group: str, option: str) -> None:

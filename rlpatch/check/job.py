@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from packaging.specifiers import SpecifierSet
 
-from rlpatch.check.launch import UNKNOWN, Finding, Form, Launch, sections_of
+from rlpatch.check.launch import UNKNOWN, Finding, Form, Launch, Setting, sections_of
 from rlpatch.check.releases import Defaults, Pins, Release
 from rlpatch.check.values import parse
 
 Result = TypeVar("Result")
+RAY_VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars."
+_OTHER_LOOPS = ("rollout.", "async_training.", "env.")
 _REFERENCE = re.compile(r"\$\{(?:oc\.select:)?\s*(\.*)([\w.]+)\s*(?:,(.*))?\}")
 
 
@@ -58,8 +60,17 @@ class Job:
     def defaults(self) -> Defaults:
         return self.release.defaults(self.engine) or {}
 
-    @property
+    @functools.cached_property
+    def given(self) -> dict[str, Setting]:
+        """Settings by key, and variables by name."""
+        settings = self.launch.settings
+        return self.launch.environment | settings | {key.removeprefix(RAY_VARIABLES): s for key, s in settings.items()}
+
+    @functools.cached_property
     def stock(self) -> bool:
+        """Whether it runs the trainer's own loop. In a resolved config, only sections of another loop's show that."""
+        if self.launch.form is Form.RESOLVED and self.launch.trainer == "verl":
+            return not any(key.startswith(_OTHER_LOOPS) for key in self.launch.settings)
         return not self.launch.own_entry
 
     def is_release(self, specifier: str) -> bool:
@@ -104,13 +115,17 @@ class Job:
         default = self.defaults.get(key, UNKNOWN)
         return default is not UNKNOWN and "${" not in str(default) and self.launch.settings[key].value != default
 
+    def changed(self, key: str) -> bool:
+        """Whether the user set it to what is known not to be the default."""
+        return self.chosen(key) and known(lambda: self.get(key) != self.defaults.get(key)) is True
+
     def variable(self, name: str) -> str | None:
-        setting = self.launch.environment.get(name)
+        """As the workers will see it."""
+        setting = self.given.get(name)
         return None if setting is None or setting.value is UNKNOWN else str(setting.value)
 
     def line_of(self, keys: tuple[str, ...]) -> int | None:
-        given = self.launch.environment | self.launch.settings
-        return next((given[key].line for key in keys if key in given), self.launch.line)
+        return next((self.given[key].line for key in keys if key in self.given), self.launch.line)
 
 
 Check = Callable[[Job], Iterator[Finding]]

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from rlpatch.check.job import Check, Job, UnknownError
 from rlpatch.check.launch import Finding, Form, Launch
 from rlpatch.check.releases import Pins, Release
-from rlpatch.check.rules import keys, megatron, skyrl, verl, verl_sizes
+from rlpatch.check.rules import keys, megatron, skyrl, verl, verl_sizes, verl_unread
 
 CHECKS: dict[str | None, Sequence[Check]] = {
-    "verl": (*keys.CHECKS, *verl_sizes.CHECKS, *verl.CHECKS),
+    "verl": (*keys.CHECKS, *verl_sizes.CHECKS, *verl_unread.CHECKS, *verl.CHECKS),
     "skyrl": (*keys.CHECKS, *skyrl.CHECKS),
     "megatron": megatron.CHECKS,
     "nemo": (megatron.nemo_batch,),
 }
+_ARITHMETIC = ("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline")
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,24 @@ def _findings(job: Job) -> Iterator[Finding]:
 
 def _qualified(finding: Finding, job: Job) -> Finding:
     launch = job.launch
-    given = launch.settings | launch.environment
     if launch.incomplete and job.used_defaults:
         return _doubted(finding, "That assumes defaults, which a part that could not be read may change.")
-    if launch.own_entry and (
-        job.used_defaults if "skyrl_train" in launch.entry else given.keys() < {*given, *finding.keys}
-    ):
-        return _doubted(finding, f"That assumes {launch.trainer}'s own defaults, but the entry point is another.")
-    if launch.form is Form.FRAGMENT and not any(key in given for key in finding.keys):
+    if launch.guessed and finding.rule in _ARITHMETIC:
+        return _doubted(finding, "That assumes the script's defaults, which a file that it sources may change.")
+    if not job.stock and _needs_stock_loop(finding, job):
+        return _doubted(finding, f"That is so in {launch.trainer}'s own training loop, but this job has another.")
+    if launch.form is Form.FRAGMENT and not any(key in job.given for key in finding.keys):
         return _doubted(finding, "That is so with the defaults, but more settings may follow.")
     if not job.release.confirmed:
         return _doubted(finding, f"This rule was not confirmed for {job.release}.")
     return finding
+
+
+def _needs_stock_loop(finding: Finding, job: Job) -> bool:
+    """SkyRL's other entry points share its checks and defaults. verl's bring their own, and cut their own batches."""
+    if job.launch.trainer == "skyrl":
+        return "skyrl_train" in job.launch.entry and job.used_defaults  # the package from before 0.3
+    return finding.rule in ("batch-sizes", "virtual-pipeline") or not all(key in job.given for key in finding.keys)
 
 
 def _doubted(finding: Finding, why: str) -> Finding:

@@ -48,6 +48,7 @@ class Launch:
     rejected: list[tuple[Setting, str]] = field(default_factory=list)  # arguments that cannot be parsed, and why
     own_entry: bool = False  # its entry point or config is not the trainer's, and may have other keys
     incomplete: bool = False  # something that could not be read may set any key
+    guessed: bool = False  # it uses a variable's default after sourcing a file that could not be read
     takes_more: bool = False  # the script hands its own arguments on
     submitted: bool = False  # it runs on a Ray cluster, which the shell's variables do not reach
     patches: frozenset[str] = frozenset()

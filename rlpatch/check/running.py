@@ -1,5 +1,6 @@
 """Check the config of a job that is starting in this process."""
 
+import sys
 from collections.abc import Mapping
 
 from rlpatch.check import releases
@@ -14,6 +15,7 @@ def check_config(config: LaunchConfig, variables: Mapping[str, str], patches: fr
         Form.RESOLVED,
         settings={key: Setting(value) for key, value in flatten(config.values).items()},
         environment={name: Setting(text) for name, text in variables.items()},
+        entry=getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", ""),
         patches=patches,
     )
     return judge(launch, releases.candidates(config.trainer, {}), {}).findings

@@ -65,7 +65,7 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
     stock = _STOCK_ENTRIES.get(launch.trainer or "")
     launch.own_entry |= bool(stock and not stock.search(entry)) or "trainer.override_entrypoint" in launch.settings
     shell = {} if launch.submitted else {name: _variable(text) for name, text in exported.items()}
-    launch.environment = shell | _wrappers_variables(words[:start], source) | launch.environment
+    launch.environment = shell | _wrappers_variables(words[:start], source)
     if launch.trainer == "megatron":
         before = _flags(words[:start])
         launch.settings |= {key: each for flag, each in before.items() if (key := flag.replace("_", "-")) in _TORCHRUN}
@@ -125,7 +125,10 @@ def _entry_index(words: Sequence[str]) -> int | None:
 def _trainer(entry: str, words: Sequence[str]) -> str | None:
     module = re.sub(r"\.py$", "", entry).replace("/", ".")
     stock = next((name for name, pattern in _STOCK_ENTRIES.items() if pattern.search(module)), None)
-    by_keys = trainer_of(words) or ("megatron" if re.search(r"pretrain_\w+$", module) else None)
+    module = " ".join(
+        [module, *(word for word in words[:1] if "=" not in word)]
+    )  # a launcher may take the real module as its argument
+    by_keys = trainer_of(words) or ("megatron" if re.search(r"pretrain_\w+( |$)", module) else None)
     return stock or (None if _NO_TRAINING.search(module) and by_keys != "megatron" else by_keys)
 
 
@@ -162,8 +165,9 @@ def _read_overrides(launch: Launch, words: list[Text], source: Source) -> None:
     _choose_config(launch, options, source)
     for word in overrides:
         _apply_override(launch, word)
-    section = "ray_kwargs.ray_init.runtime_env.env_vars."
-    launch.environment = {key[len(section) :]: each for key, each in launch.settings.items() if key.startswith(section)}
+    # These choose other config files, whose keys and defaults are not known.
+    if any("@" in key or key == "hydra.searchpath" for key in launch.settings):
+        launch.own_entry = launch.incomplete = True
 
 
 def _choose_config(launch: Launch, options: dict[str, Text], source: Source) -> None:

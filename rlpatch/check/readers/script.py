@@ -12,7 +12,7 @@ from rlpatch.check.readers.source import Source
 from rlpatch.check.rules import shell as shell_rules
 from rlpatch.check.shell.interpreter import Shell, TooLongError, World
 from rlpatch.check.shell.lexer import LexError
-from rlpatch.check.shell.paths import Command, Path, explore
+from rlpatch.check.shell.paths import MOST_STEPS, Command, Path, explore
 from rlpatch.check.shell.syntax import ShellSyntaxError
 from rlpatch.check.shell.text import HOLE, Text
 from rlpatch.check.shell.words import Scope
@@ -31,6 +31,8 @@ def read_script(source: Source, text: str | None = None) -> Reading:
         paths = script.paths(source.variables)
         reading = Reading(script.launches(paths), list(shell_rules.findings(paths)))
         for name, value in _switches(text, paths)[:MOST_SWITCHES]:
+            if script.steps > MOST_STEPS:
+                break
             switched = script.paths({**source.variables, name: value}, crashes=False)
             reading.switched[f"{name}={value}"] = script.launches(switched)
     except (ShellSyntaxError, LexError) as error:
@@ -50,6 +52,7 @@ class _Script:
     def __init__(self, source: Source, text: str) -> None:
         self._source, self._text = source, Text.numbered(text)
         self._world = World(is_launch, functools.cache(source.nearby))
+        self.steps = 0
         self._read: dict[object, Launch] = {}
         nodes = re.search(r"^#SBATCH +(?:--nodes[= ]|-N ?)(\d+)\s", text, re.M)
         self._slurm = dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), nodes[1]) if nodes else {}
@@ -65,7 +68,9 @@ class _Script:
             path.may_crash = crashes
             path.status = Shell(self._world, path, scope, {"e"} if self._first_line else set()).script(self._text)
 
-        return list(explore(follow))
+        paths = list(explore(follow))
+        self.steps += sum(path.steps for path in paths)
+        return paths
 
     def launches(self, paths: Sequence[Path]) -> list[Launch]:
         versions: dict[tuple[int, int], dict[int, Launch]] = {}
@@ -78,10 +83,10 @@ class _Script:
         return [functools.reduce(_common, each.values()) for _, each in sorted(versions.items())]
 
     def _launch(self, command: Command) -> Launch:
-        key = tuple(command.words), tuple(sorted(command.environment.items()))
+        key = tuple(command.words), tuple(sorted(command.environment.items())), command.guessed
         if key not in self._read:
             self._read[key] = read_command(command.words, command.environment, self._source)
-            self._read[key].takes_more = self._takes_more
+            self._read[key].takes_more, self._read[key].guessed = self._takes_more, command.guessed
         return self._read[key]
 
 
@@ -96,6 +101,7 @@ def _common(a: Launch, b: Launch) -> Launch:
         rejected=[each for each in a.rejected if each in b.rejected],
         own_entry=a.own_entry or b.own_entry or differ,
         incomplete=a.incomplete or b.incomplete or differ,
+        guessed=a.guessed or b.guessed,
         patches=a.patches | b.patches,
     )
 

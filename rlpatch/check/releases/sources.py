@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import os
+import re
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -20,7 +21,10 @@ def has_config(trainer: str, package: Path) -> bool:
 
 def version_in(package: Path) -> Version | None:
     with contextlib.suppress(OSError, InvalidVersion, UnicodeError):
-        return Version((package / "version/version").read_text().strip())
+        if os.path.isfile(file := package / "version/version"):
+            return Version(file.read_text().strip())
+        stated = re.search(r'^__version__ = "(.+)"', (package / "__init__.py").read_text(), re.M)
+        return Version(stated[1]) if stated else None
     return None
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from rlpatch.check.job import Job
-from rlpatch.check.launch import UNKNOWN, Finding, Form, Setting, Severity, sections_of
+from rlpatch.check.launch import UNKNOWN, Finding, Form, Severity, sections_of
 from rlpatch.check.releases import tables
 from rlpatch.check.shell.text import HOLE
 
@@ -13,10 +13,8 @@ _HYDRA = "https://hydra.cc/docs/advanced/override_grammar/basic/"
 _SKYRL = "skyrl/train/config/config.py, from_cli_overrides"
 # Taken by the launcher, before the config is built.
 _LAUNCHERS = re.compile(r"hydra[./]|.*[@/]|trainer\.(use_sample_packing|override_entrypoint)$|.*\.async_engine$")
-_ENGINE_SWITCHES = {
-    "megatron": "Add --config-name=ppo_megatron_trainer, or remove the key: this job runs on FSDP.",
-    "dp": "Remove it: the Megatron config does not have it.",
-}
+_ENGINES = {"megatron": "Megatron", "dp": "FSDP"}
+MOST_KEYS = 60  # each search for the nearest key takes a while
 
 
 def misfits(job: Job) -> list[str]:
@@ -50,40 +48,67 @@ def _added_twice(job: Job) -> Iterator[str]:
 def unknown_keys(job: Job) -> Iterator[Finding]:
     if job.launch.form is Form.RESOLVED or not job.defaults:
         return
-    rejected = set(_unknown(job))
-    for key, setting in job.launch.settings.items():
-        elsewhere = tables.releases_with(job.release.trainer, key)
-        if key in rejected:
-            yield from _unknown_key(job, key, setting, [str(each) for each in elsewhere])
-        elif setting.prefix in ("+", "++") and key not in job.defaults and not elsewhere:
-            nearest = _nearest(job, key)
-            if nearest and _slips(key, nearest) <= 2:
-                message = f"{key} looks like a misspelling of {nearest}, which keeps its default."
-                yield Finding("unknown-key", "warning", (key,), message, f"Write {nearest}, with no +.", _HYDRA)
+    rejected = list(_unknown(job))
+    for engine in _ENGINES if job.launch.trainer == "verl" else ():
+        theirs = tuple(key for key in rejected if key in (job.release.defaults(engine) or {}))
+        rejected = [key for key in rejected if key not in theirs]
+        yield from _other_backend(job, theirs, engine) if theirs and job.stock else ()
+    for key in rejected[:MOST_KEYS]:
+        yield from _unknown_key(job, key)
+    added = [key for key, each in job.launch.settings.items() if each.prefix in ("+", "++") and key not in job.defaults]
+    for key in added[:MOST_KEYS]:
+        if (
+            not tables.releases_with(job.release.trainer, key)
+            and (real := _nearest(job, key))
+            and _slips(key, real) < 2
+        ):
+            message = f"{key} looks like a misspelling of {real}, which keeps its default."
+            yield Finding("unknown-key", "warning", (key,), message, f"Write {real}, with no +.", _HYDRA)
 
 
-def _unknown_key(job: Job, key: str, setting: Setting, elsewhere: list[str]) -> Iterator[Finding]:
+def megatron_switch(job: Job) -> str:
+    by_option = "model_engine" in (job.release.defaults("megatron") or {})
+    return "model_engine=megatron" if by_option else "--config-name=ppo_megatron_trainer"
+
+
+def _other_backend(job: Job, keys: tuple[str, ...], engine: str) -> Iterator[Finding]:
+    # An argument that could not be read may choose that backend, and a config file may have any key.
+    on_command_line = all(job.launch.settings[key].prefix is not None for key in keys)
+    certain = job.release.exact and on_command_line and not (job.launch.incomplete or job.engine_unknown)
+    certain = certain and (job.launch.form is Form.COMMAND or engine == "dp")
+    which = f"{keys[0]} and {len(keys) - 1} more are" if keys[1:] else f"{keys[0]} is"
+    outcome = "Hydra stops the job at start" if on_command_line else "the job stops, or never reads that"
+    switch = f"To train on Megatron, add {megatron_switch(job)}. Otherwise remove" if engine == "megatron" else "Remove"
+    yield Finding(
+        "unknown-key",
+        "error" if certain else "warning",
+        keys,
+        f"{which} only in the config for {_ENGINES[engine]}, which this job does not use, so {outcome}.",
+        f"{switch} {'them' if keys[1:] else 'it'}.",
+        _HYDRA,
+    )
+
+
+def _unknown_key(job: Job, key: str) -> Iterator[Finding]:
     verl, nearest = job.launch.trainer == "verl", _nearest(job, key)
+    elsewhere = [str(each) for each in tables.releases_with(job.release.trainer, key)]
     slips = _slips(key, nearest) if nearest and not elsewhere else 9
-    in_file = verl and setting.prefix is None  # where Hydra takes any key
-    if (in_file or not job.stock) and slips > 2:
-        return  # the user's own code may read it
-    certain = slips == 1 or (job.release.exact and job.stock and not in_file and not job.engine_unknown)
-    if job.launch.incomplete and any(key in (job.release.defaults(each) or {}) for each in _ENGINE_SWITCHES):
-        certain = False  # an argument that could not be read may choose that engine
+    in_file = verl and job.launch.settings[key].prefix is None  # where Hydra takes any key
+    own = in_file or not job.stock  # the user's own code may read it
+    if own and slips > 2:
+        return
+    plain_slip = slips == 1 and not (own and key.rstrip("s") == str(nearest).rstrip("s"))
+    certain = plain_slip or (job.release.exact and not own and not job.engine_unknown)
     stops = "Hydra stops the job at start" if verl else "the job stops at start"
     outcome = f"{nearest} keeps its default, or the job stops on the key" if in_file else stops
     message = f"{job.release} has no key {key}, so {outcome}."
     fix = f"Did you mean {nearest}?" if nearest else "Remove it."
-    other = next((each for each in _ENGINE_SWITCHES if verl and key in (job.release.defaults(each) or {})), None)
-    if other:
-        message, fix = f"The config of this backend has no key {key}, so {stops}.", _ENGINE_SWITCHES[other]
-    elif elsewhere and str(job.release.version) not in elsewhere:
+    if elsewhere and str(job.release.version) not in elsewhere:
         message += f" It is a key of {', '.join(elsewhere)}."
         fix += f" If the job runs on another release, say so: --trainer {job.release.trainer}=={elsewhere[-1]}."
     elif verl and not in_file and slips > 2:
         fix += " To add a key of your own, put + before it."
-    if not (certain or job.release.exact):
+    if not certain:
         message += " Your release or fork may have it."
     yield Finding("unknown-key", "error" if certain else "warning", (key,), message, fix, _HYDRA if verl else _SKYRL)
 

@@ -25,7 +25,7 @@ def fsdp_fusion(job: Job) -> Iterator[Finding]:
         message = f"torch FSDP2 excludes {fusion}, so {_STOPS}."
         yield Finding("fsdp-fusion", "error", (TORCH_FSDP, NO_FUSION), message, f"Add {NO_FUSION}.", _ARGUMENTS)
     flag, version = _megatron_fsdp(job), job.release.version
-    double = flag and next(filter(job.get, ("--fsdp-double-buffer", "--use-nccl-ub")), None)
+    double = flag and next(filter(job.get, ("--fsdp-double-buffer", "--use-nccl-ub", "--nccl-ub")), None)
     if flag and double and not (version and job.is_release(">=0.19")):
         yield Finding(
             "fsdp-fusion",

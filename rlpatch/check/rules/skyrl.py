@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from rlpatch.check.job import Job, known
+from rlpatch.check.job import Job
 from rlpatch.check.launch import Finding, Form
 from rlpatch.check.releases import version_of
 from rlpatch.check.rules import common
@@ -65,20 +65,16 @@ def conflicts(job: Job) -> Iterator[Finding]:
 def unread(job: Job) -> Iterator[Finding]:
     sizes = Skyrl(job)
     section, works = ("fsdp_config", "megatron_config") if sizes.megatron else ("megatron_config", "fsdp_config")
-    keys = tuple(key for key in job.launch.settings if f".{section}." in key and _changed(job, key))
+    keys = tuple(key for key in job.launch.settings if f".{section}." in key and job.changed(key))
     if keys:
         more = f" and {len(keys) - 1} more have" if keys[1:] else " has"
         message = f"{keys[0]}{more} no effect: trainer.strategy is {job.get('trainer.strategy')}."
         fix = f"Use the keys under {works}, or change trainer.strategy."
         yield Finding("unread-setting", "warning", keys, message, fix, "skyrl/backends/skyrl_train/workers")
-    if sizes.by_tokens and _changed(job, sizes.micro_key):
+    if sizes.by_tokens and job.changed(sizes.micro_key):
         message = f"{sizes.micro_key} does not size micro-batches under a token budget."
         fix = f"Size them with {sizes.budget_key}."
         yield Finding("unread-setting", "note", (sizes.micro_key,), message, fix, "skyrl/train/config/config.py")
-
-
-def _changed(job: Job, key: str) -> bool:
-    return job.chosen(key) and known(lambda: job.get(key) != job.defaults.get(key)) is True
 
 
 def overlap(job: Job) -> Iterator[Finding]:

@@ -10,49 +10,13 @@ from rlpatch.check.launch import Finding, Form, Severity
 from rlpatch.check.logits import model_name, trains_entropy
 from rlpatch.check.releases import version_of
 from rlpatch.check.rules import common
-from rlpatch.check.sizes import ACTOR, MODEL, REF, ROLLOUT, Verl
+from rlpatch.check.rules.keys import megatron_switch
+from rlpatch.check.sizes import ACTOR, MODEL, ROLLOUT, Verl
 from rlpatch.trainers import model_config
 
 MEGATRON = f"{ACTOR}.megatron"
 TRANSFORMER = f"{MEGATRON}.override_transformer_config"
 _PULL = "https://github.com/verl-project/verl/pull/"
-_FUSED = f"Set {MODEL}.use_fused_kernels=True, or let rlpatch's logits patch save that memory."
-# What only the FSDP workers read: the releases in which that is so, and what works on Megatron.
-_FSDP_ONLY = {
-    f"{MODEL}.enable_gradient_checkpointing": (
-        "",
-        f"Set {TRANSFORMER}.recompute_granularity=full, with recompute_method=uniform and recompute_num_layers=1.",
-    ),
-    f"{MODEL}.use_liger": ("", f"Remove it. Megatron has its own fusions, in {TRANSFORMER}."),
-    f"{MODEL}.enable_activation_offload": ("", f"Remove it, and recompute with {TRANSFORMER}.recompute_granularity."),
-    **{f"{role}.entropy_checkpointing": ("", _FUSED) for role in (ACTOR, REF)},
-    **{f"{role}.entropy_from_logits_with_chunking": ("<0.9", _FUSED) for role in (ACTOR, REF)},
-}
-
-
-def unread_on_megatron(job: Job) -> Iterator[Finding]:
-    if not Verl(job).megatron:
-        return
-    for key, (releases, fix) in _FSDP_ONLY.items():
-        if not (job.chosen(key) and job.is_release(releases) and known(lambda: job.get(key))):  # noqa: B023
-            continue
-        harmless = "gradient_checkpointing" in key and known(lambda: job.get(f"{TRANSFORMER}.recompute_granularity"))
-        message = f"{key} does nothing: only the FSDP workers read it, and this job runs on Megatron."
-        severity: Severity = "note" if harmless else "warning"
-        fix = "Remove it: recompute_granularity already does that." if harmless else fix
-        yield Finding("unread-setting", severity, (key,), message, fix, "verl/workers/engine/fsdp and fsdp_workers.py")
-
-
-def unread_sizes(job: Job) -> Iterator[Finding]:
-    sizes = Verl(job)
-    if not sizes.by_tokens and job.chosen(sizes.budget_key):
-        message = f"{sizes.budget_key} does nothing without use_dynamic_bsz."
-        fix = f"Set {ACTOR}.use_dynamic_bsz=True, or size micro-batches with {sizes.micro_key}."
-        yield Finding("unread-setting", "note", (sizes.budget_key,), message, fix, "verl/trainer/config/actor")
-    elif sizes.by_tokens and job.chosen(sizes.micro_key) and job.get(sizes.micro_key) and job.is_release(">=0.6"):
-        message = f"{sizes.micro_key} does not size micro-batches under use_dynamic_bsz."
-        fix = f"Size them with {sizes.budget_key}."
-        yield Finding("unread-setting", "note", (sizes.micro_key,), message, fix, "verl/trainer/config/actor")
 
 
 def fused_kernels(job: Job) -> Iterator[Finding]:
@@ -88,6 +52,14 @@ def megatron_by_option(job: Job) -> Iterator[Finding]:
         fix = "Write --config-name=ppo_megatron_trainer."
         severity: Severity = "error" if job.release.exact else "warning"
         yield Finding("bad-value", severity, ("model_engine",), message, fix, "verl/trainer/config/model_engine")
+
+
+def megatron_by_strategy(job: Job) -> Iterator[Finding]:
+    key = f"{ACTOR}.strategy"
+    if job.engine == "dp" and job.stock and Verl(job).megatron and job.launch.form is Form.COMMAND:
+        message = f"{key}=megatron does not bring in Megatron's config, so the job stops at start."
+        fix = f"Write {megatron_switch(job)} in its place."
+        yield Finding("bad-value", "error", (key,), message, fix, "verl/trainer/config/ppo_trainer.yaml")
 
 
 def overlap(job: Job) -> Iterator[Finding]:
@@ -164,7 +136,9 @@ def expandable_segments(job: Job) -> Iterator[Finding]:
 
 def max_connections(job: Job) -> Iterator[Finding]:
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    forced = name not in job.launch.environment and job.is_release(">=0.5,<0.9") and job.launch.form is Form.COMMAND
+    # In a running job, the variable that verl has set cannot be told from the user's own.
+    by_verl = job.variable(name) == "1" if job.launch.form is Form.RESOLVED else name not in job.given
+    forced = by_verl and job.is_release(">=0.5,<0.9") and job.launch.form is not Form.FRAGMENT
     if Verl(job).fsdp and (forced or job.variable(name) == "1") and job.get("trainer.device") != "npu":
         who = f"{job.release} sets {name}=1 on every backend. That" if forced else f"{name}=1 is for Megatron. It"
         yield Finding(
@@ -247,7 +221,7 @@ def moe_recompute(job: Job) -> Iterator[Finding]:
 
 
 CHECKS = (
-    *(unread_on_megatron, unread_sizes, fused_kernels, conflicts, megatron_by_option, overlap, group_size),
+    *(fused_kernels, conflicts, megatron_by_option, megatron_by_strategy, overlap, group_size),
     *(common.logits_memory, entropy_chunking, expandable_segments, max_connections),
     *(autograd_leak, budget_overrun, micro_batch_hang, offload_host_peak, moe_recompute),
 )

@@ -1,6 +1,7 @@
 """Follow one path through a script: its variables, its control flow and its exit status."""
 
 import functools
+import glob
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ DEEPEST = 12
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = re.compile(r"(.*/)?(ba|z|da)?sh")
 _SETTING = re.compile(r"\+{0,2}\w+(\.\w+)+=|--\w")
+_TOOL_SETUP = re.compile(r"(activate|conda\.sh|shrc|profile|set_env\.sh)$")  # these hold no job's settings
 _UPDATE = re.compile(r"\s*(?:(\w+)\s*([-+*/%]?)=(?!=)(.*)|(\w+)(\+\+|--)|(\+\+|--)(\w+))\s*", re.S)
 _parse = functools.lru_cache(maxsize=32)(parse)
 
@@ -180,9 +182,14 @@ class Shell:
             name, items = Text.on(0, "".join(re.findall(r"\w+", name.chars)[:1])), [Text.on(name.line, HOLE)]
 
         def rounds() -> Iterable[None]:
+            before, counted = dict(self.scope.values), len(items or []) <= MOST_ROUNDS
             for item in (items or [])[:MOST_ROUNDS]:
-                self.scope.set(name.chars, Text.on(item.line, HOLE) if re.search(r"[*?]|\{.*\}", item.chars) else item)
+                many = bool(re.search(r"[*?]|\{.*\}", item.chars))
+                counted = counted and not many and item.chars != HOLE
+                self.scope.set(name.chars, Text.on(item.line, HOLE) if many else item)
                 yield None
+            if not counted:
+                self.scope.forget_changes(before)
 
         return self._loop(tree, node, rounds())
 
@@ -193,13 +200,14 @@ class Shell:
             return 0  # it reads the script's arguments, and none were given
 
         def rounds() -> Iterable[None]:
-            asked = len(self.path.asked)
+            asked, before = len(self.path.asked), dict(self.scope.values)
             for _ in range(MOST_ROUNDS):
                 if self._test(tree, condition) == (node.children[0].type == "until"):
                     return
                 yield None
                 if len(self.path.asked) > asked:  # a second round would get the same answers
-                    return
+                    break
+            self.scope.forget_changes(before)
 
         return self._loop(tree, node, rounds())
 
@@ -218,18 +226,30 @@ class Shell:
         if words[0].chars.startswith("(("):
             return self._verdict(self._arithmetic(whole(words[0][2:-2], self.scope)), question)
         if words[0].chars == "[[":
-            return self._verdict(holds([whole(word, self.scope).chars for word in words[1:-1]], True), question)
+            return self._verdict(holds(list(map(self._operand, words[:-2], words[1:-1])), True), question)
         if words[0].chars in _DECLARATIONS:
             return self._declare(words[0].chars, words[1:])
         count = next((index for index, word in enumerate(words) if not ASSIGNMENT.match(word.chars)), len(words))
         arguments = [each for word in words[count:] for each in fields(word, self.scope)]
         self.path.steps += sum(len(each.chars) for each in arguments) // 200
-        shell = self._subshell() if count and arguments else self
-        for word in words[:count]:
-            name = shell._assign(word)
-            if arguments or "a" in self.options:
-                shell.scope.exported.add(name)
-        return shell._invoke(arguments, question) if arguments else 0
+        before = self.scope.copy() if count and arguments else self.scope
+        names = {self._assign(word) for word in words[:count]}
+        if not arguments:
+            self.scope.exported |= names if "a" in self.options else set()
+            return 0
+        exported = names - self.scope.exported
+        self.scope.exported |= names
+        try:
+            return self._invoke(arguments, question)
+        finally:  # assignments before a command hold for that command only
+            self.scope.exported -= exported
+            self.scope.restore({name: before.values.get(name) for name in names})
+
+    def _operand(self, previous: Text, word: Text) -> str:
+        """A quoted word is no pattern."""
+        text = whole(word, self.scope).chars
+        is_plain = previous.chars in ("=", "==", "!=") and re.fullmatch(r'"[^"]*"|\'[^\']*\'', word.chars)
+        return glob.escape(text) if is_plain else text
 
     def _verdict(self, truth: bool | None, question: str) -> int | None:
         if truth is None and not self.tested:
@@ -315,8 +335,7 @@ class Shell:
             case "eval":
                 return self._inline(Text.join(arguments[1:], " "))
             case "source" | "." if rest:
-                source = self._read(arguments[1])
-                return self._until(("return",), lambda: self._inline(source))
+                return self._source(arguments[1])
             case "exec" if rest:
                 raise _Leave("exit", self._external(arguments[1:], question))
             case _:
@@ -340,9 +359,13 @@ class Shell:
             return self._until(("return",), lambda: inner._statement(tree, body))
         finally:
             self.scope.arguments = outer
-            for name, items in inner.hidden.items():
-                self.scope.values.pop(name, None)
-                self.scope.values.update({} if items is None else {name: items})
+            self.scope.restore(inner.hidden)
+
+    def _source(self, name: Text) -> int | None:
+        source = self._read(name)
+        if not (source.chars or _TOOL_SETUP.search(name.chars)) and self.path.sure_defaults is None:
+            self.path.sure_defaults = len(self.path.defaults)
+        return self._until(("return",), lambda: self._inline(source))
 
     def _read(self, name: Text) -> Text:
         """Another script. Whatever it sets is put down to the line that names it."""
@@ -375,7 +398,7 @@ class Shell:
             # `wait` and the like hand on a status that is not followed.
             return None if words[0] in ("wait", "kill") else self._verdict(None, question)
         exported = {name: items[0] for name in self.scope.exported if (items := self.scope.values.get(name))}
-        command = Command(arguments, exported)
+        command = Command(arguments, exported, self.path.sure_defaults not in (None, len(self.path.defaults)))
         self.path.launches.append(command)
         waited_for = not self.detached and "--no-wait" not in words
         may_crash = waited_for and self.path.may_crash and self.path.crashed is None

@@ -16,6 +16,7 @@ class Command:
 
     words: list[Text]
     environment: dict[str, Text]
+    guessed: bool  # a default was used after a file that might have set that variable
 
     @property
     def line(self) -> int:
@@ -32,6 +33,7 @@ class Path:
     strays: list[Text] = field(default_factory=list)  # settings that stand where a command should
     unread: list[Text] = field(default_factory=list)  # files that it sources or runs, but that were not found
     defaults: dict[str, str] = field(default_factory=dict)
+    sure_defaults: int | None = None  # how many came before the first sourced file that was not found
     may_crash: bool = True
     crashed: Command | None = None  # the launch that is supposed to fail on this path
     pipe: Text | None = None  # the command whose status replaced the crashed launch's

@@ -40,7 +40,8 @@ def parse(source: Text) -> Tree:
         raise ShellSyntaxError(source.lines[error.offset], str(error)) from None
     tree = Tree(Parser(_BASH).parse(outline.chars.encode()).root_node, words)
     if mistake := _first_mistake(tree.root):
-        start = min(mistake.start_byte, len(outline.chars) - 1)
+        unclosed = mistake.parent if mistake.is_missing and mistake.type in _CLOSERS else None
+        start = min((unclosed or mistake).start_byte, len(outline.chars) - 1)
         first = outline.chars[start:].split()[:1]
         what = f"the `{first[0]}` here" if first and not first[0][1:].isdigit() else "this command"
         reason = f"`{mistake.type}` is missing" if mistake.is_missing else f"{what} is unfinished or out of place"

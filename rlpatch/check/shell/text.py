@@ -24,7 +24,11 @@ class Text:
 
     @classmethod
     def join(cls, parts: Iterable[Text], separator: str = "") -> Text:
-        spaced = [each for part in parts for each in (cls.on(part.line, separator), part)][1:]
+        spaced = list(parts)
+        if len(spaced) == 1:
+            return spaced[0]
+        if separator:
+            spaced = [each for part in spaced for each in (cls.on(part.line, separator), part)][1:]
         return cls("".join(part.chars for part in spaced), tuple(chain.from_iterable(part.lines for part in spaced)))
 
     def __getitem__(self, span: slice) -> Text:

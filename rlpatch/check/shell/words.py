@@ -1,6 +1,8 @@
 """Variables, and the expansion of words: quotes, parameters, arithmetic and splitting."""
 
+import functools
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -12,6 +14,11 @@ LONGEST = 100_000  # characters in a value, so that `a=$a$a` cannot fill the mem
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])")
 _PARAMETER = re.compile(r"(#(?=.))?([A-Za-z_]\w*|\d+|[@*#?])(?:\[([^]]*)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:|$)")
 _LITERAL = re.compile(r"""[^\\'"`$]+""")
+_CUT = re.compile(
+    r"""(?P<echo>\s*echo [^|]*)\| *cut(?: +-d *["']?(?P<mark>[^\s"'\\])["']?| +-f *(?P<field>[1-9])){2}\s*"""
+)
+_ASSIGNED = re.compile(r"\b([A-Za-z_]\w*)\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)?=(?!=))|(?:\+\+|--)([A-Za-z_]\w*)")
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 # A scheduler sets these, so the script's default is no guide to them.
 _FROM_SCHEDULER = re.compile(r"(SLURM|PBS|LSB|OMPI|PMI|PET|MLP|ARNOLD|SM|MA)_\w+|WORLD_SIZE|(NODE_|LOCAL_)?RANK")
 
@@ -31,6 +38,23 @@ class Scope:
     def set(self, name: str, value: Text) -> None:
         self.values[name] = [value if len(value.chars) <= LONGEST else Text.on(value.line, HOLE)]
 
+    def restore(self, earlier: Mapping[str, list[Text] | None]) -> None:
+        for name, items in earlier.items():
+            self.values.pop(name, None)
+            self.values.update({} if items is None else {name: items})
+
+    def forget(self, names: Iterable[str]) -> None:
+        self.values.update({name: [Text.on(0, HOLE)] for name in names})
+
+    def forget_changes(self, earlier: Mapping[str, list[Text]]) -> None:
+        """After a loop with an unknown number of rounds."""
+        self.forget([name for name, items in self.values.items() if name.isidentifier() and items != earlier.get(name)])
+
+    @property
+    def separators(self) -> str:
+        given = self.values.get("IFS")
+        return given[0].chars if given and given[0].known else " \t\n"
+
     def items(self, name: str, line: int) -> list[Text] | None:
         if name in ("@", "*"):
             return self.arguments or []
@@ -45,6 +69,7 @@ class Scope:
             items = self.items(name, 0)
             return None if items is None else "".join(item.chars for item in items[:1])
 
+        self.forget(before or after for before, after in _ASSIGNED.findall(expression[:500]))
         return calculate(expression, lookup)
 
 
@@ -62,6 +87,17 @@ def words_in(text: Text) -> list[Text]:
     return [text[token.start : token.end] for token in scan(text.chars) if token.kind == "word"]
 
 
+@functools.lru_cache(maxsize=4096)  # every path through a script meets the same words
+def _parts(chars: str, quoted: bool) -> list[tuple[re.Pattern[str] | None, slice]]:
+    parts, at = [], 0
+    while at < len(chars):
+        match = _LITERAL.match(chars, at) or _NAME.match(chars, at)
+        end = match.end() if match else end_of_part(chars, at, quoted)
+        parts.append((match.re if match else None, slice(at, end)))
+        at = end
+    return parts
+
+
 class _Expansion:
     def __init__(self, scope: Scope, split: bool) -> None:
         self._scope, self._split, self._size = scope, split, 0
@@ -77,24 +113,21 @@ class _Expansion:
         self._size += len(text.chars) + 1
         if self._size > LONGEST:
             return
-        if quoted or not self._split:
+        if quoted or not self._split or not (marks := re.escape(self._scope.separators)):
             self._fields[-1].append(text)
             return
-        for run in re.finditer(r"([ \t\n]+)|[^ \t\n]+", text.chars):
+        for run in re.finditer(f"([{marks}]+)|[^{marks}]+", text.chars):
             if run[1]:
                 self._fields.append([])
             else:
                 self._fields[-1].append(text[run.start() : run.end()])
 
     def _read(self, word: Text, quoted: bool, in_default: bool = False) -> None:
-        chars, at = word.chars, 0
-        while at < len(chars):
-            literal, name = _LITERAL.match(chars, at), _NAME.match(chars, at)
-            end = match.end() if (match := literal or name) else end_of_part(chars, at, quoted)
-            part, at = word[at:end], end
-            if name:
+        for pattern, span in _parts(word.chars, quoted):
+            part = word[span]
+            if pattern is _NAME:
                 self._parameter(part[1:], quoted)
-            elif literal or len(part.chars) == 1:
+            elif pattern is _LITERAL or len(part.chars) == 1:
                 self._add(part, quoted or not in_default)
             else:
                 self._special(part, quoted)
@@ -104,8 +137,10 @@ class _Expansion:
         if chars[0] == "\\":
             if chars[1] != "\n":
                 self._add(part if quoted and chars[1] not in '$`"\\' else part[1:])
-        elif chars[0] == "'" or chars.startswith("$'"):
-            self._add(part[chars.index("'") + 1 : -1])
+        elif chars[0] == "'":
+            self._add(part[1:-1])
+        elif chars.startswith("$'"):
+            self._add(Text.on(part.line, re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], HOLE), chars[2:-1])))
         elif chars[0] == '"':
             if not re.fullmatch(r'"\$(@|\{@.*\}|\{\w+\[@\].*\})"', chars):  # an empty list is no argument at all
                 self._add(Text())
@@ -122,7 +157,11 @@ class _Expansion:
         return Text.on(line, HOLE if value is None else str(value))
 
     def _output_of(self, command: Text) -> Text:
-        """Only `expr` and `echo` are worked out."""
+        """Only `expr`, `echo` and `echo | cut` are worked out."""
+        if (cut := _CUT.fullmatch(command.chars)) and cut["mark"] and cut["field"]:
+            pieces = self._output_of(command[: cut.end("echo")]).chars.split(cut["mark"])
+            piece = "".join(pieces[int(cut["field"]) - 1 :][:1]) if pieces[1:] else pieces[0]
+            return Text.on(command.line, HOLE if HOLE in "".join(pieces) else piece)
         if re.fullmatch(r"\s*(expr|echo) (?!-)[^|;&<>\n]*", command.chars):
             name, *rest = (each for word in words_in(command) for each in fields(word, self._scope))
             text = Text.join(rest, " ")
@@ -161,7 +200,7 @@ class _Expansion:
             items = hole if first is None or first < 0 else items[max(0, first - (name in "@*")) :]
         elif operator and operator[-1] not in "-=?+":
             items = [self._edit(item, operator, operand) for item in items]
-        for item in [Text.join(items, " ")] if "*" in (name, index) else items:
+        for item in [Text.join(items, self._scope.separators[:1])] if "*" in (name, index) else items:
             self._add(item, quoted)
             self._fields.append([])
         if items or "*" in (name, index):
@@ -169,6 +208,8 @@ class _Expansion:
 
     def _edit(self, item: Text, operator: str, operand: Text) -> Text:
         value, argument = item.chars, whole(operand, self._scope).chars
+        if operator == ":":
+            argument = ":".join(str(self._scope.number(bound)) for bound in argument.split(":"))
         edited = HOLE if HOLE in value + argument or len(value) > 2000 else _edited(value, operator, argument)
         return Text.on(item.line, edited)
 
