@@ -13,8 +13,6 @@ import time
 import warnings
 from pathlib import Path
 
-
-
 import rlpatch
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
@@ -31,10 +29,14 @@ class Cycle:
 
 
 def train(task: Task, steps: int, patched: bool) -> dict:
+    import deepspeed
     import torch
+    from accelerate import PartialState
     from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo does without this C++ extension
+    PartialState(backend="gloo")  # left to itself, accelerate finds no backend for DeepSpeed on a CPU
     marks = []
 
     class MakesGarbage(TrainerCallback):
@@ -45,11 +47,13 @@ def train(task: Task, steps: int, patched: bool) -> dict:
     if patched:
         rlpatch.apply(dir=task.folder)
     settings = {"max_steps": steps, "per_device_train_batch_size": 1, "logging_steps": 1, "save_strategy": "no"}
-    arguments = TrainingArguments(task.folder / "out", use_cpu=True, disable_tqdm=True, deepspeed=ZERO_3, **settings)
+    settings["accelerator_config"] = {"use_configured_state": True}
+    arguments = TrainingArguments(task.folder / "out", disable_tqdm=True, deepspeed=ZERO_3, **settings)
     rows = torch.randint(1, 257, (64, 16), generator=torch.Generator().manual_seed(0))
     model = AutoModelForCausalLM.from_pretrained(task.model, num_hidden_layers=1, layer_types=["full_attention"])
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = Trainer(model, arguments, train_dataset=data, callbacks=[MakesGarbage()])
+    gc.collect()  # the first one in a fork also pays for copying the heap
     gc.callbacks.append(lambda *_: marks.append((time.thread_time(), trainer.state.global_step + 1)))
     trainer.train()
     assert trainer.model_wrapped.zero_optimization_stage() == 3
@@ -59,8 +63,11 @@ def train(task: Task, steps: int, patched: bool) -> dict:
 
 
 def main(steps: int) -> int:
-    os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
+    os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu", ACCELERATE_USE_DEEPSPEED="true")
     warnings.simplefilter("ignore")
+    import deepspeed  # noqa: F401
+    from transformers import Trainer  # noqa: F401
+
     worst, losses = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder)).write()

@@ -30,7 +30,9 @@ def run_all(has_torch: bool) -> dict[str, Check]:
     }
     if not has_torch:
         return dict.fromkeys(("leaked hooks", *on_a_gpu), Check("skipped", "no torch"))
-    checks = {"leaked hooks": _leaked_hooks} | {name: functools.partial(_if_gpu, each) for name, each in on_a_gpu.items()}
+    checks = {"leaked hooks": _leaked_hooks} | {
+        name: functools.partial(_if_gpu, each) for name, each in on_a_gpu.items()
+    }
     return {name: _guarded(check) for name, check in checks.items()}
 
 

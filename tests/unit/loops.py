@@ -15,6 +15,7 @@ MIB = 1 << 20
 
 def in_ranks(count, loop, flags=None, device=None):
     """`flags=None` leaves rlpatch out. `device` is the size in bytes of a rehearsed one."""
+
     def rank():
         os.environ["_RLPATCH_RUN"] = "run-0-test"
         if device:

@@ -66,7 +66,9 @@ def test_the_hugging_face_trainer_needs_no_callback_and_learns_the_same(trainer_
     assert len(stock[0]) == 6
     report = status(tmp_path)
     assert report["steps"] == 6
-    assert [min(rank["phases"][name] for name in ("forward", "backward")) > 0 for rank in with_model(report)] == [True] * 2
+    assert [min(rank["phases"][name] for name in ("forward", "backward")) > 0 for rank in with_model(report)] == [
+        True
+    ] * 2
     assert sum(event["label"] == "scheduled" for event in events(tmp_path, "gc")) == 2 * 3
     assert events(tmp_path, "cleanup")
 
