@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
+import socket
 import time
 from collections.abc import Iterable
+
+import psutil
 
 from rlpatch.core import LivePatch, Outcome, Patch, State
 from rlpatch.core.engine import Engine
@@ -21,7 +25,7 @@ from rlpatch.telemetry import recorder
 from rlpatch.telemetry.collector import Watch
 from rlpatch.telemetry.links import FileLink, RayLink
 from rlpatch.telemetry.reporter import POLL_S
-from rlpatch.telemetry.rows import Destination, new_run_name
+from rlpatch.telemetry.rows import Destination, new_run_name, run_name
 from rlpatch.trainers import UPSTREAMS
 from rlpatch.trainers.ray import CONNECT_SITE
 from rlpatch.version import __version__
@@ -44,7 +48,7 @@ class Session:
         self._plumbing = [LivePatch(plumbing, required=True)] if plumbing else []
         self.engine = Engine([*live, *self._plumbing], UPSTREAMS)
         self._surveyed = driver_version is not None  # the driver has done it
-        self._run = ("RANK" in os.environ and os.environ.get(RUN_VARIABLE)) or new_run_name()
+        self._run = ("RANK" in os.environ and os.environ.get(RUN_VARIABLE)) or _launchers_run() or new_run_name()
         self._owns_collector = False
 
     def outcomes(self) -> dict[str, Outcome]:
@@ -122,6 +126,20 @@ class Session:
         packages = {release.upstream.distribution: str(release.version) for release in releases}
         about = {"rlpatch": __version__, "settings": self.settings.as_dict(), "packages": packages}
         return Destination(self.settings.dir, self._run, about)
+
+
+def _launchers_run() -> str | None:
+    """The ranks that torchrun or deepspeed starts on a node all name their record after that process."""
+    if not ({"TORCHELASTIC_RUN_ID", "LOCAL_SIZE"} & os.environ.keys() and "RANK" in os.environ):
+        return None
+    try:
+        launcher = psutil.Process(os.getppid())
+        if "LOCAL_RANK" in launcher.environ():  # a wrapper, or a rank that started this process
+            return None
+        who = f"{socket.gethostname()} {launcher.pid} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        return run_name(launcher.create_time(), hashlib.sha256(who.encode()).hexdigest()[:6])
+    except psutil.Error:
+        return None
 
 
 def _say_what_to_keep(reasons: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -93,6 +94,16 @@ def keep_metrics(data: dict[str, object]) -> None:
     if probe.FOLDER_VARIABLE in os.environ and any(key.endswith("/step") and "timing" in key for key in numbers):
         with Path(os.environ[probe.FOLDER_VARIABLE], METRICS_FILE).open("a") as file:
             print(json.dumps(numbers), file=file)
+
+
+def keep_metrics_of(logger: Any) -> None:
+    log = logger.log
+
+    def keep_then_log(self: object, data: dict[str, object], step: int) -> None:
+        keep_metrics(data)
+        log(self, data, step)
+
+    logger.log = keep_then_log
 
 
 def exports_per_sync() -> int:

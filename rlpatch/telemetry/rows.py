@@ -28,7 +28,11 @@ class Destination:
 
 def new_run_name() -> str:
     """Sorts by time, and is never the name of an earlier run."""
-    return f"run-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+    return run_name(time.time(), secrets.token_hex(3))
+
+
+def run_name(began: float, tag: str) -> str:
+    return f"run-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(began))}-{tag}"
 
 
 def printable(value: object) -> str:

@@ -116,16 +116,18 @@ def test_ranks_that_disagree_stop_as_they_meet():
         fork_ranks(2, lambda: join_with([{}, {"autograd_leak": False}]))
 
 
-def test_the_ranks_of_one_torchrun_share_a_record(shell):
+@pytest.mark.parametrize("launcher", [(sys.executable, "-m", "rlpatch", "run", "--"), ()], ids=["rlpatch run", "apply"])
+def test_the_ranks_of_one_torchrun_share_a_record(shell, launcher):
     script = shell.write(
         "train.py",
         """
         import rlpatch, torch.distributed as dist
+        rlpatch.apply()
         dist.init_process_group("gloo")
         with rlpatch.phase("work"):
             dist.barrier()
         """,
     )
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    shell.rlpatch("run", "--", *torchrun, "--master-port=29731", script)
+    shell.run(*launcher, *torchrun, "--master-port=29731", script)
     assert [rank["rank"] for rank in status(shell.folder)["ranks"]] == [0, 1]

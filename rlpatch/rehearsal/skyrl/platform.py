@@ -56,19 +56,9 @@ def _register_task(gym: Any) -> None:
     gym.register(id="letters", entry_point="rlpatch.rehearsal.skyrl.letters:Letters")
 
 
-def _keep_metrics(tracking: Any) -> None:
-    log = tracking.ConsoleLogger.log
-
-    def keep_then_log(self: Any, data: dict[str, object], step: int) -> None:
-        job.keep_metrics(data)
-        log(self, data, step)
-
-    tracking.ConsoleLogger.log = keep_then_log
-
-
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "skyrl.backends.skyrl_train.workers.worker": _send_weights_over_wire,
-    "skyrl.train.utils.tracking": _keep_metrics,
+    "skyrl.train.utils.tracking": lambda module: job.keep_metrics_of(module.ConsoleLogger),
     "skyrl.train.utils.utils": lambda module: vars(module).update(peer_access_supported=returning(False)),
     "skyrl_gym": _register_task,
 }

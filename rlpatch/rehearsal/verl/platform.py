@@ -109,16 +109,6 @@ def _repeat_exports(bridge: Any) -> None:
     bridge.Bridge.export_weights = repeated
 
 
-def _keep_metrics(loggers: Any) -> None:
-    log = loggers.LocalLogger.log
-
-    def keep_then_log(self: Any, data: dict[str, object], step: int) -> None:
-        job.keep_metrics(data)
-        log(self, data, step)
-
-    loggers.LocalLogger.log = keep_then_log
-
-
 def _poll_often(buffers: Any) -> None:
     """The default of two seconds would be most of a step here."""
     buffers.time = SimpleNamespace(**vars(buffers.time) | {"sleep": lambda _, sleep=buffers.time.sleep: sleep(0.1)})
@@ -128,7 +118,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.device": _offer_cpu_device,
     "verl.utils.attention_utils": _pad_without_flash_attn,
     "verl.utils.fsdp_utils": _load_fsdp_on_cpu,
-    "verl.utils.logger.aggregate_logger": _keep_metrics,
+    "verl.utils.logger.aggregate_logger": lambda module: job.keep_metrics_of(module.LocalLogger),
     "verl.models.mcore.model_initializer": lambda m: vars(m).update(get_gpt_decoder_block_spec=megatron.fused_block),
     "verl.trainer.ppo.v1.replay_buffer": _poll_often,
     "verl.workers.config.engine": _allow_fp32,
