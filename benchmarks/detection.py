@@ -31,7 +31,6 @@ def draw(kind: str, seed: int, noise: tuple[float, float], memory: tuple[float, 
     elif kind == "periodic_stall":
         run.period, run.stall = int(random.integers(3, 51)), random.uniform(0.1, 0.5)
         run.steps = max(5 * run.period, 40) + int(random.integers(run.period))
-        run.pauses = run.period % 5 > 0  # a stall in every step that validates is put down to validation
     return run
 
 
@@ -41,10 +40,9 @@ def rates(kind: str, runs: int, file: Path, noise=NOISE, memory=AUTOCORRELATION)
         run = draw(kind, seed, noise, memory)
         file.write_text(verl_log(run.metrics()))
         diagnosis = diagnose(read_steps(file))
-        right = (
-            each.fault and each.kind == kind and each.period == (run.period or None) for each in diagnosis.findings
-        )
-        outcomes["found" if any(right) else diagnosis.verdict] += 1 / runs
+        right = [each for each in diagnosis.findings if each.kind == kind and each.period == (run.period or None)]
+        # A stall that comes with every validation or checkpoint is reported, but is not called a fault.
+        outcomes[("found" if right[0].fault else "noted") if right else diagnosis.verdict] += 1 / runs
     print(f"  {kind:15}", ", ".join(f"{name} {share:.1%}" for name, share in outcomes.most_common()))
     return outcomes
 
@@ -54,9 +52,10 @@ def main(runs: int) -> int:
         file = Path(folder, "log")
         print(f"{runs} runs of each kind, with noise {NOISE} and autocorrelation {AUTOCORRELATION}")
         creep, stall, healthy = (rates(kind, runs, file) for kind in ("creep", "periodic_stall", "healthy"))
-        print("Beyond the target, with noise of 0.05 and autocorrelation 0.8")
-        for kind in ("creep", "periodic_stall", "healthy"):
-            rates(kind, runs, file, (0.05, 0.05), (0.8, 0.8))
+        for noise, memory in ((0.03, 0.6), (0.05, 0.5), (0.05, 0.8)):
+            print(f"With noise {noise} and autocorrelation {memory} in every run")
+            for kind in ("creep", "periodic_stall", "healthy"):
+                rates(kind, runs, file, (noise, noise), (memory, memory))
     return int(min(creep["found"], stall["found"]) < FOUND or healthy["faults"] > FALSE_ALARMS)
 
 

@@ -9,7 +9,9 @@ FORWARD = (
     *("forward", "forward-compute", "fwd", "old_log_prob", "fwd_logprobs_values_reward", "log_prob"),
     *("ref", "RefPolicy", "values"),
 )
-ROLLOUT = ("rollout", "gen", "generate", "gen_max", "wait_for_generation_buffer")
+# A backward pass, and the forward pass of the same micro-batches.
+SAME_BATCHES = {"backward": "forward", "backward-compute": "forward-compute", "bwd": "fwd"}
+ROLLOUT = ("rollout", "gen", "generate", "gen_max", "wait_for_generation_buffer", "wait_prev_gen")
 # Their time follows what was generated, in ways that no token count captures.
 FOLLOW_THE_TEXT = (*ROLLOUT, "reward", "adv", "postprocess_generator_output")
 # What a rank computes by itself. The rest is shared work, such as a weight sync, in which ranks have different parts.
@@ -27,6 +29,7 @@ PAUSES = {
 LEFT_OUT = {
     *("generate_sequences", "reshard", "start_profile", "stop_profile", "dump_rollout_generations"),
     *("cleanup_old_checkpoints", "run_training", "sync_weights_only_transfer", "load-checkpoint", "batch-generator"),
+    *("generate_async", "wait_for_enough_samples", "log_eval_results", "dump_eval_results"),
     *("bwd_inner", "bwd_allreduce", "backward_inner", "backward_allreduce"),
 }
 LEFT_OUT_PREFIXES = ("optimizer-", "optimizer_")

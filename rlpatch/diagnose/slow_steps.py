@@ -13,6 +13,7 @@ EXPLAINS = 0.5  # of the time lost
 
 @dataclass(frozen=True)
 class Explanation:
+    phase: str
     cause: str
     seconds: float  # in each slow step
     fix: str
@@ -23,16 +24,18 @@ class Explanation:
 def explain(steps: Steps, rows: Indices, extra_s: float) -> Explanation | None:
     """Measured collections or cleanup, if they take most of the extra time in these steps."""
     figures = steps.ranks.figures if steps.ranks else {}
-    for patch in ("gc", "allocator"):
-        planned = figures.get("planned_gc" if patch == "gc" else "planned_cleanup")
+    for patch, phase in (("gc", "gc"), ("allocator", "cleanup")):
+        planned = figures.get(f"planned_{phase}")
         if planned is not None and (seconds := _extra(np.fmax.reduce(planned, axis=1), rows)) > EXPLAINS * extra_s:
-            return Explanation(f"rlpatch's scheduled `{patch}` pause", seconds, f"Raise `{patch}.every`.", planned=True)
+            cause = f"rlpatch's scheduled `{patch}` pause"
+            return Explanation(phase, cause, seconds, f"Raise `{patch}.every`.", planned=True)
     if "gc" in steps.figures and (seconds := _extra(steps.figures["gc"], rows)) > EXPLAINS * extra_s:
         fix = turn_on(steps, "gc", "Look for calls of `gc.collect()` in your own code, or lower `gc.every`.")
-        return Explanation(COLLECTIONS, seconds, fix, _only_rank(steps, figures.get("gc"), rows, seconds))
+        return Explanation("gc", COLLECTIONS, seconds, fix, _only_rank(steps, figures.get("gc"), rows, seconds))
     cleanup = steps.finest_phases.get("cleanup")
     if cleanup is not None and (seconds := _extra(cleanup, rows)) > EXPLAINS * extra_s:
-        return Explanation("emptying the device's cache", seconds, "Look for calls of `empty_cache()` in those steps.")
+        fix = "Look for calls of `empty_cache()` in those steps."
+        return Explanation("cleanup", "emptying the device's cache", seconds, fix)
     return None
 
 

@@ -1,11 +1,11 @@
 """A diagnosis in words, for the terminal and the page."""
 
+import textwrap
 from typing import Any
-
-from rich.table import Table
 
 from rlpatch.diagnose.finding import duration
 from rlpatch.report.terminal import console, plain
+from rlpatch.telemetry.rows import printable
 
 VERDICTS = {"faults": "red", "cannot_tell": "yellow", "healthy": "green"}
 Plain = dict[str, Any]
@@ -68,7 +68,7 @@ def remarks(diagnosis: Plain) -> list[str]:
 
 def show_diagnosis(diagnosis: Plain) -> None:
     out = console()
-    out.width = min(out.width, 120)
+    width = max(min(out.width, 120), 40) if out.is_terminal else 1 << 20  # whole lines, for grep
     facts = [diagnosis["format"], counted(diagnosis["timed_steps"], "timed step")]
     facts += [f"median {duration(diagnosis['median_step_s'])}"] if diagnosis["median_step_s"] else []
     facts += [counted(diagnosis["gpus"], "GPU")] if diagnosis["gpus"] else []
@@ -77,14 +77,10 @@ def show_diagnosis(diagnosis: Plain) -> None:
     for finding in diagnosis["findings"]:
         heading = f"{'FAULT' if finding['fault'] else 'note'}  {title(finding)}"
         out.print()
-        out.print(plain(heading, "bold red" if finding["fault"] else "bold"))
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(no_wrap=True)
-        grid.add_column(overflow="fold")
+        out.print(plain(heading, "bold red" if finding["fault"] else "bold"), soft_wrap=True)
         for label, text in (("evidence", finding["message"]), ("cost", cost_text(finding)), ("fix", finding["fix"])):
-            if text:
-                grid.add_row(plain(f"  {label}", "dim"), plain(text))
-        out.print(grid)
+            for index, line in enumerate(textwrap.wrap(printable(text), width - 12, break_on_hyphens=False)):
+                out.print(plain(f"  {'' if index else label:9}", "dim"), plain(line), soft_wrap=True)
     if lines := remarks(diagnosis):
         out.print()
         for line in lines:

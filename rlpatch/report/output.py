@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rlpatch.core.errors import RlpatchError
+from rlpatch.telemetry.rows import printable
 
 
 @contextlib.contextmanager
@@ -15,7 +16,7 @@ def replacing(path: Path, inputs: Iterable[str | Path] = ()) -> Iterator[TextIO]
     draft = path
     try:
         if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):
-            raise RlpatchError(f"{path} is the input: give another name with -o")
+            raise RlpatchError(f"{printable(path)} is the input: give another name with -o")
         target = path.resolve()
         if target.is_file() or not path.exists():  # a pipe or a device is written in place
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +26,7 @@ def replacing(path: Path, inputs: Iterable[str | Path] = ()) -> Iterator[TextIO]
         if draft != path:
             draft.replace(target)
     except OSError as error:
-        raise RlpatchError(f"cannot write {path}: {error.strerror}") from None
+        raise RlpatchError(f"cannot write {printable(path)}: {error.strerror}") from None
     finally:
         if draft != path:
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from rlpatch.diagnose.finding import duration
 from rlpatch.report.findings import span
 from rlpatch.report.terminal import GIB, plain, table
 from rlpatch.telemetry.record import read_into
-from rlpatch.telemetry.rows import Row
+from rlpatch.telemetry.rows import Row, printable
 from rlpatch.telemetry.run import Process, Run, Usage
 from rlpatch.telemetry.saved import LONGEST_LINE, SavedFile
 
@@ -44,10 +44,10 @@ class Follower(Run):
                 file.seek(self._offset)
                 while lines := file.read(LONGEST_LINE).rpartition(b"\n")[0]:  # the last may be half written
                     self._offset = file.seek(self._offset + len(lines) + 1)
-                    read_into(self, [lines.decode(errors="replace")], str(self.path))
+                    read_into(self, [lines.decode(errors="replace")], printable(self.path))
         except OSError as error:
-            raise RecordError(f"cannot read {self.path}: {error.strerror}") from None
-        read_into(self, [], str(self.path))  # refuses a file with no run row
+            raise RecordError(f"cannot read {printable(self.path)}: {error.strerror}") from None
+        read_into(self, [], printable(self.path))  # refuses a file with no run row
 
 
 def view(run: Follower, most_rows: int) -> Group:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rlpatch.core.errors import RecordError
-from rlpatch.telemetry.rows import FORMAT, Destination, Row
+from rlpatch.telemetry.rows import FORMAT, Destination, Row, printable
 from rlpatch.telemetry.run import Run
 from rlpatch.telemetry.saved import SavedFile
 
@@ -46,15 +46,15 @@ def _rounded(row: Row) -> Row:
 
 def find_record(path: str | os.PathLike[str]) -> Path:
     """The file itself, or the newest record in a folder."""
-    given = Path(path).expanduser()
-    if not given.exists():
-        raise RecordError(f"{given} does not exist")
+    given = Path(os.path.expanduser(path))
+    if not os.path.exists(given):
+        raise RecordError(f"{printable(given)} does not exist")
     if not given.is_dir():
         return given
     for folder in (given, given / "rlpatch-runs"):
         if records := [*folder.glob("run-*.jsonl"), *folder.glob("run-*.jsonl.gz")]:
             return max(records, key=lambda file: (file.name.rpartition("-")[0], file.stat().st_mtime_ns))
-    raise RecordError(f"{given} holds no run record (run-*.jsonl)")
+    raise RecordError(f"{printable(given)} holds no run record (run-*.jsonl)")
 
 
 def read_record(path: str | os.PathLike[str]) -> Run:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpatch.core.errors import RecordError
+from rlpatch.telemetry.rows import printable
 
 STANDARD_INPUT = Path("-")
 LONGEST_LINE = 1 << 24  # characters
@@ -20,7 +21,7 @@ MOST_UNPACKED = 16 << 30
 MOST_PACKING, ANY_PACKING_UP_TO = 200, 64 << 20  # logs pack about tenfold
 PIECE = 1 << 20
 CUT_SHORT = "\n(cut short)\n"
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 class _Counted(io.RawIOBase):
@@ -40,7 +41,7 @@ class _Counted(io.RawIOBase):
 
 class SavedFile:
     def __init__(self, path: Path) -> None:
-        self.name = "standard input" if path == STANDARD_INPUT else str(path)
+        self.name = "standard input" if path == STANDARD_INPUT else printable(path)
         self.cut_short = False
         self._pieces = self._read(path)
         self.start = next(self._pieces, b"")

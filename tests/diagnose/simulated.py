@@ -117,3 +117,16 @@ def write_record(path, rows):
     with open(path, "w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
+
+
+def record(*arguments, **options):
+    return "".join(json.dumps(row) + "\n" for row in record_rows(*arguments, **options))
+
+
+def megatron_log(seconds, every=1, after=lambda number: ""):
+    return "".join(
+        f" [2026-01-05 10:00:00] iteration {number:8}/   90000 | consumed samples: {64 * number:12} | elapsed time per "
+        f"iteration (ms): {1e3 * each:.1f} | learning rate: 1.0E-04 | global batch size:    64 | lm loss: 2.5E+00 |\n"
+        + after(number)
+        for number, each in zip(range(every, 1 << 30, every), seconds, strict=False)
+    )

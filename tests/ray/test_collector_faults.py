@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from tests.diagnose.simulated import GIB, record
 from tests.support import status
 
 SCRIPT = """
@@ -80,3 +81,52 @@ def test_a_job_ends_with_the_budgets_that_autotune_chose(shell):
         ray.get(collector.receive.remote(Batch("here", time.time(), rows)))
     """
     assert shell.python(script).stderr.count("rlpatch: autotune: to keep its budgets, add actor=512 ref=64\n") == 1
+
+
+WATCHED = """
+    import json, re, socket, sys, time, urllib.request
+    import ray, rlpatch
+    from rlpatch.telemetry.collector import Batch
+
+    def rest_not(_):
+        sys.modules["rlpatch.diagnose.live"].IDLE_TIMES = 0
+
+    def wait_for_the_look(_):
+        import threading
+        [thread.join() for thread in threading.enumerate() if thread.name == "rlpatch-diagnose"]
+
+    rlpatch.apply()
+    ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+    collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")
+    collector.__ray_call__.remote(rest_not)
+    for line in open("rows").readlines()[1:]:
+        collector.receive.remote(Batch(socket.gethostname(), time.time(), [json.loads(line)]))
+        last = collector.__ray_call__.remote(wait_for_the_look)
+    ray.get(last)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(200):
+        time.sleep(0.5)
+        try:
+            page = direct.open(f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics").read().decode()
+        except OSError:
+            continue
+        if re.search(r"rlpatch_step{.*} 45", page):
+            break
+    print(page)
+"""
+
+
+def test_the_actor_warns_the_driver_and_its_gauges_reach_prometheus(shell):
+    shell.write("rows", record(45, ranks=2, change=lambda _, rank: rank == 1 and {"tokens": 8192}))
+    done = shell.python(WATCHED)
+    assert (done.stdout + done.stderr).count("rlpatch: warning: straggler: Rank 1") == 1
+
+    def gauge(name, *tags):
+        lines = re.findall(rf"^ray_rlpatch_{name}{{(.*)}} (\S+)$", done.stdout, re.MULTILINE)
+        (value,) = (float(value) for labels, value in lines if all(tag in labels for tag in (*tags, 'run="run-')))
+        return value
+
+    assert (gauge("step"), gauge("rank_tokens", 'rank="1"', 'role="actor"')) == (45, 8192)
+    assert gauge("rank_memory_bytes", 'rank="0"', 'kind="host"') == 8 * GIB
+    assert gauge("rank_wait_seconds", 'rank="0"') == pytest.approx(10, abs=1)
+    assert gauge("phase_seconds", 'phase="backward"', 'stat="max"') == pytest.approx(11, abs=1)

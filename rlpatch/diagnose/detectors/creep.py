@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlpatch.diagnose import phases
+from rlpatch.diagnose.detectors import slowdown
 from rlpatch.diagnose.finding import COLLECTIONS, Doubt, Finding, duration, turn_on
 from rlpatch.diagnose.fitting import FEWEST_STEPS, Trend, line, trend
 from rlpatch.diagnose.table import Column, Steps, median
@@ -14,8 +15,9 @@ from rlpatch.diagnose.table import Column, Steps, median
 LEAST_RISE, LEAST_SIGMAS = 0.05, 2.7  # for the backward pass, or whatever holds it
 OTHER_RISE, OTHER_SIGMAS, OTHER_SHARE = 0.08, 4.0, 0.03  # for any other phase, and what it must add to a step
 RULED_OUT = math.log(1.10)  # a healthy run is shown to creep less than this
+DRIFT_RISE, DRIFT_SIGMAS = 0.25, 4.0  # of backward against forward, where the machine's own speed wanders
+TEXT_RISE = 0.20  # a rollout or a reward can drift this far with the longest responses alone
 FLAT = 0.03
-LEAST_SLOWDOWN = 0.10
 HOOKS = "autograd hooks leaked by weight syncs"
 
 
@@ -37,16 +39,20 @@ def detect(steps: Steps) -> Iterator[Finding | Doubt]:
     creeping = [main] if _main_creeps(steps, main, forward) else []
     others = (rise for rise in rises.values() if rise is not main and _other_creeps(steps, rise))
     creeping += sorted(others, key=lambda rise: -np.median(rise.trend.adjusted) * rise.trend.rise)
-    finding = _finding(steps, creeping, forward) if creeping else None
+    if steadied := _without_drift(steps, main, rises):
+        finding: Finding | None = _finding(steps, [steadied], None, against=phases.SAME_BATCHES[main.phase])
+    else:
+        finding = _finding(steps, creeping, forward) if creeping else slowdown.find(steps, main.phase, main.trend)
     if steps.load is None and not steps.fixed_work:
         yield Doubt("creep", "no token counts or lengths were logged, and they can hide a creep or pass for one")
         if finding:
             message = f"{finding.message} No lengths were logged, so longer responses may be the reason."
             fix = "Include `perf/total_num_tokens` or `response_length/mean`, or record the run with rlpatch."
             yield replace(finding, fault=False, message=message, fix=fix, cause=None)
-    elif finding:
+        return
+    if finding:
         yield finding
-    elif not _ruled_out(steps, main):
+    if not (finding and finding.fault) and not _ruled_out(steps, main):
         change = f"{main.trend.rise:+.0%}, give or take {2 * main.trend.error:.0%}"
         yield Doubt("creep", f"at equal tokens {main.phase} changes by {change}, which does not rule out a 10% creep")
 
@@ -72,6 +78,21 @@ def _main_creeps(steps: Steps, main: Rise, forward: Rise | None) -> bool:
     return against_forward is not None and against_forward.rise >= LEAST_RISE and against_forward.sigmas >= LEAST_SIGMAS
 
 
+def _without_drift(steps: Steps, main: Rise, rises: dict[str, Rise]) -> Rise | None:
+    """Backward's creep, if a busy or throttled machine blurs it. Forward ran at the same moments, so it shows that."""
+    forward = rises.get(phases.SAME_BATCHES.get(main.phase, ""))
+    if forward is None or (abs(forward.trend.rise) < DRIFT_RISE / 2 and forward.trend.error < FLAT):
+        return None
+    speed = np.full(len(steps), np.nan)
+    speed[forward.trend.rows] = np.median(forward.trend.adjusted) / forward.trend.adjusted
+    fit = trend(steps, main.seconds * speed)
+    clear = fit is not None and fit.rise >= DRIFT_RISE and fit.sigmas >= DRIFT_SIGMAS
+    # A forward pass that gets quicker by itself, as after a compilation, is no creep.
+    if fit is None or not clear or (main.trend.rise < FLAT and main.trend.error < FLAT):
+        return None
+    return Rise(main.phase, main.seconds * speed, fit)
+
+
 def _other_creeps(steps: Steps, rise: Rise) -> bool:
     if rise.phase == "step" and any(name in steps.phases for name in phases.FOLLOW_THE_TEXT):
         return False
@@ -88,10 +109,10 @@ def _ruled_out(steps: Steps, main: Rise) -> bool:
     return per_token is not None and abs(per_token.rise) + 2 * per_token.error < RULED_OUT
 
 
-def _finding(steps: Steps, creeping: list[Rise], forward: Rise | None) -> Finding:
+def _finding(steps: Steps, creeping: list[Rise], forward: Rise | None, against: str | None = None) -> Finding:
     rise = next((each for each in creeping if each.phase != "step"), creeping[0])
-    if slowdown := _slowdown(steps, rise):
-        return slowdown
+    if jump := slowdown.find(steps, rise.phase, rise.trend, rises=True):
+        return jump
     fit, age = rise.trend, steps.age[rise.trend.rows]
     start, slope = line(age, np.minimum(fit.adjusted, 2 * np.median(fit.adjusted) * math.exp(min(fit.rise, 20))))
     growth = fit.growth if start <= 0 or fit.growth < 0.3 else slope * float(np.ptp(age)) / start
@@ -100,21 +121,24 @@ def _finding(steps: Steps, creeping: list[Rise], forward: Rise | None) -> Findin
     equal = " at equal tokens" if steps.load is not None else ""
     message = f"{rise.phase} grows by {duration(slope)} a step{equal}: {growth:+.1%} over {np.ptp(age) + 1:,} steps."
     forward_too = forward is not None and forward.trend.rise > max(FLAT, fit.rise / 2) and forward.trend.sigmas > 2
-    if forward is None:
+    if against:
+        message += f" That is relative to {against}, which wanders with the machine's speed and does not keep up."
+    elif forward is None:
         message += " No forward pass was timed to compare it with."
     elif forward is not rise:
         verb = "creeps too" if forward_too else "does not keep up" if forward.trend.rise > FLAT else "is flat"
         message += f" The forward pass {verb} ({forward.phase}, {forward.trend.growth:+.1%})."
     if also := [each.phase for each in creeping if each not in (rise, forward) and each.phase != "step"]:
         message += f" It also shows in {', '.join(also[:4])}."
-    cause, fix = _cause(steps, rise, slope, forward_is_flat=forward is not None and not forward_too)
+    cause, fix = _cause(steps, rise, slope, forward_is_flat=bool(against or (forward and not forward_too)))
     if cause == HOOKS and steps.leak_warning:
         message += " The log has torch's warning that a collective has no autograd kernel."
     evidence = {"growth": growth, "seconds_per_step": slope, "sigmas": fit.sigmas, "steps": len(fit.rows)}
     if forward:
         evidence["forward_growth"] = forward.trend.growth
     lost = slope * float((age - age.min()).sum()) * steps.stride
-    return Finding("creep", True, rise.phase, message, fix, evidence, lost, cause)
+    fault = growth >= TEXT_RISE or any(each.phase not in phases.FOLLOW_THE_TEXT for each in creeping)
+    return Finding("creep", fault, rise.phase, message, fix, evidence, lost, cause)
 
 
 def _cause(steps: Steps, rise: Rise, slope: float, forward_is_flat: bool) -> tuple[str | None, str]:
@@ -122,6 +146,8 @@ def _cause(steps: Steps, rise: Rise, slope: float, forward_is_flat: bool) -> tup
         rows = rise.trend.rows
         if line(steps.age[rows], np.nan_to_num(steps.figures["gc"][rows]))[1] > slope / 2:
             return COLLECTIONS, turn_on(steps, "gc", "Something keeps adding to the Python heap: look for that.")
+    if rise.phase in phases.FOLLOW_THE_TEXT:
+        return None, "Compare it with `response_length/max`. If that is steady, look at the engine or the reward code."
     may_be_backward = rise.phase in (*phases.TRAINING, "grad_norm", "step")
     syncs_weights = not steps.fixed_work or steps.leak_warning
     if may_be_backward and syncs_weights and (forward_is_flat or steps.leak_warning):
@@ -133,30 +159,4 @@ def _cause(steps: Steps, rise: Rise, slope: float, forward_is_flat: bool) -> tup
     return None, (
         "Check for throttling with `nvidia-smi -q -d PERFORMANCE`. The `gc` and `allocator` patches cover a growing "
         "heap and fragmented memory, and `autograd_leak` a growing backward pass."
-    )
-
-
-def _slowdown(steps: Steps, rise: Rise) -> Finding | None:
-    """The best single jump, if it fits far better than a line."""
-    rows, level = rise.trend.rows, np.log(rise.trend.adjusted)
-    level = np.clip(level, *np.quantile(level, (0.03, 0.97)))
-    level -= level.mean()
-    before = np.arange(1, len(level))
-    explained = np.cumsum(level)[:-1] ** 2 * len(level) / (before * (len(level) - before))
-    jump, whole = int(explained.argmax()) + 1, float((level**2).sum())
-    age = steps.age[rows]
-    by_line = line(age, level)[1] ** 2 * float(((age - age.mean()) ** 2).sum())
-    if whole - explained.max() > 0.4 * (whole - by_line):
-        return None
-    old, new = (float(np.median(part)) for part in np.split(rise.trend.adjusted, [jump]))
-    number = int(steps.number[rows[jump]])
-    return Finding(
-        "slowdown",
-        new / old - 1 >= LEAST_SLOWDOWN,
-        rise.phase,
-        f"{rise.phase} jumps from {duration(old)} to {duration(new)} at step {number:,} for good, at equal tokens.",
-        "Look at what changed there: a restart on other nodes, a throttled device, or a schedule in the config.",
-        {"step": number, "before_s": old, "after_s": new},
-        (new - old) * (len(rows) - jump) * steps.stride,
-        at=[number],
     )

@@ -13,7 +13,7 @@ LEAST_SIGMAS = 8.0
 LEAST_S = 0.25  # a busy host can hold any process this long
 PAUSE_TIMES = 5  # the usual
 FIXES = {
-    "checkpoint": "Check the storage at that time. Megatron can also save in the background, with `async_save`.",
+    "checkpoint": "Check the storage at that time: a full or shared disk, or a remote mount.",
     "validation": "Look for a validation request that hung or ran to the length limit.",
 }
 
@@ -45,10 +45,11 @@ def _slow_steps(steps: Steps) -> Iterator[Finding]:
     worst = rows[extra.argmax()]
     added = {name: np.nan_to_num(each[worst] - median(each)) for name, each in steps.phases.items()}
     phase = max(added, key=added.__getitem__) if added and max(added.values()) > extra.max() / 2 else "step"
-    message = (
-        f"Step {steps.number[worst]:,} took {duration(steps.busy[worst])}, which is {duration(extra.max())} more than "
-        f"its tokens explain{'' if phase == 'step' else f', mostly in {phase}'}.{_more(rows)}"
-    )
+    which = "Step" if steps.stride == 1 else f"The {steps.stride:,} steps up to"
+    took, more = (duration(seconds * steps.stride) for seconds in (steps.busy[worst], extra.max()))
+    usual = "usual" if steps.load is None else "the tokens explain"
+    where = "" if phase == "step" else f", mostly in {phase}"
+    message = f"{which} {steps.number[worst]:,} took {took}, which is {more} more than {usual}{where}.{_more(rows)}"
     known = explain(steps, rows, float(np.median(extra)))
     if known and known.planned:
         return

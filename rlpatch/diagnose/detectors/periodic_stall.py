@@ -1,4 +1,4 @@
-"""Slow steps that come at a fixed interval, and are not validation or checkpoints."""
+"""Slow steps that come at a fixed interval, once validation and checkpoints are taken out."""
 
 import math
 from collections import Counter
@@ -18,6 +18,7 @@ LEAST_SIGMAS = 3.0
 THRESHOLDS = (1.5, 2.5, 4.0, 8.0, 20.0)  # what counts as slow, in sigmas; each is tried
 FEWEST_STALLS = 4
 BY_CHANCE = math.log(2e-3)
+PAUSE_SHARE = 0.10  # of a step; less than this around a validation or a checkpoint is part of it
 PLANNED_SHARE = 0.02  # of the run; below it, rlpatch's own pauses are not worth a word
 
 
@@ -36,11 +37,11 @@ def detect(steps: Steps) -> Iterator[Finding | Doubt]:
     found = []
     for seconds in (steps.busy, *large.values()):
         above = excess(steps, seconds)
-        if above and (rhythm := _rhythm(steps, above)) and not _follows_pauses(steps, above.rows[rhythm.stalls]):
-            found.append((rhythm, above))
+        if above and (rhythm := _rhythm(steps, above)):
+            found.append((rhythm, above, _pause_before(steps, above.rows[rhythm.stalls])))
     if found:
-        rhythm, above = min(found, key=lambda each: each[0].chance)
-        if finding := _finding(steps, rhythm, above):
+        rhythm, above, pause = min(found, key=lambda each: (each[2] is not None, each[0].chance))
+        if finding := _finding(steps, rhythm, above, pause):
             yield finding
 
 
@@ -89,14 +90,15 @@ def _rough(beats: Indices, slow: Mask) -> Iterator[Rhythm]:
         yield Rhythm(chance, period, stalls, exact=False)
 
 
-def _follows_pauses(steps: Steps, rows: Indices) -> bool:
+def _pause_before(steps: Steps, rows: Indices) -> str | None:
     """Validation and checkpoints leave caches cold and writes in flight, in their own step or the next."""
-    for pause in (*steps.pauses.values(), steps.figures.get("announced", steps.seconds * 0)):
+    announced = steps.figures.get("announced", steps.seconds * 0)
+    for name, pause in (*steps.pauses.items(), ("validation or checkpoint", announced)):
         paused = np.flatnonzero(pause > 0)
         for shift in (0, 1):
             if np.isin(rows, paused + shift).mean() >= 0.8 and len(rows) >= 0.6 * len(paused):
-                return True
-    return False
+                return name
+    return None
 
 
 def _phase(steps: Steps, rows: Indices, extra_s: float) -> str:
@@ -114,17 +116,21 @@ def _phase(steps: Steps, rows: Indices, extra_s: float) -> str:
     return "untimed" if steps.phases and median(outside[rows]) - median(outside[steps.steady]) > extra_s / 2 else "step"
 
 
-def _finding(steps: Steps, rhythm: Rhythm, above: Excess) -> Finding | None:
+def _finding(steps: Steps, rhythm: Rhythm, above: Excess, pause: str | None) -> Finding | None:
     rows, extra = above.rows[rhythm.stalls], float(np.median(above.seconds[rhythm.stalls]))
     period, numbers = rhythm.period * steps.stride, steps.number[rows].tolist()
     lost, phase = float(above.seconds[rhythm.stalls].sum()) * steps.stride, _phase(steps, rows, extra)
+    known = explain(steps, rows, extra)
+    if pause and not known and extra < PAUSE_SHARE * steps.typical_s:
+        return None
+    if known and phase in ("step", "untimed", "waiting"):
+        phase = known.phase
     where = {"step": "", "untimed": " outside every timer"}.get(phase, f" in {phase}")
     message = (
         f"{'Every' if rhythm.exact else 'About every'} {period:,} steps, one loses {duration(extra * steps.stride)}"
         f"{where}: {len(rows):,} times, at steps {', '.join(map(str, numbers[:4]))}{' and on' * (len(rows) > 4)}."
     )
     evidence = {"stalls": len(rows), "extra_s": extra * steps.stride}
-    known = explain(steps, rows, extra)
     rank = known.rank if known else slow_rank(steps, rows, extra)
     on_rank = "" if rank is None else f" on rank {rank}"
     cause: str | None
@@ -133,6 +139,9 @@ def _finding(steps: Steps, rhythm: Rhythm, above: Excess) -> Finding | None:
             return None
         message += f" That matches {known.cause}{on_rank}, at {duration(known.seconds)} more in those steps."
         cause, fix = known.cause, known.fix
+    elif pause:
+        message += f" They come with each {pause}, on top of its own time."
+        cause, fix = f"what a {pause} leaves behind: cold caches, or writes in flight", f"Space each {pause} further."
     elif "gc" in steps.figures or steps.format == "rlpatch-record":
         message += f" It does not match collections{on_rank and f'. The time is spent{on_rank}'}."
         cause, fix = None, f"Look for work that runs every {period:,} steps, and time it with `rlpatch.phase(name)`."
@@ -142,7 +151,7 @@ def _finding(steps: Steps, rhythm: Rhythm, above: Excess) -> Finding | None:
         fix = (
             f"{turn_on(steps, 'gc', '')} It also times them. Otherwise look for work that runs every {period:,} steps."
         )
-    fault = not (known and known.planned)
+    fault = not known.planned if known else not pause
     return Finding(
         "periodic_stall", fault, phase, message, fix, evidence, lost, cause, not known, rank, period, at=numbers
     )

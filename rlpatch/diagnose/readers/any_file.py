@@ -19,6 +19,7 @@ from rlpatch.diagnose.readers.text import LogReader
 from rlpatch.diagnose.readers.verl import VerlConsole
 from rlpatch.diagnose.table import Steps
 from rlpatch.telemetry.record import find_record
+from rlpatch.telemetry.rows import printable
 from rlpatch.telemetry.saved import STANDARD_INPUT, SavedFile, encoding_of
 
 FORMATS = (
@@ -46,7 +47,7 @@ def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
         raise RecordError(f"--run chooses among the runs of a CSV file, and {file.name} is not one")
     if not len(steps) and steps.format != "rlpatch-record":
         raise _refusal(file, "has no training steps")
-    steps.source = str(first.parent) if others else file.name
+    steps.source = str(first.parent) if others else file.name if first == STANDARD_INPUT else str(first)
     if file.cut_short:
         steps.notes.append("The archive is cut short or damaged. This is what came before that.")
     return steps
@@ -57,16 +58,18 @@ def _files(path: str | os.PathLike[str]) -> list[Path]:
     try:
         return [given if given == STANDARD_INPUT else find_record(given)]
     except OSError as error:
-        raise RecordError(f"cannot read {given}: {error.strerror}") from None
+        raise RecordError(f"cannot read {printable(given)}: {error.strerror}") from None
     except RecordError:
         if not given.is_dir():
             raise
     events = [file for depth in range(4) for file in given.glob("*/" * depth + "*tfevents*") if file.is_file()]
     folders = sorted({str(file.parent) for file in events})
     if len(folders) > 1:
-        raise RecordError(f"{given} holds several TensorBoard runs: name one, such as {folders[0]}")
+        raise RecordError(printable(f"{given} holds several TensorBoard runs: name one, such as {folders[0]}"))
     if not events:
-        raise RecordError(f"{given} holds no run record (run-*.jsonl) or TensorBoard events: name a log file")
+        raise RecordError(
+            printable(f"{given} holds no run record (run-*.jsonl) or TensorBoard events: name a log file")
+        )
     return sorted(events)  # their names hold the time
 
 

@@ -9,7 +9,7 @@ from rlpatch.diagnose.table import Steps
 
 _PAUSES = ("Evaluat", "evaluat", "eval_loss", "Validat", "Saving ", "saving ")
 _STARTING = "DeepSpeed info: version"
-_PROGRESS = re.compile(r"global_step=(\d{1,15}), R|\] step=(\d{1,15}), skipped")
+_PROGRESS = re.compile(r"global_step=(\d{1,15}), R|\] step=([1-9]\d{0,14}), skipped")
 _MEMORY = re.compile(rf" MemAllocated=({NUMBER})GB, MaxMemAllocated=({NUMBER})GB")
 _WORLD = re.compile(r"world_size(?:=| \.+ )(\d{1,6})\b")
 _RANK = re.compile(r"(?:\[Rank |rank=)(\d+)")

@@ -7,10 +7,13 @@ from rlpatch.diagnose import phases
 
 GIB = 1 << 30
 SECONDS = "seconds"
+STEP_AGAIN = "figure/step_again"
+FIXED_STEP = "figure/fixed_step"  # the step time of a trainer whose config sets the size of every step
 _COLUMNS: dict[str, tuple[str, float]] = {
-    **dict.fromkeys(("timing_s/step", "timing/step", "train/time(s)", "iteration-time"), (SECONDS, 1)),
-    **dict.fromkeys(("iteration-time/iteration-time", "train_step_timing", "train_step_timing in s"), (SECONDS, 1)),
-    "perf/time_per_step": ("figure/step_again", 1),
+    **dict.fromkeys(("timing_s/step", "timing/step", "train/time(s)"), (SECONDS, 1)),
+    **dict.fromkeys(("iteration-time", "iteration-time/iteration-time"), (FIXED_STEP, 1)),
+    **dict.fromkeys(("train_step_timing", "train_step_timing in s"), (FIXED_STEP, 1)),
+    "perf/time_per_step": (STEP_AGAIN, 1),
     "perf/throughput": ("figure/tokens_per_gpu_second", 1),
     **dict.fromkeys(("perf/total_num_tokens", "total_num_tokens", "train/global_tokens"), ("figure/tokens", 1)),
     **dict.fromkeys(("response_length/mean", "generate/avg_num_tokens"), ("figure/response_length", 1)),
@@ -23,7 +26,7 @@ _COLUMNS: dict[str, tuple[str, float]] = {
 }
 _MEGATRON_TIMERS = {f"{name}-time": name for name in ("forward-backward", "forward-compute", "backward-compute")}
 _MEGATRON_TIMERS["optimizer-time"] = "optimizer"
-_TIMER = re.compile(r"timing(?:_s)?/([^/]+)")
+_TIMER = re.compile(r"(?:timing(?:_s)?/){1,2}([^/]+)")  # verl's asynchronous trainer doubles the prefix
 _BY_LOWER_CASE = {name.lower(): name for name in _COLUMNS}
 
 

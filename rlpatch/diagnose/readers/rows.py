@@ -100,7 +100,9 @@ def _complete(steps: Steps, has_seconds: bool) -> None:
     """Work out what was not logged from what was."""
     again, speed = steps.figures.pop("step_again", None), steps.figures.pop("tokens_per_gpu_second", None)
     training = next((steps.phases[name] for name in phases.TRAINING if name in steps.phases), None)
-    if not has_seconds and again is not None:
+    if (fixed := steps.figures.pop("fixed_step", None)) is not None:
+        steps.seconds, steps.fixed_work = fixed, True
+    elif not has_seconds and again is not None:
         steps.seconds = again
     elif not has_seconds and steps.phases:
         whole = total(list(steps.phases.values()), steps.seconds)

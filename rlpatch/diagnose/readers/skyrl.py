@@ -13,7 +13,7 @@ _FINISHED = re.compile(rf"Finished: '([^']{{1,200}})', time cost: ({NUMBER})s")
 _FIGURE = re.compile(rf"(avg_response_length|batch_num_seq): ({NUMBER})")
 _FIGURES = {"avg_response_length": "figure/response_length", "batch_num_seq": "figure/sequences"}
 _STARTING = "Started: 'init_weight_sync_state'"
-_HEADING = re.compile(r"\bStep (\d{1,15}):(?:\s|\\n|$)")
+_HEADING = re.compile(r"\bStep (\d{1,15}): *(?:\{|\\n|$)")  # not a model's answer, `Step 2: add ...`
 _ENTRY = re.compile(rf"'([^'\s]{{1,200}})': (?:'|[\w.]{{1,20}}\()?({NUMBER})['),}}]")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlpatch.core.errors import RecordError
 from rlpatch.diagnose import phases
-from rlpatch.diagnose.readers.names import SECONDS, column_of
+from rlpatch.diagnose.readers.names import FIXED_STEP, SECONDS, STEP_AGAIN, column_of
 from rlpatch.diagnose.readers.rows import LARGEST, Rows
 from rlpatch.diagnose.table import Steps
 
@@ -32,30 +32,32 @@ class Header:
 
 def find_header(start: str) -> Header | None:
     """The first line that names a step's time or one of its timers."""
-    lines = start.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
-    for (index, line), delimiter in itertools.product(enumerate(lines), ",;\t|"):
-        try:
-            names = [
-                " ".join(name.split())
-                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-        except csv.Error:
-            continue
-        runs: dict[str, dict[int, tuple[str, float]]] = {}
-        for place, name in enumerate(names):
-            run, _, metric = name.rpartition(" - ")
-            if not set(metric) & set(",;|:=") and (column := column_of(metric) or column_of(metric.lower())):
-                runs.setdefault(run, {})[place] = column
-        lowered = [name.lower() for name in names]
-        step = next((lowered.index(name) for name in STEP_COLUMNS if name in lowered), None)
-        timed = {run: columns for run, columns in runs.items() if any(_is_time(name) for name, _ in columns.values())}
-        if timed and (step is not None or len(names) == 1 or "" in timed or len(names) > len(timed)):
-            return Header(index, delimiter, step, timed)
+    for index, line in enumerate(start.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]):
+        if headers := [header for delimiter in ",;\t|" if (header := _header(index, line, delimiter))]:
+            return max(headers, key=lambda header: (header.step is not None, sum(map(len, header.runs.values()))))
     return None
 
 
+def _header(index: int, line: str, delimiter: str) -> Header | None:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return None
+    names = [" ".join(name.split()) for name in cells]
+    runs: dict[str, dict[int, tuple[str, float]]] = {}
+    for place, name in enumerate(names):
+        run, _, metric = name.rpartition(" - ")
+        if not set(metric) & set(",;|:=") and (column := column_of(metric) or column_of(metric.lower())):
+            runs.setdefault(run, {})[place] = column
+    lowered = [name.lower() for name in names]
+    step = next((lowered.index(name) for name in STEP_COLUMNS if name in lowered), None)
+    timed = {run: columns for run, columns in runs.items() if any(_is_time(name) for name, _ in columns.values())}
+    # Without a step column, a line of a log that ends in ` - timing_s/gen` could pass for a header.
+    return Header(index, delimiter, step, timed) if timed and (step is not None or "step:" not in line) else None
+
+
 def _is_time(column: str) -> bool:
-    return column in (SECONDS, "figure/step_again") or column.startswith("phase/")
+    return column in (SECONDS, STEP_AGAIN, FIXED_STEP) or column.startswith("phase/")
 
 
 def read_spreadsheet(header: Header, text: Iterable[str], name: str, run: str | None) -> Steps:

@@ -11,7 +11,7 @@ from rlpatch.diagnose.table import Steps
 
 NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _TIMESTAMP = re.compile(r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)(?:[.,](\d{1,9}))?")
-_TIMER = re.compile(rf"\| ([\w-]{{1,80}}): ({NUMBER})")
+_TIMER = re.compile(r"\| ([\w-]{1,80}): (\d+\.\d\d)")  # with fewer decimals, the line was cut
 
 
 class LogReader(Protocol):

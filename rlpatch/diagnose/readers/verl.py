@@ -10,6 +10,12 @@ from rlpatch.diagnose.table import Steps
 _STEP = re.compile(r"step:(?<![A-Za-z_/]step:)(\d{1,15}) - (?=[^\s:]{1,200}:)")
 _VALUE = re.compile(rf"(?:[\w.]{{1,20}}\()?({NUMBER})")
 _PID = re.compile(r"pid=\d+")
+# What a terminal wrapped onto later lines, and the separator once the spaces at a line's end are lost.
+_PART = r"[\w/@:.+() -]"
+_WRAPPED = re.compile(
+    rf"(?:\n(?={_PART}{{0,200}}?(?:\d\)? - |/[\w@-]{{1,80}}:[\dn-])){_PART}+$)+(?:\n[\w/]*:?[\d.e)-]+$)?", re.MULTILINE
+)
+_SEPARATOR = re.compile(r"(?<=[\d)]) ?- ?(?=[A-Za-z])")
 MOST_REMEMBERED = 4096  # layouts, and names
 Layout = list[tuple[int, str, int, str, float]]  # a field's place, its `name:` and that text's length, column, factor
 
@@ -32,7 +38,10 @@ class VerlConsole:
             at = start.start()
             end = text.find("\n", at, limit)  # there is none where the next line was glued on
             self._note_process(text[max(at - 60, 0) : at].rpartition("\n")[2])
-            self._read(int(start[1]), text[start.end() : limit if end < 0 else end])
+            line = text[start.end() : limit if end < 0 else end]
+            if end >= 0 and (rest := _WRAPPED.match(text, end, limit)):
+                line = _SEPARATOR.sub(" - ", line + rest[0].replace("\n", ""))
+            self._read(int(start[1]), line)
 
     def _note_process(self, prefix: str) -> None:
         if prefix != self._prefix and (pid := _PID.search(prefix)):

@@ -1,0 +1,32 @@
+"""Other people's logs, which are not part of the project. docs/diagnose.md says where each is from."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+FOLDER = Path(os.environ.get("PUBLIC_LOGS", ROOT.parent / "shared/logs"))
+pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="set PUBLIC_LOGS to a folder of the public logs")
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "median", "verdict", "kinds"),
+    [
+        ("verl-megatron-pp2.log", 105, 211.151, "faults", ["creep"]),
+        ("verl-fsdp.log", 210, 250.063, "healthy", ["outlier", "length_growth"]),
+        ("verl-wandb-output.log", 215, 553.139, "healthy", ["length_growth"]),
+        ("megatron-2021.log", 62, 126.667, "healthy", []),
+    ],
+)
+def test_each_gets_its_verdict(diagnosed, name, steps, median, verdict, kinds):
+    result = diagnosed(FOLDER / name)
+    assert (result["timed_steps"], result["median_step_s"]) == (steps, pytest.approx(median, abs=1e-3))
+    assert (result["verdict"], [each["kind"] for each in result["findings"]], result["restarts"]) == (verdict, kinds, 0)
+
+
+def test_the_creep_behind_falling_tokens(diagnosed):
+    (creep,) = diagnosed(FOLDER / "verl-megatron-pp2.log")["findings"]
+    assert (creep["phase"], creep["evidence"]["growth"]) == ("update_actor", pytest.approx(0.099, abs=0.005))
+    assert abs(creep["evidence"]["forward_growth"]) < 0.01
