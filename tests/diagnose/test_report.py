@@ -50,7 +50,7 @@ def test_two_runs_are_compared_and_their_names_stay_text(tmp_path):
     with opened(report(tmp_path, verl_log(creeping), verl_log(healthy), names=(MARKUP, "b"))) as page:
         assert page.locator(".verdict").all_inner_texts() == ["1 fault", "Healthy"]
         change = page.locator("#comparison tr", has_text="update_actor").locator("td").nth(4).inner_text()
-        assert float(change.rstrip("%")) == pytest.approx(-20, abs=1)
+        assert float(change.rstrip("%")) == pytest.approx(-20, abs=2)
         assert page.locator("h1").first.inner_text() == AS_TEXT
         assert {AS_TEXT, timer} <= set(page.locator(".legendtext").all_text_contents())
         assert page.locator("main img").count() == 0

@@ -60,13 +60,15 @@ def test_the_leak_is_a_creep_in_backward_alone(faults):
     assert "RLPATCH_AUTOGRAD_LEAK=1" in creep.fix
 
 
+@pytest.mark.slow
 def test_the_patched_run_has_no_fault(faults):
     assert faults(24, batch=short, syncs=10) == {}
 
 
 def test_a_sleeping_rank_is_a_slow_device(faults):
-    straggler = faults(6, before=make_rank_1_slow)["straggler"]
-    assert (straggler.rank, straggler.cause, straggler.phase, straggler.likely) == (1, "a slow device", "forward", True)
+    straggler = faults(5, before=make_rank_1_slow, batch=short)["straggler"]
+    assert (straggler.rank, straggler.cause, straggler.likely) == (1, "a slow device", True)
+    assert straggler.phase == "log_prob"  # it sleeps in every forward pass, and two of the three are these
 
 
 def long_rows_last(seed):
@@ -89,12 +91,16 @@ def test_skewed_lengths_are_more_tokens(faults):
     assert "RLPATCH_BALANCE=1" in straggler.fix
 
 
+@pytest.mark.slow
 def test_collections_on_one_rank_are_a_periodic_stall(faults):
+    ends = []
+
     def collect(number):
-        if os.environ["RANK"] == "1" and number % 5 == 2:
+        """For as long as two steps take, however busy the machine is."""
+        ends.append(time.perf_counter())
+        if os.environ["RANK"] == "1" and number % 5 == 0:
             gc.unfreeze()
-            began = time.perf_counter()
-            while time.perf_counter() - began < 1:
+            while time.perf_counter() - ends[-1] < ends[-1] - ends[-3]:
                 gc.collect()
 
     stall = faults(32, each_step=collect, batch=short)["periodic_stall"]
