@@ -61,7 +61,7 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
     start = _entry_index(chars) or 0
     entry = re.sub(r"\.py$", "", chars[start]).replace("/", ".")
     launch = read_arguments(words[start + 1 :], source, Form.COMMAND, entry)
-    launch.line, launch.entry, launch.submitted = words[0].line, entry, "submit" in chars[:start]
+    launch.line, launch.submitted = words[0].line, "submit" in chars[:start]
     stock = _STOCK_ENTRIES.get(launch.trainer or "")
     launch.own_entry |= bool(stock and not stock.search(entry)) or "trainer.override_entrypoint" in launch.settings
     shell = {} if launch.submitted else {name: _variable(text) for name, text in exported.items()}
@@ -76,6 +76,7 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
 
 def read_arguments(words: list[Text], source: Source, form: Form, entry: str = "") -> Launch:
     launch = Launch(_trainer(entry, [word.chars for word in words]), form, words[0].line if words else None)
+    launch.entry = entry
     if launch.trainer == "megatron":
         launch.settings = _flags(words)
         # A value that is unknown follows its flag; anything else that is unknown may be more flags.
@@ -194,6 +195,8 @@ def _apply_override(launch: Launch, word: Text) -> None:
         launch.incomplete = True
     elif match is None or (match[3] is None and match[1] != "~"):
         launch.rejected.append((Setting(word.chars, word.line), "it is not of the form key=value"))
+    elif match[1] and launch.trainer == "skyrl" and "skyrl_train" not in launch.entry:
+        launch.rejected.append((Setting(word.chars, word.line), f"{match[1]} is Hydra's, and SkyRL does not take it"))
     else:
         prefix, key, value = match[1], match[2], values.parse(match[3] or "") if match[1] != "~" else None
         if launch.trainer == "verl" and isinstance(value, str) and re.fullmatch(r"[\w./-]+(,[\w./-]+)+", match[3]):

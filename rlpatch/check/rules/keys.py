@@ -41,7 +41,7 @@ def _added_twice(job: Job) -> Iterator[str]:
     for key, setting in job.launch.settings.items():
         default = job.defaults.get(key)
         has_value = default not in (None, UNKNOWN, "???") and "${" not in str(default)
-        if setting.prefix == "+" and (job.launch.trainer == "skyrl" or (has_value and setting.value is not UNKNOWN)):
+        if setting.prefix == "+" and has_value and setting.value is not UNKNOWN:
             yield key
 
 
@@ -140,12 +140,8 @@ def _slips(key: str, other: str) -> int:
 def added_keys(job: Job) -> Iterator[Finding]:
     severity: Severity = "error" if job.release.exact else "warning"
     for key in _added_twice(job) if job.stock else ():
-        if job.launch.trainer == "skyrl":
-            message = f"SkyRL takes no + before a key, so +{key} stops the job at start."
-            yield Finding("bad-argument", "error", (key,), message, "Remove the +.", _SKYRL)
-        else:
-            message = f"{job.release} already has {key}, so Hydra refuses to add it and the job stops at start."
-            yield Finding("key-exists", severity, (key,), message, "Remove the +, or write ++.", _HYDRA)
+        message = f"{job.release} already has {key}, so Hydra refuses to add it and the job stops at start."
+        yield Finding("key-exists", severity, (key,), message, "Remove the +, or write ++.", _HYDRA)
 
 
 def bad_arguments(job: Job) -> Iterator[Finding]:
@@ -155,7 +151,7 @@ def bad_arguments(job: Job) -> Iterator[Finding]:
             continue
         fix = "Quote the value, and leave no space around =." if text.strip() else "Remove it."
         fix = "Remove the space after the backslash." if text == " " else fix
-        fix = "Remove the +, or write ++." if reason.startswith("+") else fix
+        fix = f"Remove the {reason.split()[0]}." if reason.startswith(("+", "~")) else fix
         yield Finding(
             "bad-argument",
             "error",
