@@ -1,6 +1,7 @@
 """verl's own logger ends each step here, so the driver's whole path to the collector is the real one."""
 
 import re
+import secrets
 import signal
 import sys
 
@@ -84,7 +85,7 @@ def test_a_job_ends_with_the_budgets_that_autotune_chose(shell):
 
 
 WATCHED = """
-    import json, re, socket, sys, time, urllib.request
+    import json, os, re, socket, sys, time, urllib.request
     import ray, rlpatch
     from rlpatch.telemetry.collector import Batch
 
@@ -104,12 +105,10 @@ WATCHED = """
         last = collector.__ray_call__.remote(wait_for_the_look)
     ray.get(last)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct.addheaders = [("Authorization", f"Bearer {os.environ['RAY_AUTH_TOKEN']}")]
     for _ in range(200):
         time.sleep(0.5)
-        try:
-            page = direct.open(f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics").read().decode()
-        except OSError:
-            continue
+        page = direct.open(f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics").read().decode()
         if re.search(r"rlpatch_step{.*} 45", page):
             break
     print(page)
@@ -118,7 +117,9 @@ WATCHED = """
 
 def test_the_actor_warns_the_driver_and_its_gauges_reach_prometheus(shell):
     shell.write("rows", record(45, ranks=2, change=lambda _, rank: rank == 1 and {"tokens": 8192}))
-    done = shell.python(WATCHED)
+    done = shell.python(
+        WATCHED, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(), RAY_metrics_report_interval_ms="1000"
+    )
     assert (done.stdout + done.stderr).count("rlpatch: warning: straggler: Rank 1") == 1
 
     def gauge(name, *tags):

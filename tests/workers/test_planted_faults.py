@@ -78,6 +78,7 @@ def long_rows_last(seed):
     return Rollouts(few.prompts, few.responses[:half] + longest, few.advantages)
 
 
+@pytest.mark.slow
 def test_skewed_lengths_are_more_tokens(faults):
     budget = Layout(dp=2, overrides=(FROZEN, setting("actor.ppo_max_token_len_per_gpu=2048", "")))
 
