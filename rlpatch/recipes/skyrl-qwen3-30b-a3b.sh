@@ -5,7 +5,7 @@
 # Engines:  vllm
 # Hardware: 4x8 GPUs of 80 GB
 # Layout:   TP 4 x DP 8, with EP 8 inside each node. Eight rollout engines of TP 4 share those GPUs.
-# Memory:   About 52 GB a GPU in training: 36 of model state, 3 of activations, and up to 13 of logits. Offloading
+# Memory:   About 52 GB a GPU in training: 36 of model state, 2 of activations, and up to 14 of logits. Offloading
 #           takes about 160 GB of each node's RAM.
 # Data:     rlpatch recipe data dapo-math
 # Verified: Passes SkyRL's config checks and `rlpatch check`. Never run on a GPU or with vLLM.

@@ -5,7 +5,7 @@
 # Engines:  sglang, vllm
 # Hardware: 2x8 GPUs of 80 GB
 # Layout:   DP 16, with EP 8 inside each node. Eight rollout engines of TP 2 share those GPUs.
-# Memory:   About 50 GB a GPU in training: 30 of model state, 3 of activations, and up to 17 of logits. Offloading
+# Memory:   About 50 GB a GPU in training: 31 of model state, 2 of activations, and up to 17 of logits. Offloading
 #           takes about 200 GB of each node's RAM.
 # Data:     rlpatch recipe data gsm8k
 # Verified: Passes verl's config checks and `rlpatch check`. Never run on a GPU or with either engine.

@@ -5,7 +5,7 @@
 # Engines:  vllm, sglang
 # Hardware: 2x8 GPUs of 80 GB
 # Layout:   FSDP over all 16. Sixteen rollout engines share those GPUs.
-# Memory:   About 16 GB a GPU in training: 5 of model state, 8 of activations, and 3 for the output layer.
+# Memory:   About 13 GB a GPU in training: 4 of model state and 9 of activations. The logits are never held whole.
 # Data:     rlpatch recipe data dapo-math
 # Verified: Passes verl's config checks and `rlpatch check`. On 0.9.1, shrunk to a tiny model, trains two steps on a
 #           CPU. Never run on a GPU or with either engine. The memory is worked out, not measured.

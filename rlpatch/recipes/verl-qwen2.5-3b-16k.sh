@@ -5,7 +5,7 @@
 # Engines:  vllm, sglang
 # Hardware: 2x8 GPUs of 80 GB
 # Layout:   TP 2 x DP 8. Sixteen rollout engines share those GPUs.
-# Memory:   About 43 GB a GPU in training: 15 of model state, 2 of activations, and up to 26 of logits.
+# Memory:   About 45 GB a GPU in training: 15 of model state, 3 of activations, and up to 27 of logits.
 # Data:     rlpatch recipe data dapo-math
 # Verified: Passes verl's config checks and `rlpatch check`. On 0.9.1, shrunk to a tiny model, trains two steps on a
 #           CPU. Never run on a GPU or with either engine. The memory is worked out, not measured.

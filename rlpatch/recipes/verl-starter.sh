@@ -5,7 +5,7 @@
 # Engines:  vllm, sglang
 # Hardware: 1x8 GPUs of 80 GB
 # Layout:   DP 8. Eight rollout engines share those GPUs.
-# Memory:   About 56 GB a GPU in training: 15 of model state, 16 of activations, and up to 25 of logits.
+# Memory:   About 57 GB a GPU in training: 15 of model state, 17 of activations, and up to 25 of logits.
 # Data:     rlpatch recipe data gsm8k
 # Verified: Passes verl's config checks and `rlpatch check`. On 0.9.1, shrunk to a tiny model, trains two steps on a
 #           CPU. Never run on a GPU or with either engine. The memory is worked out, not measured.

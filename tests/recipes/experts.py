@@ -2,10 +2,16 @@
 
 from rlpatch.core.imports import after_import
 
+DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"  # verl requires it of this family's tokenizer
+
 
 def write_tiny_deepseek(folder):
     """DeepSeek-V2-Lite's architecture: latent attention with plain queries, YaRN, shared experts, one dense layer."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([DEEPSEEK_END], special_tokens=True)
+    tokenizer.save_pretrained(folder)
 
     config = AutoConfig.for_model(
         "deepseek_v2",
@@ -53,9 +59,7 @@ def _plain_deepseek_layers(bridge):
         return block
 
     megatrons_own, bridge.get_gpt_decoder_block_spec = bridge.get_gpt_decoder_block_spec, block_spec
-    multi_latent_attention.TELinear = type(
-        "TELinear", (), {}
-    )  # it is None here, yet given to isinstance
+    multi_latent_attention.TELinear = type("TELinear", (), {})  # it is None here, yet given to isinstance
     AutoMapping.register_module_type("GroupedLinear", "row")
 
 

@@ -56,6 +56,23 @@ def test_every_setting_says_why_and_the_manual_lists_the_recipe(recipe):
     assert f"| `{recipe.name}` |" in (ROOT / "docs/recipes.md").read_text()
 
 
+@pytest.mark.parametrize(
+    ("recipe", "release"), [pytest.param(r, each, id=f"{r.name} {each}") for r in all_recipes() for each in r.releases]
+)
+def test_check_passes_the_script_and_each_engines_command(recipe, release, tmp_path, capsys):
+    files = [recipe.file]
+    for engine in recipe.engines:
+        assert main(["recipe", "run", recipe.name, "--engine", engine, "--dry-run"]) == 0
+        files.append(tmp_path / f"{engine}.sh")
+        files[-1].write_text(capsys.readouterr().out)
+    for file in files:
+        check = ["check", str(file), "--trainer", f"{recipe.trainer}=={release}", "--json"]
+        assert main(check) == 0
+        assert set(json.loads(capsys.readouterr().out)["settings"]) >= {"trainer.logger"}
+        assert main([*check, "--patched"]) == 0
+        assert [each for each in json.loads(capsys.readouterr().out)["findings"] if each["severity"] != "note"] == []
+
+
 def test_overrides_arrive_last_and_as_given_with_options_among_them(echo):
     options = ("--disable", "pack", "verl-starter", *AWKWARD[:3], "--set=overlap.bucket_size=7", *AWKWARD[3:])
     arguments, variables = json.loads(echo.rlpatch("recipe", "run", *options, "--", "--cfg", "job", "--").stdout)

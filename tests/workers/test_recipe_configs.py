@@ -1,43 +1,24 @@
 """Each recipe at its full size, through this release's own config, data and reward code."""
 
+import copy
 import dataclasses
 import functools
 import importlib
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from rlpatch.recipes import all_recipes
 from rlpatch.rehearsal.task import Task
+from tests.recipes.memory import MODELS, Shape, training_gb
 from tests.recipes.sources import prepare_all
 from tests.support import RELEASE, TRAINER
 
 RECIPES = [each for each in all_recipes() if each.trainer == TRAINER and str(RELEASE.version) in each.releases]
-pytestmark = pytest.mark.usefixtures("workers")
+pytestmark = pytest.mark.usefixtures("workers", "home")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
-# From each model's config.json.
-MODELS = {
-    "Qwen/Qwen2.5-1.5B-Instruct": {"kv_heads": 2, "experts": 1, "positions": 32768},
-    "Qwen/Qwen2.5-3B-Instruct": {"kv_heads": 2, "experts": 1, "positions": 32768},
-    "Qwen/Qwen3-30B-A3B": {"kv_heads": 4, "experts": 128, "positions": 40960},
-    "deepseek-ai/DeepSeek-V2-Lite-Chat": {"kv_heads": 16, "experts": 64, "positions": 163840},
-}
 RIGHT_ANSWERS = {"gsm8k": "So:\n#### {}", "dapo-math": "So:\nAnswer: {}"}
-
-
-@dataclass
-class Shape:
-    model: str
-    nodes: int
-    gpus_per_node: int
-    tp: int
-    ep: int
-    engine_tp: int
-    rows_per_update: int
-    longest: int
-    budget: int
 
 
 class Verl:
@@ -77,6 +58,14 @@ class Verl:
             actor.ppo_mini_batch_size * rollout.n,
             config.data.max_prompt_length + config.data.max_response_length,
             actor.ppo_max_token_len_per_gpu,
+            recomputes=(
+                megatron.override_transformer_config.recompute_granularity == "full"
+                if megatron
+                else config.actor_rollout_ref.model.enable_gradient_checkpointing
+            ),
+            reference_stays=bool(megatron) and actor.use_kl_loss and not megatron.param_offload,
+            fsdp=not megatron,
+            fused_head=config.actor_rollout_ref.model.use_fused_kernels,
         )
 
     @staticmethod
@@ -109,6 +98,7 @@ class SkyRL:
     def shape(config):
         trainer, megatron = config.trainer, config.trainer.policy.megatron_config
         longest = trainer.max_prompt_length + config.generator.sampling_params.max_generate_length
+        budget = trainer.max_tokens_per_microbatch
         return Shape(
             trainer.policy.model.path,
             trainer.placement.policy_num_nodes,
@@ -118,7 +108,9 @@ class SkyRL:
             config.generator.inference_engine.tensor_parallel_size,
             trainer.policy_mini_batch_size * config.generator.n_samples_per_prompt,
             longest,
-            trainer.max_tokens_per_microbatch if trainer.max_tokens_per_microbatch > 0 else longest,
+            budget if budget > 0 else longest * trainer.micro_train_batch_size_per_gpu,
+            recomputes=megatron.transformer_config_kwargs["recompute_granularity"] == "full",
+            reference_stays=not trainer.placement.colocate_all,
         )
 
     @staticmethod
@@ -139,6 +131,24 @@ class SkyRL:
 trainer = {"verl": Verl, "skyrl": SkyRL}[TRAINER]
 
 
+@functools.cache
+def _composed(*overrides):
+    return trainer.compose(list(overrides))
+
+
+def compose(overrides):
+    """Hydra takes about a second, and most tests here want the same config."""
+    return copy.deepcopy(_composed(*overrides))
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    prepare_all(folder := tmp_path_factory.mktemp("home") / "a user")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(folder))
+        yield
+
+
 def value_of(key, config):
     return functools.reduce(lambda node, name: node.get(name, {}), key.split("."), config)
 
@@ -147,7 +157,7 @@ def value_of(key, config):
     ("recipe", "engine"), [pytest.param(r, engine, id=f"{r.name} {engine}") for r in RECIPES for engine in r.engines]
 )
 def test_it_composes_and_validates(recipe, engine):
-    config = trainer.compose(recipe.command(engine=engine)[3:])
+    config = compose(recipe.command(engine=engine)[3:])
     trainer.validate(config)
     key = {"verl": "actor_rollout_ref.rollout.name", "skyrl": "generator.inference_engine.backend"}[TRAINER]
     assert value_of(key, trainer.as_dict(config)) == engine
@@ -155,41 +165,45 @@ def test_it_composes_and_validates(recipe, engine):
 
 @each_recipe
 def test_its_layout_fits_the_model_and_the_stated_hardware(recipe):
-    shape = trainer.shape(trainer.compose(recipe.settings()))
+    shape = trainer.shape(compose(recipe.settings()))
     model, gpus = MODELS[shape.model], shape.nodes * shape.gpus_per_node
     assert recipe.hardware.startswith(f"{shape.nodes}x{shape.gpus_per_node} ")
     assert [shape.gpus_per_node % each for each in (shape.tp, shape.ep, shape.engine_tp)] == [0, 0, 0]
-    assert model["kv_heads"] % shape.tp == model["kv_heads"] % shape.engine_tp == model["experts"] % shape.ep == 0
+    assert model.kv_heads % shape.tp == model.kv_heads % shape.engine_tp == model.experts % shape.ep == 0
     assert shape.rows_per_update % (gpus // shape.tp) == 0
-    assert shape.longest <= min(shape.budget, model["positions"])
+    assert shape.longest <= min(shape.budget, model.positions)
 
 
 @each_recipe
-def test_every_setting_changes_a_default_and_a_users_override_wins(recipe):
+def test_its_header_gives_the_memory_that_the_manuals_terms_give(recipe):
+    terms = training_gb(trainer.shape(compose(recipe.settings())))
+    stated = re.findall(r"\d+", recipe.memory.partition(". ")[0])
+    assert list(map(int, stated)) == [sum(terms), *terms]
+
+
+@each_recipe
+def test_every_setting_changes_a_default(recipe):
     backend = [each for each in recipe.settings() if each.startswith("model_engine=")]
-    batch = {"verl": "data.train_batch_size", "skyrl": "trainer.train_batch_size"}[TRAINER]
-    defaults = trainer.as_dict(trainer.compose(backend))
-    config = trainer.as_dict(trainer.compose(recipe.command([f"{batch}=512"])[3:]))
+    defaults, config = trainer.as_dict(compose(backend)), trainer.as_dict(compose(recipe.settings()))
     keys = [each.lstrip("+").partition("=")[0] for each in recipe.settings() if each not in backend]
     assert [key for key in keys if value_of(key, config) == value_of(key, defaults)] == []
-    assert value_of(batch, config) == 512
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    prepare_all(folder := tmp_path_factory.mktemp("home") / "a user")
-    return folder
+@pytest.mark.parametrize("recipe", [each for each in RECIPES if "starter" in each.name], ids=lambda recipe: recipe.name)
+def test_a_users_override_wins(recipe):
+    batch = {"verl": "data.train_batch_size", "skyrl": "trainer.train_batch_size"}[TRAINER]
+    assert f"{batch}=256" in recipe.settings()
+    assert value_of(batch, trainer.as_dict(compose(recipe.command([f"{batch}=512"])[3:]))) == 512
 
 
 @each_recipe
-def test_the_trainer_reads_its_data_and_rewards_only_the_right_answer(recipe, home, monkeypatch, tmp_path):
+def test_the_trainer_reads_its_data_and_rewards_only_the_right_answer(recipe, monkeypatch, tmp_path):
     import datasets
     from transformers import AutoTokenizer
 
-    monkeypatch.setenv("HOME", str(home))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(Task(tmp_path).write().model)
-    prompt, score = trainer.first_problem(trainer.compose(recipe.settings()), tokenizer)
+    prompt, score = trainer.first_problem(compose(recipe.settings()), tokenizer)
     response, thousands = RIGHT_ANSWERS[recipe.data.split()[-1]], re.match(r"\d+", prompt)[0]
     assert score(response.format(f"{thousands}000")) == 1
     assert score(response.format(f"{thousands}001")) <= 0

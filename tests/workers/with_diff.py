@@ -3,11 +3,13 @@
 import asyncio
 import importlib
 import os
+import tempfile
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
 
+from rlpatch.rehearsal import probe
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER
@@ -31,8 +33,7 @@ def sync_through_sharding_managers():
 
     from rlpatch.rehearsal.verl.workers import Trainer
 
-    (engines := Path(f"engines-{os.getpid()}")).mkdir()
-    pretend_engines_are_installed(engines)
+    pretend_engines_are_installed(Path(tempfile.mkdtemp(dir=os.environ[probe.FOLDER_VARIABLE])))
     vllm = importlib.import_module("verl.workers.sharding_manager.megatron_vllm")
     sglang = importlib.import_module("verl.workers.sharding_manager.megatron_sglang")
     vllm.patch_vllm_moe_model_weight_loader = id
