@@ -6,6 +6,7 @@ Signals reach the command, and its exit status is rlpatch's.
 import argparse
 import errno
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -56,7 +57,7 @@ def launch(command: list[str], arguments: argparse.Namespace) -> int:
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        tell(f"error: cannot run {command[0]}: {error.strerror}")
+        tell(f"error: cannot run {command[0]}: {_missing_interpreter(command[0], error) or error.strerror}")
         return NOT_FOUND if error.errno == errno.ENOENT else NOT_RUNNABLE
 
 
@@ -82,9 +83,21 @@ def _with_interpreter(command: list[str]) -> list[str]:
         return command
     with script.open("rb") as file:
         start = file.read(256)
-    if os.access(script, os.X_OK) and (start.startswith(b"#!") or b"\0" in start):
-        return [os.path.abspath(script), *command[1:]]
     if b"\0" in start:
-        return command
-    is_python = script.suffix == ".py" or (start.startswith(b"#!") and b"python" in start.partition(b"\n")[0])
+        return [os.path.abspath(script), *command[1:]] if os.access(script, os.X_OK) else command
+    first_line = start.partition(b"\n")[0]
+    is_python = script.suffix == ".py" or (start.startswith(b"#!") and b"python" in first_line)
+    runs_itself = os.access(script, os.X_OK) and start.startswith(b"#!")
+    if first_line.endswith(b"\r") and (runs_itself or not is_python):
+        fix = f"sed -i 's/\\r$//' {shlex.quote(os.path.abspath(script))}"
+        tell(f"warning: {script} has Windows line endings, which break #! lines and continuations. To fix them: {fix}")
+    if runs_itself:
+        return [os.path.abspath(script), *command[1:]]
     return [sys.executable if is_python else "bash", *command]
+
+
+def _missing_interpreter(program: str, error: OSError) -> str | None:
+    """The kernel's error for that reads as if the script itself were missing."""
+    if error.errno == errno.ENOENT and os.sep in program and os.path.isfile(program):
+        return "the interpreter that it names does not exist"
+    return None

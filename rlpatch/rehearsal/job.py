@@ -75,12 +75,15 @@ class Job:
                     family.update(psutil.Process(driver.pid).children(recursive=True))
                 watch(driver)
                 time.sleep(0.25)
+            if driver.poll() is None:
+                raise JobFailedError(f"the {self.trainer} job was stopped after {timeout_s:g} s; see {self.log}")
         finally:
             driver.kill()
             for process in family:  # Ray's processes can outlive a driver that was killed
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-        if driver.wait() != 0:
+            driver.wait()
+        if driver.returncode != 0:
             raise JobFailedError(f"the {self.trainer} job ended with status {driver.returncode}; see {self.log}")
 
 

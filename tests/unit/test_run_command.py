@@ -108,3 +108,15 @@ def test_a_full_log_disk_costs_one_warning(shell):
 def test_a_missing_command_is_one_line(shell, log):
     done = shell.rlpatch("run", *log, "--", "no-such-trainer", status=127)
     assert done.stderr == "rlpatch: error: cannot run no-such-trainer: No such file or directory\n"
+
+
+@with_and_without_log
+def test_windows_line_endings_are_named_with_a_fix_that_works(shell, log):
+    script = shell.folder / "my train.sh"
+    script.write_bytes(b"#!/bin/bash\r\necho a \\\r\n b\r\n")
+    script.chmod(0o755)
+    warning, error = shell.rlpatch("run", *log, "--", script.name, status=127).stderr.splitlines()
+    assert error.endswith("my train.sh: the interpreter that it names does not exist")
+    shell.run("bash", "-c", warning.partition("Windows line endings")[2].partition(": ")[2])
+    done = shell.rlpatch("run", *log, "--", script.name)
+    assert (done.stdout, done.stderr) == ("a b\n", "")
