@@ -48,7 +48,7 @@ print("RESULT", json.dumps(fork_ranks(1, rank)[0]))
 def fork_trainer(shell):
     """The root of a copy of the trainer, which the shell's commands import in its place."""
     root = shell.folder / "fork"
-    shutil.copytree(RELEASE.folder, root / TRAINER, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(RELEASE.folder, root / TRAINER)
     shell.environment["PYTHONPATH"] = os.pathsep.join((str(root), shell.environment.get("PYTHONPATH", "")))
     return root
 

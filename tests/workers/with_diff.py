@@ -1,6 +1,7 @@
 """What each diff must achieve. test_diffs.py runs these tests on a changed copy of the trainer."""
 
 import asyncio
+import functools
 import importlib
 import os
 import tempfile
@@ -14,9 +15,11 @@ from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER
 from tests.workers.checks import BASE, OLDEST, assert_identical, ddp, for_actor_and_ref, layout, token_budget
-from tests.workers.test_overlap import BOTH, ONLY, norms, weight_gap
+from tests.workers.test_overlap import BOTH, norms, weight_gap
 from tests.workers.test_rollout_adapters import pretend_engines_are_installed, stand_in_for
 
+# These three patches change the rounding, which would hide a small harm. They do not touch what the diffs do.
+ON_TOP = {"strict": True, "balance": False, "pack": False, "logits": False}
 OWN_EXPORTER = for_actor_and_ref("megatron.use_mbridge=False")
 ENGINE_WORKERS = [["trainer.use_legacy_worker_impl=disable"]] if str(RELEASE) == "verl 0.7.1" else []
 OTHER_EXPORTERS = {
@@ -83,12 +86,33 @@ def leaks(training):
     return any(rank.hooks[-1] > rank.hooks[0] for rank in training.ranks)
 
 
-def exports_are_stale(train, overrides=(), flags=None, offload=False):
-    one_micro_batch = (*BASE, *overrides, token_budget(4096))  # which keeps the fault in gradients out of it
-    right = train(layout(*one_micro_batch, dp=2))
-    overlapped = train(layout(*one_micro_batch, *BOTH, dp=2, offload=offload), flags)
+def export_from_a_checkpoint(trainer, folder):
+    """No export comes between the step and the save, so it cannot gather in the checkpoint's place."""
+    trainer.step(make_rollouts(9))
+    trainer.save(folder / "checkpoint")
+    trainer.load(folder / "checkpoint")
+    return trainer.sync_weights()
+
+
+def one_micro_batch(*overrides, offload=False):
+    """That keeps the fault in gradients out of it."""
+    return layout(*BASE, token_budget(4096), *overrides, dp=2, offload=offload)
+
+
+@functools.cache
+def without_overlap(train, *overrides):
+    return train(one_micro_batch(*overrides), after=export_from_a_checkpoint)
+
+
+def what_is_stale(train, overrides=(), flags=None, offload=False):
+    right = without_overlap(train, *overrides)
+    overlapped = train(one_micro_batch(*overrides, *BOTH, offload=offload), flags, after=export_from_a_checkpoint)
     assert norms(overlapped) == norms(right)
-    return any(weight_gap(rank.weights[-1], right.ranks[0].weights[-1]) > 0 for rank in overlapped.ranks)
+    gaps = {
+        "exports": [weight_gap(rank.weights[-1], right.ranks[0].weights[-1]) for rank in overlapped.ranks],
+        "checkpoints": [weight_gap(rank.extra, right.ranks[0].extra) for rank in overlapped.ranks],
+    }
+    return {what for what, by_rank in gaps.items() if any(by_rank)}
 
 
 def gradients_go_wrong(train, flags=None):
@@ -106,7 +130,7 @@ def gradients_go_wrong(train, flags=None):
 
 HAS_FAULT = {
     "autograd-leak": lambda train: leaks(export_and_save(train)),
-    "stale-weights": exports_are_stale,
+    "stale-weights": lambda train: what_is_stale(train) == {"exports", "checkpoints"},
     "overlap-gradients": gradients_go_wrong,
 }
 
@@ -116,19 +140,19 @@ def test_the_changed_copy_is_the_one_imported(workers):
 
 
 def test_autograd_leak(train):
-    alone, under_rlpatch = export_and_save(train), export_and_save(train, flags=ONLY | {"strict": True})
+    alone, under_rlpatch = export_and_save(train), export_and_save(train, flags=ON_TOP)
     assert not leaks(alone)
     assert not any(leaks(export_and_save(train, overrides)) for overrides in OTHER_EXPORTERS)
     assert_identical(alone, under_rlpatch)
 
 
 def test_stale_weights(train):
-    assert not exports_are_stale(train)
-    assert not exports_are_stale(train, offload=not OLDEST)  # 0.5.0 reloads in its sharding managers
-    assert not any(exports_are_stale(train, overrides) for overrides in ENGINE_WORKERS)
-    assert not exports_are_stale(train, flags=ONLY | {"strict": True})
+    assert not what_is_stale(train)
+    assert not what_is_stale(train, offload=not OLDEST)  # 0.5.0 reloads in its sharding managers
+    assert not any(what_is_stale(train, overrides) for overrides in ENGINE_WORKERS)
+    assert not what_is_stale(train, flags=ON_TOP)
 
 
 def test_overlap_gradients(train):
     assert not gradients_go_wrong(train)
-    assert not gradients_go_wrong(train, ONLY | {"strict": True})
+    assert not gradients_go_wrong(train, ON_TOP)
