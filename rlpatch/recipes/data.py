@@ -3,6 +3,7 @@
 One pair of files serves both trainers.
 """
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -128,4 +129,6 @@ def _write(file: Path, problems: Problems, scorer: str) -> None:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), partial)
         partial.replace(file)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
         raise RlpatchError(f"cannot write {file}: {error}") from None

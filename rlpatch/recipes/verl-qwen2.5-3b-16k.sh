@@ -42,6 +42,7 @@ settings=(
   trainer.save_freq=20  # the default never saves
   trainer.max_actor_ckpt_to_keep=2  # the default keeps them all
   trainer.experiment_name=verl-qwen2.5-3b-16k  # names the checkpoint folder, from which verl resumes by itself
+  trainer.default_local_dir="'$HOME/ckpts/\${trainer.experiment_name}'"  # the default is relative to each worker
   "trainer.logger=[console]"  # wandb would need a login
 )
 

@@ -101,5 +101,7 @@ def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     assert len(job.metrics()) == report["steps"] == 2
     assert all(0 < norm < float("inf") for norm in job.series("grad_norm"))
     assert [rank["phases"]["checkpoint"] > 0 for rank in with_model(report) if rank["role"] != "ref"] == [True, True]
+    assert any(key.startswith(("val-core/", "eval/")) for key in job.metrics()[-1])
+    assert list(tmp_path.glob(f"home/ckpts/{recipe.name}/global_step_*"))
     standing_down = {name for name, each in report["patches"].items() if each["state"] in ("unsupported", "failed")}
     assert standing_down == ({"overlap"} if recipe.name in (DEEPSEEK, QWEN_MOE) else set())

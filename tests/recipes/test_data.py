@@ -1,3 +1,5 @@
+import errno
+
 import pyarrow.parquet
 import pytest
 
@@ -65,3 +67,14 @@ def test_a_bad_source_or_target_is_named_and_nothing_is_written(sources, tmp_pat
 def test_without_the_hub_it_says_how_to_bring_a_copy(shell):
     done = shell.rlpatch("recipe", "data", "dapo-math", status=2, HF_HOME=str(shell.folder))  # the shell is offline
     assert "hf download BytedTsinghua-SIA/DAPO-Math-17k --repo-type dataset" in done.stderr
+
+
+def test_a_full_disk_leaves_no_part_of_a_file(sources, tmp_path, capsys, monkeypatch):
+    def fill_up(_, file):
+        file.write_text("PAR1")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pyarrow.parquet, "write_table", fill_up)
+    assert main(["recipe", "data", "gsm8k", "--from", "sources", "--to", "out"]) == 2
+    assert "No space left on device" in capsys.readouterr().err
+    assert list((tmp_path / "out").iterdir()) == []

@@ -197,6 +197,12 @@ def test_a_users_override_wins(recipe):
 
 
 @each_recipe
+def test_it_saves_in_a_folder_of_its_own_that_every_node_resolves_alike(recipe):
+    key = {"verl": "trainer.default_local_dir", "skyrl": "trainer.ckpt_path"}[TRAINER]
+    assert value_of(key, trainer.as_dict(compose(recipe.settings()))) == str(Path.home() / "ckpts" / recipe.name)
+
+
+@each_recipe
 def test_the_trainer_reads_its_data_and_rewards_only_the_right_answer(recipe, monkeypatch, tmp_path):
     import datasets
     from transformers import AutoTokenizer
