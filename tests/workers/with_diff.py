@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib
+import multiprocessing
 import os
 import tempfile
 from pathlib import Path
@@ -72,14 +73,25 @@ def sync_through_sharding_managers():
     Trainer.sync_weights = sync_weights
 
 
+def save_sooner():
+    """Megatron would spawn a process for this queue, and its import of torch takes longer than the training."""
+    writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
+    writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+
+
+def before_export():
+    save_sooner()
+    if OLDEST:
+        sync_through_sharding_managers()
+
+
 def save_then_step(trainer, folder):
     trainer.save(folder / "checkpoint")
     trainer.step(make_rollouts(9))
 
 
 def export_and_save(train, overrides=(), flags=None):
-    before = sync_through_sharding_managers if OLDEST else None
-    return train(layout(*overrides, pp=2), flags, before=before, after=save_then_step)
+    return train(layout(*overrides, pp=2), flags, before=before_export, after=save_then_step)
 
 
 def leaks(training):
@@ -101,12 +113,14 @@ def one_micro_batch(*overrides, offload=False):
 
 @functools.cache
 def without_overlap(train, *overrides):
-    return train(one_micro_batch(*overrides), after=export_from_a_checkpoint)
+    return train(one_micro_batch(*overrides), before=save_sooner, after=export_from_a_checkpoint)
 
 
 def what_is_stale(train, overrides=(), flags=None, offload=False):
     right = without_overlap(train, *overrides)
-    overlapped = train(one_micro_batch(*overrides, *BOTH, offload=offload), flags, after=export_from_a_checkpoint)
+    overlapped = train(
+        one_micro_batch(*overrides, *BOTH, offload=offload), flags, before=save_sooner, after=export_from_a_checkpoint
+    )
     assert norms(overlapped) == norms(right)
     gaps = {
         "exports": [weight_gap(rank.weights[-1], right.ranks[0].weights[-1]) for rank in overlapped.ranks],
@@ -117,7 +131,7 @@ def what_is_stale(train, overrides=(), flags=None, offload=False):
 
 def gradients_go_wrong(train, flags=None):
     few, many = make_rollouts(0, rows=16, longest=8), make_rollouts(1, rows=16)
-    options = {"batches": [few, many, few], "after": save_then_step}
+    options = {"batches": [few, many, few], "before": save_sooner, "after": save_then_step}
     right = norms(train(layout(*BASE, token_budget(128), dp=2), **options))
     try:
         overlapped = train(layout(*BASE, token_budget(128), ddp("overlap_grad_reduce=true"), dp=2), flags, **options)
