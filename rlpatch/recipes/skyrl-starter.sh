@@ -5,7 +5,7 @@
 # Engines:  vllm
 # Hardware: 1x8 GPUs of 80 GB
 # Layout:   DP 8. Eight rollout engines share those GPUs.
-# Memory:   About 53 GB a GPU in training: 12 of model state, 3 of activations, and up to 38 of logits.
+# Memory:   About 52 GB a GPU in training: 12 of model state, 2 of activations, and up to 38 of logits.
 # Data:     rlpatch recipe data gsm8k
 # Verified: Passes SkyRL's config checks and `rlpatch check`. On 0.4.0, shrunk to a tiny model, trains two steps on a
 #           CPU. Never run on a GPU or with vLLM. The memory is worked out, not measured.
