@@ -17,6 +17,7 @@ ENGINES = {"verl": ("dp", "megatron", "mindspeed", "torchtitan", "veomni"), "sky
 # No rule reads the defaults of these, so only their names are kept.
 UNREAD = re.compile(r"profile|^reward|distillation|transfer_queue|\.(optim|qat|veomni|torchtitan|mindspeed)\.|_target_")
 CHOICES = re.compile(r"\.(strategy|name|mode|backend|adv_estimator|advantage_estimator|use_legacy_worker_impl|device)$")
+MODEL = "trainer.policy.model.path"
 
 
 def spelled(key, value):
@@ -25,7 +26,9 @@ def spelled(key, value):
         return f"{name}={{}}"
     if isinstance(value, str) and value.startswith("${") and (not UNREAD.search(key) or "{}" in value):
         return f"{name}={value.replace(' ', '')}"
-    if UNREAD.search(key) or not (value is None or isinstance(value, int | float) or CHOICES.search(key)):
+    if UNREAD.search(key) or not (
+        value is None or isinstance(value, int | float) or CHOICES.search(key) or key == MODEL
+    ):
         return name
     return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
 

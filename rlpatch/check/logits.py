@@ -44,18 +44,24 @@ class Logits:
 
 def logits_of(job: Job) -> Logits:
     sizes = sizes_of(job)
-    copies, patchable = None, False
+    copies, patchable = stock_copies(job), isinstance(sizes, Verl) or (isinstance(sizes, Skyrl) and sizes.megatron)
+    return Logits(sizes.tokens, _vocabulary(job, sizes.model_key), sizes.vocabulary_split, copies, patchable)
+
+
+def stock_copies(job: Job) -> float | None:
+    """In 16-bit logits. Megatron casts them to fp32 first, so there each copy counts twice."""
+    sizes = sizes_of(job)
     if isinstance(sizes, Verl):
         if job.get(f"{MODEL}.use_fused_kernels") and (sizes.fsdp or job.get(f"{MODEL}.use_remove_padding", True)):
             raise UnknownError  # they never hold the whole logits
-        eager = sizes.fsdp and job.get(f"{ACTOR}.use_torch_compile") is False
-        extra = (4 if sizes.megatron else 6 if eager else 2) if trains_entropy(job) else 2
-        copies, patchable = 1 + extra, True
-    elif isinstance(sizes, Skyrl):
+        if sizes.megatron:
+            return 8 if trains_entropy(job) else 4
+        return 2 if not trains_entropy(job) else 3 if job.get(f"{ACTOR}.use_torch_compile") else 7
+    if isinstance(sizes, Skyrl):
         if job.get("trainer.fused_lm_head_logprob"):
             raise UnknownError
-        copies, patchable = 2, sizes.megatron  # it works in chunks, but makes a whole gradient
-    return Logits(sizes.tokens, _vocabulary(job, sizes.model_key), sizes.vocabulary_split, copies, patchable)
+        return None if not sizes.megatron else 10 if job.get("trainer.algorithm.use_entropy_loss") else 4
+    return None
 
 
 def trains_entropy(job: Job) -> bool:
@@ -65,7 +71,7 @@ def trains_entropy(job: Job) -> bool:
 def model_name(job: Job, key: str) -> str:
     """As much of it as is known: a path often starts with a folder from outside the script."""
     setting = job.launch.settings.get(key)
-    return setting.text or str(setting.value) if setting else ""
+    return setting.text or str(setting.value) if setting else str(job.defaults.get(key, ""))
 
 
 def _vocabulary(job: Job, model_key: str) -> int:

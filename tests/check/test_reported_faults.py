@@ -66,7 +66,7 @@ def test_long_responses_draw_logits_memory_and_the_pipe(check):
     }
     logits = 35000 * 151936 * 2 / 1e9
     assert [result.meaning[f"logits{name}_gb"] for name in ("", "_peak", "_peak_patched")] == [
-        round(logits * copies, 1) for copies in (1, 3, 1.1)
+        round(logits * copies, 1) for copies in (1, 2, 1.1)
     ]
 
 

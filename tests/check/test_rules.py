@@ -71,7 +71,7 @@ CASES = [
         "unread-setting", "warning", "megatron verl==0.5.0", f"{MEGATRON}.use_mbridge=True {GATHER}", "on verl==0.6.1"
     ),
     Case("unread-setting", "error", "fsdp", "custom_reward_function.path=score.py", "on verl==0.8.0"),
-    Case("unread-setting", "error", "fsdp", "reward_model.reward_manager=dapo", "reward.reward_manager.name=dapo"),
+    Case("unread-setting", "warning", "fsdp", "reward_model.reward_manager=dapo", "reward.reward_manager.name=dapo"),
     Case("unread-setting", "warning", "fsdp", f"{ACTOR}.freeze_vision_tower=True", "on verl==0.7.1"),
     Case("unread-setting", "note", "fsdp", f"{BUDGET}=4096", f"{BY_TOKENS} {MICRO}=null"),
     Case("unread-setting", "warning", "skyrl", f"{POLICY}.tensor_model_parallel_size=2", "trainer.strategy=megatron"),
@@ -125,7 +125,7 @@ CASES = [
     Case("tp-comm-overlap", "error", "megatron", f"{TP}=2 {TRANSFORMER}.tp_comm_overlap=True", f"only {TP}=2"),
     Case("tp-comm-overlap", "error", "lm", "--tp-comm-overlap", "--sequence-parallel"),
     Case("logits-memory", "warning", "fsdp", f"{BY_TOKENS} {BUDGET}=35000", f"{BUDGET}=17000"),
-    Case("logits-memory", "warning", "megatron", f"{BY_TOKENS} {BUDGET}=35000", f"{TP}=2"),
+    Case("logits-memory", "warning", "megatron", f"{BY_TOKENS} {BUDGET}=35000", f"{TP}=4"),
     Case("logits-memory", "warning", "fsdp", f"{BY_TOKENS} {BUDGET}=35000", f"{MODEL}.use_fused_kernels=True"),
     Case("entropy-chunking", "error", "megatron", CHUNKS, f"{MICRO}=1"),
     Case("expandable-segments", "error", "fsdp verl==0.9.1 vllm==0.20.0", EXPANDABLE, "on vllm==0.20.1"),

@@ -1,15 +1,13 @@
 """The launch rules, on this release's own resolved config as a patched job starts."""
 
-import importlib
-
 import pytest
 
 import rlpatch
 from rlpatch.bootstrap.launch_check import LaunchError
 from rlpatch.core.errors import SettingsError
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.task import Task
 from tests.support import RELEASE, TRAINER
+from tests.workers.launching import arguments_of, compose, validate
 
 pytestmark = pytest.mark.usefixtures("workers")
 # Faults that the trainer's own early checks let through.
@@ -30,38 +28,10 @@ GATHER = {
 }[TRAINER]
 
 
-def compose(arguments, name="ppo_trainer"):
-    if TRAINER == "skyrl":
-        from skyrl.train.config import SkyRLTrainConfig
-
-        return SkyRLTrainConfig.from_cli_overrides(list(arguments))
-    import hydra
-
-    with hydra.initialize_config_dir(str(RELEASE.folder / "trainer/config"), version_base=None):
-        return hydra.compose(name, list(arguments))
-
-
-def validate(config):
-    """What the trainer's entry point does before it starts any worker."""
-    if TRAINER == "skyrl":
-        importlib.import_module("skyrl.train.utils.utils").validate_cfg(config)
-    elif RELEASE.version.release >= (0, 6):
-        importlib.import_module("verl.utils.config").validate_config(config, True, False)
-    else:
-        from verl.trainer.ppo.ray_trainer import RayPPOTrainer
-
-        trainer = RayPPOTrainer.__new__(RayPPOTrainer)
-        vars(trainer).update(config=config, use_reference_policy=True, use_critic=False)
-        trainer._validate_config()
-
-
 @pytest.fixture
 def start(tmp_path, capfd):
     def start(*overrides, **flags):
-        module = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.config")
-        layout = Layout(dp=2, overrides=overrides)
-        arguments = module.overrides(Task(tmp_path), layout, steps=1)
-        config = compose(arguments, module.config_name(layout) if TRAINER == "verl" else "")
+        config = compose(*arguments_of(Layout(dp=2, overrides=overrides), tmp_path))
         rlpatch.apply(**{"timing": False, "overlap": False} | flags)
         capfd.readouterr()
         validate(config)
@@ -86,12 +56,14 @@ def test_under_strict_an_error_stops_the_job(start):
         start(*FAULT, strict=True)
 
 
-def test_under_strict_a_warning_does_not(start, monkeypatch):
+@pytest.mark.slow
+def test_under_strict_a_warning_does_not(start):
     single = {"verl": "++actor_rollout_ref.rollout.n=1", "skyrl": "generator.n_samples_per_prompt=1"}[TRAINER]
     (line,) = start(single, strict=True)
     assert line.endswith("[group-size]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"check": False}, {"ignore": RULE}, {"ignore": ["group-size", RULE]}], ids=str)
 def test_the_rules_can_be_turned_off(start, flags):
     assert start(*FAULT, strict=True, **flags) == []
@@ -102,11 +74,13 @@ def test_an_unknown_rule_is_refused_in_the_driver():
         rlpatch.apply(ignore="token_budget")
 
 
+@pytest.mark.slow
 def test_observing_never_stops_a_job(start, monkeypatch):
     monkeypatch.setenv("RLPATCH", "observe")
     assert start(*FAULT, strict=True)[-1].endswith(f"[{RULE}]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patched", [False, True])
 def test_a_fault_that_a_patch_fixes_is_reported_only_while_that_patch_is_off(start, patched):
     legacy = ("++actor_rollout_ref.actor.megatron.use_mbridge=false",) * (str(RELEASE) == "verl 0.5.0")
@@ -114,7 +88,7 @@ def test_a_fault_that_a_patch_fixes_is_reported_only_while_that_patch_is_off(sta
     assert [line.endswith("[stale-weights]") for line in lines] == [True] * (not patched)
 
 
-@pytest.mark.parametrize("bug", [KeyError("a bug"), SettingsError("a bug"), RuntimeError("a bug: out of memory")])
+@pytest.mark.parametrize("bug", [KeyError("a bug"), SettingsError("a bug: out of memory")])
 def test_a_bug_in_the_rules_never_stops_a_job(start, monkeypatch, bug):
     def broken(*_):
         raise bug

@@ -57,10 +57,22 @@ def _skyrl(package: Path, _engine: str) -> dict[str, object] | None:
                 types = [each.id for each in ast.walk(node.annotation) if isinstance(each, ast.Name)]
                 inner = next((each for each in types if each in classes), None)
                 is_dict = any(each in ("dict", "Dict", "Any") or each.endswith("Config") for each in types)
-                found |= fields(inner, f"{key}.") if inner else {key: {} if is_dict else _literal(node.value)}
+                if inner is None:
+                    found[key] = {} if is_dict else _literal(node.value)
+                elif isinstance(node.value, ast.Constant):  # None, until other code fills it in
+                    found |= {name: each if each == {} else UNKNOWN for name, each in fields(inner, f"{key}.").items()}
+                else:
+                    found |= fields(inner, f"{key}.") | _arguments(node, inner, key)
         return found
 
     return fields("SkyRLTrainConfig", "") if "SkyRLTrainConfig" in classes else None
+
+
+def _arguments(field: ast.AST, class_name: str, key: str) -> dict[str, object]:
+    """Of `default_factory=lambda: Section(name=value)`."""
+    calls = [each for each in ast.walk(field) if isinstance(each, ast.Call) and ast.unparse(each.func) == class_name]
+    given = {f"{key}.{each.arg}": _literal(each.value) for call in calls for each in call.keywords}
+    return {name: value for name, value in given.items() if value is not UNKNOWN}
 
 
 def _literal(node: ast.expr | None) -> object:

@@ -7,7 +7,7 @@ from rlpatch.check.launch import Finding, Severity
 from rlpatch.check.logits import WITH_PATCH, logits_of
 from rlpatch.check.sizes import Sizes, sizes_of
 
-LARGE_PEAK_GB = 24  # three tenths of an 80 GB device
+LARGE_PEAK_GB = 20  # a quarter of an 80 GB device
 _PARALLEL_STATE = "megatron/core/parallel_state.py, initialize_model_parallel"
 SCHEDULES = "megatron/core/pipeline_parallel/schedules.py, forward_backward_pipelining_with_interleaving"
 

@@ -45,12 +45,13 @@ def old_reward_keys(job: Job) -> Iterator[Finding]:
     for old, new in _OLD_REWARD.items():
         value = job.launch.settings[old].value if old in job.launch.settings else None
         if value and not job.chosen(new) and value != known(lambda: job.get(new)):  # noqa: B023 - called at once
+            # An unknown value may be null, and another reward manager may give the same scores.
+            certain = old in ("custom_reward_function.path", "reward_model.enable") and value is not UNKNOWN
             yield Finding(
                 "unread-setting",
-                "warning" if value is UNKNOWN and job.launch.settings[old].prefix == "++" else "error",
+                "error" if certain else "warning",
                 (old,),
-                f"{job.release} accepts {old} but never reads it, so the job learns from another reward, or crashes "
-                "for want of one.",
+                f"{job.release} accepts {old} but never reads it, so the job does not get the reward that was meant.",
                 f"Write {new}.",
                 "verl/experimental/reward_loop/reward_loop.py, migrate_legacy_reward_impl",
             )
