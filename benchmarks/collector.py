@@ -2,15 +2,17 @@
 
     scripts/environments.py verl-0.9.1 python benchmarks/collector.py [RANKS] [STEPS]
 
-Ray, the actor, its gauges and its detectors are real. The ranks are simulated in one process: each has the queue, the
-thread and the link of a real rank, and sends three calls and two events a step. One of them is slow.
+Ray, the actor, its gauges and its detectors are real. The ranks are simulated in one process: each has the queue and
+the link of a real rank, and reports three calls and two events a step. One of them is slow.
 """
 
 import json
 import os
+import socket
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 
 import psutil
@@ -20,62 +22,80 @@ from rlpatch.diagnose.live import Watcher
 from rlpatch.diagnose.readers.any_file import read_steps
 from rlpatch.diagnose.verdict import diagnose
 from rlpatch.rehearsal import loopback
+from rlpatch.telemetry.collector import Batch
 from rlpatch.telemetry.links import RayLink
-from rlpatch.telemetry.reporter import Reporter
+from rlpatch.telemetry.reporter import MOST_QUEUED
 from rlpatch.telemetry.rows import Destination
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.diagnose.browser import opened
 from tests.diagnose.simulated import GIB, process_row, rank_rows
 
-SLOW_RANK = 7
+SLOW_RANK, MOST_BEHIND_S = 7, 5
+HOST = socket.gethostname()
 MEMORY = {"host": 8 * GIB, "device_allocated": 20 * GIB, "device_peak": 60 * GIB, "device_reserved": 64 * GIB}
 PASS = {"kind": "event", "name": "pass", "label": "train", "figures": {"peak": 60 * GIB, "largest": 0, "tokens": 4096}}
 
 
-def run_job(destination: Destination, ranks: int, steps: int) -> tuple[int, int]:
-    """Returns how many rows were sent, and how many of those were dropped."""
+class Rank:
+    """Sends as a rank's reporter does: one message at a time, with all that has queued up. A thread for each rank
+    would measure this process's GIL instead of the collector."""
+
+    def __init__(self, link: RayLink) -> None:
+        self.link, self.queue, self.reply, self.rows = link, deque(maxlen=MOST_QUEUED), None, 0
+
+    def report(self, *rows: dict) -> None:
+        self.queue.extend(rows)
+        self.rows += len(rows)
+
+    def is_done(self) -> bool:
+        if self.reply and not self.reply.done():
+            return False
+        rows, self.reply = [self.queue.popleft() for _ in range(len(self.queue))], None
+        if rows:
+            self.reply = self.link.send(Batch(HOST, time.time(), rows))
+        return not rows
+
+
+def send_until(moment: float, ranks: list[Rank]) -> None:
+    while not all([rank.is_done() for rank in ranks]) and time.time() < moment:  # noqa: C419 (each must be asked)
+        time.sleep(0.05)
+
+
+def run_job(destination: Destination, count: int, steps: int) -> tuple[int, bool]:
+    """Returns how many rows were reported, and whether the collector kept up."""
     import ray
 
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
     link = RayLink(destination, Watcher)
     link.open()
     actor = psutil.Process(ray.get(link._actor.__ray_call__.remote(lambda _: os.getpid())))
-    driver, *reporters = everyone = [Reporter(link, lambda *_: [], speaks=False) for _ in range(ranks + 1)]
-    driver.send({"kind": "process", "process": "driver", "role": "driver"})
-    for rank, reporter in enumerate(reporters):
-        reporter.send(process_row(rank, ranks))
-    time.sleep(3)
-    sent, start, cpu = ranks + 1, time.time(), sum(actor.cpu_times()[:2])
+    *ranks, driver = everyone = [Rank(link) for _ in range(count + 1)]
+    driver.report({"kind": "process", "process": "driver", "role": "driver"})
+    for number, rank in enumerate(ranks):
+        rank.report(process_row(number, count))
+    send_until(time.time() + 60, everyone)
+    start, cpu = time.time(), sum(actor.cpu_times()[:2])
     for step in range(steps):
         began = start + step
-        calls = [
-            list(
-                rank_rows(
-                    f"r{rank}", began, 0.8 if rank == SLOW_RANK else 0.6 + rank * step % 7 / 500, 0.8, memory=MEMORY
-                )
-            )
-            for rank in range(ranks)
-        ]
-        for call, due in enumerate((0.2, 0.6, 0.8)):
+        work = (0.8 if number == SLOW_RANK else 0.6 + number * step % 7 / 500 for number in range(count))
+        calls = [rank_rows(f"r{number}", began, each, 0.8, memory=MEMORY) for number, each in enumerate(work)]
+        for call, due in enumerate((0.2, 0.6, 0.8, 1.0)):
+            if time.time() < began + due or call == 0:
+                send_until(began + due, everyone)
             time.sleep(max(began + due - time.time(), 0))
-            for reporter, rows in zip(reporters, calls, strict=True):
-                event = [PASS | {key: rows[call][key] for key in ("process", "began", "ended")}] * (call < 2)
-                reporter.send(rows[call], *event)
-                sent += 1 + len(event)
-        time.sleep(max(began + 1 - time.time(), 0))
-        driver.send(
-            {"kind": "step", "process": "driver", "step": step + 1, "began": began, "ended": began + 1, "seconds": 1}
-        )
-    sending = time.time() - start
-    while destination.path.read_bytes().count(b"\n") <= sent + steps and time.time() < start + sending + 60:
-        time.sleep(0.5)
-    cpu = sum(actor.cpu_times()[:2]) - cpu
-    print(f"{ranks:,} ranks sent {steps} steps in {sending:.1f} s; the record was whole at {time.time() - start:.1f} s")
+            for rank, rows in zip(ranks, calls, strict=True) if call < 3 else ():
+                row = next(rows)
+                rank.report(row, *[PASS | {key: row[key] for key in ("process", "began", "ended")}] * (call < 2))
+        span = {"began": began, "ended": began + 1, "seconds": 1}
+        driver.report({"kind": "step", "process": "driver", "step": step + 1, **span})
+    send_until(time.time() + 120, everyone)
+    behind, cpu = time.time() - start - steps, sum(actor.cpu_times()[:2]) - cpu
+    print(f"{count:,} ranks, {steps} steps: the record was whole {behind:.1f} s after the last")
     print(f"The collector used {cpu / steps:.2f} s of CPU a step, and {actor.memory_info().rss / 1e6:.0f} MB")
     link.close()
     ray.shutdown()
-    return sent + steps, sum(reporter.dropped for reporter in everyone)
+    return sum(rank.rows for rank in everyone), behind < MOST_BEHIND_S
 
 
 def main(ranks: int = 1024, steps: int = 60) -> int:
@@ -84,10 +104,10 @@ def main(ranks: int = 1024, steps: int = 60) -> int:
         os.environ.clear()
         os.environ.update(environment)
         destination = Destination(folder, "run-1-benchmark", {})
-        sent, dropped = run_job(destination, ranks, steps)
+        sent, kept_up = run_job(destination, ranks, steps)
         os.environ.update(home)
         written = destination.path.read_bytes().count(b"\n") - 1
-        print(f"{sent:,} rows sent, {written:,} written, {dropped} dropped")
+        print(f"{sent:,} rows reported, {written:,} written")
         found = [(each.kind, each.rank) for each in diagnose(read_steps(destination.path)).findings]
         print(f"Findings: {json.dumps(found)}")
         page, began = Path(folder, "report.html"), time.process_time()
@@ -97,7 +117,7 @@ def main(ranks: int = 1024, steps: int = 60) -> int:
         with opened(page) as browser:
             rows = browser.evaluate("[...document.querySelectorAll('.plot')].find(p => p.data[0].z).data[0].z.length")
             print(f"Chromium drew it in {time.perf_counter() - began:.1f} s, with {rows:,} ranks in the heat map")
-    return int(written != sent or dropped > 0 or rows != ranks or found != [("straggler", SLOW_RANK)])
+    return int(written != sent or not kept_up or rows != ranks or found != [("straggler", SLOW_RANK)])
 
 
 if __name__ == "__main__":

@@ -49,8 +49,9 @@ class Collector:
         self._unwritten: dict[str, None] = {}  # processes whose description the disk refused
 
     def receive(self, batch: Batch) -> Reply:
-        offset = self._clock_offset(batch)
-        rows = [row | {key: row[key] + offset for key in ("began", "ended") if key in row} for row in batch.rows]
+        rows = batch.rows
+        if offset := self._clock_offset(batch):
+            rows = [row | {key: row[key] + offset for key in ("began", "ended") if key in row} for row in rows]
         summary: dict[str, float] = {}
         for row in rows:
             self._run.add(row)

@@ -10,6 +10,7 @@ from rlpatch.telemetry.rows import FORMAT, Destination, Row, printable
 from rlpatch.telemetry.run import Run
 from rlpatch.telemetry.saved import SavedFile
 
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -22,7 +23,7 @@ class RecordWriter:
         self._torn = False
 
     def append(self, rows: Iterable[Row]) -> None:
-        lines = "".join(json.dumps(_rounded(row), separators=(",", ":")) + "\n" for row in (*self._header, *rows))
+        lines = "".join(_encode(_rounded(row)) + "\n" for row in (*self._header, *rows))
         data = (b"\n" if self._torn else b"") + lines.encode()
         if not data:
             return

@@ -16,13 +16,13 @@ MOST_AWAITING_A_STEP = 200_000  # rows
 
 
 def _number(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        raise ValueError(f"{value!r} is not a finite number")
-    return value
+    if isinstance(value, (float, int)) and type(value) is not bool and math.isfinite(value):
+        return value
+    raise ValueError(f"{value!r} is not a finite number")
 
 
 def _numbers(row: Row, key: str) -> dict[str, float]:
-    return {name: _number(value) for name, value in row.get(key, {}).items()}
+    return {name: _number(value) for name, value in row[key].items()} if key in row else {}
 
 
 @dataclass
@@ -152,7 +152,7 @@ class Run:
             self.unknown_rows += 1
 
     def _add_work(self, moment: float, process: str, usage: Usage) -> None:
-        self.processes.setdefault(process, Process()).total.add(usage)
+        (self.processes.get(process) or self.processes.setdefault(process, Process())).total.add(usage)
         self._file_under_step(moment, process, usage)
 
     def _file_under_step(self, moment: float, process: str, item: Usage | Event) -> None:
@@ -167,7 +167,8 @@ class Run:
         if isinstance(item, Event):
             self.steps[index].events.append(item)
         else:
-            self.steps[index].usage.setdefault(process, Usage()).add(item)
+            usage = self.steps[index].usage
+            (usage.get(process) or usage.setdefault(process, Usage())).add(item)
 
     def _add_step(self, row: Row) -> None:
         began, ended, seconds = (_number(row[key]) for key in ("began", "ended", "seconds"))
