@@ -200,7 +200,7 @@ class BudgetSetting:
     key: str  # in the trainer's config
     ranks_per_sequence: int  # the budget is the setting times this
     parameters: Callable[[], int]  # how many this rank holds
-    obstacle: str | None = None  # why it must stay, even if the user forces a change
+    paired: bool = False  # a step's log-prob and training passes must be split alike
 
 
 @dataclass(frozen=True)

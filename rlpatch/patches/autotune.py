@@ -37,6 +37,8 @@ class Kind:
     saved: SavedBudget
     hands_off: str | None  # why it is only measured
     readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    held: int | None = None  # for all the paired passes of a step
+    has_trained: bool = False  # since the last log-prob pass
 
     @property
     def budget(self) -> int:
@@ -49,6 +51,7 @@ class Kind:
 @dataclass(frozen=True)
 class Measuring:
     kind: Kind
+    name: str  # of the pass, which may be borrowing training's budget
     began: float
     base: int
     budget: int
@@ -104,16 +107,18 @@ def set_budget(call: Call) -> object:
     *agreed, minus_least, all_well = job_group.lowest([*mine, -budget.least, int(tuning.error is None)])
     if kind is None or not all_well:
         raise tuning.error or RuntimeError("another rank could not measure its memory")
-    tokens = _move(kind, Limits(*agreed), -minus_least)
+    tokens = _choose(kind, rules.budget, Limits(*agreed), -minus_least)
     result = budget.run(tokens)
     with tuning.failing_together():
-        tuning.measuring = Measuring(kind, time.time(), tuning.window.open(cuda), tokens, budget.sizes())
+        base = tuning.window.open(cuda)
+        tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, budget.sizes())
     return result
 
 
 def _kind_of(live: LivePatch, setting: BudgetSetting, grouping: str | None, budget: Budget) -> tuple[Kind, int]:
     """Also the budget that an earlier job saved, the first time."""
     tuning: Tuning = live.state
+    setting = replace(setting, kind="train") if setting.paired else setting  # training needs the more memory
     if (setting.kind, budget.tokens) in tuning.kinds:
         return tuning.kinds[setting.kind, budget.tokens], UNLIMITED
     job: dict[str, int | str] = {"kind": setting.kind, "configured": budget.tokens, "ranks": job_group.size()}
@@ -123,7 +128,7 @@ def _kind_of(live: LivePatch, setting: BudgetSetting, grouping: str | None, budg
         setting,
         Tuner(budget.tokens, bool(live.options["grow"]), budget.tokens),
         SavedBudget(Path(live.folder, "autotune"), job),
-        setting.obstacle or (None if forced else f"{grouping} (autotune.force overrides this)"),
+        None if forced else f"{grouping} (autotune.force overrides this)",
     )
     if len(tuning.kinds) == 1 and job_group.rank() == 0:
         multiprocessing.util.Finalize(None, _say_what_to_keep, (tuning,), exitpriority=1)
@@ -138,6 +143,17 @@ def _room(cuda: Any, target: float) -> float:
     (free, total), memory = cuda.mem_get_info(), device.memory()
     outside_torch = total - free - memory["device_reserved"]
     return float(target * total - outside_torch - memory["device_allocated"])
+
+
+def _choose(kind: Kind, setting: BudgetSetting, agreed: Limits, least: int) -> int:
+    """Paired passes move only at a step's first log-prob pass."""
+    training, had_trained = setting.kind == "train", kind.has_trained
+    kind.has_trained = training
+    if kind.held is not None and (training or not had_trained):
+        return max(kind.held, min(least, kind.tuner.configured))
+    tokens = _move(kind, agreed, least)
+    kind.held = tokens if setting.paired and not training else None
+    return tokens
 
 
 def _move(kind: Kind, agreed: Limits, least: int) -> int:
@@ -164,17 +180,18 @@ def _take_reading(tuning: Tuning) -> None:
         return
     with tuning.failing_together():
         peak, tokens = tuning.window.peak(device.allocator()), max(measuring.sizes)
-        measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
+        if measuring.name == measuring.kind.setting.kind:
+            measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
         figures = {"peak": peak, "base": measuring.base, "micro_batches": len(measuring.sizes)}
         figures |= {"largest": measuring.sizes.index(tokens), "tokens": tokens}
-        recorder.current().event("pass", measuring.kind.setting.kind, measuring.began, figures)
+        recorder.current().event("pass", measuring.name, measuring.began, figures)
 
 
 def _save_lower_budget(measuring: Measuring) -> None:
     """No retry: the other ranks are already waiting in this pass's collectives."""
     kind, largest = measuring.kind, max(measuring.sizes)
     lower = kind.tuner.at_most(largest // 2)
-    what = f"autotune: rank {job_group.rank()} ran out of memory in a {kind.setting.kind} pass"
+    what = f"autotune: rank {job_group.rank()} ran out of memory in a {measuring.name} pass"
     what += f", with up to {largest:,} tokens in a micro-batch"
     if lower >= min(largest, measuring.budget):
         tell(f"{what}. No budget can be lower than {lower:,}: shorten the sequences, or split the model further.")

@@ -10,6 +10,7 @@ UNLIMITED = 1 << 40
 SPREAD = 1.25  # readings closer together than this give no slope
 NEAR = 1.1  # a limit this close to the largest reading counts as measured
 MARGIN = 0.98  # lowered a little further, so that noise does not lower it again
+TRUST = 0.95
 WORTH_RAISING = 1.03
 MOST_GROWTH = 2  # times the largest reading
 
@@ -36,7 +37,11 @@ def limits(readings: Sequence[Reading], room: float) -> Limits:
     fixed, slope = _line_above(readings)
     at_largest = fixed + slope * largest
     # Beyond the readings, all memory is taken to grow with the tokens: part of it may have been hidden so far.
-    fitting = (room - fixed) / slope if at_largest > room else largest * room / at_largest
+    fitting = largest * room / at_largest
+    if at_largest > room:
+        # Lowering is for good, so a noisy fit may go little further than some reading proves to be needed.
+        at_most = min(each.tokens * room / each.extra if each.extra > room else largest for each in readings)
+        fitting = max((room - fixed) / slope, TRUST * at_most)
     tokens = min(max(math.floor(fitting), 0), UNLIMITED)
     # One reading may date from before the optimizer's state existed.
     proven = min(tokens, MOST_GROWTH * largest) if len(readings) > 1 else 0

@@ -50,7 +50,7 @@ def _packing(call: Call, training: bool) -> Packing:
         "trainer.max_tokens_per_microbatch",
         1,
         lambda: parameter_count(worker.actor_module),
-        "recompute_old_logprobs_per_minibatch packs two passes alike" if in_step and trains else None,
+        paired=in_step and trains,
     )
     # With that setting, SkyRL wants the policy's log-probs packed exactly as in training.
     return megatron.packing(worker.actor_module, training or (in_step and trains), loss, setting)

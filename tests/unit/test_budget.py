@@ -61,6 +61,11 @@ def test_short_batches_do_not_lower_a_budget_that_they_never_filled():
     assert tuner.next_pass(limits([Reading(1_000, 3 * 10**9), Reading(20_000, 20 * 10**9)], ROOM), 100) == 35_000
 
 
+def test_two_noisy_readings_do_not_lower_it_far_too_much():
+    """From SkyRL, whose padding varies with the batch. The line through them gives 143."""
+    assert 200 < limits([Reading(391, 8_570_000), Reading(277, 7_430_000)], room=5_960_000).measured < 223
+
+
 def test_readings_that_say_nothing_set_no_limit():
     assert limits([], ROOM) == limits([Reading(0, 5), Reading(5, 0)], ROOM) == Limits()
 

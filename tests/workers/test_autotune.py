@@ -16,6 +16,7 @@ from tests.workers.checks import (
     FROZEN,
     LEGACY,
     STRICT,
+    TWO_MINI_BATCHES,
     assert_same_learning,
     for_actor_and_ref,
     setting,
@@ -24,7 +25,7 @@ from tests.workers.checks import (
 
 pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
 MIB = 1 << 20
-VOCABULARY = 4096
+VOCABULARY = 16_384
 RIGHT = 260  # tokens
 ROWS = 128  # enough micro-batches that the fullest comes close to the budget
 ONE_MINI_BATCH = {
@@ -54,7 +55,7 @@ def job(train):
     def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, rows=32, **shape):
         sizes = ONE_MINI_BATCH if rows == ROWS else ()
         layout = Layout(**shape, overrides=(FROZEN, token_budget(tokens), *sizes, *overrides))
-        options = {"vocabulary": VOCABULARY, "device": device, "before": before, "after": after}
+        options = {"vocabulary": VOCABULARY if rows == ROWS else VOCABULARY // 4, "device": device, "before": before, "after": after}
         return train(layout, flags, batches=[make_rollouts(seed, rows) for seed in range(steps)], **options)
 
     return job
@@ -77,7 +78,7 @@ def device_for(job):
 @pytest.mark.parametrize("start", [0.5, 2])
 def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start):
     shape = {"dp": 2, "rows": ROWS}
-    size, best = device_for(**shape)
+    size, best = device_for(steps=5, **shape)
     tokens = int(start * best)
     run = job(tokens, GROWING, size, steps=5, after=lambda *_: training_budget(), **shape)
     (budget,) = {rank.extra for rank in run.ranks}
@@ -101,6 +102,20 @@ def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job,
     said = capfd.readouterr().err
     assert f"the train budget goes from 600 to {change['new']} tokens" in said
     assert f"to keep its budgets, add {TRAINING_BUDGET}={patched.ranks[0].extra}" in said
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "skyrl", reason="verl splits each pass by itself")
+def test_passes_that_skyrl_wants_split_alike_stay_so(job):
+    paired = ("trainer.recompute_old_logprobs_per_minibatch=true", TWO_MINI_BATCHES)
+    run = job(130, GROWING, steps=3, overrides=paired)
+    passes = sorted(events(run.folder, "pass"), key=lambda event: event["began"])
+    log_prob, training = (
+        [(each["figures"]["micro_batches"], each["figures"]["tokens"]) for each in passes if each["label"] == label]
+        for label in ("log_prob", "train")
+    )
+    assert log_prob == training
+    assert training[-1][1] > 130
 
 
 @pytest.mark.slow
@@ -157,7 +172,7 @@ def test_a_long_response_job_that_runs_out_of_memory_when_stock_finishes_when_pa
     settings += ["actor.kl_loss_type=low_var_kl", "actor.entropy_coeff=0.001"]
     overrides = (*for_actor_and_ref("strategy=fsdp"), token_budget(1000), *(setting(each, "") for each in settings))
     batches = [make_rollouts(seed, longest=470) for seed in range(2)]
-    run = functools.partial(train, Layout(dp=2, overrides=overrides), batches=batches, vocabulary=16_384, after=peak)
+    run = functools.partial(train, Layout(dp=2, overrides=overrides), batches=batches, vocabulary=VOCABULARY, after=peak)
     stock, patched = (max(rank.extra for rank in run(flags, device=1 << 40).ranks) for flags in (None, {}))
     print(f"{RELEASE}: peak {stock / MIB:.0f} MiB when stock, {patched / MIB:.0f} MiB when patched")
     with pytest.raises(RankFailedError, match="out of memory"):

@@ -7,6 +7,7 @@ import torch
 
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import RankFailedError
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     FROZEN,
@@ -22,7 +23,8 @@ from tests.workers.checks import (
 
 pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
 VOCABULARY = 4096
-ENTROPY = setting("actor.entropy_coeff=0.05", "algorithm.use_entropy_loss=true")
+# With an entropy loss, stock verl 0.5.0 crashes on Megatron.
+ENTROPY = setting(f"actor.entropy_coeff={0 if OLDEST else 0.05}", "algorithm.use_entropy_loss=true")
 WARM = setting("rollout.temperature=0.7", "algorithm.temperature=0.7")
 extras = []
 
@@ -60,6 +62,15 @@ def test_megatron_needs_no_copy_and_learns_the_same(train, tp):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not OLDEST, reason="later releases clone the logits first")
+def test_an_entropy_loss_no_longer_crashes(train):
+    layout = Layout(overrides=(setting("actor.entropy_coeff=0.05", ""),))
+    with pytest.raises(RankFailedError, match="modified by an inplace operation"):
+        train(layout, steps=1)
+    assert train(layout, ONLY_LOGITS, steps=1).ranks[0].steps[0].grad_norm > 0
+
+
+@pytest.mark.slow
 def test_with_a_pipeline_only_the_last_stage_has_logits(train):
     stock, patched, _, after = compare(train, pp=2)
     assert after < 0.1
@@ -85,7 +96,7 @@ def test_a_bf16_models_logits_are_never_cast_to_fp32(train):
 def test_skyrl_without_packing(train):
     stock, patched, before, after = compare(train, "trainer.remove_microbatch_padding=false")
     assert before > 2
-    assert after < 0.1
+    assert after < 1.1  # GPTModel's own transpose, before it hands them over
     assert_same_learning(stock, patched)
     assert patched.ranks[0].patches["logits"].state == "applied"
 
