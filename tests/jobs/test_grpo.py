@@ -12,12 +12,11 @@ import pytest
 
 from rlpatch.rehearsal.job import Job, JobFailedError, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
-from tests.support import RELEASE, TRAINER, claimed, status, with_model
+from tests.support import NEWEST, RELEASE, TRAINER, claimed, status, with_model
 
 pytestmark = claimed("Whole job under Ray")
 STEPS = 8
 WORKER_PHASES = {"forward", "backward", "grad_sync", "grad_norm", "optimizer", "log_prob", "weight_sync", "gc"}
-NEWEST = str(RELEASE) in ("verl 0.9.1", "skyrl 0.4.0")
 only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs between releases")
 
 

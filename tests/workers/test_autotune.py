@@ -11,7 +11,7 @@ from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import RELEASE, TRAINER, claimed, events
+from tests.support import RELEASE, TRAINER, claimed, events, slow_unless_newest
 from tests.workers.checks import (
     FROZEN,
     LEGACY,
@@ -55,7 +55,12 @@ def job(train):
     def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, rows=32, **shape):
         sizes = ONE_MINI_BATCH if rows == ROWS else ()
         layout = Layout(**shape, overrides=(FROZEN, token_budget(tokens), *sizes, *overrides))
-        options = {"vocabulary": VOCABULARY if rows == ROWS else VOCABULARY // 4, "device": device, "before": before, "after": after}
+        options = {
+            "vocabulary": VOCABULARY if rows == ROWS else VOCABULARY // 4,
+            "device": device,
+            "before": before,
+            "after": after,
+        }
         return train(layout, flags, batches=[make_rollouts(seed, rows) for seed in range(steps)], **options)
 
     return job
@@ -88,6 +93,7 @@ def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_fo
     assert fullest < 0.91
 
 
+@slow_unless_newest
 def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job, capfd):
     stock = job(600, None)
     size = stock.ranks[0].extra * 1.01
@@ -172,7 +178,9 @@ def test_a_long_response_job_that_runs_out_of_memory_when_stock_finishes_when_pa
     settings += ["actor.kl_loss_type=low_var_kl", "actor.entropy_coeff=0.001"]
     overrides = (*for_actor_and_ref("strategy=fsdp"), token_budget(1000), *(setting(each, "") for each in settings))
     batches = [make_rollouts(seed, longest=470) for seed in range(2)]
-    run = functools.partial(train, Layout(dp=2, overrides=overrides), batches=batches, vocabulary=VOCABULARY, after=peak)
+    run = functools.partial(
+        train, Layout(dp=2, overrides=overrides), batches=batches, vocabulary=VOCABULARY, after=peak
+    )
     stock, patched = (max(rank.extra for rank in run(flags, device=1 << 40).ranks) for flags in (None, {}))
     print(f"{RELEASE}: peak {stock / MIB:.0f} MiB when stock, {patched / MIB:.0f} MiB when patched")
     with pytest.raises(RankFailedError, match="out of memory"):

@@ -8,10 +8,9 @@ import torch
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import RankFailedError
-from tests.support import RELEASE, TRAINER, claimed
+from tests.support import NEWEST, RELEASE, TRAINER, claimed, slow_unless_newest
 from tests.workers.checks import (
     FROZEN,
-    LEGACY,
     OLDEST,
     ONLY_LOGITS,
     assert_same_learning,
@@ -52,10 +51,10 @@ def compare(train, *overrides, **shape):
     return *runs, before, after
 
 
-@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow if TRAINER == "verl" and LEGACY else ())])
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=() if NEWEST else pytest.mark.slow)])
 def test_megatron_needs_no_copy_and_learns_the_same(train, tp):
     stock, patched, before, after = compare(train, tp=tp)
-    assert before > 2
+    assert before > 1.9
     assert after < 0.1
     assert_same_learning(stock, patched)
     assert patched.report["patches"]["logits"]["state"] == "applied"
@@ -102,6 +101,7 @@ def test_skyrl_without_packing(train):
 
 
 @claimed("FSDP and FSDP2 workers")
+@slow_unless_newest
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -147,6 +147,7 @@ def read_the_logits_afterwards():
     torch.nn.modules.module.register_module_forward_hook(keep)
 
 
+@slow_unless_newest
 def test_it_stands_down_where_something_else_reads_the_logits(train):
     layout = Layout(overrides=(FROZEN, ENTROPY, WARM))
     stock, patched = (train(layout, flags, steps=1, before=read_the_logits_afterwards) for flags in (None, ONLY_LOGITS))

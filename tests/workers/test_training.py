@@ -1,9 +1,11 @@
+import gc
 import time
+from collections import Counter
 
 import pytest
 
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import RELEASE, TRAINER, claimed, with_model
+from tests.support import RELEASE, TRAINER, claimed, events, with_model
 from tests.workers.checks import (
     STRICT,
     assert_every_patch_ran,
@@ -19,13 +21,23 @@ TOKENS = sum(make_rollouts(seed).tokens for seed in range(2))
 
 @pytest.fixture(scope="module")
 def pipelined(train):
-    return train(layout(pp=2)), train(layout(pp=2), STRICT)
+    often = STRICT | {"gc": {"every": 1}, "allocator": {"every": 1}}
+    return [train(layout(pp=2), flags, after=lambda *_: len(gc.get_objects())) for flags in (None, often)]
 
 
 @claimed("Megatron workers")
 def test_training_is_identical_and_every_patch_ran(pipelined):
     assert_identical(*pipelined)
     assert_every_patch_ran(pipelined[1])
+
+
+@claimed("`logits`, `gc`, `allocator` and `autotune`")
+def test_collections_skip_the_start_up_heap_and_every_rank_tidies_up_after_a_step(pipelined):
+    for before, after in zip(*(run.ranks for run in pipelined), strict=True):
+        assert after.extra < before.extra / 20
+    scheduled = [event for event in events(pipelined[1].folder, "gc") if event["label"] == "scheduled"]
+    assert list(Counter(event["process"] for event in scheduled).values()) == [1, 1]  # the first step froze instead
+    assert len({event["process"] for event in events(pipelined[1].folder, "cleanup")}) == 2
 
 
 @claimed("mbridge")
