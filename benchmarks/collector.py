@@ -75,7 +75,7 @@ def run_job(destination: Destination, count: int, steps: int) -> tuple[int, bool
     for number, rank in enumerate(ranks):
         rank.report(process_row(number, count))
     send_until(time.time() + 60, everyone)
-    start, cpu = time.time(), sum(actor.cpu_times()[:2])
+    start, cpu, own = time.time(), sum(actor.cpu_times()[:2]), time.process_time()
     for step in range(steps):
         began = start + step
         work = (0.8 if number == SLOW_RANK else 0.6 + number * step % 7 / 500 for number in range(count))
@@ -93,6 +93,7 @@ def run_job(destination: Destination, count: int, steps: int) -> tuple[int, bool
     behind, cpu = time.time() - start - steps, sum(actor.cpu_times()[:2]) - cpu
     print(f"{count:,} ranks, {steps} steps: the record was whole {behind:.1f} s after the last")
     print(f"The collector used {cpu / steps:.2f} s of CPU a step, and {actor.memory_info().rss / 1e6:.0f} MB")
+    print(f"Simulating the ranks used {(time.process_time() - own) / steps:.2f} s of CPU a step")
     link.close()
     ray.shutdown()
     return sum(rank.rows for rank in everyone), behind < MOST_BEHIND_S

@@ -80,6 +80,11 @@ def test_jsonl_passes_over_nulls_text_and_a_torn_line(read):
     assert not steps.phases
 
 
+def test_wandb_history_as_one_json_list(read):
+    history = [{"_step": 1, "timing_s/step": 5.0}, {"_step": 2, "timing_s/step": "6.5"}]
+    assert read(json.dumps(history)).seconds.tolist() == [5, 6.5]
+
+
 def skyrl(*messages):
     prefix = (
         "\x1b[36m(skyrl_entrypoint pid=1)\x1b[0m 2026-03-26 15:05:44.917 | INFO     | skyrl.train.trainer:train:1 - "
@@ -214,6 +219,7 @@ def test_a_chart_of_several_runs_gives_the_longest_or_the_one_named(read, refuse
         "\ufeffStep;r - timing_s/step\r\n1;1200,5\r\n2;1300,25\r\n;\r\n",
         "sep=;\nStep;r - timing_s/step\n1;1.200,50\n2;1.300,25\n",
         'My run,\n\nStep,timing_s/step\n1,"1,200.50"\n2,"1,300.25"\n',
+        "Step,timing_s/step\n1,\uff11200\uff0e5\n2,1300.25\n",
         "Step\ttiming_s/step\n2\t1.30025E+03\n1\t1200.5\n",
     ],
 )

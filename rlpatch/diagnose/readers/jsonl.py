@@ -16,13 +16,18 @@ class JsonLines:
     def feed(self, text: str) -> None:
         for line in marked_lines(text, ('step"',)):
             try:
-                entry = self._decoder.raw_decode(line, line.index("{"))[0]
-                number, row = int(entry.get("step", entry.get("_step"))), row_of(entry.get("data", entry))
+                self._read(line)
             except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
                 self.rows.unused_lines += 1
-                continue
+
+    def _read(self, line: str) -> None:
+        at = line.index("{")
+        while at >= 0:  # a line may hold a list of steps
+            entry, end = self._decoder.raw_decode(line, at)
+            number, row = int(entry.get("step", entry.get("_step"))), row_of(entry.get("data", entry))
             if abs(number) < LARGEST and (row or "data" in entry):
                 self.rows.add(number, row)
+            at = line.find("{", end)
 
     def table(self) -> Steps:
         return self.rows.table("verl-jsonl")

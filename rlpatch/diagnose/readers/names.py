@@ -1,5 +1,6 @@
 """The column that each logged metric belongs in. The names are the same in a console, W&B and TensorBoard."""
 
+import contextlib
 import functools
 import re
 
@@ -47,9 +48,10 @@ def timer_column(timer: str) -> str | None:
 
 
 def row_of(metrics: dict[str, object]) -> dict[str, float]:
-    """Nulls, text and metrics that say nothing about speed are left out."""
+    """Nulls, words and metrics that say nothing about speed are left out."""
     row = {}
     for metric, value in metrics.items():
-        if (column := column_of(metric)) and isinstance(value, (int, float)) and abs(value) < 1e18:
-            row[column[0]] = value * column[1]
+        if (column := column_of(metric)) and isinstance(value, (int, float, str)):
+            with contextlib.suppress(ValueError, OverflowError):
+                row[column[0]] = float(value) * column[1]
     return row

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -113,7 +114,7 @@ def _decimal_mark(cells: list[str], header: Header) -> str:
 
 
 def _number(cell: str, decimal: str) -> float | None:
-    text = _GROUPING.sub("", cell)
+    text = _GROUPING.sub("", unicodedata.normalize("NFKC", cell))
     if text.lower() in _MISSING:
         return None
     grouping = "," if decimal == "." else "."
