@@ -35,7 +35,9 @@ def find_header(start: str) -> Header | None:
     """The first line that names a step's time or one of its timers."""
     for index, line in enumerate(start.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]):
         if headers := [header for delimiter in ",;\t|" if (header := _header(index, line, delimiter))]:
-            return max(headers, key=lambda header: (header.step is not None, sum(map(len, header.runs.values()))))
+            best = max(headers, key=lambda header: (header.step is not None, sum(map(len, header.runs.values()))))
+            if best.step is not None or "step:" not in start:  # a log's line may be cut after ` - timing_s/gen`
+                return best
     return None
 
 
@@ -53,8 +55,7 @@ def _header(index: int, line: str, delimiter: str) -> Header | None:
     lowered = [name.lower() for name in names]
     step = next((lowered.index(name) for name in STEP_COLUMNS if name in lowered), None)
     timed = {run: columns for run, columns in runs.items() if any(_is_time(name) for name, _ in columns.values())}
-    # Without a step column, a line of a log that ends in ` - timing_s/gen` could pass for a header.
-    return Header(index, delimiter, step, timed) if timed and (step is not None or "step:" not in line) else None
+    return Header(index, delimiter, step, timed) if timed else None
 
 
 def _is_time(column: str) -> bool:
