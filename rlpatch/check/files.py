@@ -1,6 +1,7 @@
 """Check one file."""
 
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -29,7 +30,9 @@ def check_file(
                 options = releases.candidates(launch.trainer, pins, source.path, launch.form is not Form.RESOLVED)
                 yield judge(replace(launch, patches=launch.patches | patches), options, pins)
 
-    reading = readers.read(source)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python's parser comments on the expressions that it is given
+        reading = readers.read(source)
     verdicts = list(judged(reading.launches))
     findings = [*reading.findings, *(finding for verdict in verdicts for finding in verdict.findings)]
     for switch, launches in reading.switched.items():

@@ -104,9 +104,9 @@ class Job:
         """A positive whole number. `otherwise` also stands in for null."""
         value = self.get(key)
         value = otherwise if value is None else value
-        if type(value) is not int or value < 1:
+        if type(value) not in (int, float) or not 1 <= value < 1e15 or value % 1:
             raise UnknownError(key)
-        return value
+        return int(value)
 
     def chosen(self, key: str) -> bool:
         """Whether the user set it. A resolved config shows that only by a value other than the default."""

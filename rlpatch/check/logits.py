@@ -1,7 +1,9 @@
 """How much memory one micro-batch's logits take on a GPU."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rlpatch.check.job import Job, UnknownError, known
 from rlpatch.check.sizes import ACTOR, MODEL, Skyrl, Verl, sizes_of
@@ -74,9 +76,16 @@ def model_name(job: Job, key: str) -> str:
     return setting.text or str(setting.value) if setting else str(job.defaults.get(key, ""))
 
 
+def model_facts(name: str) -> Mapping[str, Any]:
+    try:
+        return model_config.read(name) if name else {}
+    except (RuntimeError, TypeError):  # another user's home, or a config.json that holds no object
+        return {}
+
+
 def _vocabulary(job: Job, model_key: str) -> int:
     name = model_name(job, model_key)
-    config = model_config.read(name) if name else {}
+    config = model_facts(name)
     stated = known(lambda: job.size("--padded-vocab-size")) or known(lambda: job.size("--vocab-size"))
     listed = next((size for family, size in _VOCABULARIES.items() if re.search(family, name, re.I)), None)
     size = stated or config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or listed

@@ -36,6 +36,9 @@ FORMS = {
     "plain.log": "\n".join(["starting", *PRINTED, "step:1"]),
     "ray.log": "\n".join(f"\x1b[36m(TaskRunner pid=7)\x1b[0m {line}\n(Worker pid=8) noise" for line in PRINTED),
     "job.yaml": f"envs:\n  N: 4096\nrun: |\n  {COMMAND.replace('4096', '$N')}\n",
+    "config.md": f"My config:\n```yaml\n{yaml.safe_dump(CONFIG)}```\n",
+    "copied.yaml": yaml.safe_dump(CONFIG).replace(": ", ":\xa0"),
+    "floats.yaml": yaml.safe_dump(CONFIG).replace("4096", "4096.0"),
     "report.md": f"It's crashing (why?):\n\n```bash\n$ {COMMAND}\n```\n",
 }
 SAVED = {
@@ -111,6 +114,7 @@ BAD = [
     ("a.yaml", "a: &a [*a]", "YAML aliases"),
     ("a.yaml", "a: " + "[" * 5000, "nested too deeply"),
     ("a.yaml", "trainer:\n  a: 1\n b: 2\n", "line 3: YAML syntax error"),
+    ("config", "actor_rollout_ref:\n\tactor: 1\n", "line 2: YAML syntax error"),
     ("a.yaml", "colour: blue\n", "found no verl"),
     ("a.txt", "Dear team, it's broken.\n", "found no verl"),
     ("a.log", "\n".join(PRINTED[:2]), "line 1: the config that verl printed here is cut short"),
@@ -202,7 +206,8 @@ def test_a_damaged_file_never_causes_a_traceback(check, name, damage):
 
 
 @pytest.mark.parametrize(
-    "value", ["0", "-1", "null", "''", "1.5", "abc", "[1]", "{a:1}", "true", "1" + "0" * 400, "'${x}'"]
+    "value",
+    ["0", "-1", "null", "''", "1.5", "abc", "~nobody-here/x", "[1]", "{a:1}", "true", "1" + "0" * 400, "'${x}'"],
 )
 def test_no_value_of_any_key_causes_a_traceback(check, value):
     for key in (word.partition("=")[0] for word in VERL.split()):

@@ -252,3 +252,16 @@ def test_another_config_group_makes_its_keys_unknowable(check):
 
 def test_an_engine_whose_config_merges_two_files_is_known(check):
     assert run(check, "fsdp verl==0.8.0", f"model_engine=mindspeed {ACTOR}.mindspeed.param_offload=True").status == 0
+
+
+def test_a_key_of_other_releases_is_not_taken_for_a_misspelling(check):
+    (finding,) = run(check, "megatron", f"{MEGATRON}.grad_offload=True").found("unknown-key")
+    assert finding["fix"] == "Remove it. If the job runs on another release, say so: --trainer verl==0.8.0."
+
+
+def test_vllms_fault_is_an_error_only_if_its_version_follows_from_what_is_known(check):
+    text = script("megatron", f"{EXPANDABLE} {MEGATRON}.grad_offload=True")
+    severities = [
+        check(text, f"--trainer={pin}").found("expandable-segments")[0]["severity"] for pin in ("verl", "verl==0.8.0")
+    ]
+    assert severities == ["warning", "error"]

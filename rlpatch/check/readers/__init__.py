@@ -1,6 +1,7 @@
 """Tell what kind of file this is, and read the launches in it."""
 
 import re
+from dataclasses import replace
 
 from rlpatch.check.launch import CheckError, Form, Reading
 from rlpatch.check.readers import commands, logs, nemo, prose
@@ -9,6 +10,8 @@ from rlpatch.check.readers.source import Source
 from rlpatch.check.readers.yaml_file import read_config
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".zsh")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_SECTION = re.compile(r'^[ \t]*"?(actor_rollout_ref|generator)"?:', re.M)
 _YAML_LINE = re.compile(r"""\s*(---|\{|- \S|["']?[\w.-]+["']?:(\s|$))""")
 NOTHING = "found no verl, SkyRL, Megatron-LM or NeMo launch in it: give a script, a YAML config, overrides or a log"
 
@@ -22,10 +25,12 @@ def read(source: Source) -> Reading:
     if not is_script and (launch := logs.read_log(text) or nemo.read_python(text)):
         return Reading([launch])
     source.must_be_small()
-    if suffix in (".yaml", ".yml", ".json") or (not is_script and _YAML_LINE.match(content[0])):
-        reading = read_config(source, strict=suffix in (".yaml", ".yml", ".json"))
-        if reading.launches:
-            return reading
+    is_config = suffix in _CONFIG_SUFFIXES
+    if not is_script and (is_config or _YAML_LINE.match(content[0]) or _SECTION.search(text)):
+        for block in [*prose.fenced_blocks(text), text]:
+            reading = read_config(replace(source, text=block), strict=is_config and block is text)
+            if reading.launches:
+                return reading
     if words := commands.bare_words(text):
         launch = commands.read_arguments(words, source, Form.FRAGMENT)
         if launch.trainer:
@@ -41,4 +46,6 @@ def read(source: Source) -> Reading:
             return reading
     if re.match(r"\s*(set -|export |\w+=)", content[0]):
         return read_script(source)  # for its syntax error
+    if _SECTION.search(text):
+        read_config(source, strict=True)  # likewise
     raise CheckError(NOTHING)

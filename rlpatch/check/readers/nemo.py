@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 import re
 
 from rlpatch.check.launch import UNKNOWN, Form, Launch, Setting
@@ -42,7 +43,7 @@ def _parsed(expression: str) -> ast.expr | None:
 
 def _value(node: ast.expr, names: dict[str, object]) -> object:
     if isinstance(node, ast.Constant) and isinstance(node.value, str | int | float | None):
-        return node.value
+        return UNKNOWN if node.value == math.inf else node.value
     if isinstance(node, ast.Name):
         return names.get(node.id, UNKNOWN)
     product = isinstance(node, ast.BinOp) and "/" not in ast.unparse(node)

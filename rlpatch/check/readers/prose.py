@@ -3,17 +3,27 @@
 import re
 from collections.abc import Iterator
 
+MOST_BLOCKS = 100
 _LAUNCH = re.compile(r"\s*(\w+=\S*\s+)*(python[\d.]*|uv run|torchrun|ray job submit|srun|rlpatch run) +\S")
 _SHELL = re.compile(r"\s*(#!|(export|set|source|unset) |[A-Za-z_]\w*\+?=|(if|elif) \[|(else|fi)\s*$)")
 
 
+def _lines(text: str) -> list[str]:
+    # Pages turn spaces into no-break ones, and show a prompt.
+    return [re.sub(r"^\$ ", "", line) for line in text.replace("\xa0", " ").split("\n")]
+
+
+def fenced_blocks(text: str) -> Iterator[str]:
+    lines = _lines(text)
+    fences = [index for index, line in enumerate(lines) if line.lstrip().startswith("```")]
+    for start, end in zip(fences[::2], fences[1::2][:MOST_BLOCKS], strict=False):
+        yield _only(lines, set(range(start + 1, end)))
+
+
 def scripts_in(text: str) -> Iterator[str]:
     """The likeliest first."""
-    # Pages turn spaces into no-break ones, and show a prompt.
-    lines = [re.sub(r"^\$ ", "", line) for line in text.replace("\xa0", " ").split("\n")]
-    fences = [index for index, line in enumerate(lines) if line.lstrip().startswith("```")]
-    for start, end in zip(fences[::2], fences[1::2], strict=False):
-        yield _only(lines, set(range(start + 1, end)))
+    yield from fenced_blocks(text)
+    lines = _lines(text)
     first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
     if _SHELL.match(first) or _LAUNCH.match(first):
         yield "\n".join(lines)

@@ -14,7 +14,7 @@ from rlpatch.check.shell.text import Text
 def read_config(source: Source, strict: bool) -> Reading:
     """Unless `strict`, the file only looks like YAML, and may turn out to be something else."""
     try:
-        settings = read_yaml(source.text)
+        settings = read_yaml(source.text.replace("\xa0", " "))  # as copied from a page
     except CheckError as error:
         if strict or "aliases" in str(error):
             raise

@@ -92,6 +92,8 @@ def _other_backend(job: Job, keys: tuple[str, ...], engine: str) -> Iterator[Fin
 def _unknown_key(job: Job, key: str) -> Iterator[Finding]:
     verl, nearest = job.launch.trainer == "verl", _nearest(job, key)
     elsewhere = [str(each) for each in tables.releases_with(job.release.trainer, key)]
+    if elsewhere and str(nearest).rpartition(".")[2] != key.rpartition(".")[2]:
+        nearest = None  # it is spelt right, so a key of another name is another setting
     slips = _slips(key, nearest) if nearest and not elsewhere else 9
     in_file = verl and job.launch.settings[key].prefix is None  # where Hydra takes any key
     own = in_file or not job.stock  # the user's own code may read it

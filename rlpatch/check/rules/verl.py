@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from rlpatch.check.job import Job, known
 from rlpatch.check.launch import Finding, Form, Severity
-from rlpatch.check.logits import model_name, trains_entropy
+from rlpatch.check.logits import model_facts, model_name, trains_entropy
 from rlpatch.check.releases import version_of
 from rlpatch.check.rules import common
 from rlpatch.check.rules.keys import megatron_switch
@@ -118,7 +118,9 @@ def expandable_segments(job: Job) -> Iterator[Finding]:
         if engine not in ("vllm", "???", None) or not sleeps or (mended and name == names[0]):
             return
         # Up to 0.8, verl's own requirement is a vLLM that has the fault.
-        broken = engine == "vllm" and (mended is False or (mended is None and job.is_release("<0.9")))
+        broken = engine == "vllm" and (
+            mended is False or (mended is None and job.release.exact and job.is_release("<0.9"))
+        )
         broken = broken and bool(job.get(f"{ROLLOUT}.free_cache_engine"))
         what = "vLLM's sleep mode" + (" before vLLM 0.20.1" if name == names[0] else "")
         source = "https://github.com/vllm-project/vllm/pull/40812"
@@ -211,11 +213,7 @@ def moe_recompute(job: Job) -> Iterator[Finding]:
     if not (job.is_release(">=0.7,<0.8") and Verl(job).megatron and job.get(key) == "full"):
         return
     by_name = re.search(r"-A\d+B|moe|mixtral|deepseek-v[23]", name, re.I)
-    if (
-        job.size(f"{MEGATRON}.expert_model_parallel_size") > 1
-        or by_name
-        or model_config.has_experts(model_config.read(name))
-    ):
+    if job.size(f"{MEGATRON}.expert_model_parallel_size") > 1 or by_name or model_config.has_experts(model_facts(name)):
         message = "An MoE model under full recompute keeps device memory after backward. rlpatch does not fix this."
         yield Finding("moe-recompute", "warning", (key,), message, "Use verl 0.8 or later.", f"{_PULL}5251")
 
