@@ -104,7 +104,7 @@ class Job:
         """A positive whole number. `otherwise` also stands in for null."""
         value = self.get(key)
         value = otherwise if value is None else value
-        if type(value) not in (int, float) or not 1 <= value < 1e15 or value % 1:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 1e15 or value % 1:
             raise UnknownError(key)
         return int(value)
 
