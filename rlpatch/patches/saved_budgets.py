@@ -40,10 +40,11 @@ def _tokens_in(file: Path) -> int | None:
     try:
         with file.open("rb") as stream:
             saved = json.loads(stream.read(LONGEST_FILE))
+        for key in ("format", "tokens"):
+            if type(saved[key]) not in (int, float) or not 0 < saved[key] < 1 << 40 or saved[key] % 1:
+                raise ValueError(f"{key} is not a positive whole number")
         if saved["format"] > FORMAT:
             raise ValueError(f"it has format {saved['format']}, and this rlpatch reads up to {FORMAT}")
-        if type(saved["tokens"]) is not int or not 0 < saved["tokens"] < 1 << 40:
-            raise ValueError("its tokens are not a positive whole number")
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         warn_once(f"saved {file}", f"autotune ignores {file} ({type(error).__name__}: {error})")
         return None

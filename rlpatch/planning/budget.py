@@ -36,12 +36,14 @@ def limits(readings: Sequence[Reading], room: float) -> Limits:
     largest = max(each.tokens for each in readings)
     fixed, slope = _line_above(readings)
     at_largest = fixed + slope * largest
-    # Beyond the readings, all memory is taken to grow with the tokens: part of it may have been hidden so far.
-    fitting = largest * room / at_largest
+    fitting = (room - fixed) / slope
     if at_largest > room:
         # Lowering is for good, so a noisy fit may go little further than some reading proves to be needed.
         at_most = min(each.tokens * room / each.extra if each.extra > room else largest for each in readings)
-        fitting = max((room - fixed) / slope, TRUST * at_most)
+        fitting = max(fitting, TRUST * at_most)
+    else:
+        # Beyond the readings, nearly all memory is taken to grow with the tokens: part may have been hidden so far.
+        fitting = min(fitting, largest * room / at_largest / TRUST)
     tokens = min(max(math.floor(fitting), 0), UNLIMITED)
     # One reading may date from before the optimizer's state existed.
     proven = min(tokens, MOST_GROWTH * largest) if len(readings) > 1 else 0

@@ -125,9 +125,10 @@ def test_a_format_1_file_opens_after_an_editor_has_saved_it(tmp_path, encoding):
         ("[" * 100_000, "RecursionError"),
         ('{"format": 1}', "tokens"),
         ('{"format": 1, "tokens": -3}', "not a positive whole number"),
+        ('{"format": "1", "tokens": 5}', "format is not a positive whole number"),
         ('{"format": 2, "tokens": 5}', "it has format 2"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_damaged_file_costs_a_warning_and_is_kept(tmp_path, capsys, text, cause):
     saved = SavedBudget(tmp_path, JOB)
