@@ -53,10 +53,15 @@ def main(rows):
     if DEVICE.type == "cuda" and importlib.util.find_spec("liger_kernel"):
         paths["Liger (loss only)"] = liger
     print(f"{rows} x {VOCABULARY:,} on {DEVICE}, with {torch.get_num_threads()} threads")
+    missed = False
     for dtype in (torch.bfloat16, torch.float32):
-        for name, result in measure(paths, rows, dtype, DEVICE).items():
+        results = measure(paths, rows, dtype, DEVICE)
+        for name, result in results.items():
             print(f"{dtype!s:15} {name:20} {result}")
+        ours, quickest = results["rlpatch"], min(each.seconds for name, each in results.items() if "verl" in name)
+        missed |= ours.extra > 0.1 or ours.error > 1e-5 or 2 * ours.seconds > quickest
+    return int(missed)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 512)
+    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 512))

@@ -17,7 +17,7 @@ def apply(**flags: object) -> dict[str, Outcome]:
     """Patch this process, its forks, and every worker of the Ray job that it goes on to start.
 
     Each patch takes True, False or a dict of options: `apply(timing={"logger": False})`. The other
-    flags are `strict`, `dir` and `ship`. Returns `status()`.
+    flags are `strict`, `dir`, `ship`, `check` and `ignore`. Returns `status()`.
     """
     active = session.current()
     if ray.is_worker():

@@ -119,7 +119,7 @@ class Session:
             recorder.current().disconnect(wait_s=1.0)
 
     def _watch(self) -> Watch | None:
-        return Watcher if self.settings.options("timing").get("diagnose", True) else None
+        return Watcher if self.settings.options("timing")["diagnose"] else None
 
     def _destination(self) -> Destination:
         releases = filter(None, map(find_release, UPSTREAMS))

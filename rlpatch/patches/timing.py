@@ -153,6 +153,7 @@ PATCH = Patch(
         "device_events": Option(True, "time with CUDA events on a GPU; false uses the host's clock"),
         "wait_s": Option(1.0, "the longest the driver waits for a step's summary"),
         "short_step_s": Option(3.0, "a shorter step does not wait, and logs the summary of the step before"),
+        "diagnose": Option(True, "warn of faults during training"),
     },
     wraps={Seam.JOIN_GROUP: join_group, Seam.LOG_METRICS: log_metrics},
     around={
