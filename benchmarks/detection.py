@@ -52,10 +52,10 @@ def main(runs: int) -> int:
         file = Path(folder, "log")
         print(f"{runs} runs of each kind, with noise {NOISE} and autocorrelation {AUTOCORRELATION}")
         creep, stall, healthy = (rates(kind, runs, file) for kind in ("creep", "periodic_stall", "healthy"))
-        for noise, memory in ((0.03, 0.6), (0.05, 0.5), (0.05, 0.8)):
-            print(f"With noise {noise} and autocorrelation {memory} in every run")
+        for noise, memory in ((0.03, 0.6), (0.05, 0.8)):
+            print(f"{runs // 5} of each, all with noise {noise} and autocorrelation {memory}")
             for kind in ("creep", "periodic_stall", "healthy"):
-                rates(kind, runs, file, (noise, noise), (memory, memory))
+                rates(kind, runs // 5, file, (noise, noise), (memory, memory))
     return int(min(creep["found"], stall["found"]) < FOUND or healthy["faults"] > FALSE_ALARMS)
 
 
