@@ -17,18 +17,18 @@ ENGINES = {"verl": ("dp", "megatron", "mindspeed", "torchtitan", "veomni"), "sky
 # No rule reads the defaults of these, so only their names are kept.
 UNREAD = re.compile(r"profile|^reward|distillation|transfer_queue|\.(optim|qat|veomni|torchtitan|mindspeed)\.|_target_")
 CHOICES = re.compile(r"\.(strategy|name|mode|backend|adv_estimator|advantage_estimator|use_legacy_worker_impl|device)$")
-MODEL = "trainer.policy.model.path"
+READ = ("trainer.policy.model.path", "reward.custom_reward_function.name", "reward.reward_manager.name")
 
 
 def spelled(key, value):
     name = key.rpartition(".")[2]
+    if key in READ:
+        return f"{name}={value}"
     if value == {}:
         return f"{name}={{}}"
     if isinstance(value, str) and value.startswith("${") and (not UNREAD.search(key) or "{}" in value):
         return f"{name}={value.replace(' ', '')}"
-    if UNREAD.search(key) or not (
-        value is None or isinstance(value, int | float) or CHOICES.search(key) or key == MODEL
-    ):
+    if UNREAD.search(key) or not (value is None or isinstance(value, int | float) or CHOICES.search(key)):
         return name
     return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
 

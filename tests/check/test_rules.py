@@ -73,6 +73,7 @@ CASES = [
     Case("unread-setting", "error", "fsdp", "custom_reward_function.path=score.py", "on verl==0.8.0"),
     Case("unread-setting", "warning", "fsdp", "reward_model.reward_manager=dapo", "reward.reward_manager.name=dapo"),
     Case("unread-setting", "warning", "fsdp", f"{ACTOR}.freeze_vision_tower=True", "on verl==0.7.1"),
+    Case("unread-setting", "warning", "fsdp", "reward_model.reward_manager=dapo", "reward_model.reward_manager=naive"),
     Case("unread-setting", "note", "fsdp", f"{BUDGET}=4096", f"{BY_TOKENS} {MICRO}=null"),
     Case("unread-setting", "warning", "skyrl", f"{POLICY}.tensor_model_parallel_size=2", "trainer.strategy=megatron"),
     Case(
