@@ -5,6 +5,7 @@ TRAINING = (
     *("backward", "backward-compute", "bwd", "update_actor", "policy_train", "train_critic_and_policy"),
     *("forward-backward", "update_critic", "critic_train"),
 )
+POLICY_UPDATE = ("update_actor", "policy_train")
 FORWARD = (
     *("forward", "forward-compute", "fwd", "old_log_prob", "fwd_logprobs_values_reward", "log_prob"),
     *("ref", "RefPolicy", "values"),

@@ -52,6 +52,20 @@ def test_a_creep_is_found_behind_falling_tokens_and_priced(diagnosed):
     )
 
 
+@pytest.mark.parametrize(("growth", "faults"), [(0.1, ["creep"]), (0.0, [])])
+def test_tokens_that_rise_in_step_with_age_leave_the_forward_pass_as_the_yardstick(diagnosed, growth, faults):
+    random = np.random.default_rng(0)
+    rows = (
+        {
+            "timing_s/update_actor": 90 * size * (1 + growth * (size - 1)) * random.normal(1, 0.02),
+            "timing_s/old_log_prob": 20 * size * random.normal(1, 0.02),
+            "perf/total_num_tokens": 1e6 * size,
+        }
+        for size in np.linspace(1, 2, 100)
+    )
+    assert [each["kind"] for each in diagnosed(verl_log(rows))["findings"] if each["fault"]] == faults
+
+
 def test_a_forward_pass_that_creeps_too_clears_the_leak(diagnosed):
     creep = only(diagnosed(log(times("old_log_prob", lambda step: 1 + step / 500), creep=0.2)), "creep")
     assert "The forward pass creeps too" in creep["message"]
@@ -138,7 +152,12 @@ def test_one_slow_step_or_checkpoint_is_an_outlier(diagnosed):
 
 
 def test_time_outside_the_timers(diagnosed):
-    assert only(diagnosed(log(without=["timing_s/gen"])), "untimed")["evidence"]["untimed_s"] == pytest.approx(60, 0.05)
+    slowed = verl_log(row | {"timing_s/step": row["timing_s/step"] + 80} for row in Simulated().metrics())
+    assert only(diagnosed(slowed), "untimed")["evidence"]["untimed_s"] == pytest.approx(80.3)
+
+
+def test_timers_that_were_filtered_out_of_a_log_are_not_missed(diagnosed):
+    assert diagnosed(log(without=["timing_s/gen"]))["verdict"] == "healthy"
 
 
 def test_even_ranks_are_healthy(diagnosed):

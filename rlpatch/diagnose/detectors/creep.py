@@ -71,7 +71,7 @@ def _worth_testing(steps: Steps) -> Iterator[str]:
 def _main_creeps(steps: Steps, main: Rise, forward: Rise | None) -> bool:
     if main.trend.rise >= LEAST_RISE and main.trend.sigmas >= LEAST_SIGMAS:
         return True
-    if forward is None or steps.load is None or main.trend.rise < FLAT or main.trend.sigmas < 1:
+    if forward is None or steps.load is None or main.trend.rise < (FLAT if main.trend.sigmas >= 1 else LEAST_RISE):
         return False
     # Tokens that rise with age blur that fit. The forward pass sees the same tokens, so it is a second yardstick.
     against_forward = trend(steps, main.seconds / forward.seconds * steps.load, per_token=True)

@@ -108,6 +108,8 @@ def _complete(steps: Steps, has_seconds: bool) -> None:
         whole = total(list(steps.phases.values()), steps.seconds)
         steps.seconds = whole if training is None else np.where(np.isfinite(training), whole, np.nan)
         steps.notes.append("No step time was logged, so it is the sum of the timers.")
+    if steps.phases.keys() & phases.POLICY_UPDATE and not steps.phases.keys() & phases.ROLLOUT:
+        steps.timers_cover_step = False  # these trainers always time the rollout, so some timers were left out
     steps.seconds[steps.seconds < 1e-9] = np.nan
     if speed is not None and "tokens" in steps.figures:
         gpus = median(steps.figures["tokens"] / np.where(speed > 1e-9, speed * steps.seconds, np.nan))
