@@ -10,16 +10,16 @@ import pytest
 from tests.support import RELEASE, ROOT, TRAINER
 from tests.workers.checks import OLDEST
 from tests.workers.test_changed_trainer import fork_trainer
-from tests.workers.with_diff import HAS_FAULT
+from tests.workers.with_diff import HAS_FAULT, import_before_forking
 
 PREFIX = f"{TRAINER}-{RELEASE.version}-"
 DIFFS = {file.stem.removeprefix(PREFIX): file for file in sorted(ROOT.glob(f"patches/{PREFIX}*.diff"))}
 TOOLS = {"git": ("git", "apply", "--whitespace=error"), "patch": ("patch", "-p1", "--fuzz=0", "--batch", "--input")}
 
 
-def apply(shell, root, tool, diff):
+def apply(shell, root, tool, diff, *options):
     # Inside someone's checkout, git would look for the files at its top, and silently skip them.
-    shell.run("env", "-C", root, *TOOLS[tool], diff, GIT_CEILING_DIRECTORIES=str(root.parent))
+    shell.run("env", "-C", root, *TOOLS[tool], diff, *options, GIT_CEILING_DIRECTORIES=str(root.parent))
 
 
 def test_each_fault_of_this_release_has_a_diff():
@@ -27,7 +27,7 @@ def test_each_fault_of_this_release_has_a_diff():
     assert set(DIFFS) == faults | ({"overlap-gradients"} if OLDEST else set())
 
 
-def test_they_apply_in_any_order_with_either_tool(shell):
+def test_they_apply_and_come_out_in_any_order_with_either_tool(shell):
     files = {name for diff in DIFFS.values() for name in re.findall(r"^\+\+\+ b/(.*)", diff.read_text(), re.MULTILINE)}
     results = []
     for number, (tool, order) in enumerate(itertools.product(TOOLS, itertools.permutations(DIFFS.values()))):
@@ -38,6 +38,9 @@ def test_they_apply_in_any_order_with_either_tool(shell):
         for diff in order:
             apply(shell, root, tool, diff)
         results.append({name: (root / name).read_text() for name in files})
+        for diff in order:
+            apply(shell, root, tool, diff, "-R")
+        assert all((root / name).read_text() == (RELEASE.folder.parent / name).read_text() for name in files)
     assert all(result == results[0] for result in results)
     for name, text in results[0].items():
         assert text != (RELEASE.folder.parent / name).read_text()
@@ -47,6 +50,7 @@ def test_they_apply_in_any_order_with_either_tool(shell):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", DIFFS)
 def test_it_removes_its_fault_and_rlpatch_on_top_does_no_harm(train, shell, fault):
+    import_before_forking()
     assert HAS_FAULT[fault](train)
     apply(shell, fork_trainer(shell), "git", DIFFS[fault])
     chosen = f"changed_copy or {fault.replace('-', '_')}"

@@ -73,6 +73,12 @@ def sync_through_sharding_managers():
     Trainer.sync_weights = sync_weights
 
 
+def import_before_forking():
+    """Or every rank of every training would."""
+    if TRAINER == "verl":
+        importlib.import_module("verl.models.mcore.mbridge")
+
+
 def save_sooner():
     """Megatron would spawn a process for this queue, and its import of torch takes longer than the training."""
     writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
@@ -149,6 +155,11 @@ HAS_FAULT = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _imported_once(workers):
+    import_before_forking()
+
+
 def test_the_changed_copy_is_the_one_imported(workers):
     assert importlib.import_module(TRAINER).__path__[0].endswith(f"fork/{TRAINER}")
 
@@ -158,6 +169,7 @@ def test_autograd_leak(train):
     assert not leaks(alone)
     assert not any(leaks(export_and_save(train, overrides)) for overrides in OTHER_EXPORTERS)
     assert_identical(alone, under_rlpatch)
+    assert under_rlpatch.ranks[0].patches["autograd_leak"].state == "applied"
 
 
 def test_stale_weights(train):
