@@ -1,6 +1,7 @@
 """Megatron's DistributedDataParallel, as the `Replicas` that the overlap patch needs."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +26,17 @@ class MegatronReplicas:
         return bool(self.chunks[0].ddp_config.overlap_param_gather)
 
     def reduce_only_after_last_micro_batch(self) -> None:
-        no_sync = [chunk.no_sync for chunk in self.chunks]
+        # Not the chunks' own methods: verl 0.5 deep-copies the config as it saves, and a model cannot be copied.
+        @contextlib.contextmanager
+        def no_sync() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for chunk in self.chunks:
+                    stack.enter_context(chunk.no_sync())
+                yield
+
         for config in (chunk.config for chunk in self.chunks):
             if config.no_sync_func is None:
-                config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+                config.no_sync_func = no_sync
 
     def gather_parameters(self) -> None:
         for chunk in self.chunks:

@@ -55,5 +55,6 @@ def test_it_removes_its_fault_and_rlpatch_on_top_does_no_harm(train, shell, faul
     apply(shell, fork_trainer(shell), "git", DIFFS[fault])
     chosen = f"changed_copy or {fault.replace('-', '_')}"
     options = ("-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", shell.folder / "inner", "-k", chosen)
+    options += ("--disable-warnings", "--show-capture=no")  # so that the end of the output is the failure
     done = shell.run(sys.executable, "-m", "pytest", ROOT / "tests/workers/with_diff.py", *options, timeout=900)
     assert "2 passed" in done.stdout
