@@ -41,6 +41,8 @@ def shrink_verl(recipe, model):
     )
     if recipe.name.endswith("fsdp"):
         yield "+actor_rollout_ref.model.override_config.attn_implementation=sdpa"
+    if recipe.name == "verl-qwen2.5-3b-16k":  # under TP, which needs Transformer Engine's norms for this
+        yield from (f"actor_rollout_ref.{role}.megatron.sequence_parallel=False" for role in ("actor", "ref"))
     if recipe.name == DEEPSEEK:
         megatron = "actor_rollout_ref.actor.megatron"
         yield f"{megatron}.expert_model_parallel_size=2"
