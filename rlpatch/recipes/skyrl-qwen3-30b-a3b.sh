@@ -8,8 +8,8 @@
 # Memory:   About 52 GB a GPU in training: 36 of model state, 2 of activations, and up to 14 of logits. Offloading
 #           takes about 160 GB of each node's RAM.
 # Data:     rlpatch recipe data dapo-math
-# Verified: Passes SkyRL's config checks and `rlpatch check`. Never run on a GPU or with vLLM.
-#           The memory is worked out, not measured.
+# Verified: Passes SkyRL's config checks and `rlpatch check`. On 0.4.0, shrunk to a tiny model, trains two steps on a
+#           CPU. Never run on a GPU or with vLLM. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(
