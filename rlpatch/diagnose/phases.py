@@ -30,7 +30,7 @@ PAUSES = {
 LEFT_OUT = {
     *("generate_sequences", "reshard", "start_profile", "stop_profile", "dump_rollout_generations"),
     *("cleanup_old_checkpoints", "run_training", "sync_weights_only_transfer", "load-checkpoint", "batch-generator"),
-    *("generate_async", "wait_for_enough_samples", "log_eval_results", "dump_eval_results"),
+    *("generate_async", "wait_for_enough_samples", "eval_generate", "log_eval_results", "dump_eval_results"),
     *("bwd_inner", "bwd_allreduce", "backward_inner", "backward_allreduce"),
 }
 LEFT_OUT_PREFIXES = ("optimizer-", "optimizer_")
