@@ -7,7 +7,6 @@ Remove when: the trainers size their micro-batches by memory.
 import contextlib
 import multiprocessing.util
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,37 +14,17 @@ from typing import Any
 
 from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
 from rlpatch.core.errors import is_out_of_memory
-from rlpatch.core.messages import tell, warn_once_for_job
+from rlpatch.core.messages import tell
 from rlpatch.core.seams import Budget, BudgetSetting, Packing
 from rlpatch.patches import job_group
+from rlpatch.patches.budget_kinds import Kind, choose, overrides, save_lower_budget
 from rlpatch.patches.peak_window import PeakWindow
 from rlpatch.patches.saved_budgets import SavedBudget
 from rlpatch.planning.budget import UNLIMITED, Limits, Reading, Tuner, limits
 from rlpatch.telemetry import device, recorder
 
-REMEMBERED = 32  # passes
 KEEP = "to keep its budgets, add "
 GIB = 1 << 30
-
-
-@dataclass
-class Kind:
-    """One kind of pass, with one configured budget."""
-
-    setting: BudgetSetting
-    tuner: Tuner
-    saved: SavedBudget
-    hands_off: str | None  # why it is only measured
-    readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
-    held: int | None = None  # for all the paired passes of a step
-    has_trained: bool = False  # since the last log-prob pass
-
-    @property
-    def budget(self) -> int:
-        return self.tuner.configured if self.hands_off else self.tuner.budget
-
-    def override(self, tokens: int) -> str:
-        return f"{self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}"
 
 
 @dataclass(frozen=True)
@@ -85,8 +64,8 @@ def model_pass(call: Call) -> Iterator[None]:
         yield
         _take_reading(tuning)
     except Exception as error:
-        if tuning.measuring and is_out_of_memory(error):
-            _save_lower_budget(tuning.measuring)
+        if (now := tuning.measuring) and is_out_of_memory(error):
+            save_lower_budget(now.kind, now.name, now.budget, max(now.sizes))
         raise
     finally:
         tuning.rules, tuning.measuring = outer, None
@@ -107,7 +86,7 @@ def set_budget(call: Call) -> object:
     *agreed, minus_least, all_well = job_group.lowest([*mine, -budget.least, int(tuning.error is None)])
     if kind is None or not all_well:
         raise tuning.error or RuntimeError("another rank could not measure its memory")
-    tokens = _choose(kind, rules.budget, Limits(*agreed), -minus_least)
+    tokens = choose(kind, rules.budget, Limits(*agreed), -minus_least)
     result = budget.run(tokens)
     with tuning.failing_together():
         base = tuning.window.open(cuda)
@@ -145,35 +124,6 @@ def _room(cuda: Any, target: float) -> float:
     return float(target * total - outside_torch - memory["device_allocated"])
 
 
-def _choose(kind: Kind, setting: BudgetSetting, agreed: Limits, least: int) -> int:
-    """Paired passes move only at a step's first log-prob pass."""
-    training, had_trained = setting.kind == "train", kind.has_trained
-    kind.has_trained = training
-    if kind.held is not None and (training or not had_trained):
-        return max(kind.held, min(least, kind.tuner.configured))
-    tokens = _move(kind, agreed, least)
-    kind.held = tokens if setting.paired and not training else None
-    return tokens
-
-
-def _move(kind: Kind, agreed: Limits, least: int) -> int:
-    old, name = kind.tuner.budget, kind.setting.kind
-    tokens = kind.tuner.next_pass(agreed, least)
-    new = kind.tuner.budget
-    if kind.hands_off:
-        if new != old:
-            text = f"autotune would set {kind.override(new)}, but stands down: {kind.hands_off}"
-            warn_once_for_job(f"autotune {name}", text)
-        return kind.tuner.configured
-    if new != old and job_group.rank() == 0:
-        tell(f"autotune: the {name} budget goes from {old:,} to {new:,} tokens ({kind.override(new)})")
-        recorder.current().event("budget", name, time.time(), {"old": old, "new": new})
-    if kind.tuner.tokens < min(new, kind.tuner.least):
-        text = f"one sequence of {new:,} tokens may pass autotune.target in a {name} pass, and cannot be split"
-        warn_once_for_job(f"autotune floor {name}", text)
-    return tokens
-
-
 def _take_reading(tuning: Tuning) -> None:
     measuring, tuning.measuring = tuning.measuring, None
     if not (measuring and measuring.sizes):
@@ -187,34 +137,8 @@ def _take_reading(tuning: Tuning) -> None:
         recorder.current().event("pass", measuring.name, measuring.began, figures)
 
 
-def _save_lower_budget(measuring: Measuring) -> None:
-    """No retry: the other ranks are already waiting in this pass's collectives."""
-    kind, largest = measuring.kind, max(measuring.sizes)
-    lower = kind.tuner.at_most(largest // 2)
-    what = f"autotune: rank {job_group.rank()} ran out of memory in a {measuring.name} pass"
-    what += f", with up to {largest:,} tokens in a micro-batch"
-    if lower >= min(largest, measuring.budget):
-        tell(f"{what}. No budget can be lower than {lower:,}: shorten the sequences, or split the model further.")
-    elif kind.hands_off:
-        tell(f"{what}. Restart with {kind.override(lower)}. It is not set for you, because {kind.hands_off}.")
-    else:
-        try:
-            file = kind.saved.save(job_group.rank(), lower)
-            tell(f"{what}. A restart will use at most {kind.override(lower)}, which is saved in {file}.")
-        except OSError as error:
-            tell(f"{what}. Restart with {kind.override(lower)}, which could not be saved ({error}).")
-
-
-def overrides(tuning: Tuning) -> str:
-    """Where several kinds of pass share a setting, the lowest budget is safe for all."""
-    kinds = sorted(tuning.kinds.values(), key=lambda kind: kind.budget)
-    lowest = {kind.setting.key: kind for kind in reversed(kinds)}
-    changed = (kind for kind in lowest.values() if kind.budget != kind.tuner.configured)
-    return " ".join(sorted(kind.override(kind.budget) for kind in changed))
-
-
 def _say_what_to_keep(tuning: Tuning) -> None:
-    if changed := overrides(tuning):
+    if changed := overrides(tuning.kinds.values()):
         tell(f"autotune: {KEEP}{changed}")
 
 
@@ -237,7 +161,7 @@ def start(live: LivePatch) -> None:
 
 def describe(live: LivePatch, applied: Outcome) -> Outcome:
     tuning: Tuning = live.state
-    kinds, changed = list(tuning.kinds.values()), overrides(tuning)
+    kinds, changed = list(tuning.kinds.values()), overrides(tuning.kinds.values())
     keep = [KEEP + changed] if changed else []
     if reasons := {f"{kind.setting.kind} passes: {kind.hands_off}" for kind in kinds if kind.hands_off}:
         return replace(applied, state=State.UNSUPPORTED, reason="; ".join([*sorted(reasons), *keep]))

@@ -9,12 +9,13 @@ from fnmatch import fnmatchcase
 
 from tree_sitter import Node
 
+from rlpatch.check.shell.assignments import Hidden, assign, calculate, declare
 from rlpatch.check.shell.conditions import holds
 from rlpatch.check.shell.lexer import ASSIGNMENT, LexError
 from rlpatch.check.shell.paths import Command, Path
 from rlpatch.check.shell.syntax import ShellSyntaxError, Tree, parse
 from rlpatch.check.shell.text import HOLE, Text
-from rlpatch.check.shell.words import LONGEST, Scope, fields, whole, words_in
+from rlpatch.check.shell.words import Scope, fields, whole
 
 MOST_STEPS = 30_000
 MOST_ROUNDS = 200
@@ -23,7 +24,6 @@ _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = re.compile(r"(.*/)?(ba|z|da)?sh")
 _SETTING = re.compile(r"\+{0,2}\w+(\.\w+)+=|--\w")
 _TOOL_SETUP = re.compile(r"(activate|conda\.sh|shrc|profile|set_env\.sh)$")  # these hold no job's settings
-_UPDATE = re.compile(r"\s*(?:(\w+)\s*([-+*/%]?)=(?!=)(.*)|(\w+)(\+\+|--)|(\+\+|--)(\w+))\s*", re.S)
 _parse = functools.lru_cache(maxsize=32)(parse)
 
 
@@ -51,7 +51,7 @@ class Shell:
     scope: Scope
     options: set[str] = field(default_factory=set)
     functions: dict[str, tuple[Tree, Node]] = field(default_factory=dict)
-    hidden: dict[str, list[Text] | None] = field(default_factory=dict)  # by the running function's locals
+    hidden: Hidden = field(default_factory=dict)
     tested: bool = False  # inside a condition, where `set -e` does not act
     detached: bool = False  # nobody waits for this command
     depth: int = 0
@@ -224,16 +224,16 @@ class Shell:
         self.path.last = words[0]
         question = " ".join(word.chars for word in words)
         if words[0].chars.startswith("(("):
-            return self._verdict(self._arithmetic(whole(words[0][2:-2], self.scope)), question)
+            return self._verdict(calculate(self.scope, whole(words[0][2:-2], self.scope)), question)
         if words[0].chars == "[[":
             return self._verdict(holds(list(map(self._operand, words[:-2], words[1:-1])), True), question)
         if words[0].chars in _DECLARATIONS:
-            return self._declare(words[0].chars, words[1:])
+            return declare(self.scope, self.path, self.hidden, words[0].chars, words[1:])
         count = next((index for index, word in enumerate(words) if not ASSIGNMENT.match(word.chars)), len(words))
         arguments = [each for word in words[count:] for each in fields(word, self.scope)]
         self.path.steps += sum(len(each.chars) for each in arguments) // 200
         before = self.scope.copy() if count and arguments else self.scope
-        names = {self._assign(word) for word in words[:count]}
+        names = {assign(self.scope, self.path, word) for word in words[:count]}
         if not arguments:
             self.scope.exported |= names if "a" in self.options else set()
             return 0
@@ -256,55 +256,6 @@ class Shell:
             return 0
         return int(not (self.path.ask(question, usually=True) if truth is None else truth))
 
-    def _assign(self, word: Text) -> str:
-        match = ASSIGNMENT.match(word.chars)
-        assert match
-        (name, index, appends), value = match.groups(), word[match.end() :]
-        before = self.scope.values.get(name, []) if appends else []
-        self.path.steps += sum(len(item.chars) for item in before) // 2000
-        if index is not None or re.match(r"\(\s*\[[^]]*\]=", value.chars):
-            self.scope.set(name, Text.on(word.line, HOLE))
-        elif value.chars.startswith("("):
-            items = before + [each for item in words_in(value[1:-1]) for each in fields(item, self.scope)]
-            fits = sum(len(item.chars) + 1 for item in items) <= LONGEST
-            self.scope.values[name] = items if fits else [Text.on(word.line, HOLE)]
-        else:
-            self.scope.set(name, Text.join([*before[:1], whole(value, self.scope)]))
-            self.scope.values[name] += before[1:]
-            self.path.steps += len(self.scope.values[name][0].chars) // 200
-        return name
-
-    def _declare(self, keyword: str, words: list[Text]) -> int:
-        flags = "".join(word.chars for word in words if word.chars.startswith("-"))
-        for word in (word for word in words if not word.chars.startswith("-")):
-            match = ASSIGNMENT.match(word.chars)
-            text = word if match else whole(word, self.scope)
-            name, equals, _ = (match[1], "", "") if match else text.chars.partition("=")
-            if keyword == "local":
-                self.hidden.setdefault(name, self.scope.values.get(name))
-            if match:
-                self._assign(word)
-            elif equals:
-                self.scope.set(name, text[len(name) + 1 :])
-            elif keyword == "local" or "a" in flags:
-                self.scope.values[name] = []
-            if "i" in flags:
-                self._arithmetic(Text.on(word.line, f"{name}={name}"))
-            if keyword == "export" or "x" in flags:
-                self.scope.exported.add(name)
-        return 0
-
-    def _arithmetic(self, expression: Text) -> bool | None:
-        update = _UPDATE.fullmatch(expression.chars)
-        if update is None:
-            value = self.scope.number(expression.chars)
-            return None if value is None else bool(value)
-        name, step = update[1] or update[4] or update[7], update[5] or update[6]
-        formula = f"{name}{step[0]}1" if step else f"{name}{update[2]}({update[3]})" if update[2] else update[3]
-        value = self.scope.number(formula)
-        self.scope.set(name, Text.on(expression.line, HOLE if value is None else str(value)))
-        return True
-
     def _invoke(self, arguments: list[Text], question: str) -> int | None:
         name, *rest = (each.chars for each in arguments)
         if name in self.functions:
@@ -326,7 +277,7 @@ class Shell:
                 return self._verdict(None, question)
             case "let":
                 for each in arguments[1:]:
-                    self._arithmetic(each)
+                    calculate(self.scope, each)
             case "shift":
                 count = self.scope.number(rest[0] if rest else "1") or 1
                 self.scope.arguments = self.scope.arguments and self.scope.arguments[count:]

@@ -1,0 +1,89 @@
+"""The token budget of one kind of pass: how `autotune` moves it, and what it tells the user."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rlpatch.core.messages import tell, warn_once_for_job
+from rlpatch.core.seams import BudgetSetting
+from rlpatch.patches import job_group
+from rlpatch.patches.saved_budgets import SavedBudget
+from rlpatch.planning.budget import Limits, Reading, Tuner
+from rlpatch.telemetry import recorder
+
+REMEMBERED = 32  # passes
+
+
+@dataclass
+class Kind:
+    """One kind of pass, with one configured budget."""
+
+    setting: BudgetSetting
+    tuner: Tuner
+    saved: SavedBudget
+    hands_off: str | None  # why it is only measured
+    readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    held: int | None = None  # for all the paired passes of a step
+    has_trained: bool = False  # since the last log-prob pass
+
+    @property
+    def budget(self) -> int:
+        return self.tuner.configured if self.hands_off else self.tuner.budget
+
+    def override(self, tokens: int) -> str:
+        return f"{self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}"
+
+
+def choose(kind: Kind, setting: BudgetSetting, agreed: Limits, least: int) -> int:
+    """Paired passes move only at a step's first log-prob pass."""
+    training, had_trained = setting.kind == "train", kind.has_trained
+    kind.has_trained = training
+    if kind.held is not None and (training or not had_trained):
+        return max(kind.held, min(least, kind.tuner.configured))
+    tokens = _move(kind, agreed, least)
+    kind.held = tokens if setting.paired and not training else None
+    return tokens
+
+
+def _move(kind: Kind, agreed: Limits, least: int) -> int:
+    old, name = kind.tuner.budget, kind.setting.kind
+    tokens = kind.tuner.next_pass(agreed, least)
+    new = kind.tuner.budget
+    if kind.hands_off:
+        if new != old:
+            text = f"autotune would set {kind.override(new)}, but stands down: {kind.hands_off}"
+            warn_once_for_job(f"autotune {name}", text)
+        return kind.tuner.configured
+    if new != old and job_group.rank() == 0:
+        tell(f"autotune: the {name} budget goes from {old:,} to {new:,} tokens ({kind.override(new)})")
+        recorder.current().event("budget", name, time.time(), {"old": old, "new": new})
+    if kind.tuner.tokens < min(new, kind.tuner.least):
+        text = f"one sequence of {new:,} tokens may pass autotune.target in a {name} pass, and cannot be split"
+        warn_once_for_job(f"autotune floor {name}", text)
+    return tokens
+
+
+def save_lower_budget(kind: Kind, name: str, budget: int, largest: int) -> None:
+    """No retry: the other ranks are already waiting in this pass's collectives."""
+    lower = kind.tuner.at_most(largest // 2)
+    what = f"autotune: rank {job_group.rank()} ran out of memory in a {name} pass"
+    what += f", with up to {largest:,} tokens in a micro-batch"
+    if lower >= min(largest, budget):
+        tell(f"{what}. No budget can be lower than {lower:,}: shorten the sequences, or split the model further.")
+    elif kind.hands_off:
+        tell(f"{what}. Restart with {kind.override(lower)}. It is not set for you, because {kind.hands_off}.")
+    else:
+        try:
+            file = kind.saved.save(job_group.rank(), lower)
+            tell(f"{what}. A restart will use at most {kind.override(lower)}, which is saved in {file}.")
+        except OSError as error:
+            tell(f"{what}. Restart with {kind.override(lower)}, which could not be saved ({error}).")
+
+
+def overrides(every: Iterable[Kind]) -> str:
+    """Where several kinds of pass share a setting, the lowest budget is safe for all."""
+    kinds = sorted(every, key=lambda kind: kind.budget)
+    lowest = {kind.setting.key: kind for kind in reversed(kinds)}
+    changed = (kind for kind in lowest.values() if kind.budget != kind.tuner.configured)
+    return " ".join(sorted(kind.override(kind.budget) for kind in changed))
