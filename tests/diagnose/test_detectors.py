@@ -86,6 +86,13 @@ def test_backward_is_judged_against_forward_on_a_machine_whose_speed_wanders(dia
     )
 
 
+def test_phases_that_wander_upwards_together_cannot_be_judged(diagnosed):
+    machine = np.exp(np.resize([0.25, -0.25, -0.1, 0.1, 0.0], 25) + np.linspace(0, 0.6, 25))
+    timers = "time (ms) | forward-compute: {0:.2f} | backward-compute: {0:.2f}\n".format
+    result = diagnosed(megatron_log(2 * machine, after=lambda number: timers(1e3 * machine[number - 1])))
+    assert (result["verdict"], result["findings"]) == ("cannot_tell", [])
+
+
 @pytest.mark.parametrize(("growth", "fault"), [(0.15, False), (0.6, True)])
 def test_a_rollout_may_drift_a_little(diagnosed, growth, fault):
     creep = only(diagnosed(log(times("gen", lambda step: 1 + growth * step / 100), noise=0.005)), "creep", fault)

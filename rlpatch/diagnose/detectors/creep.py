@@ -16,6 +16,7 @@ LEAST_RISE, LEAST_SIGMAS = 0.05, 2.7  # for the backward pass, or whatever holds
 OTHER_RISE, OTHER_SIGMAS, OTHER_SHARE = 0.08, 4.0, 0.03  # for any other phase, and what it must add to a step
 RULED_OUT = math.log(1.10)  # a healthy run is shown to creep less than this
 DRIFT_RISE, DRIFT_SIGMAS = 0.25, 4.0  # of backward against forward, where the machine's own speed wanders
+WANDERING, BEYOND_DOUBT = 0.08, 6.0  # the error of the forward trend, and sigmas that outweigh it
 TEXT_RISE = 0.20  # a rollout or a reward can drift this far with the longest responses alone
 FLAT = 0.03
 HOOKS = "autograd hooks leaked by weight syncs"
@@ -39,6 +40,7 @@ def detect(steps: Steps) -> Iterator[Finding | Doubt]:
     creeping = [main] if _main_creeps(steps, main, forward) else []
     others = (rise for rise in rises.values() if rise is not main and _other_creeps(steps, rise))
     creeping += sorted(others, key=lambda rise: -np.median(rise.trend.adjusted) * rise.trend.rise)
+    creeping = [rise for rise in creeping if not _may_be_the_machine(steps, rise, forward)]
     if steadied := _without_drift(steps, main, rises):
         finding: Finding | None = _finding(steps, [steadied], None, against=phases.SAME_BATCHES[main.phase])
     else:
@@ -76,6 +78,15 @@ def _main_creeps(steps: Steps, main: Rise, forward: Rise | None) -> bool:
     # Tokens that rise with age blur that fit. The forward pass sees the same tokens, so it is a second yardstick.
     against_forward = trend(steps, main.seconds / forward.seconds * steps.load, per_token=True)
     return against_forward is not None and against_forward.rise >= LEAST_RISE and against_forward.sigmas >= LEAST_SIGMAS
+
+
+def _may_be_the_machine(steps: Steps, rise: Rise, forward: Rise | None) -> bool:
+    """On a host that others share, all phases wander together, and one of them will look as if it crept."""
+    if forward is None or forward.trend.error < WANDERING or rise.trend.sigmas >= BEYOND_DOUBT:
+        return False
+    per_token = trend(steps, forward.seconds, per_token=True)  # tokens that rise with age widen the other error too
+    wanders = per_token is not None and per_token.error >= WANDERING
+    return wanders and rise.trend.rise < forward.trend.rise + 2 * forward.trend.error
 
 
 def _without_drift(steps: Steps, main: Rise, rises: dict[str, Rise]) -> Rise | None:
