@@ -8,8 +8,8 @@
 # Memory:   About 50 GB a GPU in training: 31 of model state, 2 of activations, and up to 17 of logits. Offloading
 #           takes about 200 GB of each node's RAM.
 # Data:     rlpatch recipe data gsm8k
-# Verified: Passes verl's config checks and `rlpatch check`. Never run on a GPU or with either engine.
-#           The memory is worked out, not measured.
+# Verified: Passes verl's config checks and `rlpatch check`. Has not trained, even shrunk on a CPU.
+#           Never run on a GPU or with either engine. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(
