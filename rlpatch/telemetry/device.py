@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 
+AVAILABLE_EVERY_S = 30  # it is far dearer to read than the rest
 _process = functools.cache(psutil.Process)
 
 
@@ -30,7 +31,8 @@ def _statistics() -> Any:
 
 def memory() -> dict[str, int]:
     """In bytes. The peak is that of the whole run, which the trainers report too."""
-    figures = {"host": _process(os.getpid()).memory_info().rss, "host_available": _available(int(time.monotonic()))}
+    figures = {"host": _process(os.getpid()).memory_info().rss}
+    figures["host_available"] = _available(time.monotonic() // AVAILABLE_EVERY_S)
     if stats := _statistics():
         cuda = sys.modules["torch.cuda"]
         figures["device_allocated"] = stats["allocated_bytes"]["all"]["current"]
@@ -41,7 +43,7 @@ def memory() -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=1)
-def _available(_second: int) -> int:
+def _available(_period: float) -> int:
     return psutil.virtual_memory().available
 
 
