@@ -35,5 +35,3 @@ def validate(config):
         trainer = RayPPOTrainer.__new__(RayPPOTrainer)
         vars(trainer).update(config=config, use_reference_policy=True, use_critic=False)
         trainer._validate_config()
-
-
