@@ -7,7 +7,7 @@ from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import BASE, OLDEST, ddp, for_actor_and_ref, layout, setting, token_budget
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
-ONLY = {"balance": False, "pack": False}
+ONLY = {"balance": False, "pack": False, "logits": False}  # these round differently, and the tests compare bits
 BOTH = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
 
 
