@@ -58,6 +58,7 @@ def test_by_default_gradient_reduction_overlaps_and_changes_nothing(train, witho
 def buckets(trainer, _):
     import gc
 
+    gc.unfreeze()  # the gc patch froze the model, and get_objects() omits what is frozen
     found = (each for each in gc.get_objects() if type(each).__name__ == "DistributedDataParallel")
     return max(len(buffer.buckets) for each in found for buffer in each.buffers)
 
