@@ -6,24 +6,29 @@ An order says which row to put at each position.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 
 from rlpatch.planning.balancing import deal
 
 Steps = Sequence[Sequence[Sequence[int]]]
 Slots = dict[int, list[int]]  # by rank, the positions that rows of one kind may take
 TRAINING_PASSES = 3  # a backward pass costs about two forward passes
+TRADING_ROUNDS = 4
+ROWS_ON_OFFER = 32  # from each rank, since every pair is tried
 
 
 def reorder(costs: Sequence[float], steps: Steps, whole_passes: int = 0) -> list[int]:
     """Never slower than the order as it is. `whole_passes` also run forward over each rank's whole share."""
     kinds = _interchangeable(steps)
-    unchanged = list(range(len(costs)))
-    order = list(unchanged)
+    order = list(range(len(costs)))
+    plans = [list(order), order]
     if all(sum(map(len, slots.values())) == sum(map(len, steps[kind[0]])) for kind, slots in kinds.items()):
         _deal_each_step(costs, list(kinds.values()), order)
     else:
         _deal_across_epochs(costs, kinds, order)
-    return min(unchanged, order, key=lambda each: _duration(costs, steps, each, whole_passes))
+        # The trainer's own order can beat the deal, and still have room to improve.
+        plans += [_after_trades(costs, steps, plan) for plan in plans]
+    return min(plans, key=lambda each: _duration(costs, steps, each, whole_passes))
 
 
 def imbalance(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> float:
@@ -89,3 +94,23 @@ def _deal_across_epochs(costs: Sequence[float], kinds: dict[tuple[int, ...], Slo
             del free[rank]
         for step in kind:
             expected[step, rank] += surplus
+
+
+def _after_trades(costs: Sequence[float], steps: Steps, start: Sequence[int]) -> list[int]:
+    """In each round, each kind's fullest and emptiest ranks trade the two rows that even its steps out most."""
+    order, loads = list(start), _loads(costs, steps, start)
+    for kind, slots in [*_interchangeable(steps).items()] * TRADING_ROUNDS:
+        mean = {rank: sum(loads[step][rank] for step in kind) / len(kind) for rank in slots}
+        full, empty = max(mean, key=mean.__getitem__), min(mean, key=mean.__getitem__)
+        excess = (mean[full] - mean[empty]) / 2
+        miss, given, taken = min(
+            (abs(costs[order[given]] - costs[order[taken]] - excess), given, taken)
+            for given, taken in product(slots[full][:ROWS_ON_OFFER], slots[empty][:ROWS_ON_OFFER])
+        )
+        if miss < excess:
+            moved = costs[order[given]] - costs[order[taken]]
+            order[given], order[taken] = order[taken], order[given]
+            for step in kind:
+                loads[step][full] -= moved
+                loads[step][empty] += moved
+    return order

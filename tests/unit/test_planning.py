@@ -112,6 +112,16 @@ def test_shuffled_epochs_are_improved_too():
     assert steps.imbalance(costs, schedule, steps.reorder(costs, schedule)) < 1.03
 
 
+def test_shuffled_epochs_that_start_nearly_even_are_still_improved():
+    costs = [8, 9, 15, 17, 32, 54, 68, 84, 104, 79, 65, 32, 18, 15, 12, 9]
+    costs += [8, 9, 13, 16, 20, 57, 66, 89, 109, 69, 62, 47, 19, 16, 11, 9]
+    draws = [[9, 13, 2, 1, 4, 8, 7, 5], [10, 15, 0, 6, 14, 12, 11, 3]]
+    draws += [[3, 0, 15, 14, 6, 10, 9, 7], [8, 13, 1, 12, 11, 2, 4, 5]]
+    schedule = [[draw, [16 + position for position in draw]] for draw in draws]  # as when the ranks share a seed
+    before = steps.imbalance(costs, schedule, range(32))
+    assert steps.imbalance(costs, schedule, steps.reorder(costs, schedule, 2)) < before < 1.02
+
+
 def test_the_cost_comes_from_the_models_config():
     dense = {
         "hidden_size": 64,
