@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
@@ -13,6 +14,7 @@ import pytest
 from rlpatch.rehearsal.job import Job, JobFailedError, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
 from tests.support import NEWEST, RELEASE, TRAINER, claimed, status, with_model
+from tests.workers.checks import INDEPENDENT_LOSS
 
 pytestmark = claimed("Whole job under Ray")
 STEPS = 8
@@ -80,8 +82,10 @@ def test_the_reward_rises_and_no_hook_leaks(pipelined):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(pp=2), pytest.param(Layout(dp=2), marks=only_newest)], ids=["pp", "dp"])
 def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory, layout):
+    # A prompt's samples fill its rows as they arrive, so a loss that depends on the grouping varies even when stock.
+    layout = replace(layout, overrides=INDEPENDENT_LOSS)
     stock = run(tmp_path_factory.mktemp("stock"), layout, patched=False)
-    patched = pipelined if layout.pp == 2 else run(tmp_path_factory.mktemp("patched"), layout)
+    patched = pipelined if layout == pipelined.layout else run(tmp_path_factory.mktemp("patched"), layout)
     if layout.dp == 2:
         states = {name: outcome["state"] for name, outcome in status(patched.folder)["patches"].items()}
         assert (states["balance"], states["overlap"]) == ("applied", "applied")
