@@ -41,7 +41,7 @@ def lint(session):
 @nox.session(tags=["all"])
 def unit(session):
     """Everything that needs torch or Ray but no trainer."""
-    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER, "-m", "not slow")
+    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER)
 
 
 @nox.session(tags=["all"])
@@ -62,12 +62,6 @@ def workers(session, release):
 def job(session, release):
     """One whole GRPO job under Ray."""
     pytest(session, release, "tests/jobs", "-m", "not slow")
-
-
-@nox.session(tags=["all"])
-def slow_unit(session):
-    """The longer tests that need no trainer."""
-    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER, "-m", "slow")
 
 
 @nox.session(tags=["all"])
