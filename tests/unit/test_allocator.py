@@ -17,9 +17,10 @@ def cleanups_in(steps, work):
     def loop(rank):
         flush, flushed = torch._C._cuda_emptyCache, []
         torch._C._cuda_emptyCache = lambda: flushed.append(step) or flush()
+        reduced = torch.zeros(1)  # kept, since gloo's thread would free a temporary whenever it got to it
         for step in range(1, steps + 1):
             work(rank, step)
-            dist.all_reduce(torch.ones(1))
+            dist.all_reduce(reduced)
             rlpatch.step()
         return flushed
 
