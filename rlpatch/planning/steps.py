@@ -12,6 +12,7 @@ from rlpatch.planning.balancing import deal
 
 Steps = Sequence[Sequence[Sequence[int]]]
 Slots = dict[int, list[int]]  # by rank, the positions that rows of one kind may take
+Kinds = dict[tuple[int, ...], Slots]  # by the steps that the rows are in
 TRAINING_PASSES = 3  # a backward pass costs about two forward passes
 TRADING_ROUNDS = 4
 ROWS_ON_OFFER = 32  # from each rank, since every pair is tried
@@ -20,15 +21,16 @@ ROWS_ON_OFFER = 32  # from each rank, since every pair is tried
 def reorder(costs: Sequence[float], steps: Steps, whole_passes: int = 0) -> list[int]:
     """Never slower than the order as it is. `whole_passes` also run forward over each rank's whole share."""
     kinds = _interchangeable(steps)
-    order = list(range(len(costs)))
-    plans = [list(order), order]
+    unchanged = list(range(len(costs)))
+    order = list(unchanged)
+    traded = []
     if all(sum(map(len, slots.values())) == sum(map(len, steps[kind[0]])) for kind, slots in kinds.items()):
         _deal_each_step(costs, list(kinds.values()), order)
     else:
         _deal_across_epochs(costs, kinds, order)
         # The trainer's own order can beat the deal, and still have room to improve.
-        plans += [_after_trades(costs, steps, plan) for plan in plans]
-    return min(plans, key=lambda each: _duration(costs, steps, each, whole_passes))
+        traded = [_after_trades(costs, steps, kinds, start) for start in (unchanged, order)]
+    return min(unchanged, order, *traded, key=lambda each: _duration(costs, steps, each, whole_passes))
 
 
 def imbalance(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> float:
@@ -48,7 +50,7 @@ def _duration(costs: Sequence[float], steps: Steps, order: Sequence[int], whole_
     return TRAINING_PASSES * sum(map(max, _loads(costs, steps, order))) + whole_passes * slowest
 
 
-def _interchangeable(steps: Steps) -> dict[tuple[int, ...], Slots]:
+def _interchangeable(steps: Steps) -> Kinds:
     """Two rows may trade places only if they are in the same step in every epoch."""
     steps_of: dict[int, list[int]] = defaultdict(list)
     rank_of = {}
@@ -57,7 +59,7 @@ def _interchangeable(steps: Steps) -> dict[tuple[int, ...], Slots]:
             for position in share:
                 steps_of[position].append(number)
                 rank_of[position] = rank
-    kinds: dict[tuple[int, ...], Slots] = defaultdict(lambda: defaultdict(list))
+    kinds: Kinds = defaultdict(lambda: defaultdict(list))
     for position in sorted(steps_of):
         kinds[tuple(steps_of[position])][rank_of[position]].append(position)
     return kinds
@@ -76,7 +78,7 @@ def _deal_each_step(costs: Sequence[float], kinds: list[Slots], order: list[int]
                 totals[rank] += costs[row]
 
 
-def _deal_across_epochs(costs: Sequence[float], kinds: dict[tuple[int, ...], Slots], order: list[int]) -> None:
+def _deal_across_epochs(costs: Sequence[float], kinds: Kinds, order: list[int]) -> None:
     """Each epoch is shuffled anew, so a row joins several steps. Empty slots count as their kind's mean."""
     rows = [(row, kind) for kind, slots in kinds.items() for share in slots.values() for row in share]
     mean, expected = {}, defaultdict[tuple[int, int], float](float)
@@ -86,8 +88,9 @@ def _deal_across_epochs(costs: Sequence[float], kinds: dict[tuple[int, ...], Slo
         for step in kind:
             for rank, share in slots.items():
                 expected[step, rank] += mean[kind] * len(share)
+    unfilled = {kind: {rank: list(share) for rank, share in slots.items()} for kind, slots in kinds.items()}
     for row, kind in sorted(rows, key=lambda each: -abs(costs[each[0]] - mean[each[1]])):
-        surplus, free = costs[row] - mean[kind], kinds[kind]
+        surplus, free = costs[row] - mean[kind], unfilled[kind]
         rank = min(free, key=lambda rank: surplus * sum(expected[step, rank] for step in kind))
         order[free[rank].pop()] = row
         if not free[rank]:
@@ -96,10 +99,10 @@ def _deal_across_epochs(costs: Sequence[float], kinds: dict[tuple[int, ...], Slo
             expected[step, rank] += surplus
 
 
-def _after_trades(costs: Sequence[float], steps: Steps, start: Sequence[int]) -> list[int]:
+def _after_trades(costs: Sequence[float], steps: Steps, kinds: Kinds, start: Sequence[int]) -> list[int]:
     """In each round, each kind's fullest and emptiest ranks trade the two rows that even its steps out most."""
     order, loads = list(start), _loads(costs, steps, start)
-    for kind, slots in [*_interchangeable(steps).items()] * TRADING_ROUNDS:
+    for kind, slots in [*kinds.items()] * TRADING_ROUNDS:
         mean = {rank: sum(loads[step][rank] for step in kind) / len(kind) for rank in slots}
         full, empty = max(mean, key=mean.__getitem__), min(mean, key=mean.__getitem__)
         excess = (mean[full] - mean[empty]) / 2
