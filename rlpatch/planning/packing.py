@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
 
 from rlpatch.planning.inputs import positive, sizes
@@ -63,13 +63,13 @@ def _fill_in_turn(longest_first: list[int], lengths: Sequence[int], budget: int)
 
 def _next_rows(ascending: list[int], room: int) -> list[int]:
     """Places to take, highest first."""
-    longest = bisect_left(ascending, room + 1) - 1
+    longest = bisect_right(ascending, room) - 1
     best, slack = [longest], room - ascending[longest]
     if slack > ascending[longest]:
         return best
     middle = min(bisect_left(ascending, room / 2), longest)
     for high in range(middle, longest + 1, max((longest - middle) // 24, 1)):
-        low = bisect_left(ascending, room - ascending[high] + 1, 0, high) - 1
+        low = bisect_right(ascending, room - ascending[high], 0, high) - 1
         if low >= 0 and room - ascending[high] - ascending[low] < slack:
             best, slack = [high, low], room - ascending[high] - ascending[low]
     return best

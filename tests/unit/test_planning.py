@@ -52,6 +52,13 @@ def test_no_micro_batch_is_empty_or_over_budget_at_any_count(lengths, budget, da
         )
 
 
+def test_fractional_lengths_stay_within_the_budget():
+    generator = numpy.random.default_rng(0)
+    for count in generator.integers(4, 13, size=2000):
+        lengths = (generator.integers(0, 800, size=count) / 8).tolist()
+        assert max(totals(pack(lengths, 100), lengths)) <= 100
+
+
 def test_pack_makes_few_and_even_micro_batches():
     lengths = [5, 5, 4, 4, 3, 3, 3, 3]
     assert totals(pack(lengths, 10), lengths) == [10, 10, 10]  # first fit, longest first, needs four
