@@ -2,6 +2,7 @@
 
 import json
 import struct
+import sys
 from datetime import datetime, timedelta
 
 import pytest
@@ -226,6 +227,26 @@ def test_a_chart_of_several_runs_gives_the_longest_or_the_one_named(read, refuse
 def test_csv_from_a_spreadsheet(read, text):
     steps = read(text)
     assert (steps.number.tolist(), steps.seconds.tolist(), steps.restarts) == ([1, 2], [1200.5, 1300.25], 0)
+
+
+def calls_made_by(function):
+    calls = []
+    sys.setprofile(lambda _frame, event, _argument: event == "call" and calls.append(None))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+def test_a_csv_of_many_runs_and_short_rows_costs_what_its_bytes_do(read):
+    def ragged(count):
+        header = ",".join(f"run{index} - timing_s/step" for index in range(count))
+        return f"Step,{header}\n" + "".join(f"{step},5\n" for step in range(count)) + "7\n"
+
+    steps = read(ragged(400))
+    assert (len(steps), steps.unused_lines) == (400, 1)
+    assert calls_made_by(lambda: read(ragged(400))) < 5 * calls_made_by(lambda: read(ragged(100)))
 
 
 def test_a_sampled_export_cannot_rule_out_a_stall(diagnosed):

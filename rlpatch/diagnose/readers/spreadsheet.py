@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -68,22 +69,9 @@ def read_spreadsheet(header: Header, text: Iterable[str], name: str, run: str | 
     lines = (line + "\n" for piece in text for line in piece[:-1].split("\n"))
     records = _records(itertools.islice(lines, header.line + 1, None), header.delimiter, name)
     sample = list(itertools.islice(records, SAMPLE_ROWS))
-    places = [place for columns in header.runs.values() for place in columns]
-    decimal = _decimal_mark([cells[place] for cells in sample for place in places if place < len(cells)], header)
-    runs = {each: Rows() for each in header.runs if run in (None, each)}
-    for index, cells in enumerate(itertools.chain(sample, records)):
-        for each, rows in runs.items():
-            try:
-                number = index if header.step is None else _number(cells[header.step], decimal)
-                values = ((column, _number(cells[place], decimal)) for place, column in header.runs[each].items())
-                row = {column: value * factor for (column, factor), value in values if value is not None}
-            except (ValueError, IndexError):
-                rows.unused_lines += 1
-                continue
-            if row and number is not None and abs(number) < LARGEST:
-                rows.add(int(number), row)
-            elif row:
-                rows.unused_lines += 1
+    places = {place for columns in header.runs.values() for place in columns}
+    numbers = [cell for cells in sample for place, cell in enumerate(cells) if place in places]
+    runs = _gather(itertools.chain(sample, records), header, _decimal_mark(numbers, header), run)
     chosen = max(runs, key=lambda each: len(runs[each]))
     steps = runs[chosen].table("wandb-csv", in_order=False)
     steps.timers_cover_step = all(steps.first_of(kind) for kind in (phases.ROLLOUT, phases.FORWARD, phases.TRAINING))
@@ -93,6 +81,32 @@ def read_spreadsheet(header: Header, text: Iterable[str], name: str, run: str | 
     if header.step is None and np.any(steps.number):
         steps.notes.append("The file has no step column, so its rows are taken as steps.")
     return steps
+
+
+def _gather(records: Iterable[list[str]], header: Header, decimal: str, only: str | None) -> dict[str, Rows]:
+    """A line costs as much as it has cells, however many runs the header names beyond its end."""
+    runs = {run: Rows() for run in header.runs if only in (None, run)}
+    by_last_place = sorted((max(header.runs[run]), run) for run in runs)
+    lines, understood = 0, dict.fromkeys(runs, 0)
+    for lines, cells in enumerate(records, 1):
+        try:
+            number = lines - 1 if header.step is None else _number(cells[header.step], decimal)
+        except (ValueError, IndexError):
+            continue
+        for _, run in by_last_place[: bisect_left(by_last_place, (len(cells), ""))]:
+            try:
+                values = ((column, _number(cells[place], decimal)) for place, column in header.runs[run].items())
+                row = {column: value * factor for (column, factor), value in values if value is not None}
+            except ValueError:
+                continue
+            if row:
+                if number is None or not abs(number) < LARGEST:
+                    continue
+                runs[run].add(int(number), row)
+            understood[run] += 1
+    for run, rows in runs.items():
+        rows.unused_lines = lines - understood[run]
+    return runs
 
 
 def _records(lines: Iterable[str], delimiter: str, name: str) -> Iterator[list[str]]:
