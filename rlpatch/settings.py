@@ -11,6 +11,7 @@ from typing import Any
 
 from rlpatch.core.errors import SettingsError
 from rlpatch.core.patch import Option, Value
+from rlpatch.core.paths import user_path, working_folder
 from rlpatch.patches import PATCHES
 from rlpatch.rule_names import RULES
 
@@ -173,7 +174,8 @@ def _from_arguments(arguments: Mapping[str, object]) -> Iterator[tuple[str, Valu
 
 def _folder(text: str) -> str:
     # Absolute at once: Hydra and Ray both change the working directory.
-    folder = os.path.abspath(os.path.expanduser(text))
+    # If that is gone, the path stays relative: a launch script may yet change to one that exists.
+    folder = os.path.normpath((working_folder() or "") / user_path(text))
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise SettingsError(f"dir must be a folder, but {folder} is a file")
     return folder

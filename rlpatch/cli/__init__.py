@@ -1,14 +1,14 @@
 """The `rlpatch` command. Each subcommand is a module with `describe(parser)` and `run(arguments)`."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rlpatch.cli import check, demo, diagnose, doctor, launch, recipe, report, status, top, trace
+from rlpatch.cli import check, demo, diagnose, doctor, launch, recipe, report, status, streams, top, trace
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
+from rlpatch.core.paths import working_folder
 from rlpatch.settings import check_flag
 from rlpatch.version import __version__
 
@@ -35,6 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    streams.make_usable()
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         code: int = COMMANDS[arguments.subcommand].run(arguments)
@@ -46,8 +47,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        tell(f"error: {_explained(error)}")
+        return BAD_INPUT
+    finally:
+        streams.drop_unwritable_output()
+
+
+def _explained(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError) and working_folder() is None:
+        return "the working folder has been deleted: change to one that exists"
+    return f"{error.strerror}: {error.filename!r}" if error.filename else error.strerror or str(error)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -2,9 +2,9 @@
 
 import argparse
 import importlib.util
-from pathlib import Path
 
 from rlpatch.core.errors import RlpatchError
+from rlpatch.core.paths import user_path
 from rlpatch.core.source import find_release
 from rlpatch.settings import check_flag
 from rlpatch.telemetry.rows import new_run_name
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise RlpatchError(f"the demo needs {', '.join(missing)}, which is not installed: {HOW_TO_GET[trainer]}")
     if trainer == "verl" and release.version and release.version.release < (0, 7, 1):
         raise RlpatchError(f"the demo needs verl 0.7.1 or later, not {release.version}: {HOW_TO_GET[trainer]}")
-    folder = Path(arguments.dir).expanduser().absolute() / new_run_name().replace("run", "demo", 1)
+    folder = user_path(arguments.dir).absolute() / new_run_name().replace("run", "demo", 1)
     try:
         folder.mkdir(parents=True)
     except OSError as error:

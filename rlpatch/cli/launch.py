@@ -15,6 +15,7 @@ from pathlib import Path
 from rlpatch.cli.tee import run_with_log
 from rlpatch.core.errors import RlpatchError, SettingsError
 from rlpatch.core.messages import tell
+from rlpatch.core.paths import user_path, working_folder
 from rlpatch.patches import PATCHES
 from rlpatch.settings import Settings, check_flag, resolve
 
@@ -45,6 +46,8 @@ def launch(command: list[str], arguments: argparse.Namespace) -> int:
     environment, settings = dict(os.environ), settings_of(arguments)
     if not command:
         raise RlpatchError("no command to run: rlpatch run -- COMMAND...")
+    if not command[0]:
+        raise RlpatchError("the command's name is empty: is a variable in it not set?")
     if settings.mode != "off":
         environment = {name: value for name, value in environment.items() if not name.startswith("RLPATCH_")}
         environment |= settings.as_variables() | {BOOT_VARIABLE: BOOT}
@@ -52,7 +55,7 @@ def launch(command: list[str], arguments: argparse.Namespace) -> int:
     command = _with_interpreter(command)
     try:
         if arguments.log is not None:
-            return run_with_log(command, environment, Path(arguments.log).expanduser())
+            return run_with_log(command, environment, user_path(arguments.log))
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvpe(command[0], command, environment)
@@ -79,20 +82,21 @@ def _with_interpreter(command: list[str]) -> list[str]:
     """Launch scripts often lack an execute bit or a #! line, and are named without ./"""
     script = Path(command[0])
     on_path = os.sep not in command[0] and shutil.which(command[0])
-    if on_path or not script.is_file() or not os.access(script, os.R_OK):
+    if on_path or not os.path.isfile(script) or not os.access(script, os.R_OK):
         return command
+    runnable = str((working_folder() or Path()) / script)
     with script.open("rb") as file:
         start = file.read(256)
     if b"\0" in start:
-        return [os.path.abspath(script), *command[1:]] if os.access(script, os.X_OK) else command
+        return [runnable, *command[1:]] if os.access(script, os.X_OK) else command
     first_line = start.partition(b"\n")[0]
     is_python = script.suffix == ".py" or (start.startswith(b"#!") and b"python" in first_line)
     runs_itself = os.access(script, os.X_OK) and start.startswith(b"#!")
     if first_line.endswith(b"\r") and (runs_itself or not is_python):
-        fix = f"sed -i 's/\\r$//' {shlex.quote(os.path.abspath(script))}"
+        fix = f"sed -i 's/\\r$//' {shlex.quote(runnable)}"
         tell(f"warning: {script} has Windows line endings, which break #! lines and continuations. To fix them: {fix}")
     if runs_itself:
-        return [os.path.abspath(script), *command[1:]]
+        return [runnable, *command[1:]]
     return [sys.executable if is_python else "bash", *command]
 
 

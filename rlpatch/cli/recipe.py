@@ -8,11 +8,11 @@ import json
 import shlex
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
 from rlpatch.cli import launch
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
+from rlpatch.core.paths import user_path
 from rlpatch.core.source import find_release
 from rlpatch.recipes import Recipe, all_recipes, data, find_recipe
 from rlpatch.settings import check_flag
@@ -82,17 +82,14 @@ def _run(parser: Parser, words: list[str]) -> int:
 def _data(parser: Parser, words: list[str]) -> int:
     """Download a data set, and write it as both trainers read it."""
     parser.add_argument("name", metavar="|".join(data.DATA_SETS))
-    parser.add_argument("--to", type=_folder, metavar="D", help="default: ~/data/rlpatch/NAME, where recipes look")
-    parser.add_argument("--from", type=_folder, metavar="D", dest="copy", help="a copy of its Hugging Face repository")
+    parser.add_argument("--to", metavar="D", help="default: ~/data/rlpatch/NAME, where recipes look")
+    parser.add_argument("--from", metavar="D", dest="copy", help="a copy of its Hugging Face repository")
     arguments = parser.parse_args(words)
     check_flag(arguments.name, data.DATA_SETS, "data set")
-    for line in data.prepare(arguments.name, arguments.to or data.default_folder(arguments.name), arguments.copy):
+    folder = data.default_folder(arguments.name) if arguments.to is None else user_path(arguments.to)
+    for line in data.prepare(arguments.name, folder, None if arguments.copy is None else user_path(arguments.copy)):
         print(line)
     return 0
-
-
-def _folder(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _written_for(recipe: Recipe) -> str:

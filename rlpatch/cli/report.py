@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from rlpatch.cli.diagnose import SOURCE_HELP, describe_facts, diagnosis_of
+from rlpatch.core.paths import user_path
 from rlpatch.telemetry.rows import printable
 
 
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = [name or Path(source).name for source, (_, name) in zip(sources, wanted, strict=False)]
     if len(set(names)) < len(names):
         names = [f"{letter}: {Path(*Path(source).parts[-2:])}" for letter, source in zip("AB", sources, strict=True)]
-    output = Path(arguments.output).expanduser()
+    output = user_path(arguments.output)
     with replacing(output, sources) as file:
         file.write(render(diagnoses, names))
     verdicts = "; ".join(verdict_text(diagnosis.as_dict()).lower() for diagnosis in diagnoses)

@@ -3,40 +3,53 @@
 import contextlib
 import fcntl
 import os
-import resource
 import select
-import signal
-import threading
+import socket
+import stat
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from rlpatch.cli import relay
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import warn_once
 
-FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 CHUNK = 1 << 16
-SENT_BY_KERNEL = 0x80  # si_code
 
 
 def run_with_log(command: list[str], environment: Mapping[str, str], path: Path) -> int:
+    """This process stays, and does not become the command, so that the log is whole once it exits."""
     log = _open(path)
-    pipes = {stream: os.pipe() for stream in (1, 2)}
-    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
-    child = os.posix_spawnp(
-        command[0],
-        command,
-        {"PYTHONUNBUFFERED": "1", **environment},
-        file_actions=[(os.POSIX_SPAWN_DUP2, write_end, stream) for stream, (_, write_end) in pipes.items()],
-        setsigmask=(),
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-    )
-    threading.Thread(target=_forward_signals, args=(child,), daemon=True).start()
-    for _, write_end in pipes.values():
-        os.close(write_end)
-    status = _copy_until_exit(child, {read_end: stream for stream, (read_end, _) in pipes.items()}, log, path)
-    if os.WIFSIGNALED(status):
-        _die_of(os.WTERMSIG(status))
-    return os.WEXITSTATUS(status)
+    as_if_started_directly = relay.hold_signals()
+    (out, command_out), (err, command_err) = os.pipe(), os.pipe()
+    to_copier, to_parent = socket.socketpair()
+    if os.fork() == 0:
+        try:
+            os.setsid()  # a signal that kills the job must leave its last words to be copied
+            for unused in (0, command_out, command_err, to_copier.detach()):
+                os.close(unused)
+            _Copier({out: 1, err: 2}, log, path).run(to_parent)
+        finally:
+            os._exit(0)
+    for unused in (out, err, log, to_parent.detach()):
+        os.close(unused)
+    with to_copier, relay.Witness() as witness:
+        try:
+            child = subprocess.Popen(
+                command,
+                env={"PYTHONUNBUFFERED": "1", **environment},
+                stdout=command_out,
+                stderr=command_err,
+                close_fds=False,
+                preexec_fn=as_if_started_directly,
+            )
+        finally:
+            os.close(command_out)
+            os.close(command_err)
+        status = relay.until_exit(child, witness)
+        to_copier.shutdown(socket.SHUT_WR)
+        to_copier.recv(1)  # the copier hangs up once it has caught up
+    return relay.die_of(-status) if status < 0 else status
 
 
 def _open(path: Path) -> int:
@@ -47,45 +60,48 @@ def _open(path: Path) -> int:
         raise RlpatchError(f"cannot write the log {path}: {error.strerror}") from None
 
 
-def _forward_signals(child: int) -> None:
-    while True:
-        received = signal.sigwaitinfo(FORWARDED)
-        # The terminal sends Ctrl-C to the whole process group, and a second one would cut clean-up short.
-        if received.si_code != SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child, received.si_signo)
+class _Copier:
+    """Outlives the command: a job that it left in the background would die writing to a pipe with no reader."""
 
+    def __init__(self, streams: dict[int, int], log: int, path: Path) -> None:
+        self._streams, self._log, self._path = streams, log, path
 
-def _copy_until_exit(child: int, streams: dict[int, int], log: int, path: Path) -> int:
-    # Not until end of file: a daemon that the command started may hold the pipes for ever.
-    while True:
-        exited, status = os.waitpid(child, os.WNOHANG if streams else 0)
-        for pipe in select.select(list(streams), [], [], 0 if exited else 0.05)[0]:
-            # One read of the pipe's whole capacity takes all that the command left in it.
-            data = os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) if exited else CHUNK)
+    def run(self, parent: socket.socket) -> None:
+        while (ready := self._ready(parent.fileno())) and parent.fileno() not in ready:
+            self._copy(ready)
+        self._copy(self._ready(timeout=0), all_of_it=True)
+        self._let_go_of_pipes()
+        parent.close()
+        while self._streams:
+            self._copy(self._ready())
+
+    def _ready(self, *others: int, timeout: float | None = None) -> list[int]:
+        return select.select([*self._streams, *others], [], [], timeout)[0]
+
+    def _copy(self, pipes: list[int], all_of_it: bool = False) -> None:
+        for pipe in pipes:
+            data = os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) if all_of_it else CHUNK)
             if not data:
-                del streams[pipe]
+                del self._streams[pipe]
                 continue
-            with contextlib.suppress(OSError):  # the terminal is gone, but the log is still wanted
-                _write_all(streams[pipe], data)
             try:
-                _write_all(log, data)
+                _write_all(self._log, data)
             except OSError as error:
-                warn_once("log", f"cannot write {path} ({error.strerror}). The command goes on.")
-        if exited:
-            return status
+                warn_once("log", f"cannot write {self._path} ({error.strerror}). The command goes on.")
+            with contextlib.suppress(OSError):  # the terminal is gone, but the log is still wanted
+                _write_all(self._streams[pipe], data)
+
+    def _let_go_of_pipes(self) -> None:
+        """Whoever reads our output to its end would otherwise wait for every daemon that the command started."""
+        for stream in (1, 2):
+            mode = os.fstat(stream).st_mode
+            if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
     while data:
-        select.select([], [descriptor], [])
-        data = data[os.write(descriptor, data) :]
-
-
-def _die_of(number: int) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's core dump is the useful one
-    if number != signal.SIGKILL:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
-    signal.raise_signal(number)
-    os._exit(128 + number)
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

@@ -1,7 +1,8 @@
 """Write a run as a trace that Perfetto opens."""
 
 import argparse
-from pathlib import Path
+
+from rlpatch.core.paths import user_path
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     path = find_record(arguments.run)
     record = SavedFile(path)
-    output = Path(arguments.output or f"{path.name.partition('.jsonl')[0]}.trace.json").expanduser()
+    output = user_path(arguments.output or f"{path.name.partition('.jsonl')[0]}.trace.json")
     with replacing(output, [path]) as file:
         slices, damaged = write_trace(record.text(), record.name, file)
     skipped = f" Skipped {damaged:,} damaged lines." if damaged else ""

@@ -10,7 +10,8 @@ _warned: set[str] = set()
 def tell(text: str) -> None:
     # A closed or full stderr must not stop training.
     with contextlib.suppress(OSError, ValueError):
-        print(f"rlpatch: {text}\n", end="", file=sys.stderr, flush=True)
+        if sys.stderr is not None:  # `print` would fall back on the job's own output
+            print(f"rlpatch: {text}\n", end="", file=sys.stderr, flush=True)
 
 
 def warn_once(topic: str, text: str) -> None:

@@ -38,7 +38,7 @@ class Recipe:
         """The script's launch command, on this Python. In both trainers, the last value of a key wins."""
         printed = subprocess.run(
             ["bash", "-c", _PRINT_COMMAND, self.file],
-            env={"HOME": str(Path.home()), "PATH": os.pathsep.join((*os.get_exec_path(), os.defpath))},
+            env={"HOME": os.path.expanduser("~"), "PATH": os.pathsep.join((*os.get_exec_path(), os.defpath))},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             check=True,

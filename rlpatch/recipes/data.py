@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpatch.core.errors import RlpatchError
+from rlpatch.core.paths import user_path
 
 Problems = list[tuple[str, str]]  # a prompt and its answer
 Fetch = Callable[[str], Path]  # from a path in the data set's repository to a local file
@@ -59,7 +60,7 @@ DATA_SETS = {
 
 
 def default_folder(name: str) -> Path:
-    return Path.home() / "data/rlpatch" / name
+    return user_path("~/data/rlpatch") / name
 
 
 def files_in(folder: Path) -> tuple[Path, Path]:

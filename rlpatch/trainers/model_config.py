@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ EXPERT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_
 @functools.cache
 def read(model: str) -> Mapping[str, Any]:
     """From a folder, or from the Hub's local cache. Empty if it is in neither."""
-    file = Path(model).expanduser() / "config.json"
+    file = Path(os.path.expanduser(model)) / "config.json"
     try:
         if not file.is_file():
             from huggingface_hub import try_to_load_from_cache

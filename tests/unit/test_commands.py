@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import pytest
 
@@ -17,6 +18,14 @@ from tests.unit.test_record import FORMAT_1, Job, process
         ("run --disabel timing -- true", "did you mean '--disable'"),
         ("run --log . -- true", "cannot write the log"),
         ("run", "no command"),
+        ("run --log ~no-such-user/job.log -- true", "no home folder for '~no-such-user'"),
+        ("run --dir ~no-such-user/runs -- true", "no home folder"),
+        (f"trace {FORMAT_1} -o ~no-such-user/trace.json", "no home folder"),
+        (f"report {FORMAT_1} -o ~no-such-user/report.html", "no home folder"),
+        ("recipe data gsm8k --to ~no-such-user/data", "no home folder"),
+        ("recipe data gsm8k --from ~no-such-user/data", "no home folder"),
+        ("demo --dir ~no-such-user/runs", "no home folder"),
+        (f"trace {FORMAT_1} -o {'long' * 100}", "File name too long"),
         ("statsu", "did you mean 'status'"),
         ("status nowhere", "does not exist"),
         ("status .", "holds no run record"),
@@ -31,6 +40,46 @@ def test_a_mistake_is_one_clear_line(capsys, arguments, message):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+def test_an_unset_variable_in_place_of_the_command_is_named(capsys):
+    assert main(["run", "--", "", "train.py"]) == 2
+    assert "name is empty" in capsys.readouterr().err
+
+
+def test_a_file_whose_name_starts_with_a_tilde_is_only_a_file(tmp_path):
+    assert main(["trace", str(FORMAT_1), "-o", "~draft.json"]) == 0
+    assert (tmp_path / "~draft.json").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments", ["status", "diagnose", "top", f"trace {FORMAT_1}", f"report {FORMAT_1}", "check a.sh", "demo"]
+)
+def test_a_deleted_working_folder_is_one_line(capsys, tmp_path, monkeypatch, arguments):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert main(arguments.split()) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        (f"status {FORMAT_1} >&-", 0, ""),
+        (f"top {FORMAT_1} >&-", 0, ""),
+        ("status nowhere 2>&-", 2, ""),
+        ("status nowhere 2>/dev/full", 2, ""),
+        ("diagnose - <&-", 2, "standard input is empty"),
+        ("check - <&-", 2, "error: -: "),
+        ("recipe list >/dev/full", 2, "No space left on device"),
+        (f"status {FORMAT_1} >/dev/full", 2, "No space left on device"),
+    ],
+)
+def test_a_closed_or_full_stream_gives_no_traceback(shell, line, status, message):
+    done = shell.run("sh", "-c", f'"$0" -m rlpatch {line}', sys.executable, status=status)
+    assert (done.stdout, done.stderr.count("\n")) == ("", bool(message))
+    assert message in done.stderr
 
 
 def test_status_shows_patches_and_ranks(capsys):

@@ -3,11 +3,40 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
+
+from rlpatch.cli.launch import BOOT
 
 STATES = "import rlpatch; print({name: str(outcome.state) for name, outcome in rlpatch.status().items()})"
 with_and_without_log = pytest.mark.parametrize("log", [(), ("--log", "logs/job.log")], ids=["plain", "log"])
+LISTENER = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print(flush=True)
+while heard := signal.sigtimedwait(signal.valid_signals(), 60):
+    print(heard.si_signo, flush=True)
+    if heard.si_signo == signal.SIGRTMAX:
+        sys.exit(42)
+"""
+
+
+def start_listener(shell, *options, through=()):
+    """A command that prints each signal's number, in a process group of its own."""
+    run = ("setsid", sys.executable, "-m", "rlpatch", "run", *options, "--", *through)
+    process = shell.start(*run, sys.executable, "-S", "-c", LISTENER)
+    process.stdout.readline()
+    return process
+
+
+def until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it never happened")
 
 
 def test_a_python_command_is_patched_with_the_given_flags(shell):
@@ -42,11 +71,35 @@ def test_the_users_own_sitecustomize_still_runs(shell):
     assert "pending" in out
 
 
-def test_a_python_with_ray_but_without_rlpatch_says_so(shell):
+def in_another_python(shell, *options, holds, status=0):
     shell.run(sys.executable, "-m", "venv", "--without-pip", "other")
-    shell.write("lib/ray/__init__.py", "")
-    done = shell.rlpatch("run", "--", "other/bin/python", "-c", "pass", PYTHONPATH=str(shell.folder / "lib"))
-    assert "not installed in" in done.stderr
+    for package, source in holds.items():
+        shell.write(f"lib/{package}/__init__.py", source)
+    command = ("env", f"PYTHONPATH={BOOT}:{shell.folder / 'lib'}", "other/bin/python", "-c", "print('ran')")
+    return shell.rlpatch("run", *options, "--", *command, status=status)
+
+
+@pytest.mark.parametrize(
+    ("holds", "reason"),
+    [
+        ({"ray": ""}, "not installed in"),
+        ({"verl": ""}, "not installed in"),
+        ({"ray": "", "rlpatch": "import wrapt"}, "No module named 'wrapt'"),
+    ],
+)
+def test_a_trainers_python_that_lacks_rlpatch_warns_and_under_strict_stops(shell, holds, reason):
+    warned = in_another_python(shell, holds=holds)
+    stopped = in_another_python(shell, "--set", "strict=true", holds=holds, status=2)
+    assert (warned.stdout, stopped.stdout) == ("ran\n", "")
+    for done, kind in ((warned, "warning"), (stopped, "error")):
+        (line,) = done.stderr.splitlines()
+        assert line.startswith(f"rlpatch: {kind}: ")
+        assert reason in line
+
+
+def test_strict_leaves_a_python_with_no_trainer_alone(shell):
+    done = in_another_python(shell, "--set", "strict=true", holds={})
+    assert (done.stdout, done.stderr) == ("ran\n", "")
 
 
 def test_a_bad_variable_set_inside_the_script_stops_it(shell):
@@ -62,13 +115,75 @@ def test_the_exit_status_is_the_commands(shell, log, script, status):
 
 
 @with_and_without_log
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
-def test_signals_reach_the_command(shell, log, number):
-    source = f"import signal, sys, time; signal.signal({int(number)}, lambda *_: sys.exit(42)); print(); time.sleep(60)"
-    process = shell.start(sys.executable, "-m", "rlpatch", "run", *log, "--", "python", "-c", source)
-    process.stdout.readline()
-    process.send_signal(number)
+def test_every_signal_reaches_the_command(shell, log):
+    process = start_listener(shell, *log)
+    stopping = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+    for number in sorted(signal.valid_signals() - stopping - {signal.SIGKILL, signal.SIGCHLD}):
+        process.send_signal(number)
+        assert int(process.stdout.readline()) == number
     assert process.wait(30) == 42
+
+
+def to_the_group(process, number):
+    os.killpg(process.pid, number)
+
+
+def to_each_process(process, number):
+    for each in (*psutil.Process(process.pid).children(), process):
+        each.send_signal(number)
+
+
+@pytest.mark.parametrize("send", [to_the_group, to_each_process])
+def test_a_signal_to_the_whole_job_arrives_once(shell, send):
+    process = start_listener(shell, "--log", "job.log")
+    for number in (signal.SIGTERM, signal.SIGRTMIN):
+        send(process, number)
+        assert int(process.stdout.readline()) == number
+    process.send_signal(signal.SIGRTMAX)  # passed on after any second copy of the others
+    assert process.communicate(timeout=30)[0].split() == [str(int(signal.SIGRTMAX))]
+
+
+def test_a_group_signal_reaches_a_command_that_has_left_the_group(shell):
+    process = start_listener(shell, "--log", "job.log", through=["setsid"])
+    os.killpg(process.pid, signal.SIGRTMAX)
+    assert process.wait(30) == 42
+
+
+def test_killing_rlpatch_kills_the_command(shell):
+    process = start_listener(shell, "--log", "job.log")
+    children = psutil.Process(process.pid).children()
+    process.kill()
+    until(lambda: all(map(has_ended, children)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_job_left_in_the_background_lives_and_is_logged(shell):
+    script = "(until [ -e go ]; do sleep .05; done; echo step 1; echo step 2 >&2) &"
+    shell.rlpatch("run", "--log", "job.log", "--", "sh", "-c", script, timeout=60)
+    shell.write("go", "")
+    until(lambda: sorted((shell.folder / "job.log").read_text().splitlines()) == ["step 1", "step 2"])
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_cost_neither_the_log_nor_the_status(shell, closed):
+    line = f'exec "$0" -m rlpatch run --log job.log -- sh -c "echo a; echo b >&2; exit 3" {closed}'
+    shell.run("sh", "-c", line, sys.executable, status=3, timeout=60)
+    assert sorted((shell.folder / "job.log").read_text().split()) == ["a", "b"]
+
+
+@with_and_without_log
+def test_a_deleted_working_folder_does_not_stop_the_job(shell, log):
+    run = f'"$0" -m rlpatch run {" ".join(log).replace("logs", str(shell.folder))}'
+    line = f'mkdir gone && cd gone && rmdir ../gone && {run} -- python -c "{STATES}"'
+    done = shell.run("bash", "-c", line, sys.executable)
+    assert "'timing': 'pending'" in done.stdout
+    assert "Traceback" not in done.stderr
 
 
 def test_ctrl_c_at_a_terminal_arrives_once(shell):
