@@ -22,10 +22,11 @@ def apply(**flags: object) -> dict[str, Outcome]:
     active = session.current()
     if ray.is_worker():
         # A worker imports the driver's script again, and the driver's flags already hold here.
-        if not (active and active.in_job) and resolve({}, os.environ).mode != "off":
-            messages.warn_once(
-                "late", "apply() does nothing inside a Ray worker. Call it in the driver, before ray.init."
-            )
+        if not (active and active.in_job) and (wanted := resolve(flags, os.environ)).mode != "off":
+            text = "apply() does nothing inside a Ray worker. Call it in the driver, before ray.init."
+            if wanted.strict:
+                raise TooLateError(text)
+            messages.warn_once("late", text)
         return status()
     settings = resolve(flags, os.environ)
     if active is None or active.settings != settings:

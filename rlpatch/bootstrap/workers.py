@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 from rlpatch.bootstrap import launch_check, session
 from rlpatch.bootstrap.agreement import check_agreement
 from rlpatch.core import Call, Patch, Seam, messages
+from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.seams import Connection, Submission
-from rlpatch.trainers.ray import SETUP_HOOK_VARIABLE
+from rlpatch.trainers.ray import SETUP_HOOK_VARIABLE, ask_a_worker
 from rlpatch.version import __version__
 
 HOOK_FIELD = "worker_process_setup_hook"
@@ -64,8 +66,25 @@ def connect(call: Call) -> object:
     ship = bool(active.settings.values["ship"])
     connection.set_runtime_env(with_our_hook(connection.runtime_env, {JOB_VARIABLE: json.dumps(job)}, ship))
     result = call.proceed()
+    if active.settings.strict:
+        _require_patched_workers()
     active.start_collector()
     return result
+
+
+def _require_patched_workers() -> None:
+    def is_patched() -> bool:  # nested, so that it is sent by value to a worker that may lack rlpatch
+        sessions = sys.modules.get("rlpatch.bootstrap.session")
+        return bool(sessions and sessions.current() and sessions.current().in_job)
+
+    try:
+        if ask_a_worker(is_patched):
+            return
+        problem = f"Ray did not run {OUR_HOOK} in its workers. Another tool may have replaced the job's {HOOK_FIELD}"
+    except Exception as error:
+        advice = "If rlpatch is missing where the workers run, install it or set `ship`"
+        problem = f"a Ray worker could not start ({type(error).__name__}). {advice}"
+    raise UnsupportedError(f"`strict` forbids running unpatched, and {problem}.")
 
 
 def disconnect(call: Call) -> object:
@@ -84,12 +103,31 @@ def submit_job(call: Call) -> object:
     return call.proceed()
 
 
-def warn_about_client(_: Call) -> None:
-    messages.warn_once(
-        "client",
+def connect_client(call: Call) -> None:
+    active = session.current()
+    if active is None or call.facts.get(HOOK_FIELD) == OUR_HOOK:
+        return
+    text = (
         f"apply() cannot reach workers through ray://. Put {HOOK_FIELD}: {OUR_HOOK} in the runtime env, "
-        "or use `ray job submit`.",
+        "or use `ray job submit`."
     )
+    if active.settings.strict:
+        raise UnsupportedError(text)
+    messages.warn_once("client", text)
+
+
+def read_config(call: Call) -> object:
+    if active := session.current():
+        active.engine.catch_up()
+    return launch_check.read_config(call)
+
+
+def log_metrics(_: Call) -> None:
+    """The trainer's loop is the caller, so whatever has not been patched by now is being missed."""
+    if active := session.current():
+        for module in active.engine.catch_up():
+            messages.warn_once(f"late {module}", f"{module} was loaded by hand, and has run unpatched until now")
+        active.engine.report_unreached_callers()
 
 
 def join_group(call: Call) -> object:
@@ -118,7 +156,7 @@ PLUMBING = Patch(
         Seam.DISCONNECT: disconnect,
         Seam.SUBMIT_JOB: submit_job,
         Seam.JOIN_GROUP: join_group,
-        Seam.READ_CONFIG: launch_check.read_config,
+        Seam.READ_CONFIG: read_config,
     },
-    around={Seam.CONNECT_CLIENT: warn_about_client, Seam.LOAD_MODEL: load_model},
+    around={Seam.CONNECT_CLIENT: connect_client, Seam.LOAD_MODEL: load_model, Seam.LOG_METRICS: log_metrics},
 )

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -59,11 +60,23 @@ class Engine:
                 self._waiting[module] = (upstream, sites)
                 after_import(module, functools.partial(self._install, module))
 
-    def catch_up(self) -> None:
-        """Install on modules that came in through someone else's import hook, which hides them from ours."""
-        for name in list(self._waiting):
-            if is_imported(name):
-                self._install(name, sys.modules[name])
+    def catch_up(self) -> list[str]:
+        """Install on modules that were put in `sys.modules` by hand, and return their names."""
+        missed = list(filter(is_imported, list(self._waiting)))
+        for name in missed:
+            self._install(name, sys.modules[name])
+        return missed
+
+    def report_unreached_callers(self) -> None:
+        """A site's file that is running, though its module was never imported, was loaded under another name."""
+        running_files = tuple(frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        for name, (_, sites) in list(self._waiting.items()):
+            if any(file.endswith(f"/{name.replace('.', '/')}.py") for file in running_files):
+                reason = f"a copy of {name} is running that was not imported under that name"
+                for live, site in ((live, site) for seam, site in sites for live in self._users(seam)):
+                    if site.target not in live.sites:  # Ray may have sent its wrapper by value
+                        live.sites[site.target] = Outcome(State.UNSUPPORTED, reason)
+                        warn_once(f"{live.patch.name} unreached", f"{live.patch.name} cannot act: {reason}")
 
     def catch_up_main(self) -> None:
         """A module run by `python -m` is never imported under its own name. Call this once it is whole."""

@@ -1,10 +1,16 @@
 """Run a function once a module has finished importing."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 import wrapt
+
+_awaited: set[str] = set()
 
 
 def is_imported(name: str) -> bool:
@@ -18,7 +24,45 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     if module is not None and not is_imported(name):
         _when_import_ends(module, action)
     elif module is not None or name not in sys.modules:  # None in sys.modules forbids the import
+        _awaited.add(name)
+        _watch_every_load()
         wrapt.register_post_import_hook(action, name)
+
+
+@functools.cache
+def _watch_every_load() -> None:
+    """wrapt's finder never hears of a module that an earlier finder supplies, or that is loaded from its path.
+
+    importlib prepares them all with one private function. Without it, `Engine.catch_up` is what remains.
+    """
+    machinery: Any = getattr(importlib, "_bootstrap", None)
+    prepare = getattr(machinery, "_init_module_attrs", None)
+    if prepare is None:
+        return
+
+    @functools.wraps(prepare)
+    def prepare_and_watch(spec: ModuleSpec, *args: Any, **kwargs: Any) -> Any:
+        module = prepare(spec, *args, **kwargs)
+        if spec.name in _awaited and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(spec)  # type: ignore[assignment]
+        return module
+
+    machinery._init_module_attrs = prepare_and_watch
+
+
+class _NotifyingLoader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        if sys.modules.get(self._spec.name) is module:  # a private copy must not use up the real module's hooks
+            wrapt.notify_module_loaded(module)
 
 
 def _when_import_ends(module: ModuleType, action: Callable[[ModuleType], object]) -> None:

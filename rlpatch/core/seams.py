@@ -15,7 +15,7 @@ class Seam(enum.Enum):
     # Ray
     CONNECT = enum.auto()  # Connection
     DISCONNECT = enum.auto()
-    CONNECT_CLIENT = enum.auto()
+    CONNECT_CLIENT = enum.auto()  # dict: the runtime env
     SUBMIT_JOB = enum.auto()  # Submission
 
     # torch

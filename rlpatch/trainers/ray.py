@@ -5,6 +5,7 @@ clashes with `ray job submit`, and `RAY_RUNTIME_ENV_HOOK` is skipped under `uv r
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
@@ -33,6 +34,16 @@ def _connection(call: Call) -> Connection:
     return Connection(True, dict(config.runtime_env or {}), config.set_runtime_env)
 
 
+def _clients_runtime_env(call: Call) -> dict[str, Any]:
+    return dict(call.args[0]._job_config.runtime_env or {})
+
+
+def ask_a_worker(question: Callable[[], bool]) -> bool:
+    import ray
+
+    return bool(ray.get(ray.remote(num_cpus=0, max_retries=0)(question).remote()))
+
+
 def _submission(call: Call) -> Submission:
     return Submission(dict(call.argument("runtime_env") or {}), lambda env: call.replace("runtime_env", env))
 
@@ -45,7 +56,7 @@ RAY = Upstream(
     {
         Seam.CONNECT: [CONNECT_SITE],
         Seam.DISCONNECT: [Site("ray._private.worker:disconnect")],
-        Seam.CONNECT_CLIENT: [Site("ray.client_builder:ClientBuilder.connect")],
+        Seam.CONNECT_CLIENT: [Site("ray.client_builder:ClientBuilder.connect", read=_clients_runtime_env)],
         Seam.SUBMIT_JOB: [
             Site("ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job", takes="runtime_env", read=_submission)
         ],

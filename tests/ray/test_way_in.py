@@ -1,12 +1,13 @@
 """Real Ray. Each script starts its own cluster, so each checks several things."""
 
 import json
+import os
 import sys
 
 import pytest
 
 from rlpatch.rehearsal.ranks import free_port
-from tests.support import status
+from tests.support import ROOT, status
 
 COMMON = """
 import json, os, sys, time
@@ -52,7 +53,7 @@ def views(output):
 @pytest.fixture
 def shell(shell):
     shell.write("hooks.py", "import os\ndef users_hook():\n    os.environ['USER_HOOK'] = 'ran'")
-    shell.environment["PYTHONPATH"] = str(shell.folder)
+    shell.environment["PYTHONPATH"] = os.pathsep.join((str(shell.folder), str(ROOT)))
     return shell
 
 
@@ -78,6 +79,11 @@ def test_apply_after_ray_init_says_what_to_move(shell):
     script = """
 ray.init(**CLUSTER)
 assert ray.get(ray.remote(lambda: rlpatch.apply()["timing"].state).remote()) == "disabled"
+try:
+    ray.get(ray.remote(lambda: rlpatch.apply(strict=True)).remote())
+    sys.exit(3)
+except rlpatch.TooLateError as error:
+    assert "does nothing inside a Ray worker" in str(error)
 rlpatch.apply()
 """
     assert "TooLateError: apply() was called after ray.init()" in shell.python(COMMON + script, status=1).stderr
@@ -173,6 +179,58 @@ for name, variables, version in (("mode", {"RLPATCH": "off"}, None), ("version",
     assert "timing=False" in by_mode
     assert "timing=True" in by_mode
     assert "has rlpatch 0.0.1, but the driver has" in by_version
+
+
+def test_strict_stops_a_job_whose_workers_never_get_the_hook(shell):
+    script = """
+import functools
+connect, replacement = ray._private.worker.connect, []
+
+@functools.wraps(connect)
+def another_tools_connect(*args, job_config, **kwargs):
+    for hook in replacement:
+        job_config.set_runtime_env({"worker_process_setup_hook": hook})
+    return connect(*args, job_config=job_config, **kwargs)
+
+ray._private.worker.connect = another_tools_connect
+rlpatch.apply(strict=True, timing=False)
+ray.init(**CLUSTER)
+print("STARTED")
+ray.shutdown()
+replacement.append("hooks.users_hook")
+ray.init(**CLUSTER)
+"""
+    done = shell.python(COMMON + script, status=1)
+    assert "STARTED" in done.stdout
+    assert "forbids running unpatched, and Ray did not run rlpatch.setup_worker in its workers" in done.stderr
+
+
+def test_strict_stops_a_job_whose_workers_cannot_import_rlpatch(shell):
+    shell.write("broken/rlpatch.py", "raise ModuleNotFoundError('No module named rlpatch')")
+    script = """
+rlpatch.apply(strict=True)
+ray.init(**CLUSTER, runtime_env={"env_vars": {"PYTHONPATH": os.path.abspath("broken")}})
+"""
+    errors = shell.python(COMMON + script, status=1).stderr
+    assert "UnsupportedError: `strict` forbids running unpatched, and a Ray worker could not start" in errors
+
+
+def test_strict_refuses_ray_client_unless_the_hook_is_named(shell):
+    script = """
+import ray, rlpatch
+from ray.client_builder import ClientBuilder
+
+def connect(self):
+    print("CONNECTED")
+
+ClientBuilder.connect = connect  # no server is needed to see what comes first
+rlpatch.apply(strict=True)
+ClientBuilder("127.0.0.1:10001").env({"worker_process_setup_hook": "rlpatch.setup_worker"}).connect()
+ClientBuilder("127.0.0.1:10001").connect()
+"""
+    done = shell.python(script, status=1)
+    assert done.stdout == "CONNECTED\n"
+    assert "UnsupportedError: apply() cannot reach workers through ray://" in done.stderr
 
 
 def test_an_unknown_ray_fails_clearly(shell):

@@ -3,6 +3,7 @@ import contextlib
 import functools
 import importlib
 import importlib.machinery
+import importlib.util
 import inspect
 import itertools
 import sys
@@ -134,14 +135,55 @@ def test_applying_from_inside_the_target_waits_until_it_is_whole(toy, monkeypatc
     assert type(toy.load().__spec__) is importlib.machinery.ModuleSpec
 
 
-def test_catches_up_on_a_module_that_another_import_hook_loaded(toy, monkeypatch):
-    live = toy.patch("double")
+def test_a_module_that_another_import_hook_loads_is_patched_before_it_is_used(toy, monkeypatch):
+    toy.write("user.py", "from .work import double\nAT_IMPORT = double(2)")
+    toy.patch("double")
     monkeypatch.setattr(sys, "meta_path", [importlib.machinery.PathFinder, *sys.meta_path])
-    work = toy.load()
+    assert toy.load("user").AT_IMPORT == 5
+    assert type(toy.load().__spec__.loader) is type(toy.load().__loader__) is importlib.machinery.SourceFileLoader
+
+
+def load_from_path(toy, name, register=True, lazily=False):
+    spec = importlib.util.spec_from_file_location(name, toy.folder / "work.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader) if lazily else spec.loader
+    module = importlib.util.module_from_spec(spec)
+    if register:
+        sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_module_that_is_loaded_from_its_path_is_patched_before_it_is_used(toy, lazily):
+    toy.patch("double")
+    assert load_from_path(toy, f"{toy.name}.work", lazily=lazily).double(2) == 5
+
+
+def test_a_private_copy_does_not_keep_the_real_module_from_being_patched(toy):
+    toy.patch("double")
+    copy = load_from_path(toy, f"{toy.name}.work", register=False)
+    assert (copy.double(2), toy.load().double(2)) == (4, 5)
+
+
+def test_catches_up_on_a_module_that_was_registered_by_hand(toy):
+    live = toy.patch("double")
+    sys.modules[f"{toy.name}.work"] = work = load_from_path(toy, f"{toy.name}.work", register=False)
     assert live.outcome().state is State.PENDING
 
-    toy.engine.catch_up()
+    assert toy.engine.catch_up() == [f"{toy.name}.work"]
     assert work.double(2) == 5
+
+
+def test_a_copy_that_runs_under_another_name_is_reported(toy, capsys):
+    toy.write("work.py", "def double(x):\n    return x()")
+    live = toy.patch("double")
+    copy = load_from_path(toy, f"renamed_{toy.name}")
+    toy.engine.report_unreached_callers()
+    assert live.outcome().state is State.PENDING
+
+    copy.double(toy.engine.report_unreached_callers)
+    assert live.outcome().state is State.UNSUPPORTED
+    assert f"toy cannot act: a copy of {toy.name}.work is running" in capsys.readouterr().err
 
 
 def test_a_wrapper_keeps_attributes_and_signature(toy):
