@@ -33,6 +33,7 @@ OVERLAYS = {
     "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1"],
     "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
     "megatron-bridge": ["megatron-bridge==0.3.1"],
+    "skyrl-0.5.0": ["skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"],
     "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
 }
@@ -47,6 +48,7 @@ RELEASES = {
     "verl-0.7.1": ["verl-0.7.1", "transformers-4"],
     "verl-0.6.1": ["verl-0.6.1", "transformers-4"],
     "verl-0.5.0": ["verl-0.5.0", "transformers-4"],
+    "skyrl-0.5.0": ["skyrl-0.5.0"],
     "skyrl-0.4.0": ["skyrl-0.4.0"],
     "skyrl-0.3.0": ["skyrl-0.3.0"],
 }

@@ -14,7 +14,10 @@ from rlpatch.bootstrap.agreement import check_agreement
 from rlpatch.core import Call, Patch, Seam, messages
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.seams import Connection, Submission
+from rlpatch.core.source import find_release
+from rlpatch.trainers import TRAINERS
 from rlpatch.trainers.ray import SETUP_HOOK_VARIABLE, ask_a_worker
+from rlpatch.trainers.tested import untested
 from rlpatch.version import __version__
 
 HOOK_FIELD = "worker_process_setup_hook"
@@ -62,6 +65,7 @@ def connect(call: Call) -> object:
         return call.proceed()
     active.engine.catch_up_main()
     active.check()
+    _name_untested_trainers()
     job = {"version": __version__, "settings": active.settings.as_dict(), "warned": messages.warned_topics()}
     ship = bool(active.settings.values["ship"])
     connection.set_runtime_env(with_our_hook(connection.runtime_env, {JOB_VARIABLE: json.dumps(job)}, ship))
@@ -70,6 +74,14 @@ def connect(call: Call) -> object:
         _require_patched_workers()
     active.start_collector()
     return result
+
+
+def _name_untested_trainers() -> None:
+    for trainer in TRAINERS:
+        release = find_release(trainer) if trainer.package in sys.modules else None
+        if release and (text := untested(trainer.distribution, release.version)):
+            advice = "It patches the functions that it recognises, and `rlpatch status` shows which."
+            messages.warn_once_for_job(f"untested {trainer.distribution}", f"{text} {advice}")
 
 
 def _require_patched_workers() -> None:
@@ -119,6 +131,7 @@ def connect_client(call: Call) -> None:
 def read_config(call: Call) -> object:
     if active := session.current():
         active.engine.catch_up()
+        _name_untested_trainers()
     return launch_check.read_config(call)
 
 

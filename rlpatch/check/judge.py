@@ -58,6 +58,8 @@ def _qualified(finding: Finding, job: Job) -> Finding:
         return _doubted(finding, "That is so with the defaults, but more settings may follow.")
     if not job.release.confirmed:
         return _doubted(finding, f"This rule was not confirmed for {job.release}.")
+    if job.release.keys_from and job.used_defaults:
+        return _doubted(finding, f"That assumes the defaults of {job.release.keys_from}.")
     return finding
 
 

@@ -8,6 +8,7 @@ from rlpatch.check.files import Checked
 from rlpatch.check.judge import Verdict
 from rlpatch.check.launch import SEVERITIES, UNKNOWN, Finding, Launch
 from rlpatch.check.meaning import explain
+from rlpatch.trainers.tested import untested
 
 Json = dict[str, Any]
 
@@ -18,8 +19,21 @@ def as_json(results: Mapping[str, Checked]) -> Json:
         "settings": {key: value for launch in launches for key, value in launch["settings"].items()},
         "findings": [asdict(each) | {"file": file} for file, checked in results.items() for each in checked.findings],
         "launches": launches,
-        "remarks": [{"file": file, "text": text} for file, checked in results.items() for text in checked.remarks],
+        "remarks": [{"file": file, "text": text} for file, texts in _remarks(results).items() for text in texts],
     }
+
+
+def _remarks(results: Mapping[str, Checked]) -> dict[str, list[str]]:
+    """An untested release is named once, at the first file that runs on it."""
+    remarks = {file: list(checked.remarks) for file, checked in results.items()}
+    named = set()
+    for file, checked in results.items():
+        for release in (verdict.job.release for verdict in checked.verdicts):
+            if (text := untested(release.trainer, release.version)) and text not in named:
+                named.add(text)
+                borrowed = f" Its keys are not checked, and the defaults of {release.keys_from} are assumed."
+                remarks[file].append(text + borrowed * bool(release.keys_from))
+    return remarks
 
 
 def _launch(file: str, verdict: Verdict) -> Json:
@@ -46,6 +60,7 @@ def _unknown(launch: Launch) -> list[str]:
 
 
 def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
+    remarks = _remarks(results)
     for file, checked in results.items():
         for finding in checked.findings:
             yield from finding_lines(finding, f"{file}:{finding.line}: " if finding.line else f"{file}: ")
@@ -53,7 +68,7 @@ def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
         explained = {"\n".join(lines[1:]): lines for lines in (list(_meaning(file, each)) for each in checked.verdicts)}
         for lines in explained.values():
             yield from (*lines, "")
-        yield from (f"{file}: {remark}" for remark in checked.remarks)
+        yield from (f"{file}: {remark}" for remark in remarks[file])
     found = [finding.severity for checked in results.values() for finding in checked.findings]
     yield ", ".join(f"{found.count(each)} {each}{'s' * (found.count(each) != 1)}" for each in SEVERITIES)
 

@@ -16,6 +16,7 @@ from rlpatch.core.source import Release, find_release
 from rlpatch.patches import PATCHES
 from rlpatch.settings import Settings, resolve
 from rlpatch.trainers import TRAINERS, UPSTREAMS
+from rlpatch.trainers.tested import untested
 from rlpatch.version import __version__
 
 
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         "rlpatch": __version__,
         "python": sys.executable,
         "packages": {name: release and str(release.version or "unknown") for name, release in found.items()},
+        "untested": [text for each in releases if (text := untested(each.upstream.distribution, each.version))],
         "patches": {name: outcome.as_dict() for name, outcome in forecast.items()},
         "checks": {name: vars(check) for name, check in checks.items()},
     }
@@ -71,6 +73,8 @@ def _show(findings: dict[str, Any]) -> None:
     out.print(
         table("Installed", ("package", "version"), ((name, v or "not installed") for name, v in packages.items()))
     )
+    for text in findings["untested"]:
+        out.print(f"{text}\n", soft_wrap=True)
     patches = ((name, state_text(each["state"]), each["reason"]) for name, each in findings["patches"].items())
     out.print(table("What apply() would do", ("patch", "state", "reason"), patches))
     checks = ((name, state_text(each["result"]), each["detail"]) for name, each in findings["checks"].items())

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
+from rlpatch.check.releases import tables
 from rlpatch.rule_names import RULES
+from rlpatch.trainers.tested import TESTED
 from tests.check.launches import ACTOR, LAUNCHES, MEGATRON, MODEL, POLICY, ROLLOUT, script
 from tests.support import ROOT
 
@@ -158,7 +160,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=[f"{case.rule}-{index}" f
 
 def run(check, launch, changes, *more_pins):
     kind, *pins = launch.split()
-    pins = ["verl==0.9.1", "skyrl==0.4.0", *pins, *more_pins]
+    pins = ["verl==0.9.1", "skyrl==0.5.0", *pins, *more_pins]
     return check(script(kind, changes), *(f"--trainer={pin}" for pin in pins))
 
 
@@ -266,3 +268,23 @@ def test_vllms_fault_is_an_error_only_if_its_version_follows_from_what_is_known(
         check(text, f"--trainer={pin}").found("expandable-segments")[0]["severity"] for pin in ("verl", "verl==0.8.0")
     ]
     assert severities == ["warning", "error"]
+
+
+def test_an_untested_release_is_named_once_and_its_keys_are_not_judged_by_anothers(check):
+    text = "python -m verl.trainer.main_ppo trainer.nnode=2 +trainer.total_epochs=3 trainer.n_gpus_per_node=all\n" * 2
+    tested, untested = (check(text, f"--trainer=verl=={version}") for version in ("0.9.1", "0.9.2"))
+    about_keys = {"unknown-key", "key-exists", "bad-value"}
+    assert about_keys <= set(tested.rules("error"))
+    assert not about_keys & set(untested.rules("error", "warning", "note"))
+    assert [
+        ["not been tested" in each["text"] for each in result.data["remarks"]] for result in (tested, untested)
+    ] == [
+        [],
+        [True],
+    ]
+    assert "Its keys are not checked" in untested.data["remarks"][0]["text"]
+
+
+@pytest.mark.parametrize("trainer", TESTED)
+def test_each_tested_release_has_a_table(trainer):
+    assert tuple(map(str, tables.versions(trainer))) == TESTED[trainer]

@@ -78,3 +78,16 @@ def test_by_default_it_warns_once_and_trains(shell, reason):
     assert reason in timing["reason"]
     assert done.stderr.count("rlpatch: warning: timing") == 1
     assert reason in shell.rlpatch("doctor", "--json", status=1).stdout
+
+
+@pytest.mark.slow
+def test_doctor_and_the_job_name_an_untested_release_once(shell):
+    assert json.loads(shell.rlpatch("doctor", "--json").stdout)["untested"] == []
+    root, version = fork_trainer(shell), f"{RELEASE.version}.post7"
+    if TRAINER == "verl":
+        (root / "verl/version/version").write_text(version)
+    else:
+        shell.write(f"fork/skyrl-{version}.dist-info/METADATA", f"Name: skyrl\nVersion: {version}\n")
+    text = f"has not been tested on {TRAINER} {version}"
+    assert shell.rlpatch("doctor").stdout.count(text) == 1
+    assert shell.run("python", shell.write("train.py", SCRIPT), "strict").stderr.count(text) == 1

@@ -7,6 +7,7 @@ import pytest
 
 from rlpatch.core.source import find_release
 from rlpatch.trainers import MEGATRON, RAY, TORCH
+from rlpatch.trainers.tested import TESTED
 from tests.support import RELEASE, ROOT, claims, support_table
 
 RELEASES = [RELEASE, *map(find_release, (MEGATRON, RAY, TORCH))]
@@ -50,6 +51,7 @@ def test_the_site_exists_and_something_calls_it(release, site):
 def test_the_support_table_has_every_release_and_claims_no_gpu():
     table, matrix = support_table(), (ROOT / "scripts/environments.py").read_text().partition("RELEASES = ")[2]
     assert claims()["Megatron workers"] == "CPU"
+    assert list(table) == [f"{trainer} {version}" for trainer, versions in TESTED.items() for version in versions]
     assert all(f'"{release.replace(" ", "-")}": [' in matrix for release in table)
     assert {grade for column in table.values() for grade in column.values()} <= {"CPU", "source", "no", "\N{EN DASH}"}
 

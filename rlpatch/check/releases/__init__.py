@@ -25,6 +25,7 @@ class Release:
     exact: bool = False  # these are the very keys that the job will meet
     # By verl's `model_engine`; None if the release has no such engine.
     defaults: Callable[[str], Defaults | None] = lambda _: {}
+    keys_from: Version | None = None  # another release, whose table stands in for this one's
 
     def __str__(self) -> str:
         return f"{self.trainer} {self.version or ''}".strip()
@@ -60,7 +61,8 @@ def version_of(distribution: str, pins: Pins) -> Version | None:
 def _nearest(trainer: str, version: Version) -> Release:
     known = tables.versions(trainer)
     table = next((each for each in known if each.release[:2] >= version.release[:2]), known[-1])
-    return Release(trainer, version, "", table == version, functools.partial(tables.defaults, trainer, table))
+    defaults = functools.partial(tables.defaults, trainer, table)
+    return Release(trainer, version, "", table == version, defaults, None if table == version else table)
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def _added_twice(job: Job) -> Iterator[str]:
 
 
 def unknown_keys(job: Job) -> Iterator[Finding]:
-    if job.launch.form is Form.RESOLVED or not job.defaults:
+    if job.launch.form is Form.RESOLVED or not job.defaults or job.release.keys_from:
         return
     rejected = list(_unknown(job))
     for engine in _ENGINES if job.launch.trainer == "verl" else ():
@@ -141,7 +141,7 @@ def _slips(key: str, other: str) -> int:
 
 def added_keys(job: Job) -> Iterator[Finding]:
     severity: Severity = "error" if job.release.exact else "warning"
-    for key in _added_twice(job) if job.stock else ():
+    for key in _added_twice(job) if job.stock and not job.release.keys_from else ():
         message = f"{job.release} already has {key}, so Hydra refuses to add it and the job stops at start."
         yield Finding("key-exists", severity, (key,), message, "Remove the +, or write ++.", _HYDRA)
 
@@ -166,7 +166,7 @@ def bad_arguments(job: Job) -> Iterator[Finding]:
 
 
 def bad_values(job: Job) -> Iterator[Finding]:
-    for key, setting in job.launch.settings.items():
+    for key, setting in () if job.release.keys_from else job.launch.settings.items():
         default, value = job.defaults.get(key), setting.value
         if not isinstance(value, str) or "${" in value or value == "???":
             continue
