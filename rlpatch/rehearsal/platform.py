@@ -7,7 +7,7 @@ from typing import Any
 
 from rlpatch.core.imports import after_import
 from rlpatch.rehearsal import probe
-from rlpatch.rehearsal.cpu import absent, cuda, megatron
+from rlpatch.rehearsal.cpu import absent, cuda, megatron, offload
 from rlpatch.rehearsal.skyrl import platform as skyrl
 from rlpatch.rehearsal.verl import platform as verl
 
@@ -24,7 +24,7 @@ RAY_CLUSTER = {
 def install() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions, which takes minutes here
     absent.install()
-    for part in (cuda, megatron, verl, skyrl, probe):
+    for part in (cuda, megatron, verl, skyrl, offload, probe):
         for module, adapt in part.ADAPTERS.items():
             after_import(module, adapt)
 

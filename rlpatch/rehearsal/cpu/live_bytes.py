@@ -20,7 +20,19 @@ class LiveBytes(TorchDispatchMode):
         super().__init__()
         self.size = size
         self.allocated = self.peak = self.reserved = self.peak_reserved = 0
-        self._storages: dict[int, tuple[int, object]] = {}  # by id: its bytes, and what watches for its end
+        self.foreign = 0  # held by other processes
+        self.unmapped = 0  # counted as allocated, but with no pages behind them, as a sleeping vLLM's are
+        self.making_host_copies = False
+        # By id: its bytes, or None on the host, and what watches for its end.
+        self._storages: dict[int, tuple[int | None, object]] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - self.foreign - (self.reserved - self.unmapped)
+
+    def add_unmapped(self, size: int) -> None:
+        self.unmapped += size
+        self._add(size)
 
     def enter_once(self) -> None:
         if self not in _get_current_dispatch_mode_stack():
@@ -32,21 +44,33 @@ class LiveBytes(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, list | tuple) else (result,):
             if type(tensor) in PLAIN and tensor.device.type == "cpu" and tensor.layout == torch.strided:
-                self._count(tensor.untyped_storage())
+                self.count(tensor.untyped_storage())
         return result
 
-    def _count(self, storage: Any) -> None:
+    def count(self, storage: Any) -> None:
+        """Take note of a storage that is new, or has been resized."""
         key, size = id(storage), storage.nbytes()
-        known, watcher = self._storages.get(key) or (0, weakref.ref(storage, lambda _: self._forget(key)))
-        if size > known and self.allocated + size - known > self.size:
+        if key not in self._storages:
+            watcher = weakref.ref(storage, lambda _: self._forget(key))
+            self._storages[key] = None if self.making_host_copies else 0, watcher
+        known, kept = self._storages[key]
+        if known is None:
+            return
+        in_use = self.allocated - self.unmapped + self.foreign
+        if size > known and in_use + size - known > self.size:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory (rehearsed). Tried to allocate {size / MIB:.2f} MiB, "
-                f"with {self.allocated / MIB:.2f} of {self.size / MIB:.2f} MiB in use."
+                f"with {in_use / MIB:.2f} of {self.size / MIB:.2f} MiB in use."
             )
-        self._storages[key] = size, watcher
-        self.allocated += size - known
+        self._storages[key] = size, kept
+        self._add(size - known)
+
+    def _add(self, size: int) -> None:
+        self.allocated += size
         self.peak, self.reserved = max(self.peak, self.allocated), max(self.reserved, self.allocated)
+        if self.free < 0:  # torch gives up its cache before it fails
+            self.reserved = self.allocated
         self.peak_reserved = max(self.peak_reserved, self.reserved)
 
     def _forget(self, key: int) -> None:
-        self.allocated -= self._storages.pop(key)[0]
+        self.allocated -= self._storages.pop(key)[0] or 0

@@ -1,6 +1,7 @@
 """SkyRL's own workers, dispatcher and trainer methods, in one forked rank. See `lockstep`."""
 
 import asyncio
+import inspect
 import os
 import time
 from pathlib import Path
@@ -33,7 +34,6 @@ class Trainer:
         defaults = config.overrides(task, Layout(layout.dp, layout.pp, layout.tp), steps=1000)
         self.config = SkyRLTrainConfig.from_cli_overrides([*defaults, *settings, *layout.overrides])
         validate_cfg(self.config)
-        self._offload = layout.offload
         self.worker = MegatronPolicyWorkerBase(
             cfg=self.config.trainer,
             world_size=layout.ranks,
@@ -54,13 +54,14 @@ class Trainer:
         self.driver = RayPPOTrainer.__new__(RayPPOTrainer)
         vars(self.driver).update(cfg=self.config, dispatch=WorkerDispatch(self.config, group), ref_model=None)
         vars(self.driver).update(policy_model=group, critic_model=None, all_timings={}, global_step=0)
+        if layout.offload:  # as when the rollout engine shares the devices
+            self.driver.dispatch.colocate_all = True
+            self.driver.dispatch.set_inference_engine_client(SimpleNamespace(is_sleeping=_yes))
+            self.driver.dispatch._offload("policy")
 
     def step(self, rollouts: Rollouts) -> StepResult:
         """The part of `RayPPOTrainer.train` that uses the workers."""
         self.driver.all_metrics = {}
-        if self._offload:
-            self.worker.offload_to_cpu()
-            self.worker.backload_to_gpu()
         mini_batch = self.config.trainer.policy_mini_batch_size * GROUP_SIZE
         batch = self.driver.fwd_logprobs_values_reward(_as_batch(rollouts, mini_batch))
         log_probs = (batch["action_log_probs"] * batch["response_mask"]).sum(-1)
@@ -80,7 +81,10 @@ class Trainer:
 
     def sync_weights(self) -> dict[str, torch.Tensor]:
         engine = self.config.generator.inference_engine
+        if inspect.iscoroutine(preparing := self.driver.dispatch._prepare_for_weight_sync()):
+            asyncio.run(preparing)
         asyncio.run(self.worker.broadcast_to_inference_engines(SimpleNamespace(), engine))
+        self.driver.dispatch._finish_weight_sync()
         return dict(self.worker._weight_transfer_sender.weights)
 
     def save(self, folder: Path) -> None:
@@ -88,6 +92,10 @@ class Trainer:
 
     def load(self, folder: Path) -> None:
         self.driver.dispatch.load_checkpoint("policy", str(folder))
+
+
+async def _yes() -> bool:
+    return True
 
 
 def _as_batch(rollouts: Rollouts, mini_batch: int) -> Any:
