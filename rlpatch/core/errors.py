@@ -1,9 +1,19 @@
 """The errors that rlpatch raises on purpose. Any other exception in a patch is caught and reported."""
 
+import re
+
+# CUBLAS_STATUS_ALLOC_FAILED, CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory, NCCL's "Failed to CUDA calloc" and kin.
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?memory|_alloc(ation)?_failed|ErrorMemoryAllocation|failed to cuda [cm]alloc", re.IGNORECASE
+)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's own error, or the same from cuBLAS, NCCL or Triton."""
-    return type(error).__name__ == "OutOfMemoryError" or "out of memory" in str(error)
+    """torch's own error, or the same from the driver, NCCL, Triton or a maths library, also as another's cause."""
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    return any(_OUT_OF_MEMORY.search(f"{type(each).__name__}: {each}") for each in causes)
 
 
 class RlpatchError(Exception):

@@ -16,7 +16,8 @@ from rlpatch.patches import job_group
 from rlpatch.patches.step_ends import StepCount, at_every_step_end
 from rlpatch.telemetry import device, recorder
 
-WORTH_IT = 16 << 20  # bytes
+HOST_WORTH_IT = 16 << 20  # bytes
+DEVICE_WORTH_IT = 0.05  # of its size
 MOST_PATIENCE = 16
 LEAST_GAP = 5  # steps between cleanups for fragmentation
 MIB = 1 << 20
@@ -25,7 +26,8 @@ MIB = 1 << 20
 @dataclass
 class Cleanups:
     steps: StepCount = field(default_factory=StepCount)
-    patience: int = 1  # doubles whenever a cleanup frees nothing
+    patience: int = 1  # doubles whenever a cleanup gains nothing that lasts
+    before_last: dict[str, int] | None = None  # the memory before the last cleanup, until that has been judged
     asked_for: int = 0  # the step
     last: int = 0
     count: int = 0
@@ -38,21 +40,35 @@ def _malloc_trim() -> Callable[[object], object]:
     return getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
+def _memory() -> dict[str, int]:
+    return {"host": device.host()} | device.counted()
+
+
 def release() -> dict[str, int]:
     """The bytes returned. Expandable segments and pinned host buffers are left as they are."""
-    before = device.memory()
+    before = _memory()
     if cuda := device.allocator():
         cuda.empty_cache()
     _malloc_trim()(ctypes.c_size_t(0))
-    now = device.memory()
+    now = _memory()
     kinds = {"device_freed": "device_reserved", "host_freed": "host"}
     return {figure: max(before.get(kind, 0) - now.get(kind, 0), 0) for figure, kind in kinds.items()}
 
 
 def _is_fragmented(share: float) -> bool:
     """A cache is normal. Fragmentation is what is reserved beyond the most that was ever in use."""
-    memory = device.memory()
+    memory = device.counted()
     return memory["device_reserved"] - memory["device_peak"] > share * memory["device_total"]
+
+
+def _has_lasted(before: dict[str, int]) -> bool:
+    """A step after a cleanup. On a GPU every cleanup frees much, but the next step takes most of that back."""
+    now = _memory()
+    if "device_total" in before:
+        needed = max(now["device_reserved"], now["device_peak"])
+        if before["device_reserved"] - needed >= DEVICE_WORTH_IT * before["device_total"]:
+            return True
+    return before["host"] - now["host"] >= HOST_WORTH_IT
 
 
 def end_step(live: LivePatch, source: Hashable = None) -> None:
@@ -61,6 +77,9 @@ def end_step(live: LivePatch, source: Hashable = None) -> None:
     if not cleanups.steps.advances(source):
         return
     step, every, share = cleanups.steps.step, int(live.options["every"]), float(live.options["fragmentation"])
+    if before := cleanups.before_last:
+        cleanups.patience = 1 if _has_lasted(before) else min(2 * cleanups.patience, MOST_PATIENCE)
+        cleanups.before_last = None
     watches, on_schedule = bool(share and device.allocator()), step % every == 0
     if step in (every, cleanups.asked_for) or ((watches or on_schedule) and job_group.is_posted(f"cleanup/{step}")):
         _clean(cleanups, "scheduled" if on_schedule else "fragmented")
@@ -71,11 +90,11 @@ def end_step(live: LivePatch, source: Hashable = None) -> None:
 
 
 def _clean(cleanups: Cleanups, cause: str) -> None:
+    cleanups.before_last = _memory()
     began, freed = time.time(), release()
     recorder.current().event("cleanup", cause, began, freed)
     cleanups.last, cleanups.count = cleanups.steps.step, cleanups.count + 1
     cleanups.freed += sum(freed.values())
-    cleanups.patience = 1 if sum(freed.values()) >= WORTH_IT else min(2 * cleanups.patience, MOST_PATIENCE)
 
 
 def start(live: LivePatch) -> None:

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -29,16 +30,50 @@ def _statistics() -> Any:
     return read and read()
 
 
+@dataclass
+class _Highest:
+    unmapped: int = 0
+    allocated: int = 0
+
+
+_highest = _Highest()
+
+
+def counted() -> dict[str, int]:
+    """torch's own figures, in bytes. The peak is that of the whole run, which the trainers report too."""
+    if not (stats := _statistics()):
+        return {}
+    cuda = sys.modules["torch.cuda"]
+    return {
+        "device_allocated": stats["allocated_bytes"]["all"]["current"],
+        "device_peak": stats["allocated_bytes"]["all"]["peak"],
+        "device_reserved": stats["reserved_bytes"]["all"]["current"],
+        "device_total": cuda.get_device_properties(cuda.current_device()).total_memory,
+    }
+
+
+def unmapped(reserved: int) -> int:
+    """What torch counts beyond all that the device holds: a vLLM asleep in this process has no pages."""
+    free, total = sys.modules["torch.cuda"].mem_get_info()
+    return max(int(reserved - (total - free)), 0)
+
+
+def host() -> int:
+    return _process(os.getpid()).memory_info().rss
+
+
 def memory() -> dict[str, int]:
-    """In bytes. The peak is that of the whole run, which the trainers report too."""
-    figures = {"host": _process(os.getpid()).memory_info().rss}
-    figures["host_available"] = _available(time.monotonic() // AVAILABLE_EVERY_S)
-    if stats := _statistics():
-        cuda = sys.modules["torch.cuda"]
-        figures["device_allocated"] = stats["allocated_bytes"]["all"]["current"]
-        figures["device_peak"] = stats["allocated_bytes"]["all"]["peak"]
-        figures["device_reserved"] = stats["reserved_bytes"]["all"]["current"]
-        figures["device_total"] = cuda.get_device_properties(cuda.current_device()).total_memory
+    """In bytes, without what is unmapped."""
+    figures = {"host": host(), "host_available": _available(time.monotonic() // AVAILABLE_EVERY_S)} | counted()
+    if "device_total" in figures:
+        absent = unmapped(figures["device_reserved"])
+        for name in ("device_allocated", "device_reserved"):
+            figures[name] = max(figures[name] - absent, 0)
+        # The peak falls in training, while the engine sleeps, even if it is awake now.
+        _highest.unmapped = max(_highest.unmapped, absent)
+        if _highest.unmapped:
+            _highest.allocated = max(_highest.allocated, figures["device_allocated"])
+            figures["device_peak"] = max(figures["device_peak"] - _highest.unmapped, _highest.allocated)
     return figures
 
 

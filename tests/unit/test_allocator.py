@@ -31,26 +31,40 @@ def fill_the_cache(*_):
     torch.empty(100 * MIB, dtype=torch.uint8)
 
 
+def lose_memory_at(steps):
+    """In blocks that no request fits, but too few to count as fragmentation."""
+
+    def work(_, step):
+        memory.counter().reserved += 90 * MIB * (step in steps)
+
+    return work
+
+
 def test_the_cache_is_returned_on_schedule_and_recorded(tmp_path):
-    loop = cleanups_in(10, fill_the_cache)
+    loop = cleanups_in(10, lose_memory_at({3, 6, 9}))
     assert in_ranks(2, loop, {"allocator": False, "timing": False}, DEVICE) == [[], []]
     assert in_ranks(2, loop, {"allocator": {"every": 3}}, DEVICE) == [[3, 6, 9]] * 2
     cleanups = events(tmp_path, "cleanup")
-    assert [(each["label"], each["figures"]["device_freed"]) for each in cleanups] == [("scheduled", 100 * MIB)] * 6
+    assert [(each["label"], each["figures"]["device_freed"]) for each in cleanups] == [("scheduled", 90 * MIB)] * 6
     assert all(each["ended"] > each["began"] for each in cleanups)
 
 
-def test_it_backs_off_while_cleanups_free_nothing():
+@pytest.mark.parametrize("work", [lambda: None, fill_the_cache], ids=["nothing is freed", "the cache fills again"])
+def test_it_backs_off_while_cleanups_gain_nothing(work):
+    def step(rank, number):
+        work()
+        lose_memory_at({60})(rank, number)
+
     def loop(rank):
         rlpatch.patches.allocator.release()  # what the test runner left
-        return cleanups_in(70, lambda _, step: step == 60 and fill_the_cache())(rank)
+        return cleanups_in(70, step)(rank)
 
     flags = {"allocator": {"every": 2}, "gc": False}
     assert in_ranks(1, loop, flags, DEVICE) == [[2, 4, 8, 16, 32, 64, 66, 68]]
 
 
 def test_one_rank_with_something_to_free_keeps_all_on_schedule():
-    loop = cleanups_in(10, lambda rank, _: rank == 1 and fill_the_cache())
+    loop = cleanups_in(10, lambda rank, step: rank == 1 and lose_memory_at({2, 4, 6, 8, 10})(rank, step))
     assert in_ranks(2, loop, {"allocator": {"every": 2}}, DEVICE) == [[2, 4, 6, 8, 10]] * 2
 
 

@@ -70,7 +70,9 @@ def _growth(steps: Steps, kind: str) -> Finding | None:
     left = _steps_left(steps, kind, rows, slope, last)
     label += "" if rank is None else f" of rank {rank}"
     message = f"{label} grows by {size(slope)} a step, from {size(first)} to {size(last)}."
-    if left is None:
+    if left is None and place == "device" and ("device" in steps.limits or "device_total" in steps.memory):
+        message += " The figures pass the device's size, as when they count a sleeping vLLM, so the room is unknown."
+    elif left is None:
         message += f" Give --{place}-gib to see when it runs out."
     else:
         message += f" At that rate it runs out in about {left:,} steps."
@@ -110,6 +112,8 @@ def _steps_left(steps: Steps, kind: str, rows: Indices, slope: float, used: floa
     last = {name: column[rows[-1]] for name, column in steps.memory.items() if np.isfinite(column[rows[-1]])}
     if place == "device":  # it fails at the peak, which rises with what is held
         room = steps.limits.get("device", last.get("device_total", np.nan)) - max(used, last.get("device_peak", 0))
+        if room < 0:
+            return None
     elif "host" in steps.limits or "host_available" not in last:
         room = steps.limits.get("host", np.nan) - used
     else:

@@ -33,6 +33,8 @@ def detect(steps: Steps) -> Iterator[Finding]:
         usual, noise = np.append(peaks[0], peaks[:-1]), 0.0
     capacity = steps.limits.get("device", float(np.fmin.reduce(steps.memory.get("device_total", peaks * np.nan))))
     least = LEAST_BYTES if np.isnan(capacity) else LEAST_OF_DEVICE * capacity
+    if peaks.max() > capacity:  # the figures count unmapped memory, such as a sleeping vLLM's
+        capacity = np.nan
     spikes = np.flatnonzero(peaks - usual > np.maximum(LEAST_RISE * usual, max(least, noise)))
     if not len(spikes):
         return
