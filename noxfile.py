@@ -44,6 +44,20 @@ def unit(session):
     pytest(session, NEWEST[0], *WITHOUT_A_TRAINER)
 
 
+@nox.session(venv_backend="venv", tags=["all"])
+def lowest(session):
+    """The oldest Python, with every dependency at its lower bound, on tests that need no torch."""
+    session.install("uv", silent=True)
+    folder = Path(session.virtualenv.location, "lowest")
+    session.run(environments.find_python(("3.10",)), "-m", "venv", "--without-pip", str(folder), external=True)
+    install = ("uv", "pip", "install", "--python", str(folder), "--resolution", "lowest-direct")
+    wheels = ("--only-binary", ":all:", "--no-binary", "rlpatch")
+    session.run(*install, *wheels, "--editable", ".", "pytest>=8", "hypothesis>=6.100", "playwright>=1.45", silent=True)
+    parts = ("lowest", "check", "diagnose", "unit/test_record.py", "unit/test_reporter.py", "recipes/test_command.py")
+    tests = (*(f"tests/{part}" for part in parts), "-k", "not tensorboard", "--disable-warnings")
+    session.run(str(folder / "bin/python"), "-m", "pytest", "-q", *tests, *session.posargs, external=True)
+
+
 @nox.session(tags=["all"])
 def kernel(session):
     """The Triton kernels, interpreted on the CPU and compiled for an H100."""

@@ -103,7 +103,7 @@ def _build_skyrl(folder: Path) -> None:
 
 
 def make_venv_with_torch(folder: Path, *versions: str) -> None:
-    _run(_find_python(versions), "-m", "venv", str(folder))
+    _run(find_python(versions), "-m", "venv", str(folder))
     # A CPU build if one can be had: first from pip's own find-links, then from PyTorch. PyPI's is several GB.
     for source in (["--no-index"], ["--index-url", TORCH_CPU_INDEX, "--retries", "1"], []):
         command = [str(folder / "bin/python"), "-m", "pip", "install", "--no-deps", "--no-compile", *source]
@@ -112,7 +112,7 @@ def make_venv_with_torch(folder: Path, *versions: str) -> None:
     sys.exit(f"Cannot install torch {TORCH} in {folder}.")
 
 
-def _find_python(versions: tuple[str, ...]) -> str:
+def find_python(versions: tuple[str, ...]) -> str:
     for version in versions:
         pyenv = sorted(
             Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python")

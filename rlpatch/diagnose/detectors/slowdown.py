@@ -14,6 +14,8 @@ BETTER_FIT = 0.4  # what a jump leaves unexplained, against what a line does
 def find(steps: Steps, phase: str, fit: Trend, rises: bool = False) -> Finding | None:
     """The best single jump. Unless the phase is known to rise, both levels must last and lie well apart."""
     rows, level = fit.rows, np.log(fit.adjusted)
+    if not np.isfinite(level).all():
+        return None
     level = np.clip(level, *np.quantile(level, (0.03, 0.97)))
     level -= level.mean()
     before = np.arange(1, len(level))
