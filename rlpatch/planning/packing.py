@@ -77,7 +77,7 @@ def _next_rows(ascending: list[int], room: int) -> list[int]:
 
 def even_out(plan: Plan, count: int, lengths: Sequence[int], costs: Sequence[float], budget: int) -> Plan:
     """Exactly `count` micro-batches, none empty: between `len(plan)` and the number of rows."""
-    batches = _dearest_first(count, lengths, costs, budget) or _split(plan, count, costs)
+    batches = _dearest_first(count, lengths, costs, budget) or split(plan, count, costs)
     _relieve_dearest([rows for rows in batches if lengths[rows[0]] <= budget], lengths, costs, budget)
     return [sorted(rows) for rows in batches]
 
@@ -96,7 +96,7 @@ def _dearest_first(count: int, lengths: Sequence[int], costs: Sequence[float], b
     return plan
 
 
-def _split(plan: Plan, count: int, costs: Sequence[float]) -> Plan:
+def split(plan: Plan, count: int, costs: Sequence[float]) -> Plan:
     batches = [sorted(rows, key=costs.__getitem__) for rows in plan]
     while len(batches) < count:
         dearest = max((rows for rows in batches if len(rows) > 1), key=lambda rows: sum(costs[row] for row in rows))
