@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Qwen3-30B-A3B, an MoE, thinking for up to 16k tokens on DAPO-Math, with Megatron.
 #
-# Trainer:  skyrl 0.4.0, 0.3.0
+# Trainer:  skyrl 0.5.0, 0.4.0, 0.3.0
 # Engines:  vllm
 # Hardware: 4x8 GPUs of 80 GB
 # Layout:   TP 4 x DP 8, with EP 8 inside each node. Eight rollout engines of TP 4 share those GPUs.

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # A first job: Qwen2.5-1.5B on GSM8K, with Megatron.
 #
-# Trainer:  skyrl 0.4.0, 0.3.0
+# Trainer:  skyrl 0.5.0, 0.4.0, 0.3.0
 # Engines:  vllm
 # Hardware: 1x8 GPUs of 80 GB
 # Layout:   DP 8. Eight rollout engines share those GPUs.

@@ -118,7 +118,12 @@ CASES = [
         "--global-batch-size=32",
     ),
     Case("stale-weights", "error", "megatron", GATHER, f"{TP}=8"),
-    Case("stale-weights", "error", "skyrl-megatron", f"{SKY_GATHER} {SKY_REDUCE}", f"only {SKY_REDUCE}"),
+    Case("stale-weights", "error", "skyrl-megatron skyrl==0.4.0", f"{SKY_GATHER} {SKY_REDUCE}", f"only {SKY_REDUCE}"),
+    Case("stale-weights", "error", "skyrl-megatron skyrl==0.4.0", f"{SKY_GATHER} {SKY_REDUCE}", "on skyrl==0.5.0"),
+    Case(
+        *("conflicting-settings", "error", "skyrl-megatron"),
+        *(f"{SKY_REDUCE} {POLICY}.transformer_config_kwargs.calculate_per_token_loss=true", "on skyrl==0.4.0"),
+    ),
     Case(
         *("overlap-gradients", "error", "skyrl-megatron"),
         *(f"{SKY_REDUCE} trainer.max_tokens_per_microbatch=8192", f"only {SKY_REDUCE}"),
@@ -188,7 +193,7 @@ def test_every_rule_has_a_case_and_is_documented():
 
 @pytest.mark.parametrize("kind", LAUNCHES)
 def test_a_sound_launch_draws_no_error_or_warning_on_any_release(check, kind):
-    pins = [f"verl=={each}" for each in VERL_RELEASES] + ["skyrl==0.3.0", "verl"]
+    pins = [f"verl=={each}" for each in VERL_RELEASES] + ["skyrl==0.3.0", "skyrl==0.4.0", "verl"]
     assert [run(check, kind, "", pin).rules("error", "warning") for pin in pins] == [[]] * len(pins)
 
 

@@ -118,7 +118,7 @@ def test_it_warns_of_missing_data_and_of_another_release(echo):
         ("run verl-starter a=b --dryrun", "did you mean '--dry-run'?"),
         ("run verl-starter --dry-run --disable pakc", "did you mean 'pack'?"),
         ("run skyrl-starter --engine sglang", "the choices are vllm"),
-        ("run skyrl-starter", "needs skyrl 0.4.0 or 0.3.0, which is not installed"),
+        ("run skyrl-starter", "needs skyrl 0.5.0 or 0.4.0 or 0.3.0, which is not installed"),
         ("data gsm8", "did you mean 'gsm8k'?"),
     ],
 )

@@ -49,6 +49,7 @@ def assert_leak_is_fixed(stock, patched):
         assert after.hooks == [0] * len(before.hooks)
 
 
+GATHERS_ITSELF = TRAINER == "skyrl" and RELEASE.version.release >= (0, 5)  # before exports and checkpoints
 OLDEST = str(RELEASE) == "verl 0.5.0"
 BASE = for_actor_and_ref("megatron.use_mbridge=False") if OLDEST else ()  # under mbridge it ignores DDP settings
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support import RELEASE, ROOT, TRAINER
-from tests.workers.checks import OLDEST
+from tests.workers.checks import GATHERS_ITSELF, OLDEST
 from tests.workers.test_changed_trainer import fork_trainer
 from tests.workers.with_diff import HAS_FAULT, import_before_forking
 
@@ -24,6 +24,7 @@ def apply(shell, root, tool, diff, *options):
 
 def test_each_fault_of_this_release_has_a_diff():
     faults = {"stale-weights", "autograd-leak" if TRAINER == "verl" else "overlap-gradients"}
+    faults -= {"stale-weights"} if GATHERS_ITSELF else set()
     assert set(DIFFS) == faults | ({"overlap-gradients"} if OLDEST else set())
 
 

@@ -31,7 +31,12 @@ def test_it_empties_the_device_between_steps_and_changes_no_gradient(train, back
         return at_steps[-1], torch.cuda.memory_allocated()
 
     resident, offloaded = (
-        train(Layout(dp=2 if backend else 1, offload=offload, overrides=tuple(backend)), device=1 << 40, before=watch, after=held).ranks[0]
+        train(
+            Layout(dp=2 if backend else 1, offload=offload, overrides=tuple(backend)),
+            device=1 << 40,
+            before=watch,
+            after=held,
+        ).ranks[0]
         for offload in (False, True)
     )
     weights = resident.gradients[0].nbytes

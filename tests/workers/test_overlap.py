@@ -3,8 +3,8 @@ import torch
 
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import RELEASE, TRAINER, claimed
-from tests.workers.checks import BASE, OLDEST, ddp, for_actor_and_ref, layout, setting, token_budget
+from tests.support import NEWEST, RELEASE, TRAINER, claimed
+from tests.workers.checks import BASE, GATHERS_ITSELF, OLDEST, ddp, for_actor_and_ref, layout, setting, token_budget
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
 ONLY = {"balance": False, "pack": False, "logits": False}  # these round differently, and the tests compare bits
@@ -30,7 +30,8 @@ def test_exports_are_stale_only_when_stock(train, without_overlap, offload):
     shape = layout(*BOTH, dp=2, offload=offload)
     stock, patched = train(shape), train(shape, ONLY)
     right = without_overlap.ranks[0].weights[-1]
-    assert weight_gap(stock.ranks[0].weights[-1], right) > 1e-3
+    stale_by = weight_gap(stock.ranks[0].weights[-1], right)
+    assert stale_by == 0 if GATHERS_ITSELF else stale_by > 1e-3
     assert [weight_gap(rank.weights[-1], right) for rank in patched.ranks] == [0, 0]
     assert norms(patched) == norms(without_overlap)
     assert "confirmed to hold the same weights" in patched.ranks[0].patches["overlap"].reason
@@ -94,9 +95,7 @@ def test_it_stands_down_for_experts(train):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    str(RELEASE) not in ("verl 0.9.1", "skyrl 0.4.0"), reason="older verl saves independently of buckets"
-)
+@pytest.mark.skipif(not NEWEST, reason="older verl saves independently of buckets")
 def test_it_stands_down_where_a_checkpoint_would_stop_loading(train, tmp_path):
     saving = "trainer.save_freq=5" if TRAINER == "verl" else "trainer.ckpt_interval=5"
     small_buckets = ONLY | {"overlap": {"bucket_size": 20_000}}

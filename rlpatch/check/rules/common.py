@@ -92,7 +92,8 @@ def overlap(sizes: Sizes, ddp: str, transformer: str) -> Iterator[Finding]:
         message = "Megatron supports overlap_param_gather only with overlap_grad_reduce, and nothing checks that here."
         fix = f"Set {reduce} as well, or neither."
         yield Finding("param-gather", "warning", (gather, reduce), message, fix, "megatron/training/arguments.py")
-    if known(lambda: sizes.dp) != 1:
+    gathers_itself = job.launch.trainer == "skyrl" and job.is_release(">=0.5")
+    if known(lambda: sizes.dp) != 1 and not gathers_itself:
         yield Finding(
             "stale-weights",
             "error",

@@ -98,8 +98,19 @@ def overlap_gradients(job: Job) -> Iterator[Finding]:
         )
 
 
+def overlap_with_per_token_loss(job: Job) -> Iterator[Finding]:
+    keys = (
+        f"{MEGATRON}.ddp_config.overlap_grad_reduce",
+        f"{MEGATRON}.transformer_config_kwargs.calculate_per_token_loss",
+    )
+    if Skyrl(job).megatron and job.is_release(">=0.5") and all(map(job.get, keys)):
+        message = "calculate_per_token_loss excludes overlap_grad_reduce, so the job stops as the model loads."
+        source = "skyrl/backends/skyrl_train/workers/megatron/megatron_model_wrapper.py"
+        yield Finding("conflicting-settings", "error", keys, message, "Turn one of them off.", source)
+
+
 def expandable_segments(job: Job) -> Iterator[Finding]:
-    """Both supported releases require a vLLM that copes, so this needs an older one to be installed or pinned."""
+    """Every supported release requires a vLLM that copes, so this needs an older one to be installed or pinned."""
     name, key, vllm = "PYTORCH_CUDA_ALLOC_CONF", f"{ENGINE}.use_expandable_segments", version_of("vllm", job.pins)
     if vllm and vllm < Version("0.20.1") and job.get("trainer.placement.colocate_all"):
         for cause in [name] * ("expandable_segments:True" in (job.variable(name) or "")) + [key] * bool(job.get(key)):
@@ -116,4 +127,5 @@ def group_size(job: Job) -> Iterator[Finding]:
 CHECKS = (
     *(common.gpus_divide, common.experts_divide, reference_divides, colocation, mini_batch_fits, mini_batch_divides),
     *(conflicts, unread, overlap, overlap_gradients, expandable_segments, group_size, common.logits_memory),
+    overlap_with_per_token_loss,
 )
