@@ -17,6 +17,7 @@ from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import tell, warn_once
 from rlpatch.core.outcome import TROUBLE
 from rlpatch.core.source import find_release
+from rlpatch.core.votes import Votes
 from rlpatch.diagnose.live import Watcher
 from rlpatch.patches import PATCHES
 from rlpatch.patches.autotune import KEEP
@@ -28,6 +29,7 @@ from rlpatch.telemetry.reporter import POLL_S
 from rlpatch.telemetry.rows import Destination, new_run_name, run_name
 from rlpatch.trainers import UPSTREAMS
 from rlpatch.trainers.ray import CONNECT_SITE
+from rlpatch.trainers.torch import find_peers
 from rlpatch.version import __version__
 
 # Lets the ranks that one torchrun starts share a record.
@@ -44,6 +46,8 @@ class Session:
             for patch in PATCHES
             if settings.enabled(patch.name)
         ]
+        for each in live:
+            each.votes = Votes(each.patch.name, find_peers)
         self._patches = {each.patch.name: each for each in live}
         self._plumbing = [LivePatch(plumbing, required=True)] if plumbing else []
         self.engine = Engine([*live, *self._plumbing], UPSTREAMS)

@@ -148,6 +148,7 @@ def join_group(call: Call) -> object:
     if active := session.current():
         active.engine.catch_up()
         check_agreement(call.facts, active.settings, active.driver_version)
+        active.engine.meet_peers()
     return result
 
 
@@ -160,6 +161,7 @@ def load_model(_: Call) -> Iterator[None]:
     yield
     if active:
         active.check()
+        active.engine.meet_peers()
 
 
 PLUMBING = Patch(

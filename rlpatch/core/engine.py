@@ -20,6 +20,7 @@ from rlpatch.core.patch import LivePatch, Parameters
 from rlpatch.core.seams import Seam
 from rlpatch.core.sites import Site, Upstream
 from rlpatch.core.source import declared_parameters, find_release
+from rlpatch.core.votes import RefusedError
 
 STEP = "rlpatch.step"
 
@@ -52,6 +53,8 @@ class Engine:
                     live.patch.start(live)
             except Exception as error:
                 self._report(live, "start", Outcome(State.FAILED, f"{type(error).__name__} at start: {error}"))
+                if live.patch.together:
+                    live.turn_off(live.sites["start"].reason)
         for upstream in self._upstreams:
             by_module: dict[str, list[tuple[Seam, Site]]] = defaultdict(list)
             for seam, site in self._wanted(upstream):
@@ -82,6 +85,15 @@ class Engine:
         """A module run by `python -m` is never imported under its own name. Call this once it is whole."""
         main = sys.modules["__main__"]
         self._install(getattr(getattr(main, "__spec__", None), "name", ""), main)
+
+    def meet_peers(self) -> None:
+        """Refuse the votes that this rank might never reach, so that no other rank waits for it."""
+        for live in (each for each in self.patches if each.patch.together):
+            if live.why_off:  # perhaps since before there were ranks to tell
+                live.turn_off(live.why_off)
+            elif (first := live.votes.compare(mine := live.unusable_sites())) != mine:
+                text = f"ranks differ in what they cannot patch: {mine or 'nothing'} against {first or 'nothing'}"
+                give_up(live, "peers", RefusedError(text))
 
     def end_step(self) -> None:
         for live in self.patches:
@@ -119,7 +131,8 @@ class Engine:
         return ((seam, site) for seam, sites in upstream.sites.items() if self._users(seam) for site in sites)
 
     def _users(self, seam: Seam) -> list[LivePatch]:
-        return [live for live in self.patches if seam in live.patch.seams and "start" not in live.sites]
+        users = (live for live in self.patches if seam in live.patch.seams)
+        return [live for live in users if "start" not in live.sites or seam in live.patch.rescue]
 
     def _install(self, name: str, module: ModuleType) -> None:
         if name not in self._waiting:

@@ -13,6 +13,7 @@ from rlpatch.core.outcome import Outcome, State
 from rlpatch.core.patch import Call, LivePatch, Parameters, Patch
 from rlpatch.core.seams import Seam
 from rlpatch.core.sites import Site
+from rlpatch.core.votes import RefusedError
 
 AnyFunction = Callable[..., Any]
 Context = AbstractContextManager[Any]
@@ -42,7 +43,7 @@ class Hook:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if (bypass is not None and bypass()) or not self.active:
                 return function(*args, **kwargs)
-            return run(function, args, kwargs)
+            return (run if self.live.why_off is None else self._without_patch)(function, args, kwargs)
 
         @functools.wraps(function)
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -50,72 +51,90 @@ class Hook:
 
         return async_wrapper if inspect.iscoroutinefunction(function) else wrapper
 
+    def _call(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(self.live, self.site.target, function, self.parameters, self.site.read, args, kwargs)
+
     def _delegate(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.live.calls += 1
-        call = Call(self.live, function, self.parameters, self.site.read, args, kwargs)
+        call = self._call(function, args, kwargs)
         try:
             return self.live.patch.wraps[self.seam](call)
         except Exception as error:
-            if call.started and not call.finished:  # upstream's own error
+            if call.is_bound or (call.started and not call.finished):  # the latter is upstream's own error
                 raise
             self._give_up(error)
         finally:
             call.forget_facts()
-        return call.result if call.finished else function(*args, **kwargs)
+        return call.result if call.finished else self._without_patch(function, args, kwargs)
+
+    def _without_patch(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rescue = self.live.patch.rescue.get(self.seam)
+        if rescue is None:
+            return function(*args, **kwargs)
+        call = self._call(function, args, kwargs)
+        try:
+            return rescue(call)
+        finally:
+            call.forget_facts()
 
     def _surround(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.live.calls += 1
+        call, failed = self._call(function, args, kwargs), False
         try:
-            context = self.live.patch.around[self.seam](
-                Call(self.live, function, self.parameters, self.site.read, args, kwargs)
-            )
+            context = self.live.patch.around[self.seam](call)
             if context is not None:
                 context.__enter__()
         except Exception as error:
+            if call.is_bound:
+                raise
             self._give_up(error)
-            context = None
+            context, failed = None, True
         if context is None:
-            return function(*args, **kwargs)
+            return self._without_patch(function, args, kwargs) if failed else function(*args, **kwargs)
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            self._leave(context, error)
+            self._leave(call, context, error)
             raise
         # Judged by the result: a decorator such as torch.no_grad() hides that a function is async.
         if inspect.iscoroutine(result):
-            return self._leave_after(result, context)
-        self._leave(context, None)
+            return self._leave_after(call, result, context)
+        self._leave(call, context, None)
         return result
 
-    async def _leave_after(self, pending: Awaitable[Any], context: Context) -> Any:
+    async def _leave_after(self, call: Call, pending: Awaitable[Any], context: Context) -> Any:
         try:
             result = await pending
         except BaseException as error:
-            self._leave(context, error)
+            self._leave(call, context, error)
             raise
-        self._leave(context, None)
+        self._leave(call, context, None)
         return result
 
-    def _leave(self, context: Context, raised: BaseException | None) -> None:
+    def _leave(self, call: Call, context: Context, raised: BaseException | None) -> None:
         try:
             context.__exit__(type(raised) if raised else None, raised, raised.__traceback__ if raised else None)
         except Exception as error:
+            if raised is None and call.is_bound:
+                raise
             if raised is None:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         give_up(self.live, self.site.target, error)
-        self.active = False
+        self.active = self.live.patch.together  # such a patch is off as a whole, but for its rescues
 
 
 def give_up(live: LivePatch, where: str, error: Exception) -> None:
     # Only one rank may have run out of memory: it must stop, not turn to other collectives than its peers'.
     if isinstance(error, RlpatchError) or is_out_of_memory(error):
         raise error
-    reason = f"{type(error).__name__} at {where}: {error}"
+    reason = str(error) if isinstance(error, RefusedError) else f"{type(error).__name__} at {where}: {error}"
     live.sites[where] = Outcome(State.FAILED, reason)
-    name = live.patch.name
-    warn_once(f"{name} failed", f"{name} failed and is off at that function; training goes on ({reason})")
+    if live.patch.together:
+        live.turn_off(reason)
+    name, extent = live.patch.name, "" if live.patch.together else " at that function"
+    warn_once(f"{name} failed", f"{name} failed and is off{extent}; training goes on ({reason})")
 
 
 def _hook_here(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlpatch.core.outcome import Outcome, State, most_telling
+from rlpatch.core.outcome import TROUBLE, Outcome, State, most_telling
 from rlpatch.core.seams import Seam
+from rlpatch.core.votes import Votes
 
 Value = bool | int | float | str
 
@@ -28,6 +30,9 @@ class Patch:
     """`wraps` functions call `Call.proceed()` themselves, and suit plain functions only.
 
     `around` functions return a context manager for the call, or None, and suit coroutines too.
+
+    A patch that changes a collective, or a plan that ranks share, is `together`. It decides by `Call.vote` and
+    `Call.commit`. An error anywhere in it turns all of it off in that process, and in the others at their next vote.
     """
 
     name: str
@@ -40,6 +45,10 @@ class Patch:
     # May restate an "applied" outcome with what the patch has seen since.
     describe: Callable[[LivePatch, Outcome], Outcome] | None = None
     on_step: Callable[[LivePatch], None] | None = None  # for `rlpatch.step()`
+    together: bool = False
+    # For seams at which upstream's code alone would be wrong once the patch is off. Like `wraps` functions, these
+    # call `Call.proceed()`. Their errors are raised, and `LivePatch.state` is None if `start` failed.
+    rescue: Mapping[Seam, Callable[[Call], object]] = field(default_factory=dict)
 
     @property
     def seams(self) -> set[Seam]:
@@ -57,6 +66,15 @@ class LivePatch:
     calls: int = 0
     sites: dict[str, Outcome] = field(default_factory=dict)
     folder: str = "."  # for what a patch keeps between runs
+    votes: Votes = field(default_factory=Votes)
+    why_off: str | None = None  # set when a `together` patch goes off
+
+    def turn_off(self, reason: str) -> None:
+        self.why_off = self.why_off or reason
+        self.votes.refuse(self.why_off)
+
+    def unusable_sites(self) -> str:
+        return ", ".join(sorted(where for where, site in self.sites.items() if site.state in TROUBLE))
 
     def outcome(self) -> Outcome:
         installed = self.installed()
@@ -98,8 +116,10 @@ class Call:
         "_function",
         "_parameters",
         "_read",
+        "_where",
         "args",
         "finished",
+        "is_bound",
         "kwargs",
         "live",
         "result",
@@ -109,6 +129,7 @@ class Call:
     def __init__(
         self,
         live: LivePatch,
+        where: str,
         function: Callable[..., Any],
         parameters: Parameters,
         read: Callable[[Call], Any] | None,
@@ -116,10 +137,10 @@ class Call:
         kwargs: dict[str, Any],
     ) -> None:
         self.live, self.args, self.kwargs = live, args, kwargs
-        self._function, self._parameters, self._read = function, parameters, read
+        self._where, self._function, self._parameters, self._read = where, function, parameters, read
         self._facts: Any = _UNREAD
         self.result: Any = None
-        self.started = self.finished = False
+        self.started = self.finished = self.is_bound = False
 
     @property
     def facts(self) -> Any:
@@ -150,3 +171,23 @@ class Call:
         self.result = self._function(*self.args, **self.kwargs)
         self.finished = True
         return self.result
+
+    def vote(self, *values: int) -> list[int]:
+        """Each value's minimum over the job's ranks, all of which must come here.
+
+        If the patch has failed on any rank, this ends the patch's function on every rank, and upstream's code runs.
+        """
+        unusable = self.live.unusable_sites()
+        return self.live.votes.cast(f"{self._where} (without {unusable})" if unusable else self._where, values)
+
+    def commit(self) -> AbstractContextManager[None]:
+        """The last vote before ranks do something that upstream would not. Either all enter the block, or none."""
+        self.vote()
+        return self.bound()
+
+    @contextlib.contextmanager
+    def bound(self) -> Iterator[None]:
+        """Other ranks count on this block, so an error in it is raised. Only for what `Patch.rescue` does as well."""
+        self.is_bound = True
+        yield
+        self.is_bound = False

@@ -5,6 +5,7 @@ A seam means the same in every trainer and release. `rlpatch.trainers` maps it t
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,6 +29,7 @@ class Seam(enum.Enum):
 
     # A training rank
     LOAD_MODEL = enum.auto()  # Rank
+    HOOK_UP = enum.auto()  # the trainer ties a model to Megatron's schedule; Replicas or None
     UPDATE = enum.auto()  # all the optimizer steps of one request from the driver
     LOG_PROB = enum.auto()
     PASS = enum.auto()  # Pass
@@ -132,9 +134,17 @@ class Replicas(Protocol):
 
     def reduce_only_after_last_micro_batch(self) -> None: ...
 
+    def hiding_overlap(self) -> AbstractContextManager[object]:
+        """Inside, a trainer that would refuse to overlap this model's gradient reduction takes it to be off."""
+
+    def stop_overlapping(self) -> None:
+        """For good. If parameter gathering overlapped, this is a collective."""
+
     def gather_parameters(self) -> None: ...
 
-    def agree(self) -> bool:
+    def checksums(self) -> Any: ...
+
+    def agree(self, checksums: Any) -> bool:
         """Whether all hold the same weights. This is a collective."""
 
 
@@ -177,9 +187,9 @@ class Split:
     lengths: list[int]
     budget: int
     multiple: int  # the count must be a multiple of this, for virtual pipelines
-    # Runs upstream's call, which agrees on a count with the other ranks: at least that of the plan given.
-    # The function gives the plan for the count agreed.
-    run: Callable[[Plan, Callable[[int], Plan]], object]
+    most: int  # the most micro-batches that upstream takes from this rank
+    # Runs upstream's call for a count that all ranks share. The function gives this rank's plan for a count.
+    run: Callable[[int, Callable[[int], Plan]], object]
 
 
 @dataclass(frozen=True)

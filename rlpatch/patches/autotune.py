@@ -44,15 +44,6 @@ class Tuning:
     rules: Packing | None = None  # of the pass that is under way
     measuring: Measuring | None = None
     passes: int = 0
-    error: Exception | None = None
-
-    @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """A rank that gave up alone would leave the others in the next agreement, so its error waits for that."""
-        try:
-            yield
-        except Exception as error:
-            self.error = error
 
 
 @contextlib.contextmanager
@@ -77,24 +68,23 @@ def set_budget(call: Call) -> object:
     budget: Budget | None = call.facts if cuda and rules else None
     if budget is None or rules is None or rules.budget is None:
         return call.proceed()
-    kind, mine = None, Limits()
     _take_reading(tuning)
-    with tuning.failing_together():
-        kind, saved = _kind_of(call.live, rules.budget, rules.grouping, budget)
-        mine = limits(kind.readings, _room(cuda, float(call.live.options["target"])))
-        mine = mine._replace(measured=min(mine.measured, saved))
-    *agreed, minus_least, all_well = job_group.lowest([*mine, -budget.least, int(tuning.error is None)])
-    if kind is None or not all_well:
-        raise tuning.error or RuntimeError("another rank could not measure its memory")
+    kind, saved = _kind_of(call.live, rules.budget, budget)
+    mine = limits(kind.readings, _room(cuda, float(call.live.options["target"])))
+    mine = mine._replace(measured=min(mine.measured, saved))
+    willing = bool(call.live.options["force"] or not rules.grouping)
+    *agreed, minus_least, all_willing = call.vote(*mine, -budget.least, willing)
+    grouping = rules.grouping or "on another rank, the loss depends on how rows are grouped"
+    kind.hands_off = None if all_willing else f"{grouping} (autotune.force overrides this)"
     tokens = choose(kind, rules.budget, Limits(*agreed), -minus_least)
-    result = budget.run(tokens)
-    with tuning.failing_together():
-        base = tuning.window.open(cuda)
-        tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, budget.sizes())
+    with call.commit():
+        result = budget.run(tokens)
+    base = tuning.window.open(cuda)
+    tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, budget.sizes())
     return result
 
 
-def _kind_of(live: LivePatch, setting: BudgetSetting, grouping: str | None, budget: Budget) -> tuple[Kind, int]:
+def _kind_of(live: LivePatch, setting: BudgetSetting, budget: Budget) -> tuple[Kind, int]:
     """Also the budget that an earlier job saved, the first time."""
     tuning: Tuning = live.state
     setting = replace(setting, kind="train") if setting.paired else setting  # training needs the more memory
@@ -102,12 +92,10 @@ def _kind_of(live: LivePatch, setting: BudgetSetting, grouping: str | None, budg
         return tuning.kinds[setting.kind, budget.tokens], UNLIMITED
     job: dict[str, int | str] = {"kind": setting.kind, "configured": budget.tokens, "ranks": job_group.size()}
     job |= {"parameters": setting.parameters(), "device_gib": round(device.memory()["device_total"] / GIB)}
-    forced = live.options["force"] or not grouping
     kind = tuning.kinds[setting.kind, budget.tokens] = Kind(
         setting,
         Tuner(budget.tokens, bool(live.options["grow"]), budget.tokens),
         SavedBudget(Path(live.folder, "autotune"), job),
-        None if forced else f"{grouping} (autotune.force overrides this)",
     )
     if len(tuning.kinds) == 1 and job_group.rank() == 0:
         multiprocessing.util.Finalize(None, _say_what_to_keep, (tuning,), exitpriority=1)
@@ -128,13 +116,12 @@ def _take_reading(tuning: Tuning) -> None:
     measuring, tuning.measuring = tuning.measuring, None
     if not (measuring and measuring.sizes):
         return
-    with tuning.failing_together():
-        peak, tokens = tuning.window.peak(device.allocator()), max(measuring.sizes)
-        if measuring.name == measuring.kind.setting.kind:
-            measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
-        figures = {"peak": peak, "base": measuring.base, "micro_batches": len(measuring.sizes)}
-        figures |= {"largest": measuring.sizes.index(tokens), "tokens": tokens}
-        recorder.current().event("pass", measuring.name, measuring.began, figures)
+    peak, tokens = tuning.window.peak(device.allocator()), max(measuring.sizes)
+    if measuring.name == measuring.kind.setting.kind:
+        measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
+    figures = {"peak": peak, "base": measuring.base, "micro_batches": len(measuring.sizes)}
+    figures |= {"largest": measuring.sizes.index(tokens), "tokens": tokens}
+    recorder.current().event("pass", measuring.name, measuring.began, figures)
 
 
 def _say_what_to_keep(tuning: Tuning) -> None:
@@ -186,4 +173,5 @@ PATCH = Patch(
     around={Seam.PACKED_PASS: model_pass, Seam.OPTIMIZER: lambda call: _take_reading(call.live.state)},
     start=start,
     describe=describe,
+    together=True,
 )

@@ -22,7 +22,7 @@ class Kind:
     setting: BudgetSetting
     tuner: Tuner
     saved: SavedBudget
-    hands_off: str | None  # why it is only measured
+    hands_off: str | None = None  # why its latest pass was only measured
     readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     held: int | None = None  # for all the paired passes of a step
     has_trained: bool = False  # since the last log-prob pass

@@ -1,7 +1,6 @@
 """This process among the ranks of its job. Outside a process group, it is alone."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from rlpatch.telemetry.device import cuda_in_use
@@ -27,15 +26,6 @@ def world() -> Any:
 def compute_device() -> Any:
     torch, cuda = sys.modules["torch"], cuda_in_use()
     return torch.device("cuda", cuda.current_device()) if cuda else torch.device("cpu")
-
-
-def lowest(values: Sequence[int]) -> list[int]:
-    """Each value's minimum over the ranks. This is a collective."""
-    if size() == 1:
-        return list(values)
-    dist, tensor = _distributed(), sys.modules["torch"].tensor(values, device=compute_device())
-    dist.all_reduce(tensor, op=dist.ReduceOp.MIN)
-    return list(tensor.tolist())
 
 
 def post(notice: str) -> None:

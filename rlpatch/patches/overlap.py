@@ -8,15 +8,16 @@ Remove when: the trainers gather before they read, and SkyRL sets no_sync_func.
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.core.patch import Value
 from rlpatch.core.seams import Replicas, Setup
+
+READERS_OF_WEIGHTS = (Seam.WEIGHT_SYNC, Seam.CHECKPOINT, Seam.OFFLOAD, Seam.SWAP_WEIGHTS)
 
 
 @dataclass
@@ -47,7 +48,9 @@ def configure(call: Call) -> object:
         warn_once_for_job("overlap", f"overlap_grad_reduce stays off: {found.standing_down}")
     elif found.why_off is None:
         wanted = {"overlap_grad_reduce": True, "overlap_param_gather": options["param_gather"]}
-        for key, value in (wanted | {"bucket_size": options["bucket_size"]}).items():
+        if "num_buckets" not in setup.ddp:  # Megatron refuses both
+            wanted["bucket_size"] = options["bucket_size"]
+        for key, value in wanted.items():
             if value and key not in setup.ddp:
                 setup.set_ddp(key, value)
         found.turned_on = "overlap_grad_reduce is on"
@@ -68,6 +71,8 @@ def _why_not_wanted(setup: Setup, options: Mapping[str, Value]) -> str | None:
 def _hazard(setup: Setup) -> str | None:
     if setup.not_dense_text or setup.has_adapters:
         return setup.not_dense_text or "an adapter or MTP head may get no gradient"
+    if setup.transformer.get("defer_embedding_wgrad_compute"):
+        return "with defer_embedding_wgrad_compute, the head's gradient would come after its reduction has begun"
     if setup.buckets_in_checkpoints:
         return (
             "it changes the gradient buckets, and this job's optimizer checkpoints could then be resumed only with "
@@ -76,33 +81,65 @@ def _hazard(setup: Setup) -> str | None:
     return None
 
 
-def before_schedule(call: Call) -> None:
-    found: Findings = call.live.state
+def hook_up(call: Call) -> object:
+    replicas: Replicas | None = call.facts
+    with replicas.hiding_overlap() if replicas else contextlib.nullcontext():
+        return call.proceed()
+
+
+def _begin_schedule(call: Call) -> Replicas | None:
+    """The model, if anything overlaps in it."""
     replicas: Replicas | None = call.facts.replicas()
-    if replicas is None:
-        return
-    found.replicas, found.stale = replicas, False  # a forward pass gathers
-    if call.facts.training and replicas.overlaps_grad_reduce:
-        replicas.reduce_only_after_last_micro_batch()
+    if replicas and call.live.state:
+        call.live.state.replicas, call.live.state.stale = replicas, False  # a forward pass gathers
+    return replicas if replicas and (replicas.overlaps_grad_reduce or replicas.overlaps_param_gather) else None
 
 
-@contextlib.contextmanager
-def after_optimizer(call: Call) -> Iterator[None]:
-    yield
-    found: Findings = call.live.state
-    found.stale = found.replicas is not None and found.replicas.overlaps_param_gather
+def before_schedule(call: Call) -> None:
+    if replicas := _begin_schedule(call):
+        if call.facts.training and replicas.overlaps_grad_reduce:
+            replicas.reduce_only_after_last_micro_batch()
+        call.vote()  # if the patch is off on any rank, all retreat here
 
 
-def gather_first(call: Call) -> Any:
-    """Every rank comes through the same calls in the same order, so the collectives match."""
-    found: Findings = call.live.state
-    if found.stale and found.replicas:
+def retreat(call: Call) -> None:
+    """Overlap without the repairs would be wrong, so it ends with them."""
+    if replicas := _begin_schedule(call):
+        replicas.stop_overlapping()
+
+
+def before_optimizer(call: Call) -> None:
+    if found := call.live.state:
+        found.stale = found.replicas is not None and found.replicas.overlaps_param_gather
+
+
+def gather_if_stale(call: Call) -> Replicas | None:
+    """Every rank comes through the same calls in the same order, even with the patch off, so the collectives match."""
+    found: Findings | None = call.live.state
+    if not (found and found.stale and found.replicas):
+        return None
+    with call.bound():
         found.stale = False
         found.replicas.gather_parameters()
-        if not found.confirmed:
-            found.confirmed, found.differ = True, not found.replicas.agree()
-            if found.differ:
-                warn_once("overlap differ", "DP ranks hold different weights. Turn overlap_param_gather off.")
+    return found.replicas
+
+
+def gather_first(call: Call) -> None:
+    found: Findings = call.live.state
+    if (replicas := gather_if_stale(call)) and not found.confirmed:
+        checksums = replicas.checksums()
+        with call.commit():
+            found.confirmed, found.differ = True, not replicas.agree(checksums)
+        if found.differ:
+            warn_once("overlap differ", "DP ranks hold different weights. Turn overlap_param_gather off.")
+
+
+def _first(action: Callable[[Call], object]) -> Callable[[Call], object]:
+    def then_proceed(call: Call) -> object:
+        action(call)
+        return call.proceed()
+
+    return then_proceed
 
 
 def start(live: LivePatch) -> None:
@@ -138,12 +175,19 @@ PATCH = Patch(
         "bucket_size": Option(0, "parameters in each gradient bucket; 0 leaves Megatron's own"),
         "pipeline": Option(False, "overlap pipeline transfers, if there is a virtual pipeline"),
     },
-    wraps={Seam.CONFIGURE: configure},
+    wraps={Seam.CONFIGURE: configure, Seam.HOOK_UP: hook_up},
     around={
         Seam.SCHEDULE: before_schedule,
-        Seam.OPTIMIZER: after_optimizer,
-        **dict.fromkeys((Seam.WEIGHT_SYNC, Seam.CHECKPOINT, Seam.OFFLOAD, Seam.SWAP_WEIGHTS), gather_first),
+        Seam.OPTIMIZER: before_optimizer,
+        **dict.fromkeys(READERS_OF_WEIGHTS, gather_first),
     },
     start=start,
     describe=describe,
+    together=True,
+    rescue={
+        Seam.HOOK_UP: hook_up,
+        Seam.SCHEDULE: _first(retreat),
+        Seam.OPTIMIZER: _first(before_optimizer),
+        **dict.fromkeys(READERS_OF_WEIGHTS, _first(gather_if_stale)),
+    },
 )

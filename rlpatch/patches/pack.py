@@ -7,6 +7,7 @@ Remove when: the trainers pack to a hard budget.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -42,9 +43,8 @@ def split(call: Call) -> object:
     if splitting is None or found.rules is None:
         return call.proceed()
     if found.rules.grouping and not call.live.options["force"]:
-        found.standing_down = f"{found.rules.grouping} (pack.force overrides this)"
-        warn_once_for_job("pack", f"pack stands down: {found.standing_down}")
-        return call.proceed()
+        call.vote(False, 0)
+        return _stand_down(call, found.rules.grouping)
     alignment, budget = found.rules.alignment, splitting.budget
     lengths = [-(-length // alignment) * alignment for length in splitting.lengths]
     if max(lengths) > budget:
@@ -52,18 +52,30 @@ def split(call: Call) -> object:
         warn_once("pack oversize", text)
     tightest, costs = packing.tightest(lengths, budget), cost.work(lengths, cost.USUAL_CROSSOVER)
 
+    @functools.cache
     def plan_for(count: int) -> Plan:
         if count < len(tightest):
             warn_once(
                 "pack too few", f"the virtual pipeline allows only {count} micro-batches, so some exceed the budget"
             )
         start = tightest if count >= len(tightest) else [list(range(len(lengths)))]
-        plan = packing.even_out(start, count, lengths, costs, budget if start is tightest else sum(lengths))
-        found.packed += 1
-        found.fullest = max(found.fullest, *(sum(lengths[row] for row in rows) / budget for rows in plan))
-        return plan
+        return packing.even_out(start, count, lengths, costs, budget if start is tightest else sum(lengths))
 
-    return splitting.run(tightest, plan_for)
+    all_willing, minus_count = call.vote(True, -min(len(tightest), splitting.most))
+    if not all_willing:
+        return _stand_down(call, "on another rank, the loss depends on how rows are grouped")
+    count = -(minus_count // splitting.multiple) * splitting.multiple
+    plan = plan_for(min(count, len(lengths)))
+    fullest = max(sum(lengths[row] for row in rows) / budget for rows in plan)
+    with call.commit():
+        found.packed, found.fullest = found.packed + 1, max(found.fullest, fullest)
+        return splitting.run(count, plan_for)
+
+
+def _stand_down(call: Call, reason: str) -> object:
+    call.live.state.standing_down = reason = f"{reason} (pack.force overrides this)"
+    warn_once_for_job("pack", f"pack stands down: {reason}")
+    return call.proceed()
 
 
 def start(live: LivePatch) -> None:
@@ -90,4 +102,5 @@ PATCH = Patch(
     around={Seam.PACKED_PASS: note_rules},
     start=start,
     describe=describe,
+    together=True,
 )

@@ -32,9 +32,13 @@ def chunks_of(model: Any) -> list[Any]:
     return list(model) if isinstance(model, list | tuple) else [model]
 
 
+def replicas(call: Call) -> MegatronReplicas | None:
+    return MegatronReplicas.of(chunks_of(call.argument("model")))
+
+
 def _schedule(call: Call) -> Schedule:
-    replicas = functools.partial(MegatronReplicas.of, chunks_of(call.argument("model")))
-    return Schedule(not call.argument("forward_only"), call.argument("num_microbatches"), replicas)
+    find = functools.partial(MegatronReplicas.of, chunks_of(call.argument("model")))
+    return Schedule(not call.argument("forward_only"), call.argument("num_microbatches"), find)
 
 
 def _alignment(config: Any) -> int:

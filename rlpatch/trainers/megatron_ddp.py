@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlpatch.core.bindings import swapped
+
 CHECKSUM_CHUNK = 1 << 24  # bytes
 
 
@@ -23,7 +25,26 @@ class MegatronReplicas:
 
     @property
     def overlaps_param_gather(self) -> bool:
-        return bool(self.chunks[0].ddp_config.overlap_param_gather)
+        config = self.chunks[0].ddp_config
+        return bool(config.overlap_param_gather and config.use_distributed_optimizer)
+
+    @contextlib.contextmanager
+    def hiding_overlap(self) -> Iterator[None]:
+        """verl sets `no_sync_func` for each chunk and asserts that it was unset, but the chunks share one config."""
+        with contextlib.ExitStack() as stack:
+            if len({id(chunk.config) for chunk in self.chunks}) < len(self.chunks):
+                for chunk in self.chunks:
+                    stack.enter_context(swapped(chunk.ddp_config, "overlap_grad_reduce", False))
+            yield
+
+    def stop_overlapping(self) -> None:
+        for chunk in self.chunks:
+            if chunk.remove_forward_pre_hook_handles:
+                chunk.disable_forward_pre_hook()  # this gathers
+        for chunk in self.chunks:
+            chunk.ddp_config.overlap_grad_reduce = chunk.ddp_config.overlap_param_gather = False
+            chunk.use_forward_hook = False
+            chunk.config.grad_sync_func = chunk.config.param_sync_func = None  # or each would run twice
 
     def reduce_only_after_last_micro_batch(self) -> None:
         # Not the chunks' own methods: verl 0.5 deep-copies the config as it saves, and a model cannot be copied.
@@ -42,16 +63,21 @@ class MegatronReplicas:
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
-    def agree(self) -> bool:
+    def checksums(self) -> list[tuple[Any, Any]]:
+        """For each buffer, its DP group and its sums, also negated so that one maximum gives both extremes."""
         import torch
-        import torch.distributed as dist
 
-        same = True
+        found = []
         for buffer in (each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)):
             if buffer.param_data is not None:
                 pieces = buffer.param_data.view(torch.uint8).split(CHECKSUM_CHUNK)
                 sums = torch.stack([piece.sum() for piece in pieces])
-                extremes = torch.stack([sums, -sums])
-                dist.all_reduce(extremes, dist.ReduceOp.MAX, buffer.data_parallel_group)
-                same &= torch.equal(extremes[0], -extremes[1])
-        return same
+                found.append((buffer.data_parallel_group, torch.stack([sums, -sums])))
+        return found
+
+    def agree(self, checksums: list[tuple[Any, Any]]) -> bool:
+        import torch.distributed as dist
+
+        for group, extremes in checksums:
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+        return all(extremes[0].equal(-extremes[1]) for _, extremes in checksums)

@@ -110,13 +110,11 @@ def _split(call: Call) -> Split:
     iterator, multiple = call.args[0], megatron.virtual_pipeline_multiple()
     lengths = iterator._token_counts
 
-    def run(tightest: Plan, plan_for: Callable[[int], Plan]) -> object:
-        iterator._microbatches = tightest
-        count = -(-call.proceed() // multiple) * multiple
+    def run(count: int, plan_for: Callable[[int], Plan]) -> object:
         iterator._microbatches = plan_for(min(count, len(lengths)))  # SkyRL makes up the rest with dummies
-        return count
+        return max(call.proceed(), count)
 
-    return Split(lengths, iterator._max_tokens_per_microbatch, multiple, run)
+    return Split(lengths, iterator._max_tokens_per_microbatch, multiple, len(lengths), run)
 
 
 def _budget(call: Call) -> Budget:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
 from rlpatch.core.seams import Group, Position
+from rlpatch.core.votes import Peers
 
 C10D = "torch.distributed.distributed_c10d"
 
@@ -22,6 +23,13 @@ def _group(_: Call) -> Group:
     c10d: Any = sys.modules[C10D]
     store = c10d._get_default_store()
     return Group(c10d.get_rank(), lambda key, value: store.compare_set(key, "", value).decode())
+
+
+def find_peers() -> Peers | None:
+    c10d: Any = sys.modules.get(C10D)
+    if not (hasattr(c10d, "is_initialized") and c10d.is_initialized() and c10d.get_world_size() > 1):
+        return None
+    return Peers(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store())
 
 
 def data_parallel_position(sequence_parallel_size: int = 1) -> Position:

@@ -102,7 +102,10 @@ def _fsdp_actor_packing(call: Call, training: bool) -> Packing:
     setting = _setting(
         training, actor.actor_optimizer is None, actor.ulysses_sequence_parallel_size, actor.actor_module
     )
-    return Packing(verl_losses.on_legacy_workers(actor.config, fsdp=True) if training else None, budget=setting)
+    if not training:
+        return Packing(None, budget=setting)
+    loss = verl_losses.on_legacy_workers(actor.config, fsdp=True)
+    return Packing(loss or verl_losses.of_legacy_batch(call.argument("data").batch), budget=setting)
 
 
 def _engine_rules(call: Call, ranks_per_sequence: int) -> tuple[str | None, BudgetSetting | None]:
@@ -134,6 +137,9 @@ SITES = {
         Site(f"{HYBRID_WORKER}.init_model", ENGINE_WORKERS, read=_hybrid_rank),
         Site(f"{TRAINING_WORKER}.reset", ENGINE_WORKERS, read=_training_rank),
     ],
+    Seam.HOOK_UP: [
+        Site("verl.utils.megatron_utils:register_megatron_training_hooks", ">=0.6.1", "model", megatron.replicas)
+    ],
     Seam.UPDATE: [
         *(Site(f"{worker}.update_actor", LEGACY, "data") for worker in LEGACY_WORKERS),
         Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, "data"),
@@ -153,7 +159,7 @@ SITES = {
     ],
     Seam.PACKED_PASS: [
         Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", _megatron_actor_packing),
-        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, read=lambda call: _fsdp_actor_packing(call, training=True)),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", lambda call: _fsdp_actor_packing(call, training=True)),
         Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: _fsdp_actor_packing(call, training=False)),
         Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _megatron_engine_packing),
         Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _fsdp_engine_packing),

@@ -5,6 +5,7 @@ from typing import Any
 SEQUENCE_MEANS = ("seq-mean-token-sum", "seq-mean-token-mean")
 # Each scores a token or a sequence alone, then leaves the reduction to agg_loss.
 PLAIN_LOSSES = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl", "dro")
+MASKED_ROWS = "the legacy workers leave fully masked rows out of each micro-batch's mean"
 
 
 def _policy_loss(actor: Any) -> str | None:
@@ -35,3 +36,9 @@ def on_legacy_workers(actor: Any, fsdp: bool) -> str | None:
     if actor.use_dynamic_bsz and not fsdp:
         return "the legacy Megatron workers give micro-batches of any size the same weight"
     return _policy_loss(actor)
+
+
+def of_legacy_batch(batch: Any) -> str | None:
+    """Such a row gives the others in its micro-batch more weight."""
+    mask = batch.get("response_mask", None)
+    return None if mask is None or mask.any(-1).all() else f"{MASKED_ROWS}, and a batch had some"

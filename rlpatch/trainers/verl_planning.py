@@ -40,6 +40,15 @@ def _grouping(config: Any) -> str | None:
     return verl_losses.on_legacy_workers(actor, fsdp=actor.strategy != "megatron")
 
 
+def _masked_rows(config: Any, rows: Any) -> str | None:
+    if uses_engines(config):
+        return None
+    correction = config.algorithm.get("rollout_correction") or {}
+    if correction.get("rollout_rs") or correction.get("rollout_token_veto_threshold") is not None:
+        return f"{verl_losses.MASKED_ROWS}, and rollout correction masks rows after they are dealt"
+    return verl_losses.of_legacy_batch(rows.batch)
+
+
 def _obstacle(trainer: Any) -> str | None:
     actor = trainer.config.actor_rollout_ref.actor
     if getattr(trainer, "use_critic", False):
@@ -109,8 +118,8 @@ def _deal(call: Call) -> Deal:
 
     passes = 1 + bool(getattr(trainer, "use_reference_policy", False))
     hugging_face = model_config.read(trainer.config.actor_rollout_ref.model.path)
-    grouping, obstacle = _grouping(trainer.config), _obstacle(trainer)
-    return Deal(True, grouping, obstacle, passes, hugging_face, batch, call.argument("metrics").update)
+    grouping = _grouping(trainer.config) or _masked_rows(trainer.config, call.argument("batch"))
+    return Deal(True, grouping, _obstacle(trainer), passes, hugging_face, batch, call.argument("metrics").update)
 
 
 def _lengths(batch: Any) -> list[int]:
@@ -142,9 +151,8 @@ def _split(call: Call) -> Split | None:
     lengths = _lengths(call.argument("batch"))
     multiple = call.argument("num_batches_divided_by") or 1
 
-    def run(tightest: Plan, plan_for: Callable[[int], Plan]) -> object:
-        # verl then makes the same collectives as ever. It refuses more micro-batches than rows.
-        count = min(len(tightest), len(lengths) // multiple * multiple)
+    def run(count: int, plan_for: Callable[[int], Plan]) -> object:
+        # verl then makes the same collectives as ever.
         call.replace("min_num_micro_batch", max(count, call.argument("min_num_micro_batch") or 1))
         call.replace("max_token_len", NO_BUDGET)
         with swapped(
@@ -152,7 +160,8 @@ def _split(call: Call) -> Split | None:
         ):
             return call.proceed()
 
-    return Split(lengths, int(call.argument("max_token_len")), multiple, run)
+    most = max(len(lengths) // multiple * multiple, 1)  # it refuses more micro-batches than rows
+    return Split(lengths, int(call.argument("max_token_len")), multiple, most, run)
 
 
 def _partition(call: Call) -> Callable[[], None]:

@@ -9,6 +9,7 @@ from tests.workers.checks import (
     FROZEN,
     INDEPENDENT_LOSS,
     LEGACY,
+    OLDEST,
     TOLERANCE,
     assert_every_patch_ran,
     assert_same_learning,
@@ -206,6 +207,41 @@ def test_a_loss_that_depends_on_grouping_is_left_alone_unless_forced(train, over
     for name in ("balance", "pack"):
         assert careful.ranks[0].patches[name].state == "unsupported"
         assert reason in careful.ranks[0].patches[name].reason
+
+
+def mask_some_rows():
+    from rlpatch.rehearsal.verl import workers
+
+    def masked(rollouts, as_batch=workers._as_batch):
+        batch = as_batch(rollouts)
+        batch.batch["response_mask"][MASKED] = 0
+        return batch
+
+    workers._as_batch = masked
+
+
+MASKED = [1]  # a short row, which shares its micro-batch. Only one rank's rows show it
+FSDP_BY_TOKENS = (*for_actor_and_ref("strategy=fsdp2"), setting("actor.use_dynamic_bsz=True", ""), token_budget(200))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LEGACY or OLDEST, reason="only the legacy workers from 0.6 leave such rows out")
+@pytest.mark.parametrize(("name", "overrides"), [("balance", ()), ("pack", FSDP_BY_TOKENS)], ids=["balance", "pack"])
+def test_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(train, name, overrides):
+    shape = layout(FROZEN, *INDEPENDENT_LOSS, *overrides, dp=2)
+    flags = (None, {"logits": False}, {"logits": False, name: {"force": True}})
+    stock, careful, forced = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in flags)
+    assert gradient_gap(stock, careful) < (1e-2 if overrides else TOLERANCE)  # verl runs FSDP's forward pass in bf16
+    assert gradient_gap(stock, forced) > 0.03
+    assert [rank.patches[name].state for rank in careful.ranks] == ["unsupported"] * 2
+    assert any("fully masked rows" in rank.patches[name].reason for rank in careful.ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LEGACY or OLDEST, reason="only the legacy workers from 0.6 leave such rows out")
+def test_rows_that_may_be_rejected_later_are_left_alone(train):
+    shape = layout(*INDEPENDENT_LOSS, "++algorithm.rollout_correction.rollout_rs=seq_mean_k1", dp=2)
+    assert "masks rows after they are dealt" in train(shape, {}, steps=1).ranks[0].patches["balance"].reason
 
 
 @only_verl

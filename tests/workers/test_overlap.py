@@ -4,7 +4,19 @@ import torch
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import NEWEST, RELEASE, TRAINER, claimed
-from tests.workers.checks import BASE, GATHERS_ITSELF, OLDEST, ddp, for_actor_and_ref, layout, setting, token_budget
+from tests.workers.checks import (
+    BASE,
+    FROZEN,
+    GATHERS_ITSELF,
+    OLDEST,
+    TOLERANCE,
+    ddp,
+    for_actor_and_ref,
+    gradient_gap,
+    layout,
+    setting,
+    token_budget,
+)
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
 ONLY = {"balance": False, "pack": False, "logits": False}  # these round differently, and the tests compare bits
@@ -130,3 +142,15 @@ def test_pipeline_transfers_overlap_with_a_virtual_pipeline(train):
     patched = train(layout(*virtual, off, pp=2), ONLY | {"overlap": {"pipeline": True}}, steps=1, after=overlaps)
     assert patched.ranks[0].extra is True
     assert norms(patched) == norms(stock)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "verl" or OLDEST, reason="only later verl asserts that each chunk has its own config")
+def test_with_a_virtual_pipeline_gradient_reduction_overlaps_where_stock_refuses(train):
+    settings = (FROZEN, *for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2"))
+    with pytest.raises(RankFailedError, match="no_sync_func must be None"):
+        train(layout(*settings, ddp("overlap_grad_reduce=true"), dp=2, pp=2), steps=1)
+    stock = train(layout(*settings, dp=2, pp=2))
+    patched = train(layout(*settings, dp=2, pp=2), {}, after=lambda trainer, folder: trainer.save(folder / "saved"))
+    assert gradient_gap(stock, patched) < TOLERANCE
+    assert all(rank.patches["overlap"].reason.startswith("overlapping gradient reduction") for rank in patched.ranks)
