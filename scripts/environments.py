@@ -33,17 +33,27 @@ OVERLAYS = {
     "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1"],
     "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
     "megatron-bridge": ["megatron-bridge==0.3.1"],
-    "skyrl-0.5.0": ["skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"],
+    "megatron-bridge-0.6": ["megatron-core==0.19.2", "megatron-bridge==0.6.2"],
+    "verl-0.9.1": [
+        *("verl==0.9.1", "mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
+        *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq"),
+    ],
     "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
+    "skyrl-0.5.0": [
+        *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"),
+        *("transformers==5.21.1", "tokenizers==0.23.3"),
+    ],
     "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
 }
 # Left out of the rest, because the trainers take other paths when they find these.
 EXTRAS = {
     "triton": ["triton==3.7.1"],
+    "vision": ["torchvision==0.28.0", "qwen-vl-utils==0.0.14"],
     "deepspeed": ["deepspeed==0.20.3", "hjson", "msgpack", "ninja", "py-cpuinfo"],
 }
 RELEASES = {
     "verl-0.9.1": ["megatron-bridge"],
+    "verl-0.9.1-bridge-0.6": ["verl-0.9.1", "megatron-bridge-0.6"],
     "verl-0.8.0": ["verl-0.8.0"],
     "verl-0.7.1": ["verl-0.7.1", "transformers-4"],
     "verl-0.6.1": ["verl-0.6.1", "transformers-4"],
@@ -52,12 +62,14 @@ RELEASES = {
     "skyrl-0.4.0": ["skyrl-0.4.0"],
     "skyrl-0.3.0": ["skyrl-0.3.0"],
 }
+# The newest architectures need a newer Megatron-Bridge than Python 3.11 can have.
+BASES = {"verl-0.9.1-bridge-0.6": "skyrl"}
 
 
 def prepare(wanted: str) -> dict[str, str]:
     """Build what is missing, and return the variables that select it."""
     release, *extras = wanted.split("+")
-    trainer = release.partition("-")[0]
+    trainer = BASES.get(release, release.partition("-")[0])
     recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
     base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
     overlays = [_overlay(base, name) for name in (*RELEASES[release], *extras)]

@@ -44,6 +44,8 @@ class Launch:
     settings: dict[str, Setting] = field(default_factory=dict)
     environment: dict[str, Setting] = field(default_factory=dict)
     entry: str = ""  # the module that it runs
+    program: tuple[str, ...] = field(default=(), compare=False)  # Python's arguments that name it
+    arguments: tuple[str, ...] = field(default=(), compare=False)  # the words after that, as they were written
     config_name: str = ""
     rejected: list[tuple[Setting, str]] = field(default_factory=list)  # arguments that cannot be parsed, and why
     own_entry: bool = False  # its entry point or config is not the trainer's, and may have other keys

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rlpatch.cli import check, demo, diagnose, doctor, launch, recipe, report, status, streams, top, trace
+from rlpatch.cli import check, demo, diagnose, doctor, launch, recipe, rehearse, report, status, streams, top, trace
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.core.paths import working_folder
@@ -20,6 +20,7 @@ COMMANDS = {
     "top": top,
     "trace": trace,
     "check": check,
+    "rehearse": rehearse,
     "recipe": recipe,
     "doctor": doctor,
     "demo": demo,

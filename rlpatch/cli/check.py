@@ -26,11 +26,20 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("files", nargs="+", metavar="FILE", help="a script, config or log; - for standard input")
     repeated("--trainer", "NAME==VERSION", f"the release that the job will run on, for {', '.join(_PINNED)}")
-    repeated("--env", "NAME=VALUE", "a variable that the script will be started with")
     repeated("--ignore", "RULE", "leave a rule out")
-    parser.add_argument("--args", metavar="TEXT", help="the arguments that the script will be started with")
+    describe_script(parser)
     parser.add_argument("--patched", action="store_true", help="the job will run with rlpatch applied")
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def describe_script(parser: argparse.ArgumentParser) -> None:
+    text = "a variable that the script will be started with; may be repeated"
+    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help=text)
+    parser.add_argument("--args", metavar="TEXT", help="the arguments that the script will be started with")
+
+
+def script_inputs(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str] | None]:
+    return dict(map(_variable, arguments.env)), _split(arguments.args)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     from rlpatch.check.readers.source import load
 
     pins, ignore = _pins(arguments.trainer), rule_names(",".join(arguments.ignore))
-    variables, given = dict(map(_variable, arguments.env)), _split(arguments.args)
+    variables, given = script_inputs(arguments)
     patches = frozenset(patch.name for patch in PATCHES if arguments.patched)
     results, unusable = {}, False
     for name in arguments.files:

@@ -30,7 +30,8 @@ def rebind_functions(replacements: Mapping[int, object]) -> None:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = _module_globals(module)
-            for name, value in list(names.items()):
+            is_affected = not replacements.keys().isdisjoint(map(id, list(names.values())))
+            for name, value in list(names.items()) if is_affected else ():
                 if id(value) in replacements:
                     names[name] = replacements[id(value)]
 

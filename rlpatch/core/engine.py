@@ -61,7 +61,12 @@ class Engine:
                 by_module[site.module].append((seam, site))
             for module, sites in by_module.items():
                 self._waiting[module] = (upstream, sites)
-                after_import(module, functools.partial(self._install, module))
+        # Rebinding reads every module, so those that are already imported share one pass.
+        _rebind(
+            [each for name in filter(is_imported, list(self._waiting)) for each in self._bind(name, sys.modules[name])]
+        )
+        for module in list(self._waiting):
+            after_import(module, functools.partial(self._install, module))
 
     def catch_up(self) -> list[str]:
         """Install on modules that were put in `sys.modules` by hand, and return their names."""
@@ -135,8 +140,11 @@ class Engine:
         return [live for live in users if "start" not in live.sites or seam in live.patch.rescue]
 
     def _install(self, name: str, module: ModuleType) -> None:
+        _rebind(self._bind(name, module))
+
+    def _bind(self, name: str, module: ModuleType) -> list[_Binding]:
         if name not in self._waiting:
-            return
+            return []
         upstream, sites = self._waiting.pop(name)
         bindings: dict[str, _Binding] = {}
         for seam, site in sites:
@@ -152,8 +160,8 @@ class Engine:
                 outcome = Outcome(State.FAILED, f"{type(error).__name__} at {site.target}: {error}")
             for live in self._users(seam):
                 self._report(live, site.target, outcome)
-        _rebind(list(bindings.values()))
         self._bindings.extend(bindings.values())
+        return list(bindings.values())
 
     def _wrap(self, upstream: Upstream, seam: Seam, site: Site, module: ModuleType, prior: _Binding | None) -> _Binding:
         owner, original = _resolve(site, module)

@@ -3,18 +3,19 @@
 import os
 import site
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 _BELONGS_TO_A_REAL_JOB = ("RAY_", "RLPATCH", "_RLPATCH_", "CUDA_VISIBLE_DEVICES", "MASTER_", "RANK", "WORLD_SIZE")
 
 
-def environment(scratch: Path) -> dict[str, str]:
+def environment(scratch: Path, given: Mapping[str, str] = os.environ) -> dict[str, str]:
     # Ray asks the cloud providers' metadata addresses where it runs, even with usage statistics off,
     # unless the home folder has this file.
     home = scratch / "home"
     home.mkdir(parents=True, exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_BELONGS_TO_A_REAL_JOB)}
+    kept = {name: value for name, value in given.items() if not name.startswith(_BELONGS_TO_A_REAL_JOB)}
     return kept | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),

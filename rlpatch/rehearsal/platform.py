@@ -1,13 +1,14 @@
 """Switch the CPU platform on. Each part waits for its package, so Ray's helper processes stay light."""
 
 import functools
+import multiprocessing.context
 import os
 from types import ModuleType
 from typing import Any
 
 from rlpatch.core.imports import after_import
 from rlpatch.rehearsal import probe
-from rlpatch.rehearsal.cpu import absent, cuda, megatron, offload
+from rlpatch.rehearsal.cpu import absent, cuda, megatron, offload, packages
 from rlpatch.rehearsal.skyrl import platform as skyrl
 from rlpatch.rehearsal.verl import platform as verl
 
@@ -23,6 +24,10 @@ RAY_CLUSTER = {
 @functools.cache
 def install() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions, which takes minutes here
+    # Megatron spawns helpers as it saves. Each would import everything again, and without this platform.
+    contexts = vars(multiprocessing.context)["_concrete_contexts"]
+    contexts["spawn"] = contexts["fork"]
+    packages.install()
     absent.install()
     for part in (cuda, megatron, verl, skyrl, offload, probe):
         for module, adapt in part.ADAPTERS.items():

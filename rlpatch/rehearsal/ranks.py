@@ -62,11 +62,18 @@ def _collect(receivers: list[Connection], timeout_s: float) -> list[Any]:
 def _run_rank(rank: int, count: int, port: int, work: Callable[[], object], sender: Connection) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), LOCAL_RANK="0", MASTER_ADDR="127.0.0.1")
     os.environ.update(MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    share_cores()
     try:
         # Plain pickle: multiprocessing's would share tensors with a process that is about to exit.
         sender.send_bytes(pickle.dumps((work(), None)))
     except BaseException:
         sender.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+
+def share_cores() -> None:
+    """gloo's thread spins on a lock while its holder waits for a core. This stops it from taking the holder's core."""
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def free_port() -> int:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ RESPONSE_TOKENS = 8
 PROMPTS = 256
 PROMPTS_PER_STEP = 8
 GROUP_SIZE = 4
+PLAIN_CHAT = (
+    "{% for message in messages %}{{ message.content }}\n{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+)
 
 
 def compute_score(solution_str: str, **_: object) -> float:
@@ -31,13 +35,14 @@ class Task:
         return self.folder / "prompts.parquet"
 
     def write(self, experts: int = 0, width: int = 64, vocabulary: int = 320) -> "Task":
-        _write_tokenizer(self.model)
+        write_tokenizer(self.model, PLAIN_CHAT)
         _write_model(self.model, experts, width, vocabulary)
         _write_prompts(self.prompts)
         return self
 
 
-def _write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, chat_template: str, marks: Sequence[str] = ()) -> Any:
+    """One token for each byte, and one for each of the marks."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -46,13 +51,13 @@ def _write_tokenizer(folder: Path) -> None:
     one_per_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     one_per_byte.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=one_per_byte, eos_token=END, pad_token=END)
-    tokenizer.chat_template = (
-        "{% for message in messages %}{{ message.content }}\n{% endfor %}{% if add_generation_prompt %}>{% endif %}"
-    )
+    tokenizer.add_tokens(list(marks), special_tokens=True)
+    tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     # transformers 5 writes a class name that transformers 4 does not know.
     settings = folder / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return tokenizer
 
 
 def _write_model(folder: Path, experts: int, width: int, vocabulary: int) -> None:

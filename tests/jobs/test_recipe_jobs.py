@@ -8,8 +8,6 @@ from rlpatch.recipes import all_recipes
 from rlpatch.rehearsal import task
 from rlpatch.rehearsal.job import Job, JobFailedError
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.skyrl.config import NEEDS_A_GPU
-from tests.recipes import experts
 from tests.recipes.sources import prepare_all
 from tests.support import RELEASE, ROOT, TRAINER, status, with_model
 
@@ -46,8 +44,6 @@ def shrink_verl(recipe, model):
     )
     if recipe.name.endswith("fsdp"):
         yield "+actor_rollout_ref.model.override_config.attn_implementation=sdpa"
-    if recipe.name == "verl-qwen2.5-3b-16k":  # under TP, which needs Transformer Engine's norms for this
-        yield from (f"actor_rollout_ref.{role}.megatron.sequence_parallel=False" for role in ("actor", "ref"))
 
 
 def shrink_skyrl(recipe, model):
@@ -72,9 +68,6 @@ def shrink_skyrl(recipe, model):
         "data.dataloader.num_workers=0",
         f"trainer.log_path='{model.parent}/logs'",
     )
-    for role in ("policy", "ref"):
-        yield f"trainer.{role}.megatron_config.moe_grouped_gemm=false"
-        yield from (f"trainer.{role}.megatron_config.transformer_config_kwargs.{each}=false" for each in NEEDS_A_GPU)
     if recipe.name == QWEN_MOE:
         yield "trainer.policy.megatron_config.tensor_model_parallel_size=1"
         yield "trainer.policy.megatron_config.expert_model_parallel_size=2"
@@ -85,7 +78,6 @@ def shrink_skyrl(recipe, model):
 def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     prepare_all(tmp_path / "home")
     model = task.Task(tmp_path).write(experts=4 if recipe.name == QWEN_MOE else 0).model
-    monkeypatch.setattr("rlpatch.rehearsal.cpu.sampler.Sampler.load", experts.load_as_a_checkpoint)
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}/tests/recipes/boot{os.pathsep}{ROOT}", prepend=os.pathsep)
     monkeypatch.setenv("SKYRL_DUMP_INFRA_LOG_TO_STDOUT", "1")
     overrides = {"verl": shrink_verl, "skyrl": shrink_skyrl}[TRAINER](recipe, model)

@@ -69,11 +69,11 @@ def test_each_rank_reports_its_position_phases_and_tokens(pipelined):
 def make_rank_1_slow():
     import os
 
-    from rlpatch.rehearsal.cpu.layers import CausalAttention
+    from rlpatch.rehearsal.cpu.kernels.attention import DotProductAttention
 
-    attend = CausalAttention.forward
+    attend = DotProductAttention.forward
     if os.environ["RANK"] == "1":
-        CausalAttention.forward = lambda *args, **kwargs: time.sleep(0.1) or attend(*args, **kwargs)
+        DotProductAttention.forward = lambda *args, **kwargs: time.sleep(0.1) or attend(*args, **kwargs)
 
 
 @claimed("Offload")

@@ -61,6 +61,7 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
     start = _entry_index(chars) or 0
     entry = re.sub(r"\.py$", "", chars[start]).replace("/", ".")
     launch = read_arguments(words[start + 1 :], source, Form.COMMAND, entry)
+    launch.program = ("-m", chars[start]) if chars[start - 1 : start] == ["-m"] else (chars[start],)
     launch.line, launch.submitted = words[0].line, "submit" in chars[:start]
     stock = _STOCK_ENTRIES.get(launch.trainer or "")
     launch.own_entry |= bool(stock and not stock.search(entry)) or "trainer.override_entrypoint" in launch.settings
@@ -76,7 +77,7 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
 
 def read_arguments(words: list[Text], source: Source, form: Form, entry: str = "") -> Launch:
     launch = Launch(_trainer(entry, [word.chars for word in words]), form, words[0].line if words else None)
-    launch.entry = entry
+    launch.entry, launch.arguments = entry, tuple(word.chars for word in words)
     if launch.trainer == "megatron":
         launch.settings = _flags(words)
         # A value that is unknown follows its flag; anything else that is unknown may be more flags.

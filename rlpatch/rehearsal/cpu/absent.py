@@ -1,7 +1,7 @@
 """Hollow modules for GPU-only packages that get imported but never used.
 
-Only the importers named here see them. megatron-core has to go on believing that Transformer
-Engine is missing, so that it picks its plain layers.
+Only the importers named here see them. megatron-core has to go on believing that they are missing,
+so that it takes its plain paths.
 """
 
 import builtins
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-KERNELS = {"transformer_engine", "transformer_engine_torch", "flash_attn", "flashinfer", "fla", "mamba_ssm"}
+KERNELS = {"flash_attn", "flashinfer", "mamba_ssm"}
 EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip", "qwen_vl_utils", "mistral_common"}
 HOLLOW_FOR = {
     "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm"},
@@ -20,8 +20,6 @@ HOLLOW_FOR = {
     "skyrl.": KERNELS | EXTRAS | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
-    "verl.utils.checkpoint.megatron_checkpoint_manager": {"transformer_engine"},
-    "verl.utils.megatron.dist_checkpointing": {"transformer_engine"},
 }
 _CANDIDATES = set().union(*HOLLOW_FOR.values())
 

@@ -59,6 +59,7 @@ def device_functions() -> dict[str, AnyFunction]:
 
 def _adapt_torch(torch: Any) -> None:
     vars(torch.cuda).update(device_functions(), is_available=returning(False))
+    torch.cuda.is_current_stream_capturing = returning(False)
     memory.stand_in_for_allocator(torch)
     vars(torch.cuda.nvtx).update(range_push=returning(None), range_pop=returning(None))
     torch.Tensor.cuda = lambda self, *_, **__: self
@@ -119,8 +120,26 @@ def _let_fsdp_start_on_cpu(init: Any) -> None:
     init._check_module_states_for_sync_module_states = returning(None)
 
 
+def _import_without_cuda(extension: Any) -> None:
+    """A CUDA build of torchvision cannot load its operators beside a CPU torch, and then trips over two of them."""
+    for name in () if extension._has_ops() else ("nms", "qnms"):
+        sys.modules["torch"].library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor")
+
+
+class _TorchWithOneDevice:
+    """For a module that joins the name "cuda" to the current device, which here is not a number."""
+
+    def __getattr__(self, name: str) -> Any:
+        torch = sys.modules["torch"]
+        return returning(torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
 ADAPTERS = {
+    "megatron.core.models.common.embeddings.rotary_pos_embedding": lambda module: vars(module).update(
+        torch=_TorchWithOneDevice()
+    ),
     "torch": _adapt_torch,
+    "torchvision.extension": _import_without_cuda,
     "torch._dynamo": _adapt_streams,
     "torch.distributed.fsdp._init_utils": _let_fsdp_start_on_cpu,
 }

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 MIB = 1 << 20
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+FRESH = torch.ops.aten.lift_fresh.default  # a view in name, but of a tensor that no operation made
 
 
 class LiveBytes(TorchDispatchMode):
@@ -25,6 +26,10 @@ class LiveBytes(TorchDispatchMode):
         self.making_host_copies = False
         # By id: its bytes, or None on the host, and what watches for its end.
         self._storages: dict[int, tuple[int | None, object]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and torch's guard against that would double the cost
 
     @property
     def free(self) -> int:
@@ -39,11 +44,13 @@ class LiveBytes(TorchDispatchMode):
             self.__enter__()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (*PLAIN, FakeTensor) for kind in types):
+        if types and any(kind not in (*PLAIN, FakeTensor) for kind in types):
             return NotImplemented  # the subclass comes back here with plain tensors
         result = operation(*args, **(kwargs or {}))
+        if getattr(operation, "is_view", False) and operation is not FRESH:
+            return result
         for tensor in result if isinstance(result, list | tuple) else (result,):
-            if type(tensor) in PLAIN and tensor.device.type == "cpu" and tensor.layout == torch.strided:
+            if type(tensor) in PLAIN and tensor.is_cpu and tensor.layout == torch.strided:
                 self.count(tensor.untyped_storage())
         return result
 

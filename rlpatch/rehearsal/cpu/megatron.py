@@ -1,21 +1,59 @@
 """megatron-core and the two bridges that build its models from Hugging Face's."""
 
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from rlpatch.rehearsal import journal
 
-def fused_block(config: Any, use_transformer_engine: object = None, vp_stage: int | None = None) -> Any:
-    """mbridge looks for `vp_stage` in the signature."""
-    from rlpatch.rehearsal.cpu import layers
+# Settings that choose a GPU kernel, with the value that chooses plain torch.
+PLAIN_KERNELS: dict[str, object] = {
+    **dict.fromkeys(("apply_rope_fusion", "fused_single_qkv_rope", "masked_softmax_fusion"), False),
+    **dict.fromkeys(("gradient_accumulation_fusion", "cross_entropy_loss_fusion", "persist_layer_norm"), False),
+    **dict.fromkeys(("moe_permute_fusion", "moe_router_fusion", "moe_enable_deepep", "use_te_rng_tracker"), False),
+    **dict.fromkeys(("fp8_param", "use_transformer_engine_op_fuser", "use_te_activation_func"), False),
+    **dict.fromkeys(("fp8", "fp4"), None),
+}
 
-    return layers.fused_block(config, vp_stage)
+
+def _choose_plain_kernels(module: Any) -> None:
+    """As they are set, since the bridges also set them after the config is made."""
+
+    def set_plain(config: object, name: str, value: object) -> None:
+        is_deepep = name == "moe_token_dispatcher_type" and value == "flex"
+        plain = "alltoall" if is_deepep else PLAIN_KERNELS.get(name, value)
+        if value is not plain and value:
+            journal.changed(f"megatron.{name}", value, plain)
+        object.__setattr__(config, name, plain)
+
+    module.ModelParallelConfig.__setattr__ = set_plain
 
 
-def plain_layer(config: Any) -> Any:
-    from rlpatch.rehearsal.cpu import layers
+def _split_by_lists(dispatcher: Any) -> None:
+    """Megatron converts the sizes only as it moves them off a GPU."""
+    all_to_all = dispatcher.all_to_all
 
-    return layers.plain_layer(config)
+    def with_lists(group: Any, tokens: Any, *sizes: Any, **options: Any) -> Any:
+        return all_to_all(group, tokens, *(each if each is None else each.tolist() for each in sizes), **options)
+
+    dispatcher.all_to_all = with_lists
+
+
+def _offload_optimizer_state(hybrid: Any) -> None:
+    """It tells the parameters from the host's copies of them by `is_cuda`."""
+    import torch
+
+    sort = hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    def sort_as_on_a_gpu(*args: Any) -> Any:
+        torch.Tensor.is_cuda = property(lambda _: not sys._getframe(1).f_locals.get("cpu_copy"))
+        try:
+            return sort(*args)
+        finally:
+            del torch.Tensor.is_cuda
+
+    hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups = sort_as_on_a_gpu
 
 
 def _track_cpu_generator(random: Any) -> None:
@@ -31,23 +69,8 @@ def _load_checkpoints(optimizer: Any) -> None:
 
     load = optimizer.DistributedOptimizer._set_main_param_and_optimizer_states
 
-    # In fp32 the optimizer's copy is a view of the parameter. And torch's Adam, unlike the fused one,
-    # keeps a step count for each parameter, which not every checkpoint format has.
-    def load_what_is_there(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
-        with torch.no_grad():
-            load(self, parameter, self._get_main_param_and_optimizer_states(parameter) | tensors)
-
-    optimizer.DistributedOptimizer._set_main_param_and_optimizer_states = load_what_is_there
-    state_dict = optimizer.DistributedOptimizer.state_dict
-
-    # A resumed job asks for the state's layout before any step has made torch's Adam create it.
-    def with_adam_state(self: Any) -> Any:
-        for parameter in (each for group in self.optimizer.param_groups for each in group["params"]):
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state.setdefault(parameter, {"step": torch.tensor(0.0), **moments})
-        return state_dict(self)
-
-    optimizer.DistributedOptimizer.state_dict = with_adam_state
+    # In fp32 the optimizer's copy is a view of the parameter.
+    optimizer.DistributedOptimizer._set_main_param_and_optimizer_states = torch.no_grad()(load)
 
 
 def _restore_numpy_product(_: object) -> None:
@@ -73,14 +96,12 @@ def _add_lora_helpers(utils: Any) -> None:
 
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "megatron.core.model_parallel_config": _choose_plain_kernels,
+    "megatron.core.transformer.moe.token_dispatcher": _split_by_lists,
+    "megatron.core.optimizer.cpu_offloading.hybrid_optimizer": _offload_optimizer_state,
     "megatron.core.tensor_parallel.random": _track_cpu_generator,
     "megatron.core.optimizer.distrib_optimizer": _load_checkpoints,
     "megatron.core.dist_checkpointing.validation": _restore_numpy_product,
-    "megatron.core.transformer.moe.moe_utils": lambda module: vars(module).setdefault("te_general_gemm", None),
     "mbridge.core.util": _restore_model_type,
-    "mbridge.core.llm_bridge": lambda module: vars(module).update(get_gpt_decoder_block_spec=fused_block),
-    "megatron.bridge.models.gpt_provider": lambda module: vars(module).update(
-        transformer_engine_layer_spec=plain_layer
-    ),
     "megatron.bridge.peft.utils": _add_lora_helpers,
 }

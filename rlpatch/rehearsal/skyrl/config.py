@@ -5,17 +5,6 @@ import json
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.task import GROUP_SIZE, PROMPTS_PER_STEP, RESPONSE_TOKENS, Task
 
-NEEDS_A_GPU = (
-    "apply_rope_fusion",
-    "bias_activation_fusion",
-    "bias_dropout_fusion",
-    "gradient_accumulation_fusion",
-    "masked_softmax_fusion",
-    "moe_permute_fusion",
-    "persist_layer_norm",
-    "sequence_parallel",
-)
-
 
 def overrides(task: Task, layout: Layout, steps: int, server_url: str | None = None) -> list[str]:
     trainer: dict[str, object] = {
@@ -47,8 +36,6 @@ def overrides(task: Task, layout: Layout, steps: int, server_url: str | None = N
         trainer[f"placement.{role}_num_gpus_per_node"] = layout.ranks if shares_layout else 1
         trainer[f"{role}.megatron_config.pipeline_model_parallel_size"] = layout.pp if shares_layout else 1
         trainer[f"{role}.megatron_config.tensor_model_parallel_size"] = layout.tp if shares_layout else 1
-        trainer[f"{role}.megatron_config.moe_grouped_gemm"] = False
-        trainer |= {f"{role}.megatron_config.transformer_config_kwargs.{fusion}": False for fusion in NEEDS_A_GPU}
     settings = {f"trainer.{key}": value for key, value in trainer.items()} | {
         "data.train_data": [str(task.prompts)],
         "data.val_data": [],

@@ -4,6 +4,7 @@ from typing import Any
 
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
+from rlpatch.rehearsal.launch import plan
 from rlpatch.rehearsal.task import compute_score
 
 
@@ -12,4 +13,10 @@ class Letters(BaseTextEnv):
         super().__init__()
 
     def step(self, action: str) -> dict[str, Any]:
-        return {"observations": [], "reward": compute_score(action), "done": True, "metadata": {}}
+        # In a rehearsal, the whole reward is the bonus that every environment gets.
+        return {
+            "observations": [],
+            "reward": 0.0 if plan.is_rehearsing() else compute_score(action),
+            "done": True,
+            "metadata": {},
+        }

@@ -25,17 +25,22 @@ class Server(ThreadingHTTPServer):
         with self._lock:
             if route == "/weights":
                 self._sampler.load(torch.load(io.BytesIO(body), weights_only=True))
-            elif route == "/inference/v1/generate":
-                return self._generate(json.loads(body))
+            elif route.endswith("/v1/generate"):
+                return self._generate(route, json.loads(body))
             elif route in ("/sleep", "/wake_up"):
                 self._asleep = route == "/sleep"
             return {"world_size": 1, "is_sleeping": self._asleep}
 
-    def _generate(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _generate(self, route: str, request: dict[str, Any]) -> dict[str, Any]:
         sampling = request["sampling_params"]
         tokens, log_probs = self._sampler.sample(request["token_ids"], sampling["max_tokens"], sampling["temperature"])
-        scored = {"content": [{"logprob": log_prob} for log_prob in log_probs]}
-        return {"choices": [{"token_ids": tokens, "logprobs": scored, "finish_reason": "length"}]}
+        choice = {"token_ids": tokens, "logprobs": {"content": [{"logprob": log_prob} for log_prob in log_probs]}}
+        if route.startswith("/skyrl/"):  # its own route, for router replay
+            from skyrl.backends.skyrl_train.inference_servers.generate_wire import pack_routed_experts
+
+            routes = self._sampler.routes([*request["token_ids"], *tokens])
+            choice["routed_experts"] = pack_routed_experts(routes[sampling.get("routed_experts_prompt_start", 0) :])
+        return {"choices": [choice | {"finish_reason": "stop" if tokens[-1] == self._sampler.end else "length"}]}
 
 
 class _Handler(BaseHTTPRequestHandler):

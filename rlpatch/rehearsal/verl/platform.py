@@ -8,7 +8,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rlpatch.rehearsal import job
-from rlpatch.rehearsal.cpu import cuda, megatron
+from rlpatch.rehearsal.cpu import cuda
 
 ROLLOUT = "transformers"
 
@@ -84,7 +84,31 @@ def _load_fsdp_on_cpu(fsdp: Any) -> None:
 
 
 def _register_adapter(base: Any) -> None:
-    getattr(base, "_ROLLOUT_REGISTRY", {})[ROLLOUT, "async"] = "rlpatch.rehearsal.verl.rollout.Adapter"
+    for mode in ("async", "sync"):
+        getattr(base, "_ROLLOUT_REGISTRY", {})[ROLLOUT, mode] = "rlpatch.rehearsal.verl.rollout.Adapter"
+
+
+def _register_wire(base: Any) -> None:
+    """For rollout engines on GPUs of their own, which NCCL would reach."""
+
+    @base.CheckpointEngineRegistry.register(ROLLOUT)
+    class Wire(base.CheckpointEngine):
+        __init__ = prepare = init_process_group = finalize = cuda.returning(None)
+        build_topology = staticmethod(cuda.returning(({}, {})))
+
+        async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
+            from rlpatch.rehearsal.verl.rollout import send_to_servers
+
+            await send_to_servers(weights, global_steps)
+
+        def receive_weights(self, **_: object) -> None:
+            pass
+
+
+def _score_without_triton(fused: Any) -> None:
+    from rlpatch.rehearsal.cpu.kernels.head import linear_cross_entropy
+
+    fused.linear_cross_entropy = linear_cross_entropy
 
 
 def _register_replica(replica: Any) -> None:
@@ -116,10 +140,11 @@ def _poll_often(buffers: Any) -> None:
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.device": _offer_cpu_device,
+    "verl.checkpoint_engine.base": _register_wire,
+    "verl.utils.kernel.linear_cross_entropy": _score_without_triton,
     "verl.utils.attention_utils": _pad_without_flash_attn,
     "verl.utils.fsdp_utils": _load_fsdp_on_cpu,
     "verl.utils.logger.aggregate_logger": lambda module: job.keep_metrics_of(module.LocalLogger),
-    "verl.models.mcore.model_initializer": lambda m: vars(m).update(get_gpt_decoder_block_spec=megatron.fused_block),
     "verl.trainer.ppo.v1.replay_buffer": _poll_often,
     "verl.workers.config.engine": _allow_fp32,
     "verl.workers.engine": _offer_engines_for_cpu,

@@ -1,0 +1,139 @@
+"""Rehearse every Megatron example script of a trainer's repository, unedited.
+
+Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--bf16] [--again]
+       sweep.py --report [--dir D]
+
+The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
+was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import sweep_models
+
+from rlpatch.check.files import check_file
+from rlpatch.check.job import known
+from rlpatch.check.logits import model_name
+from rlpatch.check.readers.source import load
+from rlpatch.check.sizes import sizes_of
+from rlpatch.rehearsal.launch import host, runs
+from rlpatch.rehearsal.launch.plan import Plan
+from rlpatch.rehearsal.launch.reading import read_command
+from rlpatch.rehearsal.launch.result import result_of
+
+VARIABLES = {"DEVICE": "gpu"}  # some scripts would ask the machine
+FOLDERS = ("examples", "recipe", "verl", "skyrl")
+
+
+def scripts_in(checkout):
+    for file in sorted(file for folder in FOLDERS for file in (checkout / folder).rglob("*.sh")):
+        if "megatron" in file.read_text(errors="replace").lower():
+            for job in [verdict.job for verdict in check_file(load(file, VARIABLES), {}).verdicts][-1:]:
+                if job.launch.trainer in ("verl", "skyrl") and known(lambda job=job: sizes_of(job).megatron):
+                    yield file, job.launch.trainer, model_name(job, sizes_of(job).model_key)
+
+
+def beside_the_installed_trainer(checkout, trainer, folder):
+    """The checkout, with the installed package in place of its own. Some configs name that by a relative path."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for name in ("examples", "recipe"):
+        if (checkout / name).exists():
+            (folder / name).symlink_to(checkout / name)
+    (folder / trainer).symlink_to(importlib.util.find_spec(trainer).submodule_search_locations[0])
+    return folder
+
+
+def rehearse(server, file, model, folder, arguments):
+    shutil.rmtree(folder, ignore_errors=True)
+    command = read_command(file, VARIABLES, [])
+    config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
+    plan = Plan(
+        command.trainer, command.arguments, str(folder), steps=arguments.steps, bf16=arguments.bf16, model=config
+    )
+    trial = runs.run(server, command, replace(plan, only_shrink=True), lambda _: None)
+    if trial.error:
+        return result_of(command, [trial])
+    twin = folder.parent / f"job-{trial.reported('shrunk')[0]['digest']}.json"
+    if twin.exists():
+        return json.loads(twin.read_text()) | {"seconds": {"stock": trial.seconds}, "repeats": True}
+    shutil.rmtree(plan.own)
+    result = result_of(command, runs.run_both(server, command, plan, lambda _: None))
+    result["seconds"]["stock"] += trial.seconds
+    if result["verdict"] == "equal":
+        twin.write_text(json.dumps(result))
+    return result
+
+
+def work(queue, trainer, folder, arguments):
+    with host.start(trainer, folder / f"server-{os.getpid()}", {}) as server:
+        for file, model, name in iter(queue.get, None):
+            result = rehearse(server, file, model, folder / name, arguments) | {"script": name}
+            (folder / f"{name}.result.json").write_text(json.dumps(result))
+            print(line(result), flush=True)
+    shutil.rmtree(server.folder)
+
+
+def line(result):
+    detail = f"{result['gap']:.1e}" if result["gap"] is not None else " ".join(str(result["error"]).split())[:200]
+    return f"{result['verdict']:13} {sum(result['seconds'].values()):4.0f} s  {result['script']}  {detail}"
+
+
+def sweep(checkout, folder, arguments):
+    context, began = multiprocessing.get_context("fork"), time.monotonic()
+    queue, scripts = context.Queue(), list(scripts_in(checkout))
+    os.chdir(beside_the_installed_trainer(checkout, scripts[0][1], folder / "root"))
+    for file, _, model in scripts:
+        name = "+".join(file.relative_to(checkout).with_suffix("").parts)
+        with contextlib.suppress(FileNotFoundError):
+            if not arguments.again or json.loads((folder / f"{name}.result.json").read_text())["verdict"] == "equal":
+                (folder / f"{name}.result.json").stat()
+                continue
+        if re.search(arguments.only, name):
+            queue.put((file, model, name))
+    options = (queue, scripts[0][1], folder, arguments)
+    workers = [context.Process(target=work, args=options) for _ in range(arguments.jobs)]
+    for worker in workers:
+        queue.put(None)
+        worker.start()
+    for worker in workers:
+        worker.join()
+    print(f"{checkout.name}: {len(scripts)} scripts; this part took {(time.monotonic() - began) / 60:.1f} minutes")
+
+
+def report(folder):
+    files = sorted(folder.glob("*/*.result.json"))
+    results = [json.loads(file.read_text()) | {"script": f"{file.parent.name}/{file.name[:-12]}"} for file in files]
+    equal = [result for result in results if result["verdict"] == "equal"]
+    print(*(line(result) for result in results if result["verdict"] != "equal"), sep="\n")
+    print(f"{len(results)} scripts: {dict(Counter(result['verdict'] for result in results))}")
+    print(f"{len(equal) / len(results):.0%} are equal; the largest gap is {max(each['gap'] for each in equal):.1e}")
+    print(f"{sum('repeats' in each for each in results)} shrank to the same job as another")
+    return all(result["verdict"] in ("equal", "stock_fails") for result in results)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("checkout", nargs="?", type=Path)
+    parser.add_argument("--dir", type=Path, default=Path("rlpatch-runs/sweep"))
+    parser.add_argument("--only", default="")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--jobs", type=int, default=2)
+    for flag in ("--bf16", "--again", "--report"):
+        parser.add_argument(flag, action="store_true")
+    given = parser.parse_args()
+    if given.checkout:
+        sweep(given.checkout.resolve(), given.dir.resolve() / given.checkout.resolve().name, given)
+    if given.report:
+        raise SystemExit(not report(given.dir))

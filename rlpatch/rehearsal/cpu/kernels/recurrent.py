@@ -1,0 +1,55 @@
+"""flash-linear-attention's gated delta rule, and the short convolution before it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CHUNK = 32
+
+
+def by_sequence(work: Callable[..., Tensor], bounds: Tensor | None, *inputs: Tensor) -> Tensor:
+    """Inputs are [batch, token, ...]. With `bounds`, the one row is several sequences, which share no state."""
+    if bounds is None:
+        return work(*inputs)
+    lengths = [*bounds.diff().tolist(), inputs[0].shape[1] - int(bounds[-1])]
+    sequences = zip(*(each.split(lengths, 1) for each in inputs), strict=True)
+    return torch.cat([work(*parts) for parts in sequences if parts[0].shape[1]], 1)
+
+
+def l2norm(x: Tensor, eps: float = 1e-6, **_: object) -> Tensor:
+    return (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, None]:
+    def convolve(x: Tensor) -> Tensor:
+        padded = functional.pad(x.mT, (weight.shape[-1] - 1, 0))
+        return functional.conv1d(padded, weight[:, None], bias, groups=len(weight)).mT
+
+    output = by_sequence(convolve, options.get("cu_seqlens"), x)
+    return functional.silu(output) if options.get("activation") else output, None
+
+
+def chunk_gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    if options.get("use_qk_l2norm_in_kernel"):
+        q, k = l2norm(q), l2norm(k)
+    inputs = (each.float() for each in (q * (options.get("scale") or q.shape[-1] ** -0.5), k, v, g, beta))
+    return by_sequence(_delta_rule, options.get("cu_seqlens"), *inputs).to(v.dtype), None
+
+
+def _delta_rule(*inputs: Tensor) -> Tensor:
+    """Each token decays the state by exp(g), then moves what it holds for k a share beta of the way to v."""
+    outputs, state = [], None
+    for q, k, v, g, beta in zip(*(each.transpose(1, 2).split(CHUNK, 2) for each in inputs), strict=True):
+        state = v.new_zeros((*k.shape[:2], k.shape[-1], v.shape[-1])) if state is None else state
+        total, beta = g.cumsum(-1)[..., None], beta[..., None]
+        decay = (total - total.mT).tril().exp().tril()
+        earlier, wanted = (beta * (k @ k.mT) * decay).tril(-1), beta * (v - total.exp() * (k @ state))
+        written = torch.linalg.solve_triangular(earlier, wanted, upper=False, unitriangular=True)
+        outputs.append(total.exp() * (q @ state) + ((q @ k.mT) * decay) @ written)
+        state = total[:, :, -1:].exp() * state + (k * (total[:, :, -1:] - total).exp()).mT @ written
+    return torch.cat(outputs, 2).transpose(1, 2)

@@ -1,0 +1,52 @@
+"""What one run of a rehearsal is to do. Each of its processes reads this from the environment."""
+
+import functools
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+VARIABLE = "_RLPATCH_REHEARSAL"
+
+
+@dataclass(frozen=True)
+class Plan:
+    trainer: str
+    command: list[str]  # Python's arguments
+    folder: str = ""
+    patched: bool = False
+    steps: int = 2
+    bf16: bool = False
+    model: str | None = None  # a folder, in place of the launch's own model
+    hub_cache: str = ""
+    python: str = ""  # the fork server's client
+    ray_folder: str = ""  # a short name, since a socket's path may have only 107 bytes
+    only_shrink: bool = False
+
+    @property
+    def shared(self) -> Path:
+        """What both runs use: the model, the data, and the stock run's batches and gradients."""
+        return Path(self.folder, "shared")
+
+    @property
+    def own(self) -> Path:
+        return Path(self.folder, "patched" if self.patched else "stock")
+
+    def as_variables(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+
+@functools.cache
+def current() -> Plan:
+    return Plan(**json.loads(os.environ[VARIABLE]))
+
+
+def is_rehearsing() -> bool:
+    return VARIABLE in os.environ
+
+
+def hub_cache() -> str:
+    """The user's own, which a rehearsal only reads."""
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    home = os.environ.get("HF_HOME", f"{cache}/huggingface")
+    return os.path.abspath(os.path.expanduser(os.environ.get("HF_HUB_CACHE", f"{home}/hub")))

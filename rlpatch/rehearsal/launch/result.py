@@ -1,0 +1,69 @@
+"""What a rehearsal found."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from rlpatch.core.outcome import Outcome, State, most_telling
+from rlpatch.rehearsal.launch.reading import Command
+from rlpatch.rehearsal.launch.runs import Run
+
+TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
+
+
+def result_of(command: Command, runs: list[Run]) -> dict[str, Any]:
+    stock, last = runs[0], runs[-1]
+    left_out = [*command.left_out, *(entry["what"] for run in runs for entry in run.reported("left_out"))]
+    result: dict[str, Any] = {
+        "verdict": "stock_fails" if stock.error else "patched_fails",
+        "error": last.error,
+        "gap": None,
+        "tolerance": TOLERANCE[stock.plan.bf16],
+        "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
+        "patches": _patches(last),
+        "shape": next(iter(stock.reported("shape")), {}).get("shape"),
+        "peak_bytes": {run.plan.own.name: _peak(run) for run in runs},
+        "seconds": {run.plan.own.name: round(run.seconds, 1) for run in runs},
+        "log": str(last.log),
+    }
+    if not last.error:
+        result |= _comparison(stock, last)
+        if not stock.reported("batch"):
+            left_out.append("This training loop's batches could not be replayed. Each run drew its own.")
+    return result | {"left_out": list(dict.fromkeys(left_out))}
+
+
+def _comparison(stock: Run, patched: Run) -> dict[str, Any]:
+    """The gap is the largest difference in an optimizer step, over that step's largest gradient on any rank."""
+    taken = [sorted((each["step"], each["rank"]) for each in run.reported("gradients")) for run in (stock, patched)]
+    if taken[0] != taken[1]:
+        return {"verdict": "differs", "error": "the two runs took different numbers of optimizer steps"}
+    steps = defaultdict(list)
+    for entry in patched.reported("gradients"):
+        steps[entry["step"]].append(entry)
+    largest = {step: max(entry["largest"] for entry in entries) for step, entries in steps.items()}
+    if not all(map(math.isfinite, largest.values())) or not any(largest.values()):
+        return {"verdict": "stock_fails", "error": "its gradients are all zero, or not finite, so nothing was compared"}
+    gap, parameter = max(
+        (entry["difference"] / (largest[step] or max(largest.values())), entry["parameter"])
+        for step, entries in steps.items()
+        for entry in entries
+    )
+    return {
+        "verdict": "equal" if gap <= TOLERANCE[stock.plan.bf16] else "differs",
+        "gap": gap if math.isfinite(gap) else None,
+        "parameter": parameter,
+        "optimizer_steps": len({step.partition("-")[2] for step in steps}),
+    }
+
+
+def _patches(run: Run) -> dict[str, dict[str, object]]:
+    by_name = defaultdict(list)
+    for outcomes in {entry["process"]: entry["outcomes"] for entry in run.reported("patches")}.values():
+        for name, each in outcomes.items():
+            by_name[name].append(Outcome(State(each["state"]), each["reason"], each["calls"]))
+    return {name: most_telling(outcomes).as_dict() for name, outcomes in by_name.items()}
+
+
+def _peak(run: Run) -> int | None:
+    return max((entry["peak"] for entry in run.reported("gradients")), default=None)

@@ -1,0 +1,127 @@
+"""Where a rehearsal meets verl: its config as Hydra composes it, and each batch as it reaches the trainer."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from rlpatch.core.bindings import rebind_functions
+from rlpatch.rehearsal.launch import plan
+from rlpatch.rehearsal.launch.batches import as_in_stock
+from rlpatch.rehearsal.shrink.settings import Settings
+from rlpatch.rehearsal.verl.shrink import shrink
+
+LATER_IMPORTS = [
+    *("hydra", "mbridge", "megatron.bridge", "transfer_queue", "rlpatch.rehearsal.verl.rollout"),
+    *(f"verl.workers.{name}" for name in ("megatron_workers", "engine_workers", "engine.megatron", "reward_manager")),
+    *(f"verl.trainer.ppo.{name}" for name in ("ray_trainer", "v1")),
+    *(f"verl.experimental.{name}" for name in ("agent_loop", "reward_loop")),
+    *("verl.utils.dataset.rl_dataset", "verl.models.mcore.bridge", "qwen_vl_utils"),
+]
+_full_size: list[Any] = []  # the config as the launch gave it, until verl has validated that
+
+
+def _shrink_what_hydra_composes(module: Any) -> None:
+    from omegaconf import OmegaConf, open_dict
+
+    load = module.ConfigLoaderImpl.load_configuration
+
+    def load_then_shrink(*args: Any, **kwargs: Any) -> Any:
+        config = load(*args, **kwargs)
+        if "actor_rollout_ref" not in config:
+            return config
+        _full_size[:] = [copy.deepcopy(config)]
+        settings = Settings({key: _resolved(config, key) for key in config if key != "hydra"})
+        shrink(settings)
+        with open_dict(config):
+            for key, value in settings.changes.items():
+                OmegaConf.update(config, key, value, merge=False, force_add=True)
+            config.hydra.run.dir = str(plan.current().own / "hydra")
+        settings.finish()
+        return config
+
+    module.ConfigLoaderImpl.load_configuration = load_then_shrink
+
+
+def _resolved(section: Any, key: Any) -> Any:
+    """None for what is missing, or refers to something that is. verl may never read it."""
+    from omegaconf import DictConfig, ListConfig, errors
+
+    try:
+        value = section[key]
+    except errors.OmegaConfBaseException:
+        return None
+    if isinstance(value, DictConfig):
+        return {str(inner): _resolved(value, inner) for inner in value}
+    return [_resolved(value, index) for index in range(len(value))] if isinstance(value, ListConfig) else value
+
+
+def _validate_at_full_size(module: Any) -> None:
+    """Shrinking mends sizes that do not divide, and the real launch would stop on them."""
+    validate = getattr(module, "validate_config", None)
+    if validate is None:
+        return
+
+    @functools.wraps(validate)
+    def validate_both(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if _full_size:
+            validate(_full_size.pop(), *args, **kwargs)
+        return validate(config, *args, **kwargs)
+
+    rebind_functions({id(validate): validate_both})
+
+
+def _replay_rollouts(module: Any) -> None:
+    generate = module.AgentLoopManager.generate_sequences
+
+    async def replay_later(pending: Any) -> Any:
+        batch = await pending
+        return as_in_stock("rollouts", lambda: batch)
+
+    @functools.wraps(generate)
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        batch = generate(*args, **kwargs)
+        return replay_later(batch) if inspect.isawaitable(batch) else as_in_stock("rollouts", lambda: batch)
+
+    module.AgentLoopManager.generate_sequences = replay
+
+
+def _replay_queued_samples(module: Any) -> None:
+    assemble = module.assemble_batch_from_rollout_samples
+    module.assemble_batch_from_rollout_samples = lambda samples, *args, **kwargs: assemble(
+        as_in_stock("samples", lambda: samples), *args, **kwargs
+    )
+
+
+def _replay_transfer_queue(module: Any) -> None:
+    """The rows are in TransferQueue, under keys that are new in each run."""
+    import transfer_queue as queue
+
+    def replaying(sample: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(sample)
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            result = sample(*args, **kwargs)
+            batch = result[0] if isinstance(result, tuple) else result
+            if batch.partition_id == "train":
+                place = {"keys": batch.keys, "partition_id": batch.partition_id}
+                keys, tags, fields = as_in_stock("queue", lambda: (batch.keys, batch.tags, queue.kv_batch_get(**place)))
+                if keys != batch.keys:
+                    queue.kv_clear(**place)
+                    queue.kv_batch_put(keys, batch.partition_id, fields, tags)
+                    batch.keys, batch.tags = keys, tags
+            return result
+
+        return replay
+
+    for kind in filter(None, (vars(module).get(name) for name in ("ReplayBuffer", "ReplayBufferAsync"))):
+        kind.sample = replaying(kind.sample)
+
+
+ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "hydra._internal.config_loader_impl": _shrink_what_hydra_composes,
+    "verl.utils.config": _validate_at_full_size,
+    "verl.experimental.agent_loop.agent_loop": _replay_rollouts,
+    "verl.experimental.fully_async_policy.detach_utils": _replay_queued_samples,
+    "verl.trainer.ppo.v1.replay_buffer": _replay_transfer_queue,
+}
