@@ -95,7 +95,7 @@ def _kernel(device: Any) -> Check:
 
     if importlib.util.find_spec("triton") is None:
         return Check("skipped", "Triton is not installed, so jobs use plain torch")
-    if refusal := backend.settle(device, None):
+    if refusal := backend.refusal(device):
         return Check("failed", f"jobs will use plain torch: {refusal}")
     rows = 2**31 // benchmark.VOCABULARY + 8
     if device.type == "cpu" or torch.cuda.mem_get_info(device)[0] < 3 * rows * benchmark.VOCABULARY:

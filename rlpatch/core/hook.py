@@ -60,7 +60,8 @@ class Hook:
         try:
             return self.live.patch.wraps[self.seam](call)
         except Exception as error:
-            if call.is_bound or (call.started and not call.finished):  # the latter is upstream's own error
+            # Upstream's own error, or one after which running upstream would repeat a collective on this rank alone.
+            if call.is_bound or ((call.started or call.was_bound) and not call.finished):
                 raise
             self._give_up(error)
         finally:

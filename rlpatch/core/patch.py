@@ -124,6 +124,7 @@ class Call:
         "live",
         "result",
         "started",
+        "was_bound",
     )
 
     def __init__(
@@ -140,7 +141,7 @@ class Call:
         self._where, self._function, self._parameters, self._read = where, function, parameters, read
         self._facts: Any = _UNREAD
         self.result: Any = None
-        self.started = self.finished = self.is_bound = False
+        self.started = self.finished = self.is_bound = self.was_bound = False
 
     @property
     def facts(self) -> Any:
@@ -172,6 +173,11 @@ class Call:
         self.finished = True
         return self.result
 
+    def answer(self, result: Any) -> Any:
+        """This is the call's result, whether or not upstream's function has run, and whatever goes wrong later."""
+        self.result, self.finished = result, True
+        return result
+
     def vote(self, *values: int) -> list[int]:
         """Each value's minimum over the job's ranks, all of which must come here.
 
@@ -188,6 +194,6 @@ class Call:
     @contextlib.contextmanager
     def bound(self) -> Iterator[None]:
         """Other ranks count on this block, so an error in it is raised. Only for what `Patch.rescue` does as well."""
-        self.is_bound = True
+        self.is_bound = self.was_bound = True
         yield
         self.is_bound = False

@@ -46,7 +46,8 @@ class Seam(enum.Enum):
     CLEANUP = enum.auto()
     CHECKPOINT = enum.auto()
     SWAP_WEIGHTS = enum.auto()  # any other reader or replacer of the weights
-    LOGITS = enum.auto()  # makes or reads logits; a function that runs the call, given a Scorer
+    LOGITS = enum.auto()  # makes or reshapes logits; a function that runs the call, given a Scorer
+    SCORE = enum.auto()  # turns logits into log-probs or entropy, perhaps by collectives; likewise
     END_STEP = enum.auto()  # a call that a worker gets once in each step; Hashable: which worker
 
     # Any other training loop
@@ -226,8 +227,8 @@ class Scorer(Protocol):
     @property
     def is_taking(self) -> bool: ...
 
-    def take(self, logits: Any, group: Any) -> Any:
-        """Returns what the trainer should get in their place. `group` shares the vocabulary."""
+    def take(self, logits: Any) -> Any:
+        """Returns what the trainer should get in their place."""
 
     def leave(self, reason: str) -> None:
         """Says why a model gave no logits."""
@@ -239,10 +240,13 @@ class Scorer(Protocol):
     def padded(self, logits: Any, place: Callable[[Any], Any]) -> Any:
         """`place` copies rows, each at most once, into a new tensor of zeros."""
 
-    def log_probs(self, logits: Any, labels: Any) -> Any:
-        """None if the trainer's own code must do it, as for `entropy`."""
+    def log_probs(self, logits: Any, labels: Any, group: Any, copy: bool = False) -> Any:
+        """Of any logits, handed over or not. None, on every rank alike, if the trainer's own code must do it.
 
-    def entropy(self, logits: Any) -> Any: ...
+        The ranks of `group` have equal slices of the vocabulary. With `copy`, backward does not need the logits.
+        """
+
+    def entropy(self, logits: Any, group: Any) -> Any: ...
 
 
 @dataclass(frozen=True)

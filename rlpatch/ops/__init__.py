@@ -27,10 +27,6 @@ def logprob_entropy(
 
     Backward writes the gradient over `logits`, unless they are a leaf or `overwrite` is false.
     """
-    from rlpatch.ops import arguments
-    from rlpatch.ops.softmax import Softmax
+    from rlpatch.ops import direct
 
-    arguments.check(logits, labels)
-    softmax = Softmax(logits, arguments.per_row(temperature, labels), group, lambda: overwrite)
-    arguments.check_range(labels, softmax.vocabulary)
-    return softmax.log_probs(labels.reshape(-1)).view(labels.shape), softmax.entropy.view(labels.shape)
+    return direct.logprob_entropy(logits, labels, temperature, group, overwrite)  # type: ignore[no-any-return]

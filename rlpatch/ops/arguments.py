@@ -22,7 +22,7 @@ def check(logits: Tensor, labels: Tensor) -> None:
         raise ValueError(f"logits are on {logits.device}, but labels are on {labels.device}")
 
 
-def check_range(labels: Tensor, vocabulary: Tensor) -> None:
+def check_range(labels: Tensor, vocabulary: Tensor | int) -> None:
     _require(labels.long() < vocabulary, "a label is beyond the vocabulary (is it split? then pass `group`)")
 
 

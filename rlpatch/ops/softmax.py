@@ -1,128 +1,157 @@
-"""One autograd node for both the log-probs and the entropy, so that their gradients share one buffer."""
+"""Log-probs and entropy in two steps: each rank sums up its share of the vocabulary, and one collective joins those."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlpatch.ops import backend, plain
+from rlpatch.ops import backend, holders, plain
+from rlpatch.ops.division import Division, divide_
 
 
-@dataclass
-class _Shared:
+class Share(NamedTuple):
+    """Some of the vocabulary, as four numbers for each row. With `z = logits - top`:"""
+
+    top: Tensor
+    total: Tensor  # the sum of exp(z)
+    weighted: Tensor  # the sum of exp(z) * z
+    picked: Tensor  # the label's logit, or 0 where the label is in another share
+
+    def join(self, group: Any) -> Share:
+        """The whole vocabulary. With several ranks this is one collective, and none in backward."""
+        if group is None or dist.get_world_size(group) == 1:
+            return self
+        mine, rank = torch.stack([part.detach() for part in self]), dist.get_rank(group)
+        everyone = list(mine.new_empty((dist.get_world_size(group), *mine.shape)))
+        dist.all_gather(everyone, mine, group=group)
+        tops, totals, weighted, picked = map(
+            torch.stack, zip(*everyone[:rank], self, *everyone[rank + 1 :], strict=True)
+        )
+        top = tops.amax(0)
+        shift = (tops - top).clamp(min=plain.FLOOR)
+        scale = shift.exp()
+        return Share(top, (totals * scale).sum(0), ((weighted + shift * totals) * scale).sum(0), picked.sum(0))
+
+    def log_probs(self, labels: Tensor, vocabulary: Tensor | int) -> Tensor:
+        """A label outside the vocabulary gets 0."""
+        is_inside = (labels >= 0) & (labels.long() < vocabulary)
+        return torch.where(is_inside, self.picked - self.top - self.total.log(), 0)
+
+    def entropy(self) -> Tensor:
+        return self.total.log() - self.weighted / self.total
+
+
+@dataclass(eq=False)
+class _Kept:
     """What backward needs. It holds no output, which would make a cycle that keeps the logits alive."""
 
-    passes: Any
-    scale: Tensor | None
-    may_overwrite: Callable[[], bool]
-    top: Tensor
-    total: Tensor
-    mean: Tensor  # of z
-    labels: Tensor | None = None  # this rank's columns, clamped into range
+    divisions: Sequence[Division]
+    summary: Tensor
+    storage: int
+    overwrite: bool | None
+    columns: Tensor | None = None  # of the labels, clamped into range
     is_here: Tensor | None = None
 
 
-class Softmax:
-    """The softmax of each row of `logits / temperature`. Results are flat, with one value for each row.
+_awaiting_backward: weakref.WeakSet[_Kept] = weakref.WeakSet()
 
-    The labels may come later than the entropy is read. With a group there are two collectives, and none in backward.
+
+class Softmax:
+    """One autograd node for the log-probs and the entropy of these logits, so that their gradients share a buffer.
+
+    That buffer is the logits' own memory if `overwrite` allows it. None allows it only if nobody else holds them.
     """
 
-    def __init__(
-        self, logits: Tensor, temperature: Tensor | None, group: Any, may_overwrite: Callable[[], bool]
-    ) -> None:
-        self._logits, self._group = logits, group if group is not None and dist.get_world_size(group) > 1 else None
-        dtype = torch.promote_types(logits.dtype, torch.float32)
-        scale = None if temperature is None else temperature.double().reciprocal().to(dtype)
-        passes = backend.for_logits(logits, self._group)
+    def __init__(self, logits: Tensor, divisions: Sequence[Division] = (), overwrite: bool | None = None) -> None:
+        self._logits = logits
         with torch.no_grad():
-            summary = logits.new_empty((3, logits.shape[:-1].numel()), dtype=dtype)
+            summary = logits.new_empty((3, logits.shape[:-1].numel()), dtype=working_type(logits.dtype))
             for rows, (block,) in _blocks(logits):
-                passes.statistics(block, _part(scale, rows), summary[:, rows])
-            top, total, weighted = self._over_whole_vocabulary(summary, scale)
-        self._shared = _Shared(passes, scale, may_overwrite, top, total, weighted / total)
-        self._of_top, self.entropy = _Node.apply(logits, self._shared)
+                backend.statistics(block, [each.of(rows) for each in divisions], summary[:, rows])
+        if overwrite and (holders.saves_through_hooks() or _owner(logits).is_leaf):
+            overwrite = None
+        self._kept = _Kept(divisions, summary, logits.untyped_storage()._cdata, overwrite)
+        self._total, self._weighted, self._zero = _Node.apply(logits, self._kept)
+        if self._total.requires_grad:
+            _awaiting_backward.add(self._kept)
 
     @property
     def has_labels(self) -> bool:
-        return self._shared.labels is not None
+        return self._kept.columns is not None
 
-    def log_probs(self, labels: Tensor) -> Tensor:
-        """Call this at most once. A label outside the vocabulary gets 0."""
-        shared, shape, labels = self._shared, self._logits.shape, labels.long()
+    def share(self, columns: Tensor | None = None) -> Share:
+        """One row after another. `columns` are the labels' places in this share, and may be given only once."""
+        kept, shape = self._kept, self._logits.shape
+        if columns is None:
+            return Share(kept.summary[0], self._total, self._weighted, self._zero.detach())
         with torch.no_grad():
-            columns = labels - self._first_column
-            shared.labels = columns.clamp(0, shape[-1] - 1)
-            shared.is_here = shared.labels == columns
-            picked = self._logits.gather(-1, shared.labels.view(*shape[:-1], 1)).reshape(-1)
-            below_top = torch.where(shared.is_here, picked - shared.top, 0)
-            if self._group is not None:
-                dist.all_reduce(below_top, group=self._group)
-            if shared.scale is not None:
-                below_top *= shared.scale
-        return torch.where((labels >= 0) & (labels < self.vocabulary), self._of_top + below_top, 0)
+            kept.columns = columns.clamp(0, shape[-1] - 1)
+            kept.is_here = kept.columns == columns
+            picked = self._logits.gather(-1, kept.columns.view(*shape[:-1], 1)).reshape(-1, 1)
+            picked = torch.where(kept.is_here, divide_(picked.to(kept.summary.dtype), kept.divisions)[:, 0], 0)
+        return Share(kept.summary[0], self._total, self._weighted, picked + self._zero)
 
-    def _over_whole_vocabulary(self, summary: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        width = summary.new_full((1,), self._logits.shape[-1])
-        if self._group is None:
-            self._first_column, self.vocabulary = 0, width[0].long()
-            return summary[0], summary[1], summary[2]
-        mine = torch.cat([width, summary.flatten()])
-        everyone = mine.new_empty((dist.get_world_size(self._group), len(mine)))
-        dist.all_gather(list(everyone), mine, group=self._group)
-        widths = everyone[:, 0].long()
-        self._first_column, self.vocabulary = widths[: dist.get_rank(self._group)].sum(), widths.sum()
-        tops, totals, weighted = everyone[:, 1:].unflatten(1, summary.shape).unbind(1)
-        top = tops.amax(0)
-        shift = ((tops - top) * (1 if scale is None else scale)).clamp(min=plain.FLOOR)
-        return top, (totals * shift.exp()).sum(0), ((weighted + shift * totals) * shift.exp()).sum(0)
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 class _Node(torch.autograd.Function):
-    """Its first output is the top token's log-prob, whose gradient stands for that of the label's."""
+    """Its last output is zero, and its gradient stands for that of the label's logit, which may be picked later."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, shared: _Shared) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(logits)
+    def forward(ctx: Any, logits: Tensor, kept: _Kept) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(logits.detach())  # a tensor of our own, so that anyone else's can be counted
         ctx.set_materialize_grads(False)
-        ctx.shared, ctx.is_scratch = shared, _is_scratch(logits)
-        return -shared.total.log(), shared.total.log() - shared.mean
+        ctx.kept = kept
+        return kept.summary[1].clone(), kept.summary[2].clone(), torch.zeros_like(kept.summary[0])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor, None]:
-        shared: _Shared = ctx.shared
-        logits, zero = ctx.saved_tensors[0].detach(), torch.zeros_like(shared.top)
-        scale = 1 if shared.scale is None else shared.scale
-        bump = zero if by_log_prob is None else by_log_prob * scale
-        slope = zero if by_entropy is None else -by_entropy * scale
-        constant = -bump - slope * shared.mean
-        here = zero if shared.is_here is None else bump * shared.is_here
-        terms = torch.stack([shared.top, constant / shared.total, slope / shared.total, here])
-        terms[1:].masked_fill_(shared.total == 0, 0)  # a row of only -inf must not spread NaN
-        labels = zero.long() if shared.labels is None else shared.labels
-        out = logits if ctx.is_scratch and shared.may_overwrite() else logits.new_empty(logits.shape)
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
+        kept: _Kept = ctx.kept
+        _awaiting_backward.discard(kept)
+        if all(each is None for each in gradients):
+            return None, None
+        (logits,), (top, total, _), zero = ctx.saved_tensors, kept.summary, torch.zeros_like(kept.summary[0])
+        by_total, slope, bump = (zero if each is None else each for each in gradients)
+        terms = torch.stack([top, by_total + slope, slope, zero if kept.is_here is None else bump * kept.is_here])
+        terms[1:3].masked_fill_(total == 0, 0)  # a row of only -inf must not spread NaN
+        for each in kept.divisions:
+            terms[1:] *= each.factor
+        columns = zero.long() if kept.columns is None else kept.columns
+        out = logits if _may_overwrite(logits, kept) else logits.new_empty(logits.shape)
         for rows, (block, target) in _blocks(logits, out):
-            own = (_part(shared.scale, rows), terms[:, rows], labels[rows])
-            shared.passes.gradient(block, *own, by_entropy is not None, target)
+            divisions = [each.of(rows) for each in kept.divisions]
+            backend.gradient(block, divisions, terms[:, rows], columns[rows], gradients[1] is not None, target)
         return out, None
 
 
-def _is_scratch(logits: Tensor) -> bool:
-    """A leaf is someone's parameter or input, and rows that share memory cannot each hold a gradient."""
-    owner, reach = logits if logits._base is None else logits._base, 1
+def _may_overwrite(logits: Tensor, kept: _Kept) -> bool:
+    if kept.overwrite is False or _rows_overlap(logits):
+        return False
+    if kept.overwrite:  # slices of one tensor share its version, so only the last to go may change it
+        return all(other.storage != kept.storage for other in _awaiting_backward)
+    return holders.is_sole_holder(logits) and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def _owner(logits: Tensor) -> Tensor:
+    return logits if logits._base is None else logits._base
+
+
+def _rows_overlap(logits: Tensor) -> bool:
+    reach = 1
     for stride, size in sorted(zip(logits.stride(), logits.shape, strict=True)):
         if size > 1 and stride < reach:
-            return False
+            return True
         reach += stride * (size - 1)
-    return not owner.is_leaf
-
-
-def _part(scale: Tensor | None, rows: slice) -> Tensor | None:
-    return None if scale is None else scale[rows]
+    return False
 
 
 def _blocks(*tensors: Tensor, start: int = 0) -> Iterator[tuple[slice, list[Tensor]]]:

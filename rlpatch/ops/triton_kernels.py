@@ -1,6 +1,7 @@
 """The two passes of `plain`, as Triton kernels: one program for each row, which reads it once."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,27 +9,54 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlpatch.ops.division import Division
+
 BLOCK, WARPS = 4096, 8
 FLOOR = tl.constexpr(-1e4)
 LOWEST = tl.constexpr(-3.4028234e38)
+UNDIVIDED, DIVIDED, MULTIPLIED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
+def _read(logits, columns, width, by, division: tl.constexpr, rounds: tl.constexpr):  # type: ignore[no-untyped-def]
+    x = tl.load(logits + columns, mask=columns < width, other=0.0).to(tl.float32)
+    if division == DIVIDED:
+        x = tl.div_rn(x, by)  # `/` is approximate
+    if division == MULTIPLIED:
+        x = x * by
+    if rounds:
+        if logits.dtype.element_ty == tl.bfloat16:  # to the nearest even by hand, since Triton's interpreter truncates
+            bits = x.to(tl.uint32, bitcast=True)
+            x = tl.where(x == x, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
+        else:
+            x = x.to(logits.dtype.element_ty).to(tl.float32)
+    return tl.where(columns < width, x, float("-inf"))
+
+
+# Triton compiles again whenever a number or an address stops dividing by 16, and these follow the count of rows.
+@triton.jit(do_not_specialize=["divisors", "out", "out_stride"])
 def statistics_kernel(  # type: ignore[no-untyped-def]
-    logits, scales, out, row_stride, out_stride, width, block: tl.constexpr
+    logits,
+    divisors,
+    out,
+    row_stride,
+    out_stride,
+    width,
+    division: tl.constexpr,
+    rounds: tl.constexpr,
+    block: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)  # 14,135 rows of 151,936 pass 2**31
     logits += row * row_stride
-    scale = tl.load(scales + row)
+    by = tl.load(divisors + row)
     top = tl.full((), LOWEST, tl.float32)
     total = tl.zeros((), tl.float32)
     weighted = tl.zeros((), tl.float32)
     for start in range(0, width, block):
-        columns = start + tl.arange(0, block)
-        x = tl.load(logits + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
+        x = _read(logits, start + tl.arange(0, block), width, by, division, rounds)
         higher = tl.maximum(top, tl.max(x, 0))
-        shift = tl.maximum((top - higher) * scale, FLOOR)
-        z = tl.maximum((x - higher) * scale, FLOOR, propagate_nan=tl.PropagateNan.ALL)
+        shift = tl.maximum(top - higher, FLOOR)
+        z = tl.maximum(x - higher, FLOOR, propagate_nan=tl.PropagateNan.ALL)
         e = tl.exp(z)
         weighted = (weighted + shift * total) * tl.exp(shift) + tl.sum(e * z, 0)
         total = total * tl.exp(shift) + tl.sum(e, 0)
@@ -38,14 +66,25 @@ def statistics_kernel(  # type: ignore[no-untyped-def]
     tl.store(out + out_stride + out_stride + row, weighted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["divisors", "terms", "labels", "term_stride"])
 def gradient_kernel(  # type: ignore[no-untyped-def]
-    logits, scales, terms, labels, out, row_stride, out_stride, term_stride, width, block: tl.constexpr
+    logits,
+    divisors,
+    terms,
+    labels,
+    out,
+    row_stride,
+    out_stride,
+    term_stride,
+    width,
+    division: tl.constexpr,
+    rounds: tl.constexpr,
+    block: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     out += row * out_stride
-    scale = tl.load(scales + row)
+    by = tl.load(divisors + row)
     label = tl.load(labels + row)
     top = tl.load(terms + row)
     constant = tl.load(terms + term_stride + row)
@@ -53,23 +92,32 @@ def gradient_kernel(  # type: ignore[no-untyped-def]
     bump = tl.load(terms + 3 * term_stride + row)
     for start in range(0, width, block):
         columns = start + tl.arange(0, block)
-        x = tl.load(logits + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
-        z = tl.maximum((x - top) * scale, FLOOR, propagate_nan=tl.PropagateNan.ALL)
+        x = _read(logits, columns, width, by, division, rounds)
+        z = tl.maximum(x - top, FLOOR, propagate_nan=tl.PropagateNan.ALL)
         result = tl.exp(z) * (constant + slope * z) + tl.where(columns == label, bump, 0.0)
         tl.store(out + columns, result.to(out.dtype.element_ty), mask=columns < width)
 
 
-def statistics(logits: Tensor, scale: Tensor | None, out: Tensor) -> None:
-    _launch(statistics_kernel, logits, scale, out, logits.stride(0), out.stride(0))
+def statistics(logits: Tensor, divisions: Sequence[Division], out: Tensor) -> None:
+    _launch(statistics_kernel, logits, divisions, out, logits.stride(0), out.stride(0))
 
 
-def gradient(logits: Tensor, scale: Tensor | None, terms: Tensor, labels: Tensor, sloped: bool, out: Tensor) -> None:
-    _launch(gradient_kernel, logits, scale, terms, labels, out, logits.stride(0), out.stride(0), terms.stride(0))
+def gradient(
+    logits: Tensor, divisions: Sequence[Division], terms: Tensor, labels: Tensor, sloped: bool, out: Tensor
+) -> None:
+    _launch(gradient_kernel, logits, divisions, terms, labels, out, logits.stride(0), out.stride(0), terms.stride(0))
     torch.autograd.graph.increment_version(out)  # so that autograd notices a later use of overwritten logits
 
 
-def _launch(kernel: Any, logits: Tensor, scale: Tensor | None, *arguments: object) -> None:
+def _launch(kernel: Any, logits: Tensor, divisions: Sequence[Division], *arguments: object) -> None:
+    """At most one division."""
     count, width = logits.shape
-    scales = logits.new_ones(count, dtype=torch.float32) if scale is None else scale.contiguous()
+    if divisions:
+        (only,) = divisions
+        by, how, rounds = only.by.contiguous(), MULTIPLIED if only.is_inverted else DIVIDED, only.dtype != torch.float32
+    else:
+        by, how, rounds = logits.new_ones(count, dtype=torch.float32), UNDIVIDED, False
     with torch.cuda.device(logits.device) if logits.is_cuda else contextlib.nullcontext():
-        kernel[(count,)](logits, scales, *arguments, width, block=BLOCK, num_warps=WARPS)
+        # Fusing a multiplication with the subtraction after it would skip a rounding that torch makes.
+        options = {"block": BLOCK, "num_warps": WARPS, "enable_fp_fusion": False}
+        kernel[(count,)](logits, by, *arguments, width, division=how.value, rounds=rounds, **options)

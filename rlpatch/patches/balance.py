@@ -39,7 +39,7 @@ def deal(call: Call) -> object:
     if dealing.training:
         found.before, found.after = (steps.imbalance(costs, batch.steps, each) for each in (range(len(costs)), order))
         dealing.add_metrics({"rlpatch/imbalance/before": found.before, "rlpatch/imbalance/after": found.after})
-    return batch.reorder(order)
+    return call.answer(batch.reorder(order))
 
 
 def _costs(lengths: list[int], dealing: Deal, live: LivePatch) -> list[float]:

@@ -19,10 +19,6 @@ def size() -> int:
     return int(dist.get_world_size()) if (dist := _distributed()) else 1
 
 
-def world() -> Any:
-    return _distributed().group.WORLD if size() > 1 else None
-
-
 def compute_device() -> Any:
     torch, cuda = sys.modules["torch"], cuda_in_use()
     return torch.device("cuda", cuda.current_device()) if cuda else torch.device("cpu")

@@ -1,6 +1,7 @@
 """Sites at which a trainer turns logits into log-probs or entropy."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +29,13 @@ def reader(target: str, releases: str, takes: str, answer: Callable[..., Any]) -
     return Site(target, releases, takes, handled_by(read))
 
 
-def log_probs(scorer: Scorer, logits: Any, labels: Any) -> Any:
-    return scorer.log_probs(logits, labels)
+def _vocabulary_group() -> Any:
+    return sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
 
 
-def entropy(scorer: Scorer, logits: Any) -> Any:
-    return scorer.entropy(logits)
+def parallel_log_probs(scorer: Scorer, logits: Any, labels: Any) -> Any:
+    return scorer.log_probs(logits, labels, _vocabulary_group())
+
+
+def parallel_entropy(scorer: Scorer, logits: Any) -> Any:
+    return scorer.entropy(logits, _vocabulary_group())

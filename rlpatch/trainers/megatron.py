@@ -10,7 +10,7 @@ from rlpatch.core import Call, Seam, Site, Upstream
 from rlpatch.core.seams import BudgetSetting, Packing, Position, Schedule
 from rlpatch.trainers.megatron_ddp import MegatronReplicas
 from rlpatch.trainers.megatron_logits import LOGITS_SITES
-from rlpatch.trainers.torch import C10D
+from rlpatch.trainers.torch import C10D, is_compiling
 
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 P2P = "megatron.core.pipeline_parallel.p2p_communication"
@@ -101,4 +101,5 @@ MEGATRON = Upstream(
         ],
         Seam.OPTIMIZER: [Site(f"{OPTIMIZER}:{kind}Optimizer.step") for kind in ("Chained", "MixedPrecision", "FP32")],
     },
+    bypass=is_compiling,
 )

@@ -1,6 +1,5 @@
 """Where a Megatron model hands over its logits."""
 
-import sys
 from typing import Any
 
 from rlpatch.core import Call, Site
@@ -8,19 +7,17 @@ from rlpatch.core.seams import Scorer
 from rlpatch.trainers.logits_readers import handled_by, reader
 
 
-def _vocabulary_group() -> Any:
-    return sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
-
-
 def _from_model(call: Call, scorer: Scorer) -> object:
+    """Labels alone do not mean a fused head: verl passes them for MTP, and still gets logits."""
     model, output = call.args[0], call.proceed()
     if not model.post_process:
         scorer.leave("this pipeline stage makes no logits")
-    elif call.argument("labels") is not None or call.argument("output_processor"):
+    elif call.argument("output_processor"):
         scorer.leave("a fused head is on")
-    elif getattr(output, "shape", ())[-1:] == (getattr(model.output_layer, "output_size_per_partition", None),):
-        is_split = model.parallel_output and not call.argument("runtime_gather_output")
-        return scorer.take(output, _vocabulary_group() if is_split else None)
+    elif getattr(output, "shape", ())[2:] == (getattr(model.output_layer, "output_size_per_partition", None),):
+        return scorer.take(output)
+    elif call.argument("labels") is not None:
+        scorer.leave("a fused head is on")
     return output
 
 

@@ -7,7 +7,7 @@ from rlpatch.core.seams import BudgetSetting, Packing, Pass, Rank
 from rlpatch.trainers import megatron, skyrl_logits, skyrl_planning
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.skyrl_setup import SETUP_SITES
-from rlpatch.trainers.torch import parameter_count
+from rlpatch.trainers.torch import is_compiling, parameter_count
 
 BACKEND = "skyrl.backends.skyrl_train"
 POLICY = f"{BACKEND}.workers.megatron.megatron_worker:MegatronPolicyWorkerBase"
@@ -74,7 +74,8 @@ SKYRL = Upstream(
             Site(f"{POLICY}.forward_backward", takes="loss_fn", read=lambda call: _packing(call, training=True)),
             *(Site(f"{w}.forward", read=lambda call: _packing(call, training=False)) for w in (POLICY, REFERENCE)),
         ],
-        Seam.LOGITS: skyrl_logits.SITES,
+        Seam.LOGITS: [skyrl_logits.PADDER],
+        Seam.SCORE: skyrl_logits.READERS,
         Seam.END_STEP: [Site(f"{POLICY}.broadcast_to_inference_engines"), Site(f"{REFERENCE}.forward")],
         Seam.WEIGHT_SYNC: [Site(f"{POLICY}.broadcast_to_inference_engines")],
         Seam.OFFLOAD: [Site(f"{STRATEGY}.{move}", takes="model") for move in ("offload_to_cpu", "backload_to_gpu")],
@@ -102,4 +103,5 @@ SKYRL = Upstream(
             )
         ],
     },
+    bypass=is_compiling,
 )

@@ -9,18 +9,19 @@ from typing import Any
 from rlpatch.core import Call, Site
 from rlpatch.core.bindings import swapped
 from rlpatch.core.seams import Scorer
-from rlpatch.trainers.logits_readers import entropy, handled_by, reader
+from rlpatch.trainers.logits_readers import handled_by, parallel_entropy, reader
 
 MEGATRON = "skyrl.backends.skyrl_train.distributed.megatron"
 FUNCTIONS = f"{MEGATRON}.model_utils"
 PADDING = "result attention_mask original_attention_mask origin_seqlen post_process"
 
 
-def _log_probs(call: Call, scorer: Scorer) -> object:
+def _log_probs(group: str, call: Call, scorer: Scorer) -> object:
     """SkyRL shifts, splits and gathers the labels around one autograd function, and only that is replaced."""
 
     def apply(own: Any, logits: Any, labels: Any, *rest: object) -> Any:
-        result = scorer.log_probs(logits, labels)
+        # Unchunked, SkyRL keeps a softmax for backward, and not the logits themselves.
+        result = scorer.log_probs(logits, labels, call.argument(group), copy=not own.__name__.startswith("Chunked"))
         return own.apply(scorer.real(logits), labels, *rest) if result is None else result
 
     module = sys.modules[FUNCTIONS]
@@ -32,7 +33,7 @@ def _log_probs(call: Call, scorer: Scorer) -> object:
 
 
 def _weighted_entropy(scorer: Scorer, logits: Any, weights: Any) -> Any:
-    each = scorer.entropy(logits)
+    each = parallel_entropy(scorer, logits)
     return None if each is None else (each * weights).sum()
 
 
@@ -45,14 +46,19 @@ def _pad_again(call: Call, scorer: Scorer) -> object:
     return scorer.padded(call.argument("result"), functools.partial(own, **rest))
 
 
-SITES = [
+READERS = [
     *(
-        Site(f"{FUNCTIONS}:from_parallel_logits_to_logprobs{suffix}", read=handled_by(_log_probs))
-        for suffix in ("", "_packed_sequences")
+        Site(
+            f"{FUNCTIONS}:from_parallel_logits_to_logprobs{suffix}",
+            "",
+            group,
+            handled_by(functools.partial(_log_probs, group)),
+        )
+        for suffix, group in (("", "tp_group"), ("_packed_sequences", "group"))
     ),
-    reader(f"{FUNCTIONS}:vocab_parallel_entropy", "", "vocab_parallel_logits", entropy),
+    reader(f"{FUNCTIONS}:vocab_parallel_entropy", "", "vocab_parallel_logits", parallel_entropy),
     reader(
         f"{FUNCTIONS}:vocab_parallel_entropy_weighted_sum", ">=0.4", "vocab_parallel_logits weights", _weighted_entropy
     ),
-    Site(f"{MEGATRON}.megatron_utils:recover_left_padding", takes=PADDING, read=handled_by(_pad_again)),
 ]
+PADDER = Site(f"{MEGATRON}.megatron_utils:recover_left_padding", takes=PADDING, read=handled_by(_pad_again))

@@ -47,8 +47,9 @@ def _on_own_device(call: Call) -> bool:
     return device is None or not cuda.is_initialized() or cuda._get_device_index(device, True) == cuda.current_device()
 
 
-def _is_compiling() -> bool:
-    return sys.modules["torch"].compiler.is_compiling() is True
+def is_compiling() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_compiling() is True
 
 
 TORCH = Upstream(
@@ -83,5 +84,5 @@ TORCH = Upstream(
         Seam.READ_MEMORY: [Site("torch.cuda.memory:memory_stats_as_nested_dict", "", "device", _on_own_device)],
         Seam.RESET_PEAK: [Site("torch.cuda.memory:reset_peak_memory_stats", "", "device", _on_own_device)],
     },
-    bypass=_is_compiling,
+    bypass=is_compiling,
 )

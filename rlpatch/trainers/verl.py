@@ -6,7 +6,7 @@ from rlpatch.core import Call, Seam, Site, Upstream
 from rlpatch.core.seams import BudgetSetting, Packing, Pass, Position, Rank
 from rlpatch.trainers import megatron, verl_logits, verl_losses
 from rlpatch.trainers.logged_step import TimerNames, step_reader
-from rlpatch.trainers.torch import data_parallel_position, parameter_count
+from rlpatch.trainers.torch import data_parallel_position, is_compiling, parameter_count
 from rlpatch.trainers.verl_planning import PLANNING_SITES
 from rlpatch.trainers.verl_rollout import ROLLOUT_SITES
 from rlpatch.trainers.verl_setup import SETUP_SITES
@@ -171,8 +171,8 @@ SITES = {
     Seam.LOGITS: [
         Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, read=verl_logits.from_fsdp_actor),
         Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, read=verl_logits.from_fsdp_engine),
-        *verl_logits.READERS,
     ],
+    Seam.SCORE: verl_logits.READERS,
     Seam.END_STEP: [
         *(Site(f"{worker}.update_actor", LEGACY, read=_worker) for worker in LEGACY_WORKERS),
         Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, read=_worker),
@@ -211,5 +211,9 @@ SITES = {
 }
 
 VERL = Upstream(
-    "verl", "verl", {**ROLLOUT_SITES, **PLANNING_SITES, **SETUP_SITES, **SITES}, version_file="version/version"
+    "verl",
+    "verl",
+    {**ROLLOUT_SITES, **PLANNING_SITES, **SETUP_SITES, **SITES},
+    version_file="version/version",
+    bypass=is_compiling,
 )

@@ -8,16 +8,24 @@ from typing import Any
 from rlpatch.core import Call
 from rlpatch.core.bindings import swapped
 from rlpatch.core.seams import Scorer
-from rlpatch.trainers.logits_readers import entropy, handled_by, log_probs, reader
+from rlpatch.trainers.logits_readers import handled_by, parallel_entropy, parallel_log_probs, reader
+from rlpatch.trainers.torch import is_compiling
 
 PARALLEL = "verl.utils.megatron.tensor_parallel"
 FUNCTIONAL = "verl.utils.torch_functional"
 
+
+def _log_probs(scorer: Scorer, logits: Any, labels: Any) -> Any:
+    # Without flash-attn, verl keeps a softmax of 16-bit logits for backward, and not the logits themselves.
+    has_flash = getattr(sys.modules[FUNCTIONAL], "FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE", False)
+    return scorer.log_probs(logits, labels, None, copy=not has_flash and logits.element_size() == 2)
+
+
 READERS = [
-    reader(f"{PARALLEL}:vocab_parallel_log_probs_from_logits", "", "logits labels", log_probs),
-    reader(f"{PARALLEL}:vocab_parallel_entropy", "", "vocab_parallel_logits", entropy),
-    reader(f"{PARALLEL}:vocab_parallel_entropy_with_chunking", ">=0.9", "vocab_parallel_logits", entropy),
-    reader(f"{FUNCTIONAL}:logprobs_from_logits", "", "logits labels", log_probs),
+    reader(f"{PARALLEL}:vocab_parallel_log_probs_from_logits", "", "logits labels", parallel_log_probs),
+    reader(f"{PARALLEL}:vocab_parallel_entropy", "", "vocab_parallel_logits", parallel_entropy),
+    reader(f"{PARALLEL}:vocab_parallel_entropy_with_chunking", ">=0.9", "vocab_parallel_logits", parallel_entropy),
+    reader(f"{FUNCTIONAL}:logprobs_from_logits", "", "logits labels", _log_probs),
 ]
 
 
@@ -26,7 +34,7 @@ def _on_fsdp(call: Call, scorer: Scorer, model: Any, config: Any) -> object:
         if getattr(output, "log_probs", None) is not None:
             scorer.leave("a fused head is on")
         elif getattr(output, "logits", None) is not None:
-            output.logits = scorer.take(output.logits, None)
+            output.logits = scorer.take(output.logits)
 
     with contextlib.ExitStack() as stack:
         stack.callback(model.register_forward_hook(hand_over).remove)
@@ -43,7 +51,9 @@ def _on_fsdp(call: Call, scorer: Scorer, model: Any, config: Any) -> object:
 
 def _entropy_or(own: Callable[..., Any], scorer: Scorer) -> Callable[..., Any]:
     def either(logits: Any, *args: Any, **kwargs: Any) -> Any:
-        result = scorer.entropy(logits)
+        if is_compiling():
+            return own(logits, *args, **kwargs)
+        result = scorer.entropy(logits, None)
         return own(scorer.real(logits), *args, **kwargs) if result is None else result
 
     return either
@@ -56,7 +66,16 @@ def _narrow_or(own: Callable[..., Any], scorer: Scorer) -> Callable[..., Any]:
         def real() -> Any:
             return own(scorer.real(logits), *args, **kwargs)
 
-        if scorer.holds(logits) and len(args) == 3 and args[0] == 1 and all(hasattr(a, "tolist") for a in args[1:]):
+        if is_compiling():
+            return own(logits, *args, **kwargs)
+        from_engine = sys._getframe(1).f_code.co_name == "prepare_model_outputs"  # others may want a whole tensor
+        if (
+            from_engine
+            and scorer.holds(logits)
+            and len(args) == 3
+            and args[0] == 1
+            and all(hasattr(a, "tolist") for a in args[1:])
+        ):
             spans = enumerate(zip(args[1].tolist(), args[2].tolist(), strict=True))
             return _Sequences([logits[row, start : start + length] for row, (start, length) in spans], real)
         return real()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from rlpatch.cli import self_checks
 from rlpatch.ops import backend, logprob_entropy, plain
+from rlpatch.rehearsal import collectives
 from rlpatch.rehearsal.ranks import fork_ranks
 from tests.unit.softmax_cases import assert_matches_float64, example, float64, run
 
@@ -35,7 +36,8 @@ def interpreted(work, ranks=1):
 def test_the_kernels_match_float64(shape, width, dtype, temperature):
     def work():
         logits, labels = example(shape, width, dtype, masked=True)
-        assert backend.for_logits(logits, None).__name__.endswith("triton_kernels"), backend.choice.refusal
+        assert backend.refusal(logits.device) is None
+        plain.statistics = plain.gradient = None  # so nothing falls back
         assert_matches_float64(logits, labels, temperature)
         return True
 
@@ -64,30 +66,84 @@ def test_a_row_that_starts_beyond_two_to_the_31_elements():
     torch.testing.assert_close(ours, exact, check_dtype=False)
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_all_ranks_fall_back_when_one_ranks_kernel_is_bad(fault):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_noted_division_rounds_as_the_real_one(dtype):
+    def work():
+        from rlpatch.ops import deferred  # it imports Triton
+
+        logits, labels = example([3], 5000, dtype)
+        assert backend.refusal(logits.device) is None
+        plain.statistics = None
+        noted = deferred.defer(logits.clone(), pytest.fail).div_(0.7)
+        return [tuple(deferred.share(each, labels)) for each in (noted, logits.div_(0.7))]
+
+    ((noted, real),) = interpreted(work)
+    torch.testing.assert_close(noted, real, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("wrong", "forward pass is off"), ("raises", "TypeError"), ("statistics", "TypeError"), ("gradient", "TypeError")],
+    ids=["wrong", "raises", "lost before forward", "lost before backward"],
+)
+def test_a_rank_whose_kernel_is_bad_falls_back_alone_with_the_same_collectives(fault, reason):
     logits, labels = example([5], 64)
 
     def work():
+        collectives.record()
         dist.init_process_group("gloo")
-        kernels = backend._kernels()
-        if dist.get_rank() == 1:
-            wrong = lambda x, scale, out: plain.statistics(x * 1.01, scale, out)  # noqa: E731
-            kernels.statistics = wrong if fault == "wrong" else functools.partial(divmod, 1)
-        mine = logits.chunk(2, -1)[dist.get_rank()]
-        result = logprob_entropy(mine, labels, group=dist.group.WORLD)
-        return result, backend.for_logits(mine, None) is plain, backend.choice.refusal
+        kernels, broken = backend._kernels(), functools.partial(divmod, 1)
+        if dist.get_rank() == 1 and fault in ("wrong", "raises"):
+            kernels.statistics = broken if fault == "raises" else lambda x, *rest: plain.statistics(x * 1.01, *rest)
+        elif dist.get_rank() == 1:
+            assert backend.refusal(logits.device) is None
+            setattr(kernels, fault, broken)
+        mine = logits.chunk(2, -1)[dist.get_rank()].contiguous()
+        results = run(lambda x: logprob_entropy(x, labels, group=dist.group.WORLD), mine)
+        return *results, backend.choice.refusal, collectives.sequences()
 
-    results, fell_back, reasons = zip(*interpreted(work, ranks=2), strict=True)
-    torch.testing.assert_close(results, (float64(logits, labels),) * 2, check_dtype=False)
-    assert fell_back == (True, True)
-    assert reasons[0] == "another rank cannot use the kernel"
-    assert ("forward pass is off" if fault == "wrong" else "TypeError") in reasons[1]
+    log_probs, entropies, gradients, reasons, made = zip(*interpreted(work, ranks=2), strict=True)
+    for ours in zip(log_probs, entropies, strict=True):
+        expected = run(lambda x: float64(x, labels), logits)
+        torch.testing.assert_close((*ours, torch.cat(gradients, -1)), expected, check_dtype=False)
+    assert reasons[0] is None
+    assert reason in reasons[1]
+    assert collectives.mismatches(made) == []
 
 
+def test_the_number_of_rows_never_makes_triton_compile_again():
+    def work():
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import make_backend
+        from triton.runtime.jit import create_function_from_signature
+
+        from rlpatch.ops import triton_kernels
+
+        class Keys:
+            """In place of a kernel: what Triton would look its compiled form up by."""
+
+            def __init__(self, kernel):
+                target = make_backend(GPUTarget("cuda", 90, 32))
+                self.bind, self.seen = create_function_from_signature(kernel.signature, kernel.params, target), set()
+
+            def __getitem__(self, _):
+                return lambda *args, **kwargs: self.seen.add(str(self.bind(*args, **kwargs)[1]))
+
+        names = ("statistics_kernel", "gradient_kernel")
+        vars(triton_kernels).update({name: Keys(getattr(triton_kernels, name)) for name in names})
+        backend.refusal = lambda _: None
+        for rows in (1, 7, 16, 32):
+            logits, labels = example([3, rows + 1], 64)
+            run(lambda x: logprob_entropy(x[:, 1:], labels[:, 1:], 0.7), logits)  # noqa: B023
+        return [len(getattr(triton_kernels, name).seen) for name in names]
+
+    assert fork_ranks(1, work) == [[1, 1]]
+
+
+@pytest.mark.parametrize("division", [0, 1, 2], ids=["undivided", "divided", "multiplied"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("name", ["statistics_kernel", "gradient_kernel"])
-def test_the_kernels_compile_for_sm_90(name, dtype, tmp_path):
+def test_the_kernels_compile_for_sm_90(name, dtype, division, tmp_path):
     def work():
         os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
         import triton
@@ -96,10 +152,12 @@ def test_the_kernels_compile_for_sm_90(name, dtype, tmp_path):
         from rlpatch.ops import triton_kernels
 
         kernel = getattr(triton_kernels, name)
-        pointers = {"logits": f"*{dtype}", "scales": "*fp32", "terms": "*fp32", "labels": "*i64", "block": "constexpr"}
+        pointers = {"logits": f"*{dtype}", "divisors": "*fp32", "terms": "*fp32", "labels": "*i64"}
+        constants = {"block": triton_kernels.BLOCK, "division": division, "rounds": division > 0 and dtype != "fp32"}
+        pointers |= dict.fromkeys(constants, "constexpr")
         pointers["out"] = f"*{dtype}" if name == "gradient_kernel" else "*fp32"
         signature = {argument: pointers.get(argument, "i32") for argument in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, {"block": triton_kernels.BLOCK})
+        source = triton.compiler.ASTSource(kernel, signature, constants)
         compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": triton_kernels.WARPS})
         return {stage: compiled.asm[stage] for stage in ("ttir", "ptx", "cubin")}
 

@@ -1,5 +1,6 @@
 """`logprob_entropy` against float64."""
 
+import functools
 import math
 import os
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import rlpatch
 from rlpatch.rehearsal.cpu.live_bytes import LiveBytes
@@ -97,6 +99,50 @@ def test_a_second_backward_over_overwritten_logits_raises():
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_compiled_code_gets_the_whole_gradient(monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    logits, labels = example([4], 9)
+    compiled = torch.compile(lambda x: logprob_entropy(x * 2, labels), backend="aot_eager")
+    torch.testing.assert_close(run(compiled, logits), run(lambda x: float64(x * 2, labels), logits), check_dtype=False)
+
+
+def saving_on_cpu(head, x):
+    with torch.autograd.graph.save_on_cpu():
+        return head(x)
+
+
+def saving_as_they_are(head, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        return head(x)
+
+
+@pytest.mark.parametrize(
+    "under", [functools.partial(checkpoint, use_reentrant=False), saving_on_cpu, saving_as_they_are]
+)
+def test_under_saved_tensor_hooks_logits_that_another_loss_needs_are_not_overwritten(under):
+    logits, labels = example([4], 9)
+
+    def with_z_loss(score):
+        def head(x):
+            x = x * 1
+            z_loss, (log_probs, entropy) = x.logsumexp(-1).square(), score(x, labels)
+            return log_probs + z_loss, entropy
+
+        return run(lambda x: under(head, x), logits)
+
+    torch.testing.assert_close(with_z_loss(logprob_entropy), with_z_loss(float64), check_dtype=False)
+
+
+@pytest.mark.parametrize("rows", [(0, 1, 2), (1, 1)], ids=["each sequence", "one twice"])
+def test_several_calls_on_one_tensor(rows):
+    logits, labels = example([3, 5], 9)
+
+    def by_row(score):
+        return run(lambda x: map(torch.stack, zip(*(score(x[row], labels[row]) for row in rows), strict=True)), logits)
+
+    torch.testing.assert_close(by_row(logprob_entropy), by_row(float64), check_dtype=False)
 
 
 def test_it_needs_under_a_tenth_of_the_logits():

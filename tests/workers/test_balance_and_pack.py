@@ -221,7 +221,13 @@ def mask_some_rows():
 
 
 MASKED = [1]  # a short row, which shares its micro-batch. Only one rank's rows show it
-FSDP_BY_TOKENS = (*for_actor_and_ref("strategy=fsdp2"), setting("actor.use_dynamic_bsz=True", ""), token_budget(200))
+FSDP_BY_TOKENS = (
+    *for_actor_and_ref("strategy=fsdp2"),
+    setting("actor.use_dynamic_bsz=True", ""),
+    token_budget(200),
+    # verl runs FSDP in bf16, where packing the log-prob passes would round differently.
+    *(setting(f"{role}.log_prob_use_dynamic_bsz=False", "") for role in ("rollout", "ref")),
+)
 
 
 @pytest.mark.slow
@@ -231,8 +237,8 @@ def test_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(train, name
     shape = layout(FROZEN, *INDEPENDENT_LOSS, *overrides, dp=2)
     flags = (None, {"logits": False}, {"logits": False, name: {"force": True}})
     stock, careful, forced = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in flags)
-    assert gradient_gap(stock, careful) < (1e-2 if overrides else TOLERANCE)  # verl runs FSDP's forward pass in bf16
-    assert gradient_gap(stock, forced) > 0.03
+    assert gradient_gap(stock, careful) < TOLERANCE
+    assert gradient_gap(stock, forced) > 5e-3  # rounding in bf16 alone gives 2e-3
     assert [rank.patches[name].state for rank in careful.ranks] == ["unsupported"] * 2
     assert any("fully masked rows" in rank.patches[name].reason for rank in careful.ranks)
 

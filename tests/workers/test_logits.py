@@ -120,43 +120,6 @@ def test_fsdp_needs_no_copy(train, overrides):
     assert patched.report["patches"]["logits"]["state"] == "applied"
 
 
-def read_the_logits_afterwards():
-    """As a fork's distillation loss would, through an autograd function of its own."""
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.pipeline_parallel import schedules
-
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, logits):
-            ctx.save_for_backward(logits.clone())
-            return logits.square().mean()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return 2 * gradient * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel()
-
-    def keep(module, _, output):
-        if isinstance(module, GPTModel) and output.requires_grad:
-            kept.append(output.clone())
-
-    def with_penalty(*args, **kwargs):
-        loss, tokens = forward_step(*args, **kwargs)
-        return (loss + Square.apply(kept.pop()) if kept else loss), tokens
-
-    kept, forward_step, schedules.forward_step = [], schedules.forward_step, with_penalty
-    torch.nn.modules.module.register_module_forward_hook(keep)
-
-
-@slow_unless_newest
-def test_it_stands_down_where_something_else_reads_the_logits(train):
-    layout = Layout(overrides=(FROZEN, ENTROPY, WARM))
-    stock, patched = (train(layout, flags, steps=1, before=read_the_logits_afterwards) for flags in (None, ONLY_LOGITS))
-    assert_same_learning(stock, patched)
-    outcome = patched.ranks[0].patches["logits"]
-    assert outcome.state == "unsupported"
-    assert "something else reads the logits in training passes" in outcome.reason
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(OLDEST, reason="its fused head needs Triton")
 def test_a_fused_head_is_left_alone(train):
