@@ -40,7 +40,7 @@ class Seam(enum.Enum):
     PIPELINE = enum.auto()
     GRAD_SYNC = enum.auto()
     GRAD_NORM = enum.auto()
-    OPTIMIZER = enum.auto()
+    OPTIMIZER = enum.auto()  # on Megatron, a function that readies the updated weights to be gathered
     WEIGHT_SYNC = enum.auto()
     OFFLOAD = enum.auto()
     CLEANUP = enum.auto()
@@ -141,6 +141,13 @@ class Replicas(Protocol):
     def stop_overlapping(self) -> None:
         """For good. If parameter gathering overlapped, this is a collective."""
 
+    @property
+    def has_begun_to_reduce(self) -> bool:
+        """Whether an earlier pass of this optimizer step took its last micro-batch for the step's last."""
+
+    def take_back_reduction(self) -> None:
+        """Let gradients add up again, and from now on reduce them only at the end. This waits for the DP ranks."""
+
     def gather_parameters(self) -> None: ...
 
     def checksums(self) -> Any: ...
@@ -200,7 +207,8 @@ class Budget:
     tokens: int
     least: int  # the lowest budget that works for this batch
     run: Callable[[int], object]  # runs upstream's call with another budget
-    sizes: Callable[[], list[int]]  # afterwards: the tokens in each micro-batch
+    lengths: list[int]
+    plan: Callable[[], Plan]  # afterwards: the rows in each micro-batch
 
 
 @dataclass(frozen=True)
@@ -215,9 +223,20 @@ class BudgetSetting:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """What the trainer adds to a micro-batch. `planning.padding.PaddedRows` explains each field."""
+
+    alignment: int = 1
+    total_multiple: int = 1
+    rectangular: bool = False
+    least_width: int = 0
+    filler_rows: bool = False
+
+
+@dataclass(frozen=True)
 class Packing:
     grouping: str | None  # why the result would change if rows went to other micro-batches
-    alignment: int = 1  # each sequence is padded to a multiple of this
+    padding: Padding = Padding()
     budget: BudgetSetting | None = None
 
 

@@ -8,23 +8,25 @@ import contextlib
 import multiprocessing.util
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
 from rlpatch.core.errors import is_out_of_memory
-from rlpatch.core.messages import tell
+from rlpatch.core.messages import tell, warn_once
 from rlpatch.core.seams import Budget, BudgetSetting, Packing
 from rlpatch.patches import job_group
 from rlpatch.patches.budget_kinds import Kind, choose, overrides, save_lower_budget
 from rlpatch.patches.peak_window import PeakWindow
 from rlpatch.patches.saved_budgets import SavedBudget
-from rlpatch.planning.budget import UNLIMITED, Limits, Reading, Tuner, limits
+from rlpatch.planning.budget import Limits, Reading, Tuner, limits
+from rlpatch.planning.padding import PaddedRows
 from rlpatch.telemetry import device, recorder
 
 KEEP = "to keep its budgets, add "
 GIB = 1 << 30
+RELIEF = 0.02  # of the device
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Tuning:
     rules: Packing | None = None  # of the pass that is under way
     measuring: Measuring | None = None
     passes: int = 0
+    held_in_training: int = 0  # bytes, as the last optimizer step ended
 
 
 @contextlib.contextmanager
@@ -69,29 +72,32 @@ def set_budget(call: Call) -> object:
     if budget is None or rules is None or rules.budget is None:
         return call.proceed()
     _take_reading(tuning)
-    kind, saved = _kind_of(call.live, rules.budget, budget)
-    mine = limits(kind.readings, _room(cuda, float(call.live.options["target"])))
-    mine = mine._replace(measured=min(mine.measured, saved))
+    kind = _kind_of(call.live, rules.budget, budget)
+    held = tuning.held_in_training if rules.budget.paired else 0
+    mine, relieved = _limits(kind, cuda, float(call.live.options["target"]), held)
     willing = bool(call.live.options["force"] or not rules.grouping)
-    *agreed, minus_least, all_willing = call.vote(*mine, -budget.least, willing)
+    *agreed, minus_least, all_willing, none_relieved = call.vote(*mine, -budget.least, willing, not relieved)
+    kind.relieved |= not none_relieved
     grouping = rules.grouping or "on another rank, the loss depends on how rows are grouped"
     kind.hands_off = None if all_willing else f"{grouping} (autotune.force overrides this)"
     tokens = choose(kind, rules.budget, Limits(*agreed), -minus_least)
     with call.commit():
         result = budget.run(tokens)
+    plan = budget.plan()
+    sizes = PaddedRows(budget.lengths, **asdict(rules.padding)).sizes(plan)
+    kind.overshoots.append(max(size / tokens if len(rows) > 1 else 0 for size, rows in zip(sizes, plan, strict=True)))
     base = tuning.window.open(cuda)
-    tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, budget.sizes())
+    tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, sizes)
     return result
 
 
-def _kind_of(live: LivePatch, setting: BudgetSetting, budget: Budget) -> tuple[Kind, int]:
-    """Also the budget that an earlier job saved, the first time."""
+def _kind_of(live: LivePatch, setting: BudgetSetting, budget: Budget) -> Kind:
     tuning: Tuning = live.state
     setting = replace(setting, kind="train") if setting.paired else setting  # training needs the more memory
     if (setting.kind, budget.tokens) in tuning.kinds:
-        return tuning.kinds[setting.kind, budget.tokens], UNLIMITED
+        return tuning.kinds[setting.kind, budget.tokens]
     job: dict[str, int | str] = {"kind": setting.kind, "configured": budget.tokens, "ranks": job_group.size()}
-    job |= {"parameters": setting.parameters(), "device_gib": round(device.memory()["device_total"] / GIB)}
+    job |= {"parameters": setting.parameters(), "device_gib": round(device.counted()["device_total"] / GIB)}
     kind = tuning.kinds[setting.kind, budget.tokens] = Kind(
         setting,
         Tuner(budget.tokens, bool(live.options["grow"]), budget.tokens),
@@ -99,17 +105,29 @@ def _kind_of(live: LivePatch, setting: BudgetSetting, budget: Budget) -> tuple[K
     )
     if len(tuning.kinds) == 1 and job_group.rank() == 0:
         multiprocessing.util.Finalize(None, _say_what_to_keep, (tuning,), exitpriority=1)
-    saved = kind.saved.load()
-    if saved:
+    if saved := kind.saved.load():
+        kind.ceiling = saved[0]
         tell(f"autotune: an earlier job ran out of memory in a {setting.kind} pass; delete {saved[1]} to forget that")
-    return kind, saved[0] if saved else UNLIMITED
+    return kind
 
 
-def _room(cuda: Any, target: float) -> float:
-    """What a pass may add. Other processes count, and so does a sleeping rollout engine's unmapped memory, as free."""
-    (free, total), memory = cuda.mem_get_info(), device.memory()
-    outside_torch = total - free - memory["device_reserved"]
-    return float(target * total - outside_torch - memory["device_allocated"])
+def _limits(kind: Kind, cuda: Any, target: float, held: int) -> tuple[Limits, bool]:
+    """This rank's limits, and whether its device has gained room for good.
+
+    `held` is what torch will hold at the least when the budget is used: a paired budget is chosen in the log-prob
+    pass, while the optimizer may be offloaded. What others hold may be gone in a moment, as a rollout engine's memory
+    is, so only the least that they ever held lowers the budget, and the rest limits this pass alone.
+    """
+    (free, total), memory = cuda.mem_get_info(), device.counted()
+    outside = total - free - memory["device_reserved"]  # negative while a rollout engine sleeps in this process
+    relieved = outside < kind.least_outside - RELIEF * total
+    kind.least_outside = min(kind.least_outside, outside)
+    room, overshoot = target * total - max(memory["device_allocated"], held), max([1.0, *kind.overshoots])
+    now, lasting = (limits(kind.readings, room - each).divided(overshoot) for each in (outside, kind.least_outside))
+    if now.measured < min(lasting.measured, kind.budget) and outside > kind.least_outside + RELIEF * total:
+        text = f"others hold {(outside - kind.least_outside) / GIB:.1f} GiB more of the device than they did"
+        warn_once("autotune crowded", f"autotune: {text}, so passes get fewer tokens for as long as that lasts")
+    return now._replace(measured=min(lasting.measured, kind.ceiling)), relieved
 
 
 def _take_reading(tuning: Tuning) -> None:
@@ -119,9 +137,19 @@ def _take_reading(tuning: Tuning) -> None:
     peak, tokens = tuning.window.peak(device.allocator()), max(measuring.sizes)
     if measuring.name == measuring.kind.setting.kind:
         measuring.kind.readings.append(Reading(tokens, peak - measuring.base))
-    figures = {"peak": peak, "base": measuring.base, "micro_batches": len(measuring.sizes)}
+    absent = device.unmapped(device.counted()["device_reserved"])
+    figures = {"peak": peak - absent, "base": measuring.base - absent, "micro_batches": len(measuring.sizes)}
     figures |= {"largest": measuring.sizes.index(tokens), "tokens": tokens}
     recorder.current().event("pass", measuring.name, measuring.began, figures)
+
+
+@contextlib.contextmanager
+def optimizer_step(call: Call) -> Iterator[None]:
+    tuning: Tuning = call.live.state
+    _take_reading(tuning)
+    yield
+    if tuning.kinds:
+        tuning.held_in_training = device.counted()["device_allocated"]
 
 
 def _say_what_to_keep(tuning: Tuning) -> None:
@@ -170,7 +198,7 @@ PATCH = Patch(
     },
     wraps={Seam.BUDGET: set_budget, Seam.READ_MEMORY: read_memory, Seam.RESET_PEAK: reset_peak},
     # The legacy FSDP workers step the optimizer inside the pass, and its memory does not follow the tokens.
-    around={Seam.PACKED_PASS: model_pass, Seam.OPTIMIZER: lambda call: _take_reading(call.live.state)},
+    around={Seam.PACKED_PASS: model_pass, Seam.OPTIMIZER: optimizer_step},
     start=start,
     describe=describe,
     together=True,

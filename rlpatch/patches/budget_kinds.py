@@ -1,5 +1,6 @@
 """The token budget of one kind of pass: how `autotune` moves it, and what it tells the user."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from rlpatch.core.messages import tell, warn_once_for_job
 from rlpatch.core.seams import BudgetSetting
 from rlpatch.patches import job_group
 from rlpatch.patches.saved_budgets import SavedBudget
-from rlpatch.planning.budget import Limits, Reading, Tuner
+from rlpatch.planning.budget import UNLIMITED, Limits, Reading, Tuner
 from rlpatch.telemetry import recorder
 
 REMEMBERED = 32  # passes
@@ -24,6 +25,11 @@ class Kind:
     saved: SavedBudget
     hands_off: str | None = None  # why its latest pass was only measured
     readings: deque[Reading] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    # How far each pass's fullest micro-batch went beyond its budget, as padding does without `pack`.
+    overshoots: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    ceiling: int = UNLIMITED  # what an earlier job saved
+    least_outside: float = math.inf  # the least of the device that was ever held outside torch's allocator
+    relieved: bool = False  # that has fallen, on some rank, since the budget last moved
     held: int | None = None  # for all the paired passes of a step
     has_trained: bool = False  # since the last log-prob pass
 
@@ -48,6 +54,9 @@ def choose(kind: Kind, setting: BudgetSetting, agreed: Limits, least: int) -> in
 
 def _move(kind: Kind, agreed: Limits, least: int) -> int:
     old, name = kind.tuner.budget, kind.setting.kind
+    if kind.relieved:
+        kind.relieved = False
+        kind.tuner.start_over()
     tokens = kind.tuner.next_pass(agreed, least)
     new = kind.tuner.budget
     if kind.hands_off:
@@ -66,7 +75,7 @@ def _move(kind: Kind, agreed: Limits, least: int) -> int:
 
 def save_lower_budget(kind: Kind, name: str, budget: int, largest: int) -> None:
     """No retry: the other ranks are already waiting in this pass's collectives."""
-    lower = kind.tuner.at_most(largest // 2)
+    lower = kind.tuner.at_most(min(largest, budget) // 2)
     what = f"autotune: rank {job_group.rank()} ran out of memory in a {name} pass"
     what += f", with up to {largest:,} tokens in a micro-batch"
     if lower >= min(largest, budget):

@@ -27,6 +27,7 @@ class Findings:
     turned_on: str | None = None
     replicas: Replicas | None = None  # the model that was last trained
     stale: bool = False
+    stage_weights: Callable[[], None] | None = None  # must come before they are gathered
     confirmed: bool = False
     differ: bool = False
 
@@ -100,17 +101,28 @@ def before_schedule(call: Call) -> None:
         if call.facts.training and replicas.overlaps_grad_reduce:
             replicas.reduce_only_after_last_micro_batch()
         call.vote()  # if the patch is off on any rank, all retreat here
+        _let_gradients_add_up(call, replicas)
+
+
+def _let_gradients_add_up(call: Call, replicas: Replicas) -> None:
+    """Tinker's clients may make any number of passes before an optimizer step, and none is known to be the last."""
+    if call.facts.training and replicas.has_begun_to_reduce:
+        with call.bound():
+            replicas.take_back_reduction()
+        warn_once_for_job("overlap passes", "overlap_grad_reduce is now off: an optimizer step has several passes")
 
 
 def retreat(call: Call) -> None:
     """Overlap without the repairs would be wrong, so it ends with them."""
     if replicas := _begin_schedule(call):
+        _let_gradients_add_up(call, replicas)
         replicas.stop_overlapping()
 
 
 def before_optimizer(call: Call) -> None:
-    if found := call.live.state:
-        found.stale = found.replicas is not None and found.replicas.overlaps_param_gather
+    found: Findings | None = call.live.state
+    if found and found.replicas and found.replicas.overlaps_param_gather and not found.stale:
+        found.stale, found.stage_weights = True, call.facts  # of the outermost optimizer, which may chain others
 
 
 def gather_if_stale(call: Call) -> Replicas | None:
@@ -120,6 +132,8 @@ def gather_if_stale(call: Call) -> Replicas | None:
         return None
     with call.bound():
         found.stale = False
+        if found.stage_weights:
+            found.stage_weights()
         found.replicas.gather_parameters()
     return found.replicas
 
@@ -153,7 +167,11 @@ def describe(live: LivePatch, applied: Outcome) -> Outcome:
     if found.differ:
         return replace(applied, state=State.FAILED, reason="DP ranks hold different weights after gathering")
     if replicas and (replicas.overlaps_grad_reduce or replicas.overlaps_param_gather):
-        what = "gradient reduction and parameter gathering" if replicas.overlaps_param_gather else "gradient reduction"
+        parts = {
+            "gradient reduction": replicas.overlaps_grad_reduce,
+            "parameter gathering": replicas.overlaps_param_gather,
+        }
+        what = " and ".join(part for part, overlaps in parts.items() if overlaps)
         checked = "; DP ranks were confirmed to hold the same weights" if found.confirmed else ""
         return replace(applied, reason=f"overlapping {what}{checked}; {connections}")
     if found.standing_down:

@@ -9,12 +9,12 @@ Remove when: the trainers pack to a hard budget.
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
 from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.core.seams import Packing, Plan, Split
-from rlpatch.planning import cost, packing
+from rlpatch.planning.padding import PaddedRows
 
 
 @dataclass
@@ -45,12 +45,11 @@ def split(call: Call) -> object:
     if found.rules.grouping and not call.live.options["force"]:
         call.vote(False, 0)
         return _stand_down(call, found.rules.grouping)
-    alignment, budget = found.rules.alignment, splitting.budget
-    lengths = [-(-length // alignment) * alignment for length in splitting.lengths]
-    if max(lengths) > budget:
-        text = f"a sequence of {max(lengths)} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
+    rows, budget = PaddedRows(splitting.lengths, **asdict(found.rules.padding)), splitting.budget
+    if (longest := max(rows.aligned)) > budget:
+        text = f"a sequence of {longest} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
         warn_once("pack oversize", text)
-    tightest, costs = packing.tightest(lengths, budget), cost.work(lengths, cost.USUAL_CROSSOVER)
+    tightest = rows.fewest(budget)
 
     @functools.cache
     def plan_for(count: int) -> Plan:
@@ -58,15 +57,14 @@ def split(call: Call) -> object:
             warn_once(
                 "pack too few", f"the virtual pipeline allows only {count} micro-batches, so some exceed the budget"
             )
-        start = tightest if count >= len(tightest) else [list(range(len(lengths)))]
-        return packing.even_out(start, count, lengths, costs, budget if start is tightest else sum(lengths))
+        return rows.spread(tightest, count, budget)
 
     all_willing, minus_count = call.vote(True, -min(len(tightest), splitting.most))
     if not all_willing:
         return _stand_down(call, "on another rank, the loss depends on how rows are grouped")
     count = -(minus_count // splitting.multiple) * splitting.multiple
-    plan = plan_for(min(count, len(lengths)))
-    fullest = max(sum(lengths[row] for row in rows) / budget for rows in plan)
+    plan = plan_for(min(count, len(rows.lengths)))
+    fullest = max(rows.sizes(plan)) / budget
     with call.commit():
         found.packed, found.fullest = found.packed + 1, max(found.fullest, fullest)
         return splitting.run(count, plan_for)

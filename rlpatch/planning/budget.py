@@ -27,6 +27,9 @@ class Limits(NamedTuple):
     foreseen: int = UNLIMITED  # more might pass it
     proven: int = 0  # a budget may be raised this far
 
+    def divided(self, by: float) -> "Limits":
+        return Limits(*(each if each == UNLIMITED else math.floor(each / by) for each in self))
+
 
 def limits(readings: Sequence[Reading], room: float) -> Limits:
     """How many tokens fit in `room` bytes."""
@@ -62,12 +65,19 @@ def _line_above(readings: Sequence[Reading]) -> tuple[float, float]:
 
 @dataclass
 class Tuner:
-    """A budget rises only until it is first lowered, so it cannot oscillate."""
+    """A budget rises only until it is first lowered, or after `start_over`, so it cannot oscillate."""
 
     configured: int
     may_grow: bool
     tokens: int
     least: int = 0  # the longest sequence so far
+
+    def __post_init__(self) -> None:
+        self._might_grow = self.may_grow
+
+    def start_over(self) -> None:
+        """For when the device has more room than it has ever had."""
+        self.tokens, self.may_grow = max(self.tokens, self.configured), self._might_grow
 
     @property
     def budget(self) -> int:

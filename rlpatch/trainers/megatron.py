@@ -1,13 +1,12 @@
 """megatron-core's schedule and optimizer, which both trainers call."""
 
 import functools
-import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import BudgetSetting, Packing, Position, Schedule
+from rlpatch.core.seams import BudgetSetting, Packing, Padding, Position, Schedule
 from rlpatch.trainers.megatron_ddp import MegatronReplicas
 from rlpatch.trainers.megatron_logits import LOGITS_SITES
 from rlpatch.trainers.torch import C10D, is_compiling
@@ -41,11 +40,9 @@ def _schedule(call: Call) -> Schedule:
     return Schedule(not call.argument("forward_only"), call.argument("num_microbatches"), find)
 
 
-def _alignment(config: Any) -> int:
-    """What both trainers pad each packed sequence to."""
-    cp = config.context_parallel_size
-    multiple = config.tensor_model_parallel_size * (2 * cp if cp > 1 else 1)
-    return math.lcm(multiple, 16) if config.fp8 else int(multiple)
+def _staging(call: Call) -> Callable[[], None]:
+    """With MXFP8, weights are gathered through the gradients' buffer, and must be copied there first."""
+    return getattr(call.args[0], "prepare_model_params_for_param_sync", lambda: None)
 
 
 def virtual_pipeline_multiple() -> int:
@@ -73,10 +70,12 @@ def config_of(model: Any) -> Any:
     return sys.modules["megatron.core.utils"].get_model_config(chunks_of(model)[0])
 
 
-def packing(model: Any, training: bool, loss_grouping: str | None, budget: BudgetSetting | None) -> Packing:
+def packing(
+    model: Any, training: bool, loss_grouping: str | None, budget: BudgetSetting | None, padding: Padding
+) -> Packing:
     config = config_of(model)
     grouping = model_grouping(vars(config), bool(config.num_moe_experts), training)
-    return Packing(grouping or (loss_grouping if training else None), _alignment(config), budget)
+    return Packing(grouping or (loss_grouping if training else None), padding, budget)
 
 
 MEGATRON = Upstream(
@@ -99,7 +98,9 @@ MEGATRON = Upstream(
             Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"),
             Site("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", takes="parameters"),
         ],
-        Seam.OPTIMIZER: [Site(f"{OPTIMIZER}:{kind}Optimizer.step") for kind in ("Chained", "MixedPrecision", "FP32")],
+        Seam.OPTIMIZER: [
+            Site(f"{OPTIMIZER}:{kind}Optimizer.step", read=_staging) for kind in ("Chained", "MixedPrecision", "FP32")
+        ],
     },
     bypass=is_compiling,
 )

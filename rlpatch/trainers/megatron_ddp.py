@@ -59,6 +59,27 @@ class MegatronReplicas:
             if config.no_sync_func is None:
                 config.no_sync_func = no_sync
 
+    @property
+    def _bucket_groups(self) -> list[Any]:
+        return [each for chunk in self.chunks for each in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)]
+
+    @property
+    def has_begun_to_reduce(self) -> bool:
+        # Trainers on a Megatron without that flag finish each pass's reduction inside it.
+        unfinished = (group for group in self._bucket_groups if not getattr(group, "grad_reduce_finished", True))
+        return any(group.per_param_grad_ready_counts for group in unfinished)
+
+    def take_back_reduction(self) -> None:
+        begun = [group for group in self._bucket_groups if not group.is_first_batch]
+        for group in begun:
+            group.finish_grad_sync()
+        for group in begun:
+            _unreduce(group)
+        for group in self._bucket_groups:
+            group.per_param_grad_ready_counts, group.grad_reduce_finished = {}, False
+        for chunk in self.chunks:
+            chunk.ddp_config.overlap_grad_reduce, chunk.config.grad_sync_func = False, None
+
     def gather_parameters(self) -> None:
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
@@ -81,3 +102,21 @@ class MegatronReplicas:
         for group, extremes in checksums:
             dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
         return all(extremes[0].equal(-extremes[1]) for _, extremes in checksums)
+
+
+def _unreduce(group: Any) -> None:
+    """Leave in each rank's buckets a share whose reduction gives the reduced gradients again."""
+    config = group.ddp_config
+    if config.use_distributed_optimizer:
+        shards, mine = group.intra_distributed_optimizer_instance_size, group.intra_distributed_optimizer_instance_rank
+        copies = config.num_distributed_optimizer_instances
+    else:
+        shards, mine, copies = 1, 0, group.data_parallel_group.size()
+    for bucket in group.buckets:
+        scale = bucket.gradient_scaling_factor / (shards * copies if config.average_in_collective else 1)
+        for number, shard in enumerate(bucket.grad_data.view(shards, -1)):
+            if number == mine:
+                shard.div_(scale * copies)
+            else:
+                shard.zero_()
+    group._copy_back_extra_main_grads()

@@ -4,7 +4,7 @@ import sys
 
 from rlpatch.core import Call, Seam, Site, Upstream
 from rlpatch.core.seams import BudgetSetting, Packing, Pass, Rank
-from rlpatch.trainers import megatron, skyrl_logits, skyrl_planning
+from rlpatch.trainers import megatron, padding, skyrl_logits, skyrl_planning
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.skyrl_setup import SETUP_SITES
 from rlpatch.trainers.torch import is_compiling, parameter_count
@@ -52,8 +52,9 @@ def _packing(call: Call, training: bool) -> Packing:
         lambda: parameter_count(worker.actor_module),
         paired=in_step and trains,
     )
+    added = padding.of_skyrl(worker.model, megatron.config_of(worker.actor_module), call.argument("data"))
     # With that setting, SkyRL wants the policy's log-probs packed exactly as in training.
-    return megatron.packing(worker.actor_module, training or (in_step and trains), loss, setting)
+    return megatron.packing(worker.actor_module, training or (in_step and trains), loss, setting, added)
 
 
 SKYRL = Upstream(
@@ -71,8 +72,11 @@ SKYRL = Upstream(
             Site(f"{MODEL}.forward", takes="micro_batches", read=_log_prob_pass),
         ],
         Seam.PACKED_PASS: [
-            Site(f"{POLICY}.forward_backward", takes="loss_fn", read=lambda call: _packing(call, training=True)),
-            *(Site(f"{w}.forward", read=lambda call: _packing(call, training=False)) for w in (POLICY, REFERENCE)),
+            Site(f"{POLICY}.forward_backward", takes="data loss_fn", read=lambda call: _packing(call, training=True)),
+            *(
+                Site(f"{w}.forward", takes="data", read=lambda call: _packing(call, training=False))
+                for w in (POLICY, REFERENCE)
+            ),
         ],
         Seam.LOGITS: [skyrl_logits.PADDER],
         Seam.SCORE: skyrl_logits.READERS,

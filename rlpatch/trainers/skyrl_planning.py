@@ -12,7 +12,17 @@ from rlpatch.trainers import megatron, model_config
 TRAINER = "skyrl.train.trainer:RayPPOTrainer"
 ITERATOR = "skyrl.backends.skyrl_train.workers.worker_utils:TokenBasedBatchIterator"
 # Each sums over tokens, with advantages that the driver has already scaled.
-PLAIN_LOSSES = ("regular", "dual_clip", "sapo", "gspo", "cispo", "rollout_is", "dppo", "importance_sampling")
+PLAIN_LOSSES = (
+    "regular",
+    "dual_clip",
+    "sapo",
+    "gspo",
+    "cispo",
+    "rollout_is",
+    "dppo",
+    "importance_sampling",
+    "reinforce",
+)
 
 
 def loss_grouping(trainer_config: Any, even_micro_batches: bool) -> str | None:
@@ -118,16 +128,15 @@ def _split(call: Call) -> Split:
 
 
 def _budget(call: Call) -> Budget:
-    iterator, longest = call.args[0], int(call.argument("data")["attention_mask"].sum(-1).max())
+    iterator, lengths = call.args[0], call.argument("data")["attention_mask"].sum(-1).tolist()
 
     def run(tokens: int) -> object:
         call.replace("max_tokens_per_microbatch", tokens)
         return call.proceed()
 
-    def sizes() -> list[int]:
-        return [sum(iterator._token_counts[row] for row in rows) for rows in iterator._microbatches]
-
-    return Budget(call.argument("max_tokens_per_microbatch"), longest, run, sizes)
+    return Budget(
+        call.argument("max_tokens_per_microbatch"), max(lengths), run, lengths, lambda: iterator._microbatches
+    )
 
 
 PLANNING_SITES = {

@@ -23,6 +23,7 @@ def _setup(call: Call) -> Setup | None:
     checkpoints = config.ckpt_interval > 0 or config.resume_mode == "from_path"
     checkpoints = checkpoints or (config.resume_mode == "latest" and saved_before)
     fix = "trainer.policy.megatron_config.dist_ckpt_optim_fully_reshardable=true"
+    per_token = transformer.get("calculate_per_token_loss")
     return Setup(
         dp=placement.policy_num_nodes * placement.policy_num_gpus_per_node // per_replica,
         virtual_pipeline=(transformer.get("virtual_pipeline_model_parallel_size") or 1) > 1,
@@ -32,7 +33,7 @@ def _setup(call: Call) -> Setup | None:
         transformer=transformer,
         has_adapters=bool(config.policy.model.lora.rank or getattr(getattr(config, "mtp", None), "enabled", False)),
         buckets_in_checkpoints=fix if checkpoints and not settings.dist_ckpt_optim_fully_reshardable else None,
-        obstacle=None,
+        obstacle="SkyRL does not allow it with calculate_per_token_loss" if per_token else None,
         set_ddp=functools.partial(_set_ddp, settings),
         set_transformer=transformer.__setitem__,
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from rlpatch.core import Call, Seam, Site, Upstream
 from rlpatch.core.seams import BudgetSetting, Packing, Pass, Position, Rank
-from rlpatch.trainers import megatron, verl_logits, verl_losses
+from rlpatch.trainers import megatron, padding, verl_logits, verl_losses
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.torch import data_parallel_position, is_compiling, parameter_count
 from rlpatch.trainers.verl_planning import PLANNING_SITES
@@ -94,7 +94,9 @@ def _megatron_actor_packing(call: Call) -> Packing:
     loss = verl_losses.on_legacy_workers(actor.config, fsdp=False) if training else None  # a reference has no loss
     cp = megatron.config_of(actor.actor_module).context_parallel_size
     setting = _setting(training, actor.actor_optimizer is None, cp, actor.actor_module)
-    return megatron.packing(actor.actor_module, training, loss, setting)
+    ids = call.argument("data").batch["input_ids"]
+    added = padding.of_verl_megatron(actor.config.megatron, megatron.config_of(actor.actor_module), ids)
+    return megatron.packing(actor.actor_module, training, loss, setting, added)
 
 
 def _fsdp_actor_packing(call: Call, training: bool) -> Packing:
@@ -102,10 +104,12 @@ def _fsdp_actor_packing(call: Call, training: bool) -> Packing:
     setting = _setting(
         training, actor.actor_optimizer is None, actor.ulysses_sequence_parallel_size, actor.actor_module
     )
+    batch = call.argument("data").batch
+    added = padding.of_verl_fsdp(actor, batch["input_ids"])
     if not training:
-        return Packing(None, budget=setting)
+        return Packing(None, added, setting)
     loss = verl_losses.on_legacy_workers(actor.config, fsdp=True)
-    return Packing(loss or verl_losses.of_legacy_batch(call.argument("data").batch), budget=setting)
+    return Packing(loss or verl_losses.of_legacy_batch(batch), added, setting)
 
 
 def _engine_rules(call: Call, ranks_per_sequence: int) -> tuple[str | None, BudgetSetting | None]:
@@ -117,13 +121,17 @@ def _engine_rules(call: Call, ranks_per_sequence: int) -> tuple[str | None, Budg
 
 def _fsdp_engine_packing(call: Call) -> Packing:
     loss, setting = _engine_rules(call, call.args[0].ulysses_sequence_parallel_size)
-    return Packing(loss, budget=setting)
+    return Packing(loss, padding.of_verl_fsdp(call.args[0], call.argument("data")["input_ids"]), setting)
 
 
 def _megatron_engine_packing(call: Call) -> Packing:
     engine = call.args[0]
-    rules = _engine_rules(call, engine.engine_config.context_parallel_size)
-    return megatron.packing(engine.module, not call.argument("forward_only"), *rules)
+    config, cp = megatron.config_of(engine.module), engine.engine_config.context_parallel_size
+    loss, setting = _engine_rules(call, cp)
+    if config.calculate_per_token_loss and cp > 1 and hasattr(engine, "_routed_num_tokens"):
+        loss = loss or verl_losses.FLOORED_COUNTS
+    added = padding.of_verl_megatron(engine.engine_config, config, call.argument("data")["input_ids"])
+    return megatron.packing(engine.module, not call.argument("forward_only"), loss, setting, added)
 
 
 def _worker(call: Call) -> int:
@@ -196,6 +204,9 @@ SITES = {
     ],
     Seam.SWAP_WEIGHTS: [
         Site(f"{MEGATRON_ENGINE}.get_per_tensor_param", ">=0.7.1"),
+        # The async trainers put older weights in for the log-prob pass.
+        Site("verl.utils.megatron_utils:copy_megatron_model_to_cpu", ">=0.7.1", "models"),
+        Site("verl.utils.megatron_utils:restore_megatron_model_from_cpu", ">=0.7.1", "models"),
         Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.load_checkpoint"),
     ],
     Seam.CLEANUP: [Site("verl.utils.memory_utils:aggressive_empty_cache", ">=0.6")],

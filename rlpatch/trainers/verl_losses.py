@@ -5,6 +5,7 @@ from typing import Any
 SEQUENCE_MEANS = ("seq-mean-token-sum", "seq-mean-token-mean")
 # Each scores a token or a sequence alone, then leaves the reduction to agg_loss.
 PLAIN_LOSSES = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl", "dro")
+FLOORED_COUNTS = "with calculate_per_token_loss and CP, verl rounds each micro-batch's token count down"
 MASKED_ROWS = "the legacy workers leave fully masked rows out of each micro-batch's mean"
 
 

@@ -1,7 +1,7 @@
 """Where verl deals a batch to ranks and splits it into micro-batches."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from rlpatch.core import Call, Seam, Site
 from rlpatch.core.bindings import swapped
 from rlpatch.core.seams import Batch, Budget, Deal, Plan, Split, Steps
 from rlpatch.trainers import megatron, model_config, verl_losses
+from rlpatch.trainers.verl_setup import is_before
 
 PLANNER = "verl.utils.seqlen_balancing"
 NO_BUDGET = 1 << 40
@@ -22,6 +23,13 @@ def uses_engines(config: Any) -> bool:
     return bool(config.trainer.get("use_legacy_worker_impl", "disable") == "disable")
 
 
+def _floors_token_counts(actor: Any, settings: Mapping[str, Any], hugging_face: Mapping[str, Any]) -> bool:
+    """Megatron-Bridge turns the per-token loss on by itself for Qwen's vision models under CP."""
+    by_bridge = actor.megatron.get("vanilla_mbridge") is False and "vision_config" in hugging_face
+    per_token = settings.get("calculate_per_token_loss") or by_bridge
+    return bool(per_token and actor.megatron.context_parallel_size > 1 and not is_before("0.9"))
+
+
 def _grouping(config: Any) -> str | None:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     if (config.get("distillation") or {}).get("enabled"):
@@ -32,6 +40,8 @@ def _grouping(config: Any) -> str | None:
         if hugging_face.get("model_type") in ROUTED_WITHOUT_LOSS or actor.megatron.get("vanilla_mbridge") is False:
             settings.setdefault("moe_router_load_balancing_type", "none")
         settings.setdefault("mtp_num_layers", (model.get("mtp") or {}).get("enable"))
+        if _floors_token_counts(actor, settings, hugging_face):
+            return verl_losses.FLOORED_COUNTS
         experts = model_config.has_experts(hugging_face) or not hugging_face
         if reason := megatron.model_grouping(settings, experts, training=True):
             return reason
@@ -139,10 +149,7 @@ def _budget(call: Call) -> Budget | None:
         call.replace("max_token_len", tokens)
         return call.proceed()
 
-    def sizes() -> list[int]:
-        return [sum(lengths[row] for row in rows) for rows in call.result[1]]
-
-    return Budget(int(call.argument("max_token_len")), least, run, sizes)
+    return Budget(int(call.argument("max_token_len")), least, run, lengths, lambda: call.result[1])
 
 
 def _split(call: Call) -> Split | None:

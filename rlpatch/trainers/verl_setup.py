@@ -21,7 +21,7 @@ def _setup(config: Any) -> Setup | None:
         return None
     megatron, model = workers.actor.megatron, workers.model
     per_replica = megatron.tensor_model_parallel_size * megatron.pipeline_model_parallel_size
-    ignored = megatron.use_mbridge and _is_before("0.6")
+    ignored = megatron.use_mbridge and is_before("0.6")
 
     def set_in(group: str, key: str, value: object) -> None:
         OmegaConf.update(megatron, f"{group}.{key}", value, force_add=True)
@@ -40,7 +40,7 @@ def _setup(config: Any) -> Setup | None:
     )
 
 
-def _is_before(release: str) -> bool:
+def is_before(release: str) -> bool:
     """A development version counts as the release that it leads to, and one that cannot be read as the newest."""
     try:
         return Version(Version(sys.modules["verl"].__version__).base_version) < Version(release)

@@ -1,6 +1,7 @@
 """Real workers on a rehearsed device, which counts live tensors and refuses to pass its size."""
 
 import functools
+import itertools
 import os
 
 import pytest
@@ -122,6 +123,52 @@ def test_passes_that_skyrl_wants_split_alike_stay_so(job):
     )
     assert log_prob == training
     assert training[-1][1] > 130
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "skyrl", reason="verl chooses the training budget in the training pass")
+@pytest.mark.parametrize("flags", [TUNING, GROWING], ids=["lowering", "growing"])
+def test_a_budget_chosen_while_the_optimizer_is_offloaded_leaves_room_for_it(job, flags):
+    paired = ("trainer.recompute_old_logprobs_per_minibatch=true",)
+    shape = {"overrides": paired, "offload": True, "steps": 5}
+    size = job(600, TUNING, **shape).ranks[0].extra / 0.98
+    tokens = 600 if flags is TUNING else 200
+    run = job(tokens, flags, size, **shape)
+    first, *later = (each["peak"] / size for each in training_passes(run))
+    print(f"{RELEASE}: the passes fill {first:.0%}, and then {[f'{each:.0%}' for each in later]}")
+    assert 0.75 < max(later) < 0.91
+
+
+@pytest.mark.parametrize(
+    "crowded", [pytest.param({2}, id="once"), pytest.param({0, 1}, id="at first", marks=pytest.mark.slow)]
+)
+@slow_unless_newest
+def test_memory_that_another_process_holds_for_a_while_limits_only_those_passes(job, device_for, workers, crowded):
+    def crowd():
+        step, numbers = workers.Trainer.step, itertools.count()
+
+        def crowded_step(*args):
+            memory.counter().foreign = int(0.45 * size) * (next(numbers) in crowded)
+            return step(*args)
+
+        workers.Trainer.step = crowded_step
+
+    size = 1.7 * device_for()[0]
+    flags = TUNING | {"autotune": {"force": LEGACY, "target": 0.85}}
+    run = job(RIGHT, flags, size, steps=4, before=crowd, after=lambda *_: training_budget())
+    tokens = [each["tokens"] for each in training_passes(run)]
+    assert tokens[max(crowded)] < 0.85 * RIGHT < tokens[-1]
+    assert run.ranks[0].extra == RIGHT
+
+
+@pytest.mark.slow
+def test_a_sleeping_engines_unmapped_memory_counts_as_free(job, device_for):
+    size = 1.3 * device_for()[0]
+    run = job(
+        RIGHT, TUNING, size, before=lambda: memory.counter().add_unmapped(int(size)), after=lambda *_: training_budget()
+    )
+    assert run.ranks[0].extra == RIGHT
+    assert max(each["peak"] for each in training_passes(run)) < size
 
 
 @pytest.mark.slow

@@ -69,6 +69,32 @@ def test_with_every_default_the_gradients_are_the_same(train, shape):
     assert patched.ranks[0].patches["balance"].state == ("applied" if "dp" in shape else "not_needed")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "skyrl" or RELEASE.version.release < (0, 5), reason="a loss of SkyRL 0.5's")
+def test_the_reinforce_loss_is_regrouped(train):
+    stock, patched = both(
+        train, layout(FROZEN, token_budget(BUDGET), "trainer.algorithm.policy_loss_type=reinforce", dp=2)
+    )
+    assert_same_learning(stock, patched)
+    assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
+
+
+MICRO_BATCH_MEANS = {
+    "verl": {"actor/pg_clipfrac", "actor/ppo_kl"},
+    "skyrl": {"policy/loss_metrics/clip_ratio", "policy/policy_entropy"},
+}
+
+
+@pytest.mark.slow
+@not_legacy
+def test_the_only_logged_metrics_that_move_are_those_that_the_manual_names(train):
+    stock, patched = (run.ranks[0].steps[0].metrics for run in both(train, layout(token_budget(BUDGET), dp=2)))
+    moved = {name for name in stock if patched[name] != pytest.approx(stock[name], rel=1e-4, abs=1e-7)}
+    moved = {name for name in moved if not any(part in name for part in ("perf/", "mfu", "_microbatches"))}
+    assert moved
+    assert moved <= MICRO_BATCH_MEANS[TRAINER]
+
+
 def slowest_ranks_tokens(training):
     """With one micro-batch in each optimizer step."""
     by_step = zip(*([sum(lengths) for lengths in trained_on(rank)] for rank in training.ranks), strict=True)
@@ -126,8 +152,8 @@ def test_only_stock_overflows_the_budget_once_padding_counts(train):
     sevens = replace(rows, prompts=[row[:4] for row in rows.prompts], responses=[row[:3] for row in rows.prompts])
     stock, patched = both(train, shape, {"pack": {"force": LEGACY}}, batches=[sevens])  # 16 rows of 7, or of 8
 
-    def fullest(training):  # SkyRL fills its micro-batches up with rows of one token, padded here to two
-        return max(sum(length for length in lengths if length > 2) for lengths in trained_on(training.ranks[0]))
+    def fullest(training):
+        return max(map(sum, trained_on(training.ranks[0])))
 
     assert fullest(patched) <= 113 < fullest(stock)
 

@@ -6,9 +6,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rlpatch.rehearsal.layout import Layout
 from tests.support import claimed, slow_unless_newest
-from tests.workers.checks import for_actor_and_ref
+from tests.workers.checks import OLDEST, for_actor_and_ref
 
-pytestmark = claimed("Offload")
+pytestmark = [claimed("Offload"), pytest.mark.skipif(OLDEST, reason="0.5.0 offloads in its rollout's sharding manager")]
 FSDP = [
     pytest.param(
         for_actor_and_ref(f"strategy={kind}"), marks=[claimed("FSDP and FSDP2 workers"), pytest.mark.slow], id=kind

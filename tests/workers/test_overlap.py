@@ -3,11 +3,12 @@ import torch
 
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import NEWEST, RELEASE, TRAINER, claimed
+from tests.support import NEWEST, RELEASE, TRAINER, claimed, slow_unless_newest
 from tests.workers.checks import (
     BASE,
     FROZEN,
     GATHERS_ITSELF,
+    LEGACY,
     OLDEST,
     TOLERANCE,
     ddp,
@@ -154,3 +155,72 @@ def test_with_a_virtual_pipeline_gradient_reduction_overlaps_where_stock_refuses
     patched = train(layout(*settings, dp=2, pp=2), {}, after=lambda trainer, folder: trainer.save(folder / "saved"))
     assert gradient_gap(stock, patched) < TOLERANCE
     assert all(rank.patches["overlap"].reason.startswith("overlapping gradient reduction") for rank in patched.ranks)
+
+
+def make_passes(counts):
+    """As a Tinker client may: each optimizer step follows this many passes over its mini-batch."""
+    from skyrl.backends.skyrl_train.workers.worker_dispatch import WorkerDispatch
+
+    run, counts = WorkerDispatch.forward_backward_from_staged, iter(counts)
+    WorkerDispatch.forward_backward_from_staged = lambda *args: [run(*args) for _ in range(next(counts))][-1]
+
+
+@slow_unless_newest
+@pytest.mark.skipif(TRAINER != "skyrl" or RELEASE.version.release < (0, 4), reason="others reduce in every pass")
+@pytest.mark.parametrize("counts", [(1, 1, 3, 1), pytest.param((2, 1, 3, 2), marks=pytest.mark.slow)], ids=str)
+def test_gradients_add_up_over_any_number_of_passes(train, counts):
+    options = {"before": lambda: make_passes(counts)}
+    overlapped = layout(FROZEN, ddp("overlap_grad_reduce=true"), dp=2)
+    right, patched = train(layout(FROZEN, dp=2), **options), train(overlapped, ONLY, **options)
+    assert gradient_gap(right, patched) < 1e-5
+    try:
+        stock_gap = gradient_gap(right, train(overlapped, **options))
+    except RankFailedError as error:  # Megatron notices some of it
+        stock_gap = float("AssertionError" in str(error))
+    assert stock_gap > 0.1
+
+
+def copies_after_a_step(trainer, _):
+    from verl.utils.megatron_utils import copy_megatron_model_to_cpu
+
+    trainer.step(make_rollouts(5))
+    (chunk,) = copy_megatron_model_to_cpu(trainer.worker.actor.engine.module).values()
+    return chunk["buffer_states"][0][0]["param_data"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "verl" or LEGACY, reason="verl's async trainers make these copies")
+def test_the_weights_that_async_trainers_set_aside_are_stale_only_when_stock(train):
+    runs = (train(layout(*BOTH, dp=2), flags, steps=1, after=copies_after_a_step) for flags in (None, ONLY))
+    assert [torch.equal(*(rank.extra for rank in run.ranks)) for run in runs] == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TRAINER != "skyrl" or RELEASE.version.release < (0, 4), reason="older Megatrons stage nothing")
+def test_weights_are_staged_before_each_gather_as_mxfp8_needs(train):
+    calls = []
+
+    def watch():
+        from megatron.core.distributed import DistributedDataParallel
+        from megatron.core.optimizer import ChainedOptimizer
+
+        for owner, name in (
+            (ChainedOptimizer, "prepare_model_params_for_param_sync"),
+            (DistributedDataParallel, "start_param_sync"),
+        ):
+            true = getattr(owner, name)
+            setattr(owner, name, lambda *args, true=true, name=name, **kw: calls.append(name) or true(*args, **kw))
+
+    run = train(layout(*BOTH, dp=2), ONLY, steps=1, before=watch, after=lambda *_: calls)
+    assert run.ranks[0].extra[:2] == ["prepare_model_params_for_param_sync", "start_param_sync"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GATHERS_ITSELF, reason="SkyRL refuses the two together from 0.5")
+def test_it_stays_off_under_a_per_token_loss(train):
+    per_token = "trainer.policy.megatron_config.transformer_config_kwargs.calculate_per_token_loss=true"
+    with pytest.raises(RankFailedError, match="requires overlap_grad_reduce=false"):
+        train(layout(per_token, ddp("overlap_grad_reduce=true"), dp=2), steps=1)
+    stock, patched = (train(layout(FROZEN, per_token, token_budget(135), dp=2), flags, steps=1) for flags in (None, {}))
+    assert gradient_gap(stock, patched) < 1e-5
+    assert "calculate_per_token_loss" in patched.ranks[0].patches["overlap"].reason
