@@ -15,11 +15,12 @@ FOLDERS_VARIABLE = "_RLPATCH_WRITABLE"
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # By audit event: the positions of each path that it changes, and of the folder which that path starts from.
 CHANGES = {
-    **dict.fromkeys(("os.remove", "os.rmdir"), ((0, 1),)),
+    **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), ((0, 1),)),
     "os.mkdir": ((0, 2),),
     "os.rename": ((0, 2), (1, 3)),
     "os.symlink": ((1, 2),),
 }
+HERE = ((), (None,), (-1,))  # how an event says that a path starts from the working folder
 
 
 class OffMachineError(ConnectionRefusedError):
@@ -31,10 +32,11 @@ def install() -> None:
     writable = tuple(f"{os.path.realpath(each)}/" for each in (*os.environ[FOLDERS_VARIABLE].split("\n"), "/dev"))
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & WRITING and not isinstance(arguments[0], int):
-            _open_for_writing(os.fsdecode(arguments[0]), writable)
+        if event == "os.truncate" or (event == "open" and arguments[2] & WRITING):
+            if not isinstance(arguments[0], int):
+                _open_for_writing(os.fsdecode(arguments[0]), writable)
         elif event in CHANGES:
-            for path in (arguments[path] for path, folder in CHANGES[event] if arguments[folder] in (None, -1)):
+            for path in (arguments[path] for path, folder in CHANGES[event] if arguments[folder:][:1] in HERE):
                 if not (event == "os.mkdir" and os.path.isdir(path)):
                     _must_be_inside(_location(os.fsdecode(path)), writable)
         elif event in ("socket.getaddrinfo", "socket.gethostbyname"):

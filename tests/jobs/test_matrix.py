@@ -1,0 +1,39 @@
+"""Features that are on together: the patched job trains, with the stock job's gradients."""
+
+from pathlib import Path
+
+import pytest
+
+from rlpatch.rehearsal.launch import host, runs
+from rlpatch.rehearsal.launch.plan import Plan
+from rlpatch.rehearsal.launch.reading import Command
+from rlpatch.rehearsal.launch.result import result_of
+from tests.jobs import matrix
+from tests.support import TRAINER, claimed
+
+pytestmark = claimed("Pairwise matrix of features")
+IN_CI = 1
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with host.start(TRAINER, tmp_path_factory.mktemp("matrix") / "server", {}) as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id="-".join(case), marks=[pytest.mark.slow] * (index >= IN_CI))
+        for index, case in enumerate(matrix.cases())
+    ],
+)
+def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
+    command = Command(TRAINER, matrix.arguments(case), {}, Path.cwd())
+    plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"))
+    both = runs.run_both(server, command, plan, lambda _: None)
+    result = result_of(command, both)
+    assert result["verdict"] == "equal", (result["error"], result["gap"], result["log"])
+    assert result["optimizer_steps"] == 4
+    assert [name for name, each in result["patches"].items() if each["state"] == "failed"] == []
+    print(f"gap {result['gap']:.1e};", *(name for name, each in result["patches"].items() if each["state"] == "applied"))
