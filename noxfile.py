@@ -12,9 +12,9 @@ nox.options.default_venv_backend = "none"
 nox.options.envdir = ".envs/nox"
 nox.options.sessions = ["unit", "kernel", "workers", "job"]
 
-WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "check", "recipes")]
-NEWEST = ["verl-0.9.1", "skyrl-0.4.0"]
-WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.3.0"]
+WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "check", "recipes", "rehearsal")]
+NEWEST = ["verl-0.9.1", "skyrl-0.5.0"]
+WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.4.0", "skyrl-0.3.0"]
 
 
 def releases(names):

@@ -1,6 +1,6 @@
 """Rehearse every Megatron example script of a trainer's repository, unedited.
 
-Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--bf16] [--again]
+Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--again]
        sweep.py --report [--dir D]
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
@@ -59,9 +59,8 @@ def rehearse(server, file, model, folder, arguments):
     shutil.rmtree(folder, ignore_errors=True)
     command = read_command(file, VARIABLES, [])
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
-    plan = Plan(
-        command.trainer, command.arguments, str(folder), steps=arguments.steps, bf16=arguments.bf16, model=config
-    )
+    options = {"steps": arguments.steps, "bf16": arguments.bf16, "counts_memory": arguments.memory}
+    plan = Plan(command.trainer, command.arguments, str(folder), model=config, **options)
     trial = runs.run(server, command, replace(plan, only_shrink=True), lambda _: None)
     if trial.error:
         return result_of(command, [trial])
@@ -128,9 +127,9 @@ if __name__ == "__main__":
     parser.add_argument("checkout", nargs="?", type=Path)
     parser.add_argument("--dir", type=Path, default=Path("rlpatch-runs/sweep"))
     parser.add_argument("--only", default="")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=2)
-    for flag in ("--bf16", "--again", "--report"):
+    for flag in ("--bf16", "--memory", "--again", "--report"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     if given.checkout:

@@ -64,6 +64,7 @@ HY3 |= {"num_experts": 192, "num_experts_per_tok": 8, "num_shared_experts": 1, "
 HY3 |= {"router_scaling_factor": 2.826, "num_nextn_predict_layers": 1}
 DEEPSEEK_V4 = decoder("deepseek_v4", "DeepseekV4ForCausalLM", 4096, 2048, 43, 64, 1, 129280, head_dim=512)
 DEEPSEEK_V4 |= {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048, "q_lora_rank": 1024}
+DEEPSEEK_V4["rope_scaling"] = YARN | {"factor": 16.0, "original_max_position_embeddings": 65536}
 
 NEMOTRON = decoder("nemotron", "NemotronForCausalLM", 3072, 9216, 32, 24, 8, 256000, hidden_act="relu2", norm_eps=1e-5)
 NEMOTRON |= {"partial_rotary_factor": 0.5, "head_dim": 128}

@@ -34,14 +34,14 @@ OVERLAYS = {
     "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
     "megatron-bridge": ["megatron-bridge==0.3.1"],
     "megatron-bridge-0.6": ["megatron-core==0.19.2", "megatron-bridge==0.6.2"],
-    "verl-0.9.1": [
-        *("verl==0.9.1", "mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
-        *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq"),
+    "verl-0.9.0": [
+        *("verl==0.9.0", "mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
+        *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq", "tensorboard", "absl-py"),
     ],
     "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "skyrl-0.5.0": [
         *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"),
-        *("transformers==5.21.1", "tokenizers==0.23.3"),
+        *("transformers==5.21.1", "tokenizers==0.23.3", "zstandard"),
     ],
     "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
 }
@@ -53,7 +53,6 @@ EXTRAS = {
 }
 RELEASES = {
     "verl-0.9.1": ["megatron-bridge"],
-    "verl-0.9.1-bridge-0.6": ["verl-0.9.1", "megatron-bridge-0.6"],
     "verl-0.8.0": ["verl-0.8.0"],
     "verl-0.7.1": ["verl-0.7.1", "transformers-4"],
     "verl-0.6.1": ["verl-0.6.1", "transformers-4"],
@@ -62,17 +61,18 @@ RELEASES = {
     "skyrl-0.4.0": ["skyrl-0.4.0"],
     "skyrl-0.3.0": ["skyrl-0.3.0"],
 }
-# The newest architectures need a newer Megatron-Bridge than Python 3.11 can have.
-BASES = {"verl-0.9.1-bridge-0.6": "skyrl"}
+# Only for the sweep of that release's scripts. Their models need a Megatron-Bridge that needs Python 3.12.
+FOR_THE_SWEEP = {"verl-0.9.0": ["verl-0.9.0", "megatron-bridge-0.6"]}
+ENVIRONMENTS = RELEASES | FOR_THE_SWEEP
 
 
 def prepare(wanted: str) -> dict[str, str]:
     """Build what is missing, and return the variables that select it."""
     release, *extras = wanted.split("+")
-    trainer = BASES.get(release, release.partition("-")[0])
+    trainer = "skyrl" if release in FOR_THE_SWEEP else release.partition("-")[0]
     recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
     base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
-    overlays = [_overlay(base, name) for name in (*RELEASES[release], *extras)]
+    overlays = [_overlay(base, name) for name in (*ENVIRONMENTS[release], *extras)]
     return {
         "PATH": os.pathsep.join((str(base / "bin"), os.environ["PATH"])),
         "PYTHONPATH": os.pathsep.join(map(str, overlays)),
@@ -147,7 +147,7 @@ def _run(*command: str) -> None:
 
 if __name__ == "__main__":
     release, *extras = sys.argv[1].split("+") if len(sys.argv) > 2 else [""]
-    if release not in RELEASES or set(extras) - set(EXTRAS):
-        sys.exit(f"Usage: environments.py {'|'.join(RELEASES)}[+{'|+'.join(EXTRAS)}] COMMAND...")
+    if release not in ENVIRONMENTS or set(extras) - set(EXTRAS):
+        sys.exit(f"Usage: environments.py {'|'.join(ENVIRONMENTS)}[+{'|+'.join(EXTRAS)}] COMMAND...")
     os.environ.update(prepare(sys.argv[1]))
     os.execvp(sys.argv[2], sys.argv[2:])

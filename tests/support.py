@@ -13,7 +13,7 @@ from rlpatch.trainers import SKYRL, VERL
 ROOT = Path(__file__).parents[1]
 RELEASE = find_release(SKYRL) or find_release(VERL)
 TRAINER = RELEASE and RELEASE.upstream.distribution
-NEWEST = str(RELEASE) in ("verl 0.9.1", "skyrl 0.4.0")
+NEWEST = str(RELEASE) in ("verl 0.9.1", "skyrl 0.5.0")
 slow_unless_newest = (lambda test: test) if NEWEST else pytest.mark.slow
 
 

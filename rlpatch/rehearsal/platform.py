@@ -29,9 +29,16 @@ def install() -> None:
     contexts["spawn"] = contexts["fork"]
     packages.install()
     absent.install()
+    after_import("datasets.arrow_dataset", _filter_in_one_process)
     for part in (cuda, megatron, verl, skyrl, offload, probe):
         for module, adapt in part.ADAPTERS.items():
             after_import(module, adapt)
+
+
+def _filter_in_one_process(datasets: Any) -> None:
+    """The trainers start up to eight processes for this, however few the prompts."""
+    keep = datasets.Dataset.filter
+    datasets.Dataset.filter = lambda *args, **kwargs: keep(*args, **kwargs | {"num_proc": None})
 
 
 def install_in_driver() -> None:

@@ -1,6 +1,8 @@
 """Ranks as forks of this process. With the trainer already imported, they start in a moment."""
 
 import contextlib
+import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -11,6 +13,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 import psutil
+
+from rlpatch.core.source import find_release
+from rlpatch.trainers import TRAINERS
 
 Result = TypeVar("Result")
 
@@ -68,6 +73,15 @@ def _run_rank(rank: int, count: int, port: int, work: Callable[[], object], send
         sender.send_bytes(pickle.dumps((work(), None)))
     except BaseException:
         sender.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+
+def prepare_to_fork() -> None:
+    """Do once what every fork would repeat, and keep their collections from copying this process's heap."""
+    for trainer in TRAINERS:
+        if release := find_release(trainer):
+            for site in itertools.chain(*trainer.sites.values()):
+                release.problem(site)
+    gc.freeze()
 
 
 def share_cores() -> None:

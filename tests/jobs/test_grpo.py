@@ -137,7 +137,7 @@ def test_killing_the_collector_costs_one_warning(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(str(RELEASE) != "skyrl 0.4.0", reason="SkyRL is launched with uv")
+@pytest.mark.skipif(str(RELEASE) != "skyrl 0.5.0", reason="SkyRL is launched with uv")
 def test_under_uv_run(tmp_path):
     launcher = (shutil.which("uv"), "run", "--offline", "--no-project", "--python", sys.executable)
     job = run(tmp_path, Layout(dp=2), steps=2, launcher=launcher)

@@ -11,7 +11,7 @@ import pytest
 import rlpatch
 from rlpatch.rehearsal import platform, probe
 from rlpatch.rehearsal.cpu import memory
-from rlpatch.rehearsal.ranks import fork_ranks
+from rlpatch.rehearsal.ranks import fork_ranks, prepare_to_fork
 from rlpatch.rehearsal.task import Task
 from tests.support import TRAINER, status
 
@@ -67,6 +67,8 @@ def keep_gradients():
 def train(workers, tmp_path_factory):
     """`flags=None` is the stock trainer: rlpatch is never applied. `device` is its size in bytes."""
     from rlpatch.rehearsal.rollouts import make_rollouts
+
+    prepare_to_fork()
 
     @functools.cache
     def task(experts, vocabulary):

@@ -49,7 +49,7 @@ def job(train):
     def job(shape, flags, injector=None, before=lambda: None):
         def prepare():
             # autotune acts only where there is a device. Counting its bytes would only slow these jobs down.
-            os.environ[memory.SIZE_VARIABLE], memory.count_in_this_thread = str(1 << 32), lambda: None
+            os.environ.update({memory.SIZE_VARIABLE: str(1 << 32), memory.UNCOUNTED_VARIABLE: "1"})
             collectives.record()
             before()
             if injector:

@@ -22,7 +22,8 @@ TOKENS = sum(make_rollouts(seed).tokens for seed in range(2))
 @pytest.fixture(scope="module")
 def pipelined(train):
     often = STRICT | {"gc": {"every": 1}, "allocator": {"every": 1}}
-    return [train(layout(pp=2), flags, after=lambda *_: len(gc.get_objects())) for flags in (None, often)]
+    heap = {"before": gc.unfreeze, "after": lambda *_: len(gc.get_objects())}
+    return [train(layout(pp=2), flags, **heap) for flags in (None, often)]
 
 
 @claimed("Megatron workers")

@@ -12,7 +12,7 @@ from typing import Any
 KERNELS = {"flash_attn", "flashinfer", "mamba_ssm"}
 EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip", "qwen_vl_utils", "mistral_common"}
 HOLLOW_FOR = {
-    "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm"},
+    "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm", "megatron.energon", "webdataset", "av"},
     "megatron.core.inference.contexts.attention_context.triton": {"triton"},
     "megatron.core.ssm.ops": {"triton"},
     "megatron.core.transformer.moe.ops.paged_stash": {"triton"},
@@ -64,7 +64,7 @@ def install() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        package = name.partition(".")[0]
+        package = ".".join(name.split(".")[: 1 + name.startswith("megatron.")])
         if level == 0 and package in _CANDIDATES:
             importer = (globals or {}).get("__name__") or ""
             if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):

@@ -10,6 +10,7 @@ from typing import Any
 from rlpatch.core.bindings import swapped
 
 SIZE_VARIABLE = "_RLPATCH_DEVICE_BYTES"
+UNCOUNTED_VARIABLE = "_RLPATCH_DEVICE_UNCOUNTED"  # the device stays empty, and every operation is faster
 UNCOUNTED_SIZE = 16 << 30
 
 
@@ -25,7 +26,7 @@ def counter() -> Any:
 
 
 def count_in_this_thread() -> None:
-    if live := counter():
+    if (live := counter()) and not os.environ.get(UNCOUNTED_VARIABLE):
         live.enter_once()
 
 

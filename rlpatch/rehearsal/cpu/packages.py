@@ -7,9 +7,11 @@ import functools
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import sys
+from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 VERSIONS = {"transformer_engine": "2.10.0", "transformer_engine_torch": "2.10.0", "fla": "0.4.2"}
 # The file in `kernels` that has each name.
@@ -56,7 +58,22 @@ def _attribute(module: str, name: str) -> object:
     return _needs_gpu(f"{module}.{name}")
 
 
+class _Installed(importlib.metadata.Distribution):
+    def __init__(self, name: str) -> None:
+        self._text = f"Name: {name}\nVersion: {VERSIONS[name]}\n"
+
+    def read_text(self, filename: str) -> str | None:
+        return self._text if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(path)
+
+
 class _StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_distributions(self, context: Any) -> list[_Installed]:
+        name = (context.name or "").replace("-", "_")
+        return [_Installed(name)] if name in VERSIONS else []
+
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         parts = name.split(".")
         is_ours = parts[0] in VERSIONS and parts[-1] not in (*MISSING, *MISSING_MODULES)

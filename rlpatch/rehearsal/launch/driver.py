@@ -6,6 +6,7 @@ from typing import Any
 
 from rlpatch import bootstrap
 from rlpatch.rehearsal import journal, platform
+from rlpatch.rehearsal.cpu.cuda import returning
 from rlpatch.rehearsal.launch import plan
 
 OBJECT_STORE = 2 << 30  # a small real model's weights pass through it
@@ -50,6 +51,9 @@ def _start_ray_from_the_fork_server() -> None:
             sys.executable = python
 
     vars(ray)["init"] = init_locally
+    # The dashboard's server and the autoscaler would have nothing to do, and take seconds to start.
+    node = ray._private.node.Node
+    node.start_api_server = node.start_monitor = returning(None)
 
 
 if __name__ == "__main__":

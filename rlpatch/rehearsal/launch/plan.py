@@ -17,10 +17,11 @@ class Plan:
     patched: bool = False
     steps: int = 2
     bf16: bool = False
+    counts_memory: bool = True
     model: str | None = None  # a folder, in place of the launch's own model
     hub_cache: str = ""
     python: str = ""  # the fork server's client
-    ray_folder: str = ""  # a short name, since a socket's path may have only 107 bytes
+    ray_folder: str = ""
     only_shrink: bool = False
 
     @property

@@ -20,7 +20,7 @@ from rlpatch.rehearsal.launch.plan import Plan
 from rlpatch.rehearsal.launch.reading import Command
 from rlpatch.settings import PREFIX
 
-PATIENCE_S = 300  # without a word from any process
+PATIENCE_S = 180  # without a word from any process
 DEVICE_BYTES = 80 << 30
 MOST_LINKS = 5000
 Progress = Callable[["Run"], object]
@@ -58,9 +58,9 @@ def run(server: host.Host, command: Command, plan: Plan, progress: Progress) -> 
     for folder in (work, plan.shared, plan.own / "ray"):
         folder.mkdir(parents=True, exist_ok=True)
     _mirror(command.root, work, Path(plan.folder))
-    with host.short_name(plan.own / "ray") as ray_folder:
-        done = Run(replace(plan, python=server.python, ray_folder=ray_folder))
-        variables = _variables(server, command, done.plan, work)
+    with host.short_name(plan.own) as own:  # a socket's path may have only 107 bytes
+        done = Run(replace(plan, python=server.python, ray_folder=f"{own}/ray"))
+        variables = _variables(server, command, done.plan, work) | {"TMPDIR": f"{own}/tmp"}
         with done.log.open("wb") as log:
             pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             driver = subprocess.Popen(
@@ -86,6 +86,7 @@ def _variables(server: host.Host, command: Command, plan: Plan, work: Path) -> d
         journal.FILE_VARIABLE: str(plan.own / "journal.jsonl"),
         guard.FOLDERS_VARIABLE: f"{plan.folder}\n{server.folder}",
         memory.SIZE_VARIABLE: str(DEVICE_BYTES),
+        memory.UNCOUNTED_VARIABLE: "" if plan.counts_memory else "1",
     }
 
 

@@ -6,7 +6,6 @@ Usage: python -m rlpatch.rehearsal.launch.server TRAINER SOCKET
 
 import atexit
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -18,27 +17,27 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from typing import NoReturn
 
 from rlpatch.core.imports import after_import
 from rlpatch.rehearsal import platform, ranks
 from rlpatch.rehearsal.launch import gradients, guard
 
+FIRST_JOB = "01000000"  # each run has a cluster of its own
+IDS_FOR_A_FORK = 200
 LATER_IMPORTS = (
-    *("ray", "ray.dashboard.agent", "ray._private.runtime_env.agent.runtime_env_agent", "ray.dashboard.head"),
-    *("torch", "torch._dynamo", "datasets", "transformers.modeling_utils", "transformers.processing_utils"),
-    *("megatron.core", "rlpatch.rehearsal.launch.driver", "rlpatch.check.running"),
-    *(
-        "scipy.sparse.csgraph",
-        "scipy.stats",
-        "megatron.bridge.training.utils.train_utils",
-        "pydantic.v1",
-        "torch.nested._internal.ops",
-    ),
+    *("ray", "ray.dashboard.agent", "ray._private.runtime_env.agent.runtime_env_agent", "ray.dashboard.optional_deps"),
+    *(f"ray.dashboard.modules.{name}.{name}_agent" for name in ("reporter", "job", "log", "event", "aggregator")),
+    *("torch", "torch._dynamo", "torch.nested._internal.ops", "scipy.sparse.csgraph", "scipy.stats", "pydantic.v1"),
+    *("datasets", "transformers.modeling_utils", "transformers.processing_utils", "megatron.core"),
+    *("megatron.bridge.training.utils.train_utils", "rlpatch.rehearsal.launch.driver", "rlpatch.check.running"),
 )
 
 
 def main(trainer: str, path: str) -> None:
+    # Ray 2.57 reads a worker's job, and the process that it must not outlive, only as it is imported.
+    os.environ.update(RAY_JOB_ID=FIRST_JOB, RAY_RAYLET_PID=str(os.getpid()))
     ranks.share_cores()
     platform.install()
     hooks = importlib.import_module(f"rlpatch.rehearsal.{trainer}.hooks")
@@ -47,8 +46,10 @@ def main(trainer: str, path: str) -> None:
     for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS):
         with contextlib.suppress(Exception):  # if the job needs it, the job will say what is wrong
             importlib.import_module(module)
+    for finalizer in list(vars(weakref.finalize)["_registry"]):  # torch would unregister its operators in every fork
+        finalizer.atexit = False
     sys.dont_write_bytecode = True
-    gc.freeze()  # or each fork's collections would copy the whole heap
+    ranks.prepare_to_fork()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{path}.new")
         listener.listen(64)
@@ -68,8 +69,9 @@ def _serve(listener: socket.socket) -> None:
             is_unwanted = client.fileno() in ready or sys.stdin.fileno() in ready
             if is_unwanted:
                 os.kill(child, signal.SIGKILL)
-            ended, status = os.waitpid(child, 0 if is_unwanted else os.WNOHANG)
+            ended, status, U = os.wait4(child, 0 if is_unwanted else os.WNOHANG)
             if ended:
+                print("USAGE", child, round(U.ru_utime,1), round(U.ru_stime,1), U.ru_minflt, U.ru_nvcsw, U.ru_nivcsw, file=open("/tmp/usage","a"))
                 with clients.pop(child), contextlib.suppress(OSError):
                     client.sendall(b"%d" % (os.waitstatus_to_exitcode(status) % 256))
         if sys.stdin.fileno() in ready:
@@ -81,6 +83,9 @@ def _serve(listener: socket.socket) -> None:
                     other.close()
                 _become(client)
             clients[child] = client
+            # Forks inherit Ray's generator, and two workers that start with the same random id crash.
+            for _ in range(IDS_FOR_A_FORK):
+                sys.modules["ray"].ObjectRef.from_random()
 
 
 def _become(client: socket.socket) -> NoReturn:
@@ -95,7 +100,9 @@ def _become(client: socket.socket) -> NoReturn:
         os.environ.clear()
         os.environ.update(variables)
         tempfile.tempdir = None
-        run_python(_past_rays_launcher(arguments))
+        arguments = _past_rays_launcher(arguments)
+        sys.modules["ray"]._config.initialize("")  # Ray read its variables as it was imported
+        run_python(arguments)
         status = 0
     except SystemExit as end:
         status = end.code if isinstance(end.code, int) else int(end.code is not None)

@@ -58,7 +58,7 @@ def shrunk(config: Config, layers: int, tp: int, token_ids: Mapping[str, int]) -
         if "num_hidden_layers" in text:
             _shrink_layers(text, text_part(config), layers, tp)
     if vision := small.get("vision_config"):
-        vision |= {key: size for key, size in VISION.items() if key in vision}
+        vision |= {key: size for key, size in VISION.items() if vision.get(key)}
     return small
 
 

@@ -23,6 +23,7 @@ class Settings:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._given = flatten(values)
         self.changes: dict[str, object] = {}
+        self.removed: list[str] = []
 
     def __contains__(self, key: str) -> bool:
         return key in self._given
@@ -38,6 +39,10 @@ class Settings:
         if self[key] != value:
             self.changes[key] = value
             journal.changed(key, self[key], value)
+
+    def remove(self, key: str) -> None:
+        self.removed.append(key)
+        journal.changed(key, self[key], None)
 
     def set(self, values: Mapping[str, object], prefix: str = "") -> None:
         """Keys that this config lacks are passed over."""
@@ -57,7 +62,7 @@ class Settings:
         run = plan.current()
         kept = {key: value for key, value in (self._given | self.changes).items() if not _WITHOUT_EFFECT.search(key)}
         models = [file.read_text() for file in run.shared.glob("*/config.json")]
-        text = json.dumps([run.command[:2], run.bf16, run.steps, models, kept], sort_keys=True, default=str)
+        text = json.dumps([run.command[:2], run.bf16, run.steps, run.counts_memory, models, kept], sort_keys=True, default=str)
         journal.write("shrunk", digest=hashlib.sha256(text.replace(run.folder, "").encode()).hexdigest()[:16])
         if run.only_shrink:
             sys.exit()

@@ -45,7 +45,7 @@ def _send_weights_over_wire(worker: Any) -> None:
         import torch
 
         source = self._build_weight_source(torch.float32, "nccl") if hasattr(self, "_build_weight_source") else ()
-        wire = Wire(engine_config.external_proxy_url, lambda: source)
+        wire = Wire(engine_config.external_proxy_url, getattr(source, "iter_full", lambda: source))
         self._weight_sync_engine = self._weight_transfer_sender = wire
         self._weight_sync_inference_client = client
 

@@ -29,7 +29,7 @@ class Server(ThreadingHTTPServer):
                 return self._generate(route, json.loads(body))
             elif route in ("/sleep", "/wake_up"):
                 self._asleep = route == "/sleep"
-            return {"world_size": 1, "is_sleeping": self._asleep}
+            return {"success": True, "world_size": 1, "is_sleeping": self._asleep}
 
     def _generate(self, route: str, request: dict[str, Any]) -> dict[str, Any]:
         sampling = request["sampling_params"]

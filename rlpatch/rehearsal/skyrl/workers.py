@@ -31,6 +31,8 @@ class Trainer:
 
     def __init__(self, task: Task, layout: Layout) -> None:
         settings = ["trainer.algorithm.use_kl_loss=false", "generator.inference_engine.enable_prefix_caching=false"]
+        # The defaults from 0.5 need each row's prompt and rollout log-probs, which made-up rollouts lack.
+        settings += ["trainer.algorithm.loss_reduction=token_mean", "trainer.algorithm.policy_loss_type=regular"]
         defaults = config.overrides(task, Layout(layout.dp, layout.pp, layout.tp), steps=1000)
         self.config = SkyRLTrainConfig.from_cli_overrides([*defaults, *settings, *layout.overrides])
         validate_cfg(self.config)

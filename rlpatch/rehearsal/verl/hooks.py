@@ -37,6 +37,8 @@ def _shrink_what_hydra_composes(module: Any) -> None:
         with open_dict(config):
             for key, value in settings.changes.items():
                 OmegaConf.update(config, key, value, merge=False, force_add=True)
+            for section, _, name in (key.rpartition(".") for key in settings.removed):
+                OmegaConf.select(config, section).pop(name, None)
             config.hydra.run.dir = str(plan.current().own / "hydra")
         settings.finish()
         return config

@@ -15,6 +15,9 @@ from rlpatch.rehearsal.verl.platform import ROLLOUT as ENGINE
 WORKERS = "actor_rollout_ref."
 ACTOR, REF, ROLLOUT, MODEL = (f"{WORKERS}{part}" for part in ("actor", "ref", "rollout", "model"))
 ONE_EACH = ("agent.num_workers", "reward.num_workers", "filter_overlong_prompts_workers", "num_data_storage_units")
+# They choose kernels in MindSpeed, which replaces parts of Megatron on an Ascend NPU.
+NPU_KERNELS = ("use_flash_attn", "use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb", "swiglu")
+NPU_KERNELS += ("use_naive_l2norm", "context_parallel_algo", "use_distributed_optimizer")
 
 
 def parallelism_of(settings: Settings, role: str = ACTOR) -> Parallelism:
@@ -157,6 +160,10 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
     settings.set({f"{ROLLOUT}.name": ENGINE, "trainer.device": "cpu" if "trainer.use_v1" in settings else "cuda"})
     if settings[f"{ROLLOUT}.checkpoint_engine.backend"] not in (None, "naive"):
         settings.add(f"{ROLLOUT}.checkpoint_engine.backend", ENGINE)
+    if settings["trainer.device"] == "npu":
+        journal.left_out("MindSpeed's changes to Megatron for NPUs: plain megatron-core is run.")
+        for key in settings.ending(*(f".override_transformer_config.{name}" for name in NPU_KERNELS)):
+            settings.remove(key)
     settings.set(dict.fromkeys(settings.ending(*ONE_EACH), 1))
     settings.set(dict.fromkeys(filter(settings.__getitem__, settings.ending("dropout", "_pdrop")), 0.0))
     for role in (ACTOR, REF, *["critic"] * has_critic(settings)):
