@@ -71,6 +71,7 @@ def _adapt_torch(torch: Any) -> None:
     torch.nn.Module.to = lambda self, *args, **kwargs: self if args == ("cpu:cpu",) else move(self, *args, **kwargs)
     _redirect_factories(torch)
     _answer_megatron_as_cuda(torch)
+    _gather_any_shapes(torch)
     # Looked up at each call, so that it does not matter whether rlpatch was applied first.
     c10d = torch.distributed.distributed_c10d
     torch.distributed.init_process_group = lambda backend=None, *args, **kwargs: c10d.init_process_group(
@@ -108,6 +109,25 @@ def _answer_megatron_as_cuda(torch: Any) -> None:
         return answer.replace("torch.", "torch.cuda.") if from_megatron and isinstance(answer, str) else answer
 
     torch.Tensor.type = type_name
+
+
+def _gather_any_shapes(torch: Any) -> None:
+    """NCCL gathers tensors of different shapes, and gloo does not."""
+    gather = torch.distributed.ProcessGroup.allgather
+
+    def gather_padded(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 3 or not isinstance(args[1], list) or all(x.shape == args[1][0].shape for x in args[0][0]):
+            return gather(group, *args, **kwargs)
+        (outputs,), (own,), options = args
+        padded = own.new_zeros((len(outputs) + 1, max(each.numel() for each in outputs)))
+        padded[-1, : own.numel()] = own.detach().flatten()
+        work = gather(group, [list(padded[:-1])], [padded[-1]], options)
+        work.wait()
+        for output, row in zip(outputs, padded, strict=False):
+            output.detach().copy_(row[: output.numel()].view_as(output))
+        return work
+
+    torch.distributed.ProcessGroup.allgather = gather_padded
 
 
 def _adapt_streams(_: object) -> None:

@@ -64,13 +64,21 @@ def _track_cpu_generator(random: Any) -> None:
     logging.getLogger(random.__name__).setLevel(logging.ERROR)  # it warns whenever the CPU generator moves
 
 
-def _load_checkpoints(optimizer: Any) -> None:
-    import torch
+def _detach_fp32_shards(optimizer: Any) -> None:
+    """In fp32 the optimizer's share of a parameter is a view that autograd tracks, which loading and offload refuse."""
+    build = optimizer.DistributedOptimizer._build_model_and_main_param_groups
 
-    load = optimizer.DistributedOptimizer._set_main_param_and_optimizer_states
+    def build_then_detach(_: object, buffers: Any, places: Any, groups: Any, *args: Any, **kwargs: Any) -> Any:
+        built = build(buffers, places, groups, *args, **kwargs)
+        leaves = {id(shard): shard.detach() for shards in built[3] for shard in shards}
+        for shards in (*(group["orig_group"]["params"] for group in groups), *built[3]):
+            for index, shard in enumerate(shards):
+                if id(shard) in leaves:
+                    shards[index] = leaves[id(shard)]
+                    vars(shards[index]).update(vars(shard))
+        return built
 
-    # In fp32 the optimizer's copy is a view of the parameter.
-    optimizer.DistributedOptimizer._set_main_param_and_optimizer_states = torch.no_grad()(load)
+    optimizer.DistributedOptimizer._build_model_and_main_param_groups = classmethod(build_then_detach)
 
 
 def _restore_numpy_product(_: object) -> None:
@@ -100,7 +108,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.transformer.moe.token_dispatcher": _split_by_lists,
     "megatron.core.optimizer.cpu_offloading.hybrid_optimizer": _offload_optimizer_state,
     "megatron.core.tensor_parallel.random": _track_cpu_generator,
-    "megatron.core.optimizer.distrib_optimizer": _load_checkpoints,
+    "megatron.core.optimizer.distrib_optimizer": _detach_fp32_shards,
     "megatron.core.dist_checkpointing.validation": _restore_numpy_product,
     "mbridge.core.util": _restore_model_type,
     "megatron.bridge.peft.utils": _add_lora_helpers,

@@ -26,6 +26,7 @@ class Sampler:
         self._folder = Path(model_folder)
         self._shape = text_part(json.loads((self._folder / "config.json").read_text()))
         self.end = int(torch.tensor(self._shape["eos_token_id"]).flatten()[0])
+        self._caches = "linear_key_head_dim" not in self._shape  # the delta rule's stand-in keeps no state
         self._weights: dict[str, torch.Tensor] = {}
         self._model: Any = None
         self._samples_drawn: Counter[tuple[int, ...]] = Counter()
@@ -72,7 +73,7 @@ class Sampler:
         samples: list[Sample] = [([], []) for _ in seeds]
         cache, unseen = None, torch.tensor([list(prompt)] * len(seeds))
         for length in range(1, min(most, max(ends)) + 1):
-            output = self._loaded()(unseen, past_key_values=cache, use_cache=True)
+            output = self._loaded()(unseen, past_key_values=cache, use_cache=self._caches)
             scores = (output.logits[:, -1] / (heat or 1.0)).log_softmax(-1)
             chances = scores.exp().index_fill(-1, self._marks(), 0)
             for (tokens, log_probs), row, chance, generator, end in zip(

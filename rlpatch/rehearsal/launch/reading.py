@@ -17,6 +17,7 @@ from rlpatch.core.errors import RlpatchError
 
 ENTRY_POINTS = {"verl": "verl.trainer.main_ppo", "skyrl": "skyrl.train.entrypoints.main_base"}
 UNKNOWN_PART = "unknown"
+PLACEHOLDER = re.compile(r"<[\w -]+>")
 NAMES_SOMETHING = re.compile(r"(path|dir|files?|data|name|url)$")
 
 
@@ -69,8 +70,11 @@ def _program(program: Sequence[str], file: Path, command: Command) -> list[str]:
 
 def _known(words: Iterable[str], command: Command) -> Iterator[str]:
     for word in words:
-        key = word.partition("=")[0]
-        if HOLE not in word or (HOLE not in key and NAMES_SOMETHING.search(key)):
+        key, _, value = word.partition("=")
+        if NAMES_SOMETHING.search(key) and PLACEHOLDER.fullmatch(value):
+            command.left_out.append(f"The argument {word} is a placeholder, which the real launch would stop on.")
+            yield f"{key}={UNKNOWN_PART}"
+        elif HOLE not in word or (HOLE not in key and NAMES_SOMETHING.search(key)):
             yield word.replace(HOLE, UNKNOWN_PART)
         else:
             what = word.replace(HOLE, "...")

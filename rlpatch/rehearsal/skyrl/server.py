@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 
 import torch
 
+from rlpatch.rehearsal import journal
 from rlpatch.rehearsal.cpu.sampler import Sampler
 
 
@@ -41,6 +43,12 @@ class Server(ThreadingHTTPServer):
             routes = self._sampler.routes([*request["token_ids"], *tokens])
             choice["routed_experts"] = pack_routed_experts(routes[sampling.get("routed_experts_prompt_start", 0) :])
         return {"choices": [choice | {"finish_reason": "stop" if tokens[-1] == self._sampler.end else "length"}]}
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """SkyRL's client would retry for a minute, and then blame the connection."""
+        super().handle_error(request, client_address)
+        if not isinstance(error := sys.exc_info()[1], ConnectionError):
+            journal.write("error", text=f"the stand-in for the rollout engine failed: {error!r}")
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -3,10 +3,12 @@
 import copy
 import functools
 import inspect
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions
+from rlpatch.rehearsal import journal
 from rlpatch.rehearsal.launch import plan
 from rlpatch.rehearsal.launch.batches import as_in_stock
 from rlpatch.rehearsal.shrink.settings import Settings
@@ -74,6 +76,21 @@ def _validate_at_full_size(module: Any) -> None:
     rebind_functions({id(validate): validate_both})
 
 
+def _draw_converted_weights(module: Any) -> None:
+    import torch
+
+    @torch.no_grad()
+    def draw(chunks: Any, *_: object, **__: object) -> None:
+        journal.left_out("The weights in Megatron's format are not loaded. Random ones stand in.")
+        for name, weight in (each for chunk in chunks for each in chunk.named_parameters()):
+            seed = zlib.crc32(name.rpartition("module.")[2].encode())
+            if weight.dim() > 1:
+                weight.normal_(0, 0.1, generator=torch.Generator().manual_seed(seed))
+
+    if hasattr(module, "load_mcore_dist_weights"):
+        rebind_functions({id(module.load_mcore_dist_weights): draw})
+
+
 def _replay_rollouts(module: Any) -> None:
     generate = module.AgentLoopManager.generate_sequences
 
@@ -122,6 +139,7 @@ def _replay_transfer_queue(module: Any) -> None:
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "hydra._internal.config_loader_impl": _shrink_what_hydra_composes,
+    "verl.utils.model": _draw_converted_weights,
     "verl.utils.config": _validate_at_full_size,
     "verl.experimental.agent_loop.agent_loop": _replay_rollouts,
     "verl.experimental.fully_async_policy.detach_utils": _replay_queued_samples,

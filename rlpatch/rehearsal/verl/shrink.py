@@ -160,7 +160,7 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
     settings.set({f"{ROLLOUT}.name": ENGINE, "trainer.device": "cpu" if "trainer.use_v1" in settings else "cuda"})
     if settings[f"{ROLLOUT}.checkpoint_engine.backend"] not in (None, "naive"):
         settings.add(f"{ROLLOUT}.checkpoint_engine.backend", ENGINE)
-    if settings["trainer.device"] == "npu":
+    if settings["trainer.device"] == "npu" or settings.ending(".context_parallel_algo"):
         journal.left_out("MindSpeed's changes to Megatron for NPUs: plain megatron-core is run.")
         for key in settings.ending(*(f".override_transformer_config.{name}" for name in NPU_KERNELS)):
             settings.remove(key)
@@ -168,7 +168,10 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
     settings.set(dict.fromkeys(filter(settings.__getitem__, settings.ending("dropout", "_pdrop")), 0.0))
     for role in (ACTOR, REF, *["critic"] * has_critic(settings)):
         if settings[f"{ACTOR}.strategy"] == "megatron":
-            settings.set({"dtype": dtype, "use_dist_checkpointing": False}, f"{role}.megatron.")
+            settings.set({f"{role}.megatron.dtype": dtype})
+            # verl's own loader for Hugging Face's files knows only dense models, so there `hooks` draws the weights.
+            if settings[f"{role}.megatron.use_mbridge"] is not False:
+                settings.set({f"{role}.megatron.use_dist_checkpointing": False})
         else:
             _run_fsdp_on_cpu(settings, role, dtype)
     if not trained.is_real:
