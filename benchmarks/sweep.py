@@ -8,7 +8,6 @@ was, and scripts that shrink to the same job are trained once. `--again` forgets
 """
 
 import argparse
-import contextlib
 import importlib.util
 import json
 import multiprocessing
@@ -46,7 +45,6 @@ def scripts_in(checkout):
 
 def beside_the_installed_trainer(checkout, trainer, folder):
     """The checkout, with the installed package in place of its own. Some configs name that by a relative path."""
-    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for name in ("examples", "recipe"):
         if (checkout / name).exists():
@@ -92,15 +90,15 @@ def line(result):
 def sweep(checkout, folder, arguments):
     context, began = multiprocessing.get_context("fork"), time.monotonic()
     queue, scripts = context.Queue(), list(scripts_in(checkout))
-    os.chdir(beside_the_installed_trainer(checkout, scripts[0][1], folder / "root"))
+    os.chdir(beside_the_installed_trainer(checkout, scripts[0][1], folder / f"root-{os.getpid()}"))
     for file, _, model in scripts:
         name = "+".join(file.relative_to(checkout).with_suffix("").parts)
-        with contextlib.suppress(FileNotFoundError):
-            if not arguments.again or json.loads((folder / f"{name}.result.json").read_text())["verdict"] == "equal":
-                (folder / f"{name}.result.json").stat()
-                continue
+        kept = folder / f"{name}.result.json"
         if re.search(arguments.only, name):
-            queue.put((file, model, name))
+            if arguments.again and kept.exists() and json.loads(kept.read_text())["verdict"] != "equal":
+                kept.unlink()
+            if not kept.exists():
+                queue.put((file, model, name))
     options = (queue, scripts[0][1], folder, arguments)
     workers = [context.Process(target=work, args=options) for _ in range(arguments.jobs)]
     for worker in workers:
@@ -108,6 +106,7 @@ def sweep(checkout, folder, arguments):
         worker.start()
     for worker in workers:
         worker.join()
+    shutil.rmtree(Path.cwd())
     print(f"{checkout.name}: {len(scripts)} scripts; this part took {(time.monotonic() - began) / 60:.1f} minutes")
 
 

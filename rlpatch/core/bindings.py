@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,20 +20,22 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
         put(name, own)
 
 
-def rebind_functions(replacements: Mapping[int, object]) -> None:
+def names_in(module: object) -> dict[str, object]:
+    return _module_globals(module) if issubclass(type(module), ModuleType) else {}
+
+
+def rebind_functions(replacements: Mapping[int, object], modules: Iterable[object] | None = None) -> None:
     """Replace, by id, functions in every module: `from x import y` leaves a copy in the importer.
 
     A name that someone has since bound to a wrapper of their own no longer matches, and is left alone.
     """
     if not replacements:
         return
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = _module_globals(module)
-            is_affected = not replacements.keys().isdisjoint(map(id, list(names.values())))
-            for name, value in list(names.items()) if is_affected else ():
-                if id(value) in replacements:
-                    names[name] = replacements[id(value)]
+    for names in map(names_in, list(sys.modules.values() if modules is None else modules)):
+        is_affected = not replacements.keys().isdisjoint(map(id, list(names.values())))
+        for name, value in list(names.items()) if is_affected else ():
+            if id(value) in replacements:
+                names[name] = replacements[id(value)]
 
 
 def rebind_method(owner: type, name: str, old: object, new: object) -> None:

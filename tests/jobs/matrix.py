@@ -73,7 +73,9 @@ SKYRL = {  # its Megatron backend has no critic
     "loss": {
         "kl": under("trainer.algorithm", "use_kl_loss=true", "policy_loss_type=regular", "loss_reduction=token_mean"),
         "entropy": under("trainer.algorithm", "use_kl_loss=false", "use_entropy_loss=true"),
-        "gspo": under("trainer.algorithm", "use_kl_loss=false", "policy_loss_type=gspo", "loss_reduction=sequence_mean"),
+        "gspo": under(
+            "trainer.algorithm", "use_kl_loss=false", "policy_loss_type=gspo", "loss_reduction=sequence_mean"
+        ),
     },
     "batching": {"rows": [], "tokens": ["trainer.max_tokens_per_microbatch=3072"]},
     "masked rows": {"unmasked": [], "masked": ["generator.apply_overlong_filtering=true"]},

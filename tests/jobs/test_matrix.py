@@ -36,4 +36,6 @@ def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
     assert result["verdict"] == "equal", (result["error"], result["gap"], result["log"])
     assert result["optimizer_steps"] == 4
     assert [name for name, each in result["patches"].items() if each["state"] == "failed"] == []
-    print(f"gap {result['gap']:.1e};", *(name for name, each in result["patches"].items() if each["state"] == "applied"))
+    print(
+        f"gap {result['gap']:.1e};", *(name for name, each in result["patches"].items() if each["state"] == "applied")
+    )

@@ -175,7 +175,9 @@ def run_a_critic(trainer, _):
     config = omega_conf_to_dataclass(trainer.config.critic)
     config.engine.infer_max_token_len_per_gpu = config.engine.max_token_len_per_gpu = 384
     parts = {"model_config": config.model, "engine_config": config.engine, "optimizer_config": config.optim}
-    critic = TrainingWorker(TrainingWorkerConfig(model_type="value_model", checkpoint_config=config.checkpoint, **parts))
+    critic = TrainingWorker(
+        TrainingWorkerConfig(model_type="value_model", checkpoint_config=config.checkpoint, **parts)
+    )
     critic.reset()
     batch = left_right_2_no_padding(workers._as_batch(make_rollouts(0)).to_tensordict())
     tensordict_utils.assign_non_tensor(batch, compute_loss=False, temperature=1.0, global_token_num=None)

@@ -143,7 +143,9 @@ def _let_fsdp_start_on_cpu(init: Any) -> None:
 def _import_without_cuda(extension: Any) -> None:
     """A CUDA build of torchvision cannot load its operators beside a CPU torch, and then trips over two of them."""
     for name in () if extension._has_ops() else ("nms", "qnms"):
-        sys.modules["torch"].library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor")
+        sys.modules["torch"].library.define(
+            f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor"
+        )
 
 
 class _TorchWithOneDevice:
@@ -154,7 +156,7 @@ class _TorchWithOneDevice:
         return returning(torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.models.common.embeddings.rotary_pos_embedding": lambda module: vars(module).update(
         torch=_TorchWithOneDevice()
     ),

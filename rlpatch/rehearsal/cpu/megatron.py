@@ -111,5 +111,9 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.optimizer.distrib_optimizer": _detach_fp32_shards,
     "megatron.core.dist_checkpointing.validation": _restore_numpy_product,
     "mbridge.core.util": _restore_model_type,
+    # Its own reader undoes FP8, with Triton and only into bf16.
+    "mbridge.models.deepseek_v3": lambda module: setattr(
+        module.DeepseekV3Bridge, "_get_safetensor_io", module.LLMBridge._get_safetensor_io
+    ),
     "megatron.bridge.peft.utils": _add_lora_helpers,
 }

@@ -1,6 +1,7 @@
 """The rollout engine: a transformers model that samples one token at a time."""
 
 import json
+import os
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -44,7 +45,12 @@ class Sampler:
             if any("lora_" in name for name in self._weights):
                 journal.left_out("The rollout engine samples from the base model, without the LoRA adapters.")
             config, kind = config_and_class(self._folder)
-            weights = saved | {name: each for name, each in self._weights.items() if name in saved}
+            exported = {name: each for name, each in self._weights.items() if name in saved}
+            if misshapen := [name for name, each in exported.items() if each.shape != saved[name].shape]:
+                journal.left_out(
+                    f"The rollout engine skips {misshapen[0]} and its like, whose exports have a wrong shape."
+                )
+            weights = saved | {name: each for name, each in exported.items() if name not in misshapen}
             self._model = kind.from_pretrained(None, config=config, state_dict=weights).float().eval()
         return self._model
 
@@ -64,7 +70,9 @@ class Sampler:
         if not (plan.current().patched and file.exists()):
             # As in a real job, most responses are short and a few run to the limit.
             ends = [2 + int(1.1 * most * (seed % 1000 / 1000) ** 2) for seed in seeds]
-            file.write_text(json.dumps(self._draw(prompt, seeds, ends, most, temperature)))
+            drawn = file.with_suffix(f".{os.getpid()}")  # several ranks may draw the same samples
+            drawn.write_text(json.dumps(self._draw(prompt, seeds, ends, most, temperature)))
+            drawn.replace(file)
         return [(tokens, log_probs) for tokens, log_probs in json.loads(file.read_text())]
 
     @torch.no_grad()

@@ -20,6 +20,12 @@ CHANGES = {
     "os.rename": ((0, 2), (1, 3)),
     "os.symlink": ((1, 2),),
 }
+WATCHED = {
+    *CHANGES,
+    "open",
+    "os.truncate",
+    *(f"socket.{name}" for name in ("getaddrinfo", "gethostbyname", "connect", "sendto")),
+}
 HERE = ((), (None,), (-1,))  # how an event says that a path starts from the working folder
 
 
@@ -32,6 +38,8 @@ def install() -> None:
     writable = tuple(f"{os.path.realpath(each)}/" for each in (*os.environ[FOLDERS_VARIABLE].split("\n"), "/dev"))
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in WATCHED:
+            return
         if event == "os.truncate" or (event == "open" and arguments[2] & WRITING):
             if not isinstance(arguments[0], int):
                 _open_for_writing(os.fsdecode(arguments[0]), writable)

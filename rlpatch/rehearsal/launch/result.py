@@ -43,7 +43,8 @@ def _comparison(stock: Run, patched: Run) -> dict[str, Any]:
         steps[entry["step"]].append(entry)
     largest = {step: max(entry["largest"] for entry in entries) for step, entries in steps.items()}
     if not all(map(math.isfinite, largest.values())) or not any(largest.values()):
-        return {"verdict": "stock_fails", "error": "its gradients are all zero, or not finite, so nothing was compared"}
+        error = "its gradients are not finite, or all zero, so nothing was compared. More --steps may help."
+        return {"verdict": "stock_fails", "error": error}
     gap, parameter = max(
         (entry["difference"] / (largest[step] or max(largest.values())), entry["parameter"])
         for step, entries in steps.items()

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rlpatch.rehearsal import journal
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.launch import guard, host
@@ -22,6 +24,7 @@ from rlpatch.settings import PREFIX
 
 PATIENCE_S = 180  # without a word from any process
 DEVICE_BYTES = 80 << 30
+LEAST_FREE_BYTES = 1 << 30
 MOST_LINKS = 5000
 Progress = Callable[["Run"], object]
 
@@ -121,10 +124,12 @@ def _wait(driver: subprocess.Popen[bytes], done: Run, progress: Progress) -> str
             progress(done)
             if errors := done.reported("error"):
                 return str(errors[0]["text"])
+        if psutil.virtual_memory().available < LEAST_FREE_BYTES:
+            return "this machine ran out of memory, so the rehearsal was stopped"
         if time.monotonic() > heard + PATIENCE_S:
             return f"it made no progress for {PATIENCE_S} s. {_last_error(done) or ''}".strip()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            driver.wait(1)
+            driver.wait(0.3)
     progress(done)
     if errors := done.reported("error"):
         return str(errors[0]["text"])

@@ -17,12 +17,11 @@ import sys
 import tempfile
 import threading
 import traceback
-import weakref
 from typing import NoReturn
 
 from rlpatch.core.imports import after_import
 from rlpatch.rehearsal import platform, ranks
-from rlpatch.rehearsal.launch import gradients, guard
+from rlpatch.rehearsal.launch import gradients, guard, shortcuts
 
 FIRST_JOB = "01000000"  # each run has a cluster of its own
 IDS_FOR_A_FORK = 200
@@ -46,8 +45,7 @@ def main(trainer: str, path: str) -> None:
     for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS):
         with contextlib.suppress(Exception):  # if the job needs it, the job will say what is wrong
             importlib.import_module(module)
-    for finalizer in list(vars(weakref.finalize)["_registry"]):  # torch would unregister its operators in every fork
-        finalizer.atexit = False
+    shortcuts.install()
     sys.dont_write_bytecode = True
     ranks.prepare_to_fork()
     with socket.socket(socket.AF_UNIX) as listener:
@@ -69,9 +67,8 @@ def _serve(listener: socket.socket) -> None:
             is_unwanted = client.fileno() in ready or sys.stdin.fileno() in ready
             if is_unwanted:
                 os.kill(child, signal.SIGKILL)
-            ended, status, U = os.wait4(child, 0 if is_unwanted else os.WNOHANG)
+            ended, status = os.waitpid(child, 0 if is_unwanted else os.WNOHANG)
             if ended:
-                print("USAGE", child, round(U.ru_utime,1), round(U.ru_stime,1), U.ru_minflt, U.ru_nvcsw, U.ru_nivcsw, file=open("/tmp/usage","a"))
                 with clients.pop(child), contextlib.suppress(OSError):
                     client.sendall(b"%d" % (os.waitstatus_to_exitcode(status) % 256))
         if sys.stdin.fileno() in ready:

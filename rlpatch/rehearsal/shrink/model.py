@@ -28,9 +28,18 @@ CHAT = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 PLAIN: Config = {
-    "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": False, "head_dim": 16,
-    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 8192, "rope_theta": 1e6, "rms_norm_eps": 1e-6,
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "tie_word_embeddings": False,
+    "head_dim": 16,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-6,
 }
 WITH_EXPERTS = PLAIN | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": True}
 WITH_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

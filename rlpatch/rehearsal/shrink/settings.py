@@ -62,7 +62,9 @@ class Settings:
         run = plan.current()
         kept = {key: value for key, value in (self._given | self.changes).items() if not _WITHOUT_EFFECT.search(key)}
         models = [file.read_text() for file in run.shared.glob("*/config.json")]
-        text = json.dumps([run.command[:2], run.bf16, run.steps, run.counts_memory, models, kept], sort_keys=True, default=str)
+        text = json.dumps(
+            [run.command[:2], run.bf16, run.steps, run.counts_memory, models, kept], sort_keys=True, default=str
+        )
         journal.write("shrunk", digest=hashlib.sha256(text.replace(run.folder, "").encode()).hexdigest()[:16])
         if run.only_shrink:
             sys.exit()

@@ -66,7 +66,9 @@ def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model
 
 def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model) -> Batch:
     steps, mini = plan.current().steps, settings["trainer.policy_mini_batch_size"]
-    batch = Batch.shrunk(settings["generator.n_samples_per_prompt"], mini, settings["trainer.train_batch_size"], layout.dp)
+    batch = Batch.shrunk(
+        settings["generator.n_samples_per_prompt"], mini, settings["trainer.train_batch_size"], layout.dp
+    )
     settings.set({"n_samples_per_prompt": batch.samples, "eval_n_samples_per_prompt": 1}, "generator.")
     counts = {
         "train_batch_size": batch.whole,

@@ -139,6 +139,8 @@ def _replay_transfer_queue(module: Any) -> None:
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "hydra._internal.config_loader_impl": _shrink_what_hydra_composes,
+    # It would compose the whole config once more, only to learn whether this is a multirun.
+    "hydra._internal.hydra": lambda module: setattr(module.Hydra, "get_mode", lambda *_, **__: None),
     "verl.utils.model": _draw_converted_weights,
     "verl.utils.config": _validate_at_full_size,
     "verl.experimental.agent_loop.agent_loop": _replay_rollouts,

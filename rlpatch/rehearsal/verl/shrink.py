@@ -16,8 +16,10 @@ WORKERS = "actor_rollout_ref."
 ACTOR, REF, ROLLOUT, MODEL = (f"{WORKERS}{part}" for part in ("actor", "ref", "rollout", "model"))
 ONE_EACH = ("agent.num_workers", "reward.num_workers", "filter_overlong_prompts_workers", "num_data_storage_units")
 # They choose kernels in MindSpeed, which replaces parts of Megatron on an Ascend NPU.
-NPU_KERNELS = ("use_flash_attn", "use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb", "swiglu")
-NPU_KERNELS += ("use_naive_l2norm", "context_parallel_algo", "use_distributed_optimizer")
+NPU_KERNELS = (
+    *("use_flash_attn", "use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb", "swiglu"),
+    *("use_naive_l2norm", "context_parallel_algo", "use_distributed_optimizer"),
+)
 
 
 def parallelism_of(settings: Settings, role: str = ACTOR) -> Parallelism:

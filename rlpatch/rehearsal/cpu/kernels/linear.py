@@ -160,8 +160,11 @@ class GroupedLinear(_Projection):
         for expert in range(num_gemms):
             self._add_weight_and_bias(str(expert), options)
 
+    def _get_weight_tensors(self) -> list[Tensor]:  # SkyRL wraps this to quantize them
+        return [getattr(self, f"weight{expert}") for expert in range(self.num_gemms)]
+
     def forward(self, tokens: Tensor, m_splits: Any, **_: object) -> Any:
-        weights, biases = ([getattr(self, f"{kind}{i}") for i in range(self.num_gemms)] for kind in ("weight", "bias"))
+        weights, biases = self._get_weight_tensors(), [getattr(self, f"bias{i}") for i in range(self.num_gemms)]
         shares = tokens.split([int(count) for count in m_splits])
         output = torch.cat([*map(functional.linear, shares, weights, *([biases] if self.apply_bias else []))])
         return (output, biases) if self.return_bias else output
