@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn import functional
 from torch.testing import assert_close
 
-from rlpatch.rehearsal.cpu.kernels import attention, head, optimizers, recurrent
+from rlpatch.rehearsal.cpu.kernels import attention, head, mamba, optimizers, recurrent
 from rlpatch.rehearsal.ranks import fork_ranks
 
 
@@ -67,6 +67,22 @@ def test_the_delta_rule_in_chunks_equals_its_recurrence():
         state = state + k[0, t, :, :, None] * change[:, None]
         expected.append(torch.einsum("hk,hkv->hv", q[0, t] / 2, state))
     output, _ = recurrent.chunk_gated_delta_rule(q, k, v, g, beta, cu_seqlens=torch.tensor([0, 5, tokens]))
+    assert_close(output[0], torch.stack(expected))
+
+
+def test_mambas_scan_equals_its_recurrence():
+    projected, weight, bias = random(1, 9, 8 + 8 + 2 * 3 + 2), random(14, 4, seed=1), random(14, seed=2)
+    step_bias, rate, skip = random(2, seed=3), -random(2, seed=4).abs(), random(2, seed=5)
+    expected = []
+    for rows in projected[0].split([4, 5]):
+        state, history = torch.zeros(2, 4, 3), functional.pad(rows[:, 8:22], (0, 0, 3, 0))
+        for t, row in enumerate(rows):
+            x, writes, reads = functional.silu((history[t : t + 4] * weight.T).sum(0) + bias).split([8, 3, 3])
+            step = functional.softplus(row[22:] + step_bias)[:, None, None]
+            state = state * (step * rate[:, None, None]).exp() + step * x.view(2, 4, 1) * writes
+            expected.append((state @ reads + skip[:, None] * x.view(2, 4)).flatten() * functional.silu(row[:8]))
+    options = {"D": skip, "ngroups": 1, "seq_idx": torch.tensor([[0] * 4 + [1] * 5])}
+    output = mamba.mamba_split_conv1d_scan_combined(projected, weight, bias, step_bias, rate, **options)
     assert_close(output[0], torch.stack(expected))
 
 

@@ -14,9 +14,11 @@ EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip",
 HOLLOW_FOR = {
     "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm", "megatron.energon", "webdataset", "av"},
     "megatron.core.inference.contexts.attention_context.triton": {"triton"},
+    "megatron.core.ssm.mamba_mixer": {"mamba_ssm"},  # `megatron` then puts in what it calls
     "megatron.core.ssm.ops": {"triton"},
     "megatron.core.transformer.moe.ops.paged_stash": {"triton"},
     "megatron.core.transformer.moe.paged_stash": {"triton"},
+    "verl.models.llama.megatron": {"flash_attn"},  # a critic's value head lives there
     "skyrl.": KERNELS | EXTRAS | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},

@@ -56,6 +56,15 @@ def _offload_optimizer_state(hybrid: Any) -> None:
     hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups = sort_as_on_a_gpu
 
 
+def _scan_without_triton(mixer: Any) -> None:
+    from rlpatch.rehearsal.cpu.kernels import mamba
+
+    saving = {"sharded_state_dict": mixer.ExtendedRMSNorm.sharded_state_dict}
+    mixer.ExtendedRMSNorm = type("ExtendedRMSNorm", (mamba.RMSNorm,), saving)
+    mixer.mamba_split_conv1d_scan_combined = mamba.mamba_split_conv1d_scan_combined
+    mixer._check_mamba_sequence_packing_support = lambda **_: (True, None)
+
+
 def _track_cpu_generator(random: Any) -> None:
     import torch
 
@@ -92,6 +101,11 @@ def _restore_model_type(util: Any) -> None:
         util.ModelType.encoder_and_decoder = object()
 
 
+def _add_packed_group(packed: Any) -> None:
+    if not hasattr(packed.PackedSeqParams, "cp_group"):  # mbridge's Qwen3-VL reads it, and megatron-core 0.14 has none
+        packed.PackedSeqParams.cp_group = None
+
+
 def _add_lora_helpers(utils: Any) -> None:
     """SkyRL 0.4 imports these from an unreleased Megatron-Bridge. Without LoRA they add nothing."""
     from megatron.core import distributed
@@ -107,9 +121,11 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.model_parallel_config": _choose_plain_kernels,
     "megatron.core.transformer.moe.token_dispatcher": _split_by_lists,
     "megatron.core.optimizer.cpu_offloading.hybrid_optimizer": _offload_optimizer_state,
+    "megatron.core.ssm.mamba_mixer": _scan_without_triton,
     "megatron.core.tensor_parallel.random": _track_cpu_generator,
     "megatron.core.optimizer.distrib_optimizer": _detach_fp32_shards,
     "megatron.core.dist_checkpointing.validation": _restore_numpy_product,
+    "megatron.core.packed_seq_params": _add_packed_group,
     "mbridge.core.util": _restore_model_type,
     # Its own reader undoes FP8, with Triton and only into bf16.
     "mbridge.models.deepseek_v3": lambda module: setattr(

@@ -45,7 +45,7 @@ TEXT = {
     "num_nextn_predict_layers": 1,
     "mtp_num_hidden_layers": 1,
 }
-VISION = {
+VISION: Config = {
     "depth": 2,
     "hidden_size": 64,
     "intermediate_size": 128,

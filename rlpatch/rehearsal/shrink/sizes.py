@@ -74,9 +74,9 @@ class Parallelism:
 def shrink_stages(settings: Settings, layers: int) -> None:
     """An uneven split of the layers stays uneven, where there are enough of them."""
     for key in settings.ending(".num_layers_in_first_pipeline_stage"):
-        settings.set({key: settings[key] and 1})
+        settings.set({key: settings[key] and layers - 1})
     for key in settings.ending(".num_layers_in_last_pipeline_stage"):
-        settings.set({key: settings[key] and (layers - 1 if settings[key.replace("_last_", "_first_")] else 1)})
+        settings.set({key: settings[key] and 1})
     for key in filter(settings.__getitem__, settings.ending(".pipeline_model_parallel_layout")):
         settings.set({key: None})
         journal.left_out("The pipeline's custom layout is replaced by an even one.")
