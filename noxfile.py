@@ -10,10 +10,11 @@ import environments
 
 nox.options.default_venv_backend = "none"
 nox.options.envdir = ".envs/nox"
-nox.options.sessions = ["unit", "kernel", "workers", "job"]
+nox.options.sessions = ["unit", "kernel", "main_workers", "other_workers", "job"]
 
 WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "check", "recipes", "rehearsal")]
 NEWEST = ["verl-0.9.1", "skyrl-0.5.0"]
+MAIN = [*NEWEST, "verl-0.7.1"]  # that one stands for the legacy workers
 WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.4.0", "skyrl-0.3.0"]
 
 
@@ -69,6 +70,20 @@ def kernel(session):
 def workers(session, release):
     """A release's source, and its real workers as forked ranks."""
     pytest(session, release, "tests/workers", "-m", "not slow")
+
+
+@nox.session
+@releases(MAIN)
+def main_workers(session, release):
+    """`workers`, on the releases that stand for the rest."""
+    pytest(session, release, "tests/workers", "-m", "not slow")
+
+
+@nox.session
+@releases([release for release in environments.RELEASES if release not in MAIN])
+def other_workers(session, release):
+    """The patched functions against the release's source, and its workers trained stock and patched."""
+    pytest(session, release, "tests/workers/test_sites.py", "tests/workers/test_training.py", "-m", "not slow")
 
 
 @nox.session

@@ -170,8 +170,9 @@ def make_passes(counts):
 @pytest.mark.parametrize("counts", [(1, 1, 3, 1), pytest.param((2, 1, 3, 2), marks=pytest.mark.slow)], ids=str)
 def test_gradients_add_up_over_any_number_of_passes(train, counts):
     options = {"before": lambda: make_passes(counts)}
-    overlapped = layout(FROZEN, ddp("overlap_grad_reduce=true"), dp=2)
-    right, patched = train(layout(FROZEN, dp=2), **options), train(overlapped, ONLY, **options)
+    unclipped = (FROZEN, "trainer.policy.optimizer_config.max_grad_norm=1e9")  # clipping would hide a lost pass
+    overlapped = layout(*unclipped, ddp("overlap_grad_reduce=true"), dp=2)
+    right, patched = train(layout(*unclipped, dp=2), **options), train(overlapped, ONLY, **options)
     assert gradient_gap(right, patched) < 1e-5
     try:
         stock_gap = gradient_gap(right, train(overlapped, **options))

@@ -30,9 +30,10 @@ trained_on = []
 def watch_tokens():
     from megatron.core.models.gpt import GPTModel
 
-    def note(_, __, kwargs):
+    def note(decoder, _, kwargs):
+        shares = decoder.config.tensor_model_parallel_size if decoder.config.sequence_parallel else 1
         if torch.is_grad_enabled():
-            trained_on.append(kwargs["hidden_states"].shape[:2].numel())
+            trained_on.append(kwargs["hidden_states"].shape[:2].numel() * shares)
 
     init = GPTModel.__init__
 

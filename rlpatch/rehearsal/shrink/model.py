@@ -76,8 +76,8 @@ def prepare(name: str, layout: Parallelism, spare_stages: int = 0, role: str = "
         if 0 < size <= LARGEST_AS_IT_IS and size * layout.dp * layout.cp <= MOST_PARAMETERS:
             return Model(source, config, is_real=True)
     # A vision tower may feed the first layers, and those must share the first stage with one more.
-    needs_two_in_a_stage = spare_stages or (config.get("vision_config") or {}).get("deepstack_visual_indexes")
-    layers = max(architecture.kinds_of_layer(config), 2, 2 * stages - spare_stages if needs_two_in_a_stage else stages)
+    is_fed = bool((config.get("vision_config") or {}).get("deepstack_visual_indexes"))
+    layers = max(architecture.kinds_of_layer(config), 2, (1 + is_fed + bool(spare_stages)) * stages - spare_stages)
     layers += -(layers + spare_stages) % stages
     folder = plan.current().shared / role
     if not folder.exists():

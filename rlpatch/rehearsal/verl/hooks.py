@@ -3,16 +3,14 @@
 import copy
 import functools
 import inspect
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions
-from rlpatch.rehearsal import journal
 from rlpatch.rehearsal.launch import plan
 from rlpatch.rehearsal.launch.batches import as_in_stock
-from rlpatch.rehearsal.shrink.architecture import VISION
 from rlpatch.rehearsal.shrink.settings import Settings
+from rlpatch.rehearsal.verl import small_models
 from rlpatch.rehearsal.verl.shrink import shrink
 
 LATER_IMPORTS = [
@@ -77,45 +75,6 @@ def _validate_at_full_size(module: Any) -> None:
     rebind_functions({id(validate): validate_both})
 
 
-def _draw_converted_weights(module: Any) -> None:
-    import torch
-
-    @torch.no_grad()
-    def draw(chunks: Any, *_: object, **__: object) -> None:
-        journal.left_out("The weights in Megatron's format are not loaded. Random ones stand in.")
-        for name, weight in (each for chunk in chunks for each in chunk.named_parameters()):
-            seed = zlib.crc32(name.rpartition("module.")[2].encode())
-            if weight.dim() > 1:
-                weight.normal_(0, 0.1, generator=torch.Generator().manual_seed(seed))
-
-    if hasattr(module, "load_mcore_dist_weights"):
-        rebind_functions({id(module.load_mcore_dist_weights): draw})
-
-
-def _shrink_vision_tower(module: Any) -> None:
-    """verl's own Qwen2.5-VL has the tower's full sizes written into its code."""
-    full_size = module.get_vision_model_config
-
-    def shrunk(config: Any) -> Any:
-        tower, heads = full_size(config), VISION["num_heads"]
-        tower.num_layers = VISION["depth"] * (tower.virtual_pipeline_model_parallel_size or 1)
-        tower.hidden_size, tower.ffn_hidden_size = VISION["hidden_size"], VISION["intermediate_size"]
-        tower.num_attention_heads, tower.num_query_groups, tower.kv_channels = heads, heads, tower.hidden_size // heads
-        tower.fullatt_block_indexes = VISION["fullatt_block_indexes"]
-        return tower
-
-    module.get_vision_model_config = shrunk
-
-
-def _gather_images_in_fp32(module: Any) -> None:
-    """In mbridge, a rank that has no image joins the gather with an empty tensor that is always bf16."""
-    if gather := getattr(module, "AllGatherVisionEmbeddings", None):
-        forward = gather.forward
-        gather.forward = staticmethod(
-            lambda context, share, *rest: forward(context, share if plan.current().bf16 else share.float(), *rest)
-        )
-
-
 def _replay_rollouts(module: Any) -> None:
     generate = module.AgentLoopManager.generate_sequences
 
@@ -163,12 +122,10 @@ def _replay_transfer_queue(module: Any) -> None:
 
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
+    **small_models.ADAPTERS,
     "hydra._internal.config_loader_impl": _shrink_what_hydra_composes,
     # It would compose the whole config once more, only to learn whether this is a multirun.
     "hydra._internal.hydra": lambda module: setattr(module.Hydra, "get_mode", lambda *_, **__: None),
-    "verl.models.mcore.qwen2_5_vl.vision_config": _shrink_vision_tower,
-    "mbridge.core.util": _gather_images_in_fp32,
-    "verl.utils.model": _draw_converted_weights,
     "verl.utils.config": _validate_at_full_size,
     "verl.experimental.agent_loop.agent_loop": _replay_rollouts,
     "verl.experimental.fully_async_policy.detach_utils": _replay_queued_samples,
