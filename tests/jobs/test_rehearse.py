@@ -32,7 +32,7 @@ REWARD = """
 OWN_FILES = {
     "verl": (
         "actor_rollout_ref.model.path=task/model data.train_files=task/prompts.parquet trainer.logger=[wandb] "
-        "custom_reward_function.path=reward.py custom_reward_function.name=score"
+        "reward.custom_reward_function.path=reward.py reward.custom_reward_function.name=score"
     ),
     "skyrl": "trainer.policy.model.path=task/model data.train_data=[task/prompts.parquet] trainer.logger=wandb "
     "environment.env_class=letters",

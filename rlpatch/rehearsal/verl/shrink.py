@@ -140,16 +140,20 @@ def _shrink_lengths(settings: Settings, prompts: data.Data, cp: tuple[int, int])
 
 
 def _use_reward(settings: Settings, prompts: data.Data) -> None:
-    section = "reward." * ("reward.custom_reward_function.path" in settings) + "custom_reward_function."
-    path = settings[f"{section}path"]
-    is_here = not path or "://" in path or os.path.isfile(path)
-    if path and not (is_here and prompts.is_users):
-        why = "its data is" if is_here else "it is"
-        journal.left_out(f"The reward function in {path} is not called, since {why} not on this machine.")
+    """Later releases have the old section too, which only some of their entry points read."""
+    old, new = "custom_reward_function.", "reward.custom_reward_function."
+    sections = {"compute_score": new if f"{new}path" in settings else old}
+    sections |= {"compute_score_by_old_key": old} if f"{new}path" in settings and settings[f"{old}path"] else {}
     metric = settings["algorithm.filter_groups.metric"] if settings["algorithm.filter_groups.enable"] else None
-    own = {"scores": prompts.is_users and is_here, "path": path, "name": settings[f"{section}name"], "filter": metric}
-    (plan.current().shared / "reward.json").write_text(json.dumps(own))
-    settings.set({"path": str(Path(__file__).with_name("reward.py")), "name": "compute_score"}, section)
+    for ours, section in sections.items():
+        path, name = settings[f"{section}path"], settings[f"{section}name"] or "compute_score"
+        is_here = not path or "://" in path or os.path.isfile(path)
+        if path and not (is_here and prompts.is_users):
+            why = "its data is" if is_here else "it is"
+            journal.left_out(f"The reward function in {path} is not called, since {why} not on this machine.")
+        own = {"scores": prompts.is_users and is_here, "path": path, "name": name, "filter": metric}
+        (plan.current().shared / f"{ours}.json").write_text(json.dumps(own))
+        settings.set({"path": str(Path(__file__).with_name("reward.py")), "name": ours}, section)
     for key in filter(settings.__getitem__, ("reward_model.enable", "reward.reward_model.enable")):
         settings.add(key, False)
         journal.left_out("The reward model is not run.")
