@@ -16,17 +16,42 @@ WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "ch
 NEWEST = ["verl-0.9.1", "skyrl-0.5.0"]
 MAIN = [*NEWEST, "verl-0.7.1"]  # that one stands for the legacy workers
 WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.4.0", "skyrl-0.3.0"]
+# Each benchmark's environment, and arguments that make it small. Targets are judged only where there are none.
+BENCHMARKS = {
+    "check_examples": ("verl-0.9.1", "rlpatch/recipes"),
+    "collector": ("verl-0.9.1", "16", "25"),
+    "creep": ("verl-0.9.1", "25"),
+    "detection": ("verl-0.9.1", "20"),
+    "flat_memory": ("verl-0.9.1",),
+    "gc_stalls": ("verl-0.9.1+deepspeed", "40"),
+    "gc_time": ("verl-0.7.1",),
+    "logged_metrics": ("verl-0.9.1",),
+    "logits": ("verl-0.9.1", "32"),
+    "planning": ("verl-0.9.1",),
+    "reading": ("verl-0.9.1", "20"),
+    "rehearse": ("verl-0.9.1",),
+    "timing_cost": ("verl-0.9.1",),
+    "update_time": ("verl-0.9.1",),
+}
+WITHOUT_ITS_VERDICT = """
+import contextlib, runpy, sys
+sys.argv.pop(0)
+with contextlib.suppress(SystemExit):
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def releases(names):
     return nox.parametrize("release", list(names), ids=list(names))
 
 
+def python(session, release, *arguments):
+    variables = (f"{name}={value}" for name, value in environments.prepare(release).items())
+    session.run("env", *variables, "python", *arguments, log=False)
+
+
 def pytest(session, release, *arguments):
-    command = ("python", "-m", "pytest", "-q", *arguments, *session.posargs)
-    session.run(
-        "env", *(f"{name}={value}" for name, value in environments.prepare(release).items()), *command, log=False
-    )
+    python(session, release, "-m", "pytest", "-q", *arguments, *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True, tags=["all"])
@@ -111,3 +136,17 @@ def all_jobs(session, release):
 def install(session):
     """The demo from a wheel and from a git URL, outside the checkout."""
     pytest(session, NEWEST[0], "tests/install")
+
+
+@nox.session(tags=["all"])
+@nox.parametrize("name", list(BENCHMARKS), ids=list(BENCHMARKS))
+def benchmark(session, name):
+    """So that none goes stale."""
+    release, *small = BENCHMARKS[name]
+    python(session, release, *("-c", WITHOUT_ITS_VERDICT) * bool(small), f"benchmarks/{name}.py", *small)
+
+
+@nox.session(tags=["all"])
+def timed(session):
+    """Faults planted in real training, which `diagnose` must find by the clock."""
+    pytest(session, NEWEST[0], "benchmarks/timed")

@@ -22,7 +22,7 @@ from rlpatch.diagnose.live import Watcher
 from rlpatch.diagnose.readers.any_file import read_steps
 from rlpatch.diagnose.verdict import diagnose
 from rlpatch.rehearsal import loopback
-from rlpatch.telemetry.collector import Batch
+from rlpatch.telemetry.collector import Delivery
 from rlpatch.telemetry.links import RayLink
 from rlpatch.telemetry.reporter import MOST_QUEUED
 from rlpatch.telemetry.rows import Destination
@@ -53,7 +53,7 @@ class Rank:
             return False
         rows, self.reply = [self.queue.popleft() for _ in range(len(self.queue))], None
         if rows:
-            self.reply = self.link.send(Batch(HOST, time.time(), rows))
+            self.reply = self.link.send(Delivery(HOST, time.time(), rows))
         return not rows
 
 

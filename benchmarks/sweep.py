@@ -22,10 +22,10 @@ from pathlib import Path
 import sweep_models
 
 from rlpatch.check.files import check_file
-from rlpatch.check.job import known
-from rlpatch.check.logits import model_name
+from rlpatch.check.forecast import forecast
 from rlpatch.check.readers.source import load
-from rlpatch.check.sizes import sizes_of
+from rlpatch.config.lookup import known
+from rlpatch.config.model import read_model
 from rlpatch.rehearsal.launch import host, runs
 from rlpatch.rehearsal.launch.plan import Plan
 from rlpatch.rehearsal.launch.reading import read_command
@@ -39,8 +39,8 @@ def scripts_in(checkout):
     for file in sorted(file for folder in FOLDERS for file in (checkout / folder).rglob("*.sh")):
         if "megatron" in file.read_text(errors="replace").lower():
             for job in [verdict.job for verdict in check_file(load(file, VARIABLES), {}).verdicts][-1:]:
-                if job.launch.trainer in ("verl", "skyrl") and known(lambda job=job: sizes_of(job).megatron):
-                    yield file, job.launch.trainer, model_name(job, sizes_of(job).model_key)
+                if job.launch.trainer in ("verl", "skyrl") and known(lambda job=job: job.megatron):
+                    yield file, job.launch.trainer, job.model.name
 
 
 def beside_the_installed_trainer(checkout, trainer, folder):
@@ -73,6 +73,13 @@ def rehearse(server, file, model, folder, arguments):
     return result
 
 
+def foretold(file, model, folder):
+    """What `rlpatch check` says of the script at its full size."""
+    config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
+    job = check_file(load(file, VARIABLES, []), {}, model=config and read_model(config)).verdicts[-1].job
+    return {name: decision.state.value for name, decision in forecast(job).items()}
+
+
 def work(queue, trainer, folder, arguments):
     with host.start(trainer, folder / f"server-{os.getpid()}", {}) as server:
         for file, model, name in iter(queue.get, None):
@@ -99,6 +106,7 @@ def sweep(checkout, folder, arguments):
                 kept.unlink()
             if not kept.exists():
                 queue.put((file, model, name))
+            (folder / f"{name}.forecast.json").write_text(json.dumps(foretold(file, model, folder / name)))
     options = (queue, scripts[0][1], folder, arguments)
     workers = [context.Process(target=work, args=options) for _ in range(arguments.jobs)]
     for worker in workers:
@@ -110,6 +118,12 @@ def sweep(checkout, folder, arguments):
     print(f"{checkout.name}: {len(scripts)} scripts; this part took {(time.monotonic() - began) / 60:.1f} minutes")
 
 
+def wrong_forecasts(folder, result):
+    for name, state in json.loads((folder / f"{result['script']}.forecast.json").read_text()).items():
+        if state != (seen := result["patches"][name])["state"]:
+            yield f"{result['script']}: {name} was foretold as {state}, and is {seen['state']}: {seen['reason']}"
+
+
 def report(folder):
     files = sorted(folder.glob("*/*.result.json"))
     results = [json.loads(file.read_text()) | {"script": f"{file.parent.name}/{file.name[:-12]}"} for file in files]
@@ -118,7 +132,15 @@ def report(folder):
     print(f"{len(results)} scripts: {dict(Counter(result['verdict'] for result in results))}")
     print(f"{len(equal) / len(results):.0%} are equal; the largest gap is {max(each['gap'] for each in equal):.1e}")
     print(f"{sum('repeats' in each for each in results)} shrank to the same job as another")
-    return all(result["verdict"] in ("equal", "stock_fails") for result in results)
+    wrong = [text for result in equal for text in wrong_forecasts(folder, result)]
+    print(
+        *wrong,
+        f"`check` foretold {len(wrong)} of {sum(len(each['patches']) for each in equal)} states wrongly",
+        sep="\n",
+    )
+    acts = Counter(name for each in equal for name, patch in each["patches"].items() if patch["state"] == "applied")
+    print(f"Scripts on which each patch acted: {dict(acts)}")
+    return not wrong and all(result["verdict"] in ("equal", "stock_fails") for result in results)
 
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ from statistics import median
 
 import rlpatch
 from rlpatch.core.hook import Hook
-from rlpatch.core.seams import LoggedStep
 from rlpatch.rehearsal import loopback, platform
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
+from rlpatch.seams import LoggedStep
 from rlpatch.settings import FLAGS
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.timeline import Activity

@@ -1,7 +1,7 @@
 """Wall-clock time of the update with and without `balance`, on real workers: two CPU ranks, a core each.
 
     scripts/environments.py verl-0.9.1 python benchmarks/update_time.py
-    scripts/environments.py skyrl-0.4.0 python benchmarks/update_time.py
+    scripts/environments.py skyrl-0.5.0 python benchmarks/update_time.py
 
 It uses the first batches on which the trainer's own deal has a modelled imbalance of 1.3 or more.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import rlpatch
 from rlpatch.core.source import find_release
+from rlpatch.patches import PATCHES
 from rlpatch.rehearsal import platform
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import fork_ranks
@@ -37,7 +38,7 @@ def measure(task: Task) -> list[tuple[float, float, float, float]]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     workers = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
     trainer = workers.Trainer(task, Layout(dp=2, overrides=OVERRIDES[TRAINER]))
-    only_balance = {"pack": False, "overlap": False, "timing": False, "autograd_leak": False}
+    only_balance = {patch.name: patch.name == "balance" for patch in PATCHES}
     rlpatch.apply(**only_balance)
     dealt = ((batch, trainer.deal(batch)) for batch in (make_rollouts(seed, longest=480) for seed in range(10_000)))
     uneven = list(itertools.islice((each for each in dealt if each[1]["rlpatch/imbalance/before"] >= 1.3), BATCHES))

@@ -34,6 +34,7 @@ OVERLAYS = {
     "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
     "megatron-bridge": ["megatron-bridge==0.3.1"],
     "megatron-bridge-0.6": ["megatron-core==0.19.2", "megatron-bridge==0.6.2"],
+    "megatron-bridge-0.5": ["megatron-core==0.18.2", "megatron-bridge==0.5.0"],
     "verl-0.9.0": [
         *("verl==0.9.0", "mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
         *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq", "tensorboard", "absl-py"),
@@ -62,7 +63,10 @@ RELEASES = {
     "skyrl-0.3.0": ["skyrl-0.3.0"],
 }
 # Only for the sweep of that release's scripts. Their models need a Megatron-Bridge that needs Python 3.12.
-FOR_THE_SWEEP = {"verl-0.9.0": ["verl-0.9.0", "megatron-bridge-0.6"]}
+FOR_THE_SWEEP = {
+    "verl-0.9.0": ["verl-0.9.0", "megatron-bridge-0.6"],
+    "verl-0.9.0-bridge-0.5": ["verl-0.9.0", "megatron-bridge-0.5"],
+}
 ENVIRONMENTS = RELEASES | FOR_THE_SWEEP
 
 

@@ -12,25 +12,22 @@ from collections import defaultdict
 from pathlib import Path
 
 from rlpatch.check.releases import sources, tables
+from rlpatch.config.launch import UNKNOWN
 
 ENGINES = {"verl": ("dp", "megatron", "mindspeed", "torchtitan", "veomni"), "skyrl": ("dp",)}
 # No rule reads the defaults of these, so only their names are kept.
 UNREAD = re.compile(r"profile|^reward|distillation|transfer_queue|\.(optim|qat|veomni|torchtitan|mindspeed)\.|_target_")
-CHOICES = re.compile(r"\.(strategy|name|mode|backend|adv_estimator|advantage_estimator|use_legacy_worker_impl|device)$")
+CHOICES = re.compile(r"[._](strategy|name|mode|backend|estimator|impl|device|type|ckpt_path|default_local_dir|rs)$")
 READ = ("trainer.policy.model.path", "reward.custom_reward_function.name", "reward.reward_manager.name")
+READ += ("distillation.enabled",)
 
 
-def spelled(key, value):
-    name = key.rpartition(".")[2]
-    if key in READ:
-        return f"{name}={value}"
-    if value == {}:
-        return f"{name}={{}}"
-    if isinstance(value, str) and value.startswith("${") and (not UNREAD.search(key) or "{}" in value):
-        return f"{name}={value.replace(' ', '')}"
-    if UNREAD.search(key) or not (value is None or isinstance(value, int | float) or CHOICES.search(key)):
-        return name
-    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+def is_needed(key, value):
+    if value is UNKNOWN or key in READ or value == {}:
+        return value is not UNKNOWN
+    if isinstance(value, str) and value.startswith("${"):
+        return not UNREAD.search(key) or "{}" in value
+    return not UNREAD.search(key) and (value is None or isinstance(value, int | float) or bool(CHOICES.search(key)))
 
 
 def table(trainer, folders):
@@ -38,19 +35,20 @@ def table(trainer, folders):
     for version, folder in sorted(folders.items()):
         for engine in ENGINES[trainer]:
             for key, value in (sources.READERS[trainer](folder / trainer, engine) or {}).items():
-                holders[key.rpartition(".")[0] or ".", spelled(key, value)].append(f"{version}/{engine}")
-    groups = defaultdict(lambda: defaultdict(list))
-    for (section, word), variants in sorted(holders.items()):
-        groups[" ".join(variants)][section].append(word)
-    return "".join(
-        f"@ {variants}\n" + "".join(f"{section} {' '.join(words)}\n" for section, words in sections.items())
-        for variants, sections in sorted(groups.items())
-    )
+                holders[key, json.dumps(value) if is_needed(key, value) else ""].append((version, engine))
+    groups = defaultdict(lambda: {"defaults": {}, "keys": defaultdict(list)})
+    for (key, value), releases in sorted(holders.items()):
+        section, _, name = key.rpartition(".")
+        if value:
+            groups[tuple(releases)]["defaults"][key] = json.loads(value)
+        else:
+            groups[tuple(releases)]["keys"][section].append(name)
+    return "[\n" + ",\n".join(json.dumps({"releases": each} | groups[each]) for each in sorted(groups)) + "\n]\n"
 
 
 if __name__ == "__main__":
     for trainer in ENGINES:
         found = importlib.metadata.distributions(name=trainer, path=sys.argv[1:])
         if folders := {each.version: Path(each.locate_file("")) for each in found}:
-            Path(tables.__file__).with_name(f"{trainer}.txt").write_text(table(trainer, folders))
+            Path(tables.__file__).with_name(f"{trainer}.json").write_text(table(trainer, folders))
             print(trainer, *sorted(folders))

@@ -1,4 +1,4 @@
-"""The release under test, and what docs/support.md claims for it. Tests are chosen by those claims."""
+"""The release under test, and what `support.json` claims for it. Tests are chosen by those claims."""
 
 import json
 from pathlib import Path
@@ -18,13 +18,11 @@ slow_unless_newest = (lambda test: test) if NEWEST else pytest.mark.slow
 
 
 def support_table():
-    text = (ROOT / "docs/support.md").read_text()
-    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in first_table(text))
-    return {release: {row[0]: row[column] for row in rows} for column, release in enumerate(header) if column}
-
-
-def first_table(text):
-    return text[text.index("\n|") :].strip().partition("\n\n")[0].splitlines()
+    data = json.loads((ROOT / "tests/support.json").read_bytes())
+    return {
+        release: {feature: grades[column] for feature, grades in data["grades"].items()}
+        for column, release in enumerate(data["releases"])
+    }
 
 
 def claims():
@@ -34,7 +32,7 @@ def claims():
 def claimed(*features):
     """Keeps a test only on releases where the table says that the feature was run on a CPU."""
     unknown = set(features) - set(next(iter(support_table().values())))
-    assert not unknown, f"docs/support.md has no row {unknown}"
+    assert not unknown, f"support.json has no feature {unknown}"
     return pytest.mark.claims(*features)
 
 

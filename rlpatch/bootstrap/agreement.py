@@ -4,7 +4,7 @@ import json
 import socket
 
 from rlpatch.core.errors import DisagreementError
-from rlpatch.core.seams import Group
+from rlpatch.seams import Group
 from rlpatch.settings import Settings
 from rlpatch.version import __version__
 

@@ -6,13 +6,14 @@ from rlpatch.bootstrap import session
 from rlpatch.core import Call, messages
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.outcome import TROUBLE
+from rlpatch.seams import LaunchConfig
 
 
 class LaunchError(RlpatchError, RuntimeError):
     """Under `strict`, a rule found that the job would crash, hang or learn wrongly."""
 
 
-def read_config(call: Call) -> object:
+def read_config(call: Call[LaunchConfig, None]) -> object:
     active = session.current()
     if active and active.settings.values["check"]:
         try:
@@ -25,13 +26,13 @@ def read_config(call: Call) -> object:
     return call.proceed()
 
 
-def _warn_about_findings(call: Call, active: session.Session) -> list[str]:
+def _warn_about_findings(call: Call[LaunchConfig, None], active: session.Session) -> list[str]:
     """Returns the errors."""
     from rlpatch.check.running import check_config  # only one process of a job needs it
 
     patches = frozenset(live.patch.name for live in active.engine.patches if live.installed().state not in TROUBLE)
     errors = []
-    for finding in check_config(call.facts, os.environ, patches):
+    for finding in check_config(call.facts, os.environ, patches, active.settings.as_variables()):
         if finding.severity != "note" and finding.rule not in active.settings.ignored:
             text = f"{finding.message} {finding.fix} [{finding.rule}]"
             messages.warn_once_for_job(f"check {finding.rule} {finding.keys}", text)

@@ -7,7 +7,7 @@ import hashlib
 import os
 import socket
 import time
-from collections.abc import Iterable
+from typing import Any
 
 import psutil
 
@@ -20,7 +20,8 @@ from rlpatch.core.source import find_release
 from rlpatch.core.votes import Votes
 from rlpatch.diagnose.live import Watcher
 from rlpatch.patches import PATCHES
-from rlpatch.patches.autotune import KEEP
+from rlpatch.patches.autotune import say_what_to_keep
+from rlpatch.seams import NESTING
 from rlpatch.settings import Settings
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.collector import Watch
@@ -38,7 +39,7 @@ RUN_VARIABLE = "_RLPATCH_RUN"
 
 class Session:
     def __init__(
-        self, settings: Settings, plumbing: Patch | None, in_job: bool = False, driver_version: str | None = None
+        self, settings: Settings, plumbing: Patch[Any] | None, in_job: bool = False, driver_version: str | None = None
     ) -> None:
         self.settings, self.in_job, self.driver_version = settings, in_job, driver_version
         live = [
@@ -50,7 +51,7 @@ class Session:
             each.votes = Votes(each.patch.name, find_peers)
         self._patches = {each.patch.name: each for each in live}
         self._plumbing = [LivePatch(plumbing, required=True)] if plumbing else []
-        self.engine = Engine([*live, *self._plumbing], UPSTREAMS)
+        self.engine = Engine([*live, *self._plumbing], UPSTREAMS, NESTING)
         self._surveyed = driver_version is not None  # the driver has done it
         self._run = ("RANK" in os.environ and os.environ.get(RUN_VARIABLE)) or _launchers_run() or new_run_name()
         self._owns_collector = False
@@ -115,7 +116,7 @@ class Session:
             recorder.current().flush()
             time.sleep(2 * POLL_S)  # for the workers' last rows
             last = recorder.current().disconnect()
-            _say_what_to_keep(last.budgets)
+            say_what_to_keep(*last.budgets)  # Ray kills its workers, so they cannot say this as they exit
             # SkyRL starts and stops Ray once just to probe the GPUs, which deserves no record of its own.
             if last.has_work:
                 self._run = new_run_name()
@@ -144,13 +145,6 @@ def _launchers_run() -> str | None:
         return run_name(launcher.create_time(), hashlib.sha256(who.encode()).hexdigest()[:6])
     except psutil.Error:
         return None
-
-
-def _say_what_to_keep(reasons: Iterable[str]) -> None:
-    """Ray kills its workers, so they cannot say this as they exit."""
-    overrides = {override for reason in reasons for override in reason.partition(KEEP)[2].split()}
-    if overrides:
-        tell(f"autotune: {KEEP}{' '.join(sorted(overrides))}")
 
 
 _current: Session | None = None

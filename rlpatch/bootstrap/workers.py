@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rlpatch import seams
 from rlpatch.bootstrap import launch_check, session
 from rlpatch.bootstrap.agreement import check_agreement
-from rlpatch.core import Call, Patch, Seam, messages
+from rlpatch.core import Call, Patch, messages
 from rlpatch.core.errors import UnsupportedError
-from rlpatch.core.seams import Connection, Submission
 from rlpatch.core.source import find_release
+from rlpatch.seams import Connection, Submission
 from rlpatch.trainers import TRAINERS
 from rlpatch.trainers.ray import SETUP_HOOK_VARIABLE, ask_a_worker
 from rlpatch.trainers.tested import untested
@@ -58,8 +59,8 @@ def _load(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def connect(call: Call) -> object:
-    connection: Connection = call.facts
+def connect(call: Call[Connection, None]) -> object:
+    connection = call.facts
     active = session.current()
     if active is None or not connection.starts_job:
         return call.proceed()
@@ -99,15 +100,15 @@ def _require_patched_workers() -> None:
     raise UnsupportedError(f"`strict` forbids running unpatched, and {problem}.")
 
 
-def disconnect(call: Call) -> object:
+def disconnect(call: Call[None, None]) -> object:
     if active := session.current():
         active.leave_ray()
     return call.proceed()
 
 
-def submit_job(call: Call) -> object:
+def submit_job(call: Call[Submission, None]) -> object:
     """The job's driver starts on the cluster, out of reach, so name the hook in its runtime env."""
-    submission: Submission = call.facts
+    submission = call.facts
     if active := session.current():
         variables = active.settings.as_variables() | (submission.runtime_env.get("env_vars") or {})
         ship = bool(active.settings.values["ship"])
@@ -115,7 +116,7 @@ def submit_job(call: Call) -> object:
     return call.proceed()
 
 
-def connect_client(call: Call) -> None:
+def connect_client(call: Call[dict[str, Any], None]) -> None:
     active = session.current()
     if active is None or call.facts.get(HOOK_FIELD) == OUR_HOOK:
         return
@@ -128,14 +129,14 @@ def connect_client(call: Call) -> None:
     messages.warn_once("client", text)
 
 
-def read_config(call: Call) -> object:
+def read_config(call: Call[seams.LaunchConfig, None]) -> object:
     if active := session.current():
         active.engine.catch_up()
         _name_untested_trainers()
     return launch_check.read_config(call)
 
 
-def log_metrics(_: Call) -> None:
+def log_metrics(_: object) -> None:
     """The trainer's loop is the caller, so whatever has not been patched by now is being missed."""
     if active := session.current():
         for module in active.engine.catch_up():
@@ -143,7 +144,7 @@ def log_metrics(_: Call) -> None:
         active.engine.report_unreached_callers()
 
 
-def join_group(call: Call) -> object:
+def join_group(call: Call[seams.Group, None]) -> object:
     result = call.proceed()
     if active := session.current():
         active.engine.catch_up()
@@ -153,7 +154,7 @@ def join_group(call: Call) -> object:
 
 
 @contextlib.contextmanager
-def load_model(_: Call) -> Iterator[None]:
+def load_model(_: object) -> Iterator[None]:
     """The last moment at which stopping is cheap. Loading then imports more of the trainer."""
     active = session.current()
     if active:
@@ -167,11 +168,15 @@ def load_model(_: Call) -> Iterator[None]:
 PLUMBING = Patch(
     "bootstrap",
     wraps={
-        Seam.CONNECT: connect,
-        Seam.DISCONNECT: disconnect,
-        Seam.SUBMIT_JOB: submit_job,
-        Seam.JOIN_GROUP: join_group,
-        Seam.READ_CONFIG: read_config,
+        **seams.CONNECT.to(connect),
+        **seams.DISCONNECT.to(disconnect),
+        **seams.SUBMIT_JOB.to(submit_job),
+        **seams.JOIN_GROUP.to(join_group),
+        **seams.READ_CONFIG.to(read_config),
     },
-    around={Seam.CONNECT_CLIENT: connect_client, Seam.LOAD_MODEL: load_model, Seam.LOG_METRICS: log_metrics},
+    around={
+        **seams.CONNECT_CLIENT.to(connect_client),
+        **seams.LOAD_MODEL.to(load_model),
+        **seams.LOG_METRICS.to(log_metrics),
+    },
 )

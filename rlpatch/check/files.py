@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 from rlpatch.check import readers, releases
 from rlpatch.check.judge import Verdict, judge
-from rlpatch.check.launch import SEVERITIES, Finding, Form, Launch
 from rlpatch.check.readers.source import Source
+from rlpatch.config.launch import SEVERITIES, Finding, Form, Launch
+from rlpatch.config.lookup import Pins
+from rlpatch.config.model import Model
 from rlpatch.settings import rule_names
 
 _IGNORE = re.compile(r"#\s*rlpatch:\s*ignore\s*[= ]\s*([\w-]+(?:\s*,\s*[\w-]+)*)")
@@ -22,13 +24,17 @@ class Checked:
 
 
 def check_file(
-    source: Source, pins: releases.Pins, ignore: Collection[str] = (), patches: frozenset[str] = frozenset()
+    source: Source,
+    pins: Pins,
+    ignore: Collection[str] = (),
+    patches: frozenset[str] = frozenset(),
+    model: Model | None = None,
 ) -> Checked:
     def judged(launches: list[Launch]) -> Iterator[Verdict]:
         for launch in launches:
             if launch.trainer:  # a log comes from a release that need not be the one installed here
                 options = releases.candidates(launch.trainer, pins, source.path, launch.form is not Form.RESOLVED)
-                yield judge(replace(launch, patches=launch.patches | patches), options, pins)
+                yield judge(replace(launch, patches=launch.patches | patches), options, pins, model)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's parser comments on the expressions that it is given

@@ -1,18 +1,26 @@
 """Run the rules on a launch, and settle how sure each finding is."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from rlpatch.check.job import Check, Job, UnknownError
-from rlpatch.check.launch import Finding, Form, Launch
-from rlpatch.check.releases import Pins, Release
-from rlpatch.check.rules import keys, megatron, skyrl, verl, verl_sizes, verl_unread
+from rlpatch.check.releases import is_confirmed
+from rlpatch.check.rules import common, keys
+from rlpatch.config.launch import Finding, Form, Launch
+from rlpatch.config.lookup import Pins, Release, UnknownError
+from rlpatch.config.model import Model
+from rlpatch.job import Job, Observed
+from rlpatch.trainers import JOBS
+from rlpatch.trainers.megatron import rules as megatron
+from rlpatch.trainers.skyrl import rules as skyrl
+from rlpatch.trainers.verl import rules as verl
+from rlpatch.trainers.verl import size_rules, unread_rules
 
-CHECKS: dict[str | None, Sequence[Check]] = {
-    "verl": (*keys.CHECKS, *verl_sizes.CHECKS, *verl_unread.CHECKS, *verl.CHECKS),
-    "skyrl": (*keys.CHECKS, *skyrl.CHECKS),
-    "megatron": megatron.CHECKS,
+CHECKS: dict[str | None, Sequence[Callable[[Any], Iterator[Finding]]]] = {
+    "verl": (*keys.CHECKS, *common.CHECKS, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS),
+    "skyrl": (*keys.CHECKS, *common.CHECKS, *skyrl.CHECKS),
+    "megatron": (*common.LAYOUT_CHECKS, *megatron.CHECKS),
     "nemo": (megatron.nemo_batch,),
 }
 _ARITHMETIC = ("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline")
@@ -24,9 +32,9 @@ class Verdict:
     findings: list[Finding]
 
 
-def judge(launch: Launch, releases: Sequence[Release], pins: Pins) -> Verdict:
+def judge(launch: Launch, releases: Sequence[Release], pins: Pins, model: Model | None = None) -> Verdict:
     """Of several releases, those that fit its keys best are tried, and an error must be one on all of them."""
-    jobs = [Job(launch, release, pins) for release in releases]
+    jobs = [JOBS[str(launch.trainer)](launch, release, pins, observed=Observed(model=model)) for release in releases]
     misfits = [len(keys.misfits(job)) for job in jobs]
     first, *others = (job for job, count in zip(jobs, misfits, strict=True) if count == min(misfits))
     findings = list(_findings(first))
@@ -56,7 +64,7 @@ def _qualified(finding: Finding, job: Job) -> Finding:
         return _doubted(finding, f"That is so in {launch.trainer}'s own training loop, but this job has another.")
     if launch.form is Form.FRAGMENT and not any(key in job.given for key in finding.keys):
         return _doubted(finding, "That is so with the defaults, but more settings may follow.")
-    if not job.release.confirmed:
+    if not is_confirmed(job.release):
         return _doubted(finding, f"This rule was not confirmed for {job.release}.")
     if job.release.keys_from and job.used_defaults:
         return _doubted(finding, f"That assumes the defaults of {job.release.keys_from}.")

@@ -4,13 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from rlpatch.check.figures import explain
 from rlpatch.check.files import Checked
+from rlpatch.check.forecast import forecast
 from rlpatch.check.judge import Verdict
-from rlpatch.check.launch import SEVERITIES, UNKNOWN, Finding, Launch
-from rlpatch.check.meaning import explain
+from rlpatch.config.launch import SEVERITIES, UNKNOWN, Finding, Launch
+from rlpatch.core import Decision
+from rlpatch.core.outcome import label_of
 from rlpatch.trainers.tested import untested
 
 Json = dict[str, Any]
+_WILL = {"applied": "acts", "not_needed": "not needed", "pending": "cannot tell"}
 
 
 def as_json(results: Mapping[str, Checked]) -> Json:
@@ -18,6 +22,7 @@ def as_json(results: Mapping[str, Checked]) -> Json:
     return {
         "settings": {key: value for launch in launches for key, value in launch["settings"].items()},
         "findings": [asdict(each) | {"file": file} for file, checked in results.items() for each in checked.findings],
+        "patches": next((launch["patches"] for launch in reversed(launches) if launch["patches"]), {}),
         "launches": launches,
         "remarks": [{"file": file, "text": text} for file, texts in _remarks(results).items() for text in texts],
     }
@@ -47,7 +52,12 @@ def _launch(file: str, verdict: Verdict) -> Json:
         "settings": {key: each.value for key, each in launch.settings.items() if not _has_unknown(each.value)},
         "unknown": _unknown(launch),
         "meaning": {name: asdict(figure) for name, figure in explain(verdict.job).items()},
+        "patches": {name: _decision(decision) for name, decision in forecast(verdict.job).items()},
     }
+
+
+def _decision(decision: Decision) -> Json:
+    return {"state": decision.state.value} | asdict(decision) | {"cause": decision.cause and decision.cause.value}
 
 
 def _has_unknown(value: object) -> bool:
@@ -65,7 +75,7 @@ def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
         for finding in checked.findings:
             yield from finding_lines(finding, f"{file}:{finding.line}: " if finding.line else f"{file}: ")
             yield ""
-        explained = {"\n".join(lines[1:]): lines for lines in (list(_meaning(file, each)) for each in checked.verdicts)}
+        explained = {"\n".join(lines[1:]): lines for lines in (list(_summary(file, each)) for each in checked.verdicts)}
         for lines in explained.values():
             yield from (*lines, "")
         yield from (f"{file}: {remark}" for remark in remarks[file])
@@ -81,7 +91,7 @@ def finding_lines(finding: Finding, place: str = "") -> list[str]:
     ]
 
 
-def _meaning(file: str, verdict: Verdict) -> Iterator[str]:
+def _summary(file: str, verdict: Verdict) -> Iterator[str]:
     job, figures = verdict.job, explain(verdict.job).values()
     origin = f" ({job.release.origin}{'; set it with --trainer' * (job.release.origin == 'assumed')})"
     yield f"{file}{f':{job.launch.line}' if job.launch.line else ''}: {job.release}{origin * bool(job.release.origin)}"
@@ -89,8 +99,10 @@ def _meaning(file: str, verdict: Verdict) -> Iterator[str]:
     yield from (f"  {figure.value:>9,}  {figure.label:<{width}}  {figure.how}" for figure in figures)
     if unknown := _unknown(job.launch):
         yield f"  unknown: {', '.join(unknown[:8])}{f' and {len(unknown) - 8} more' if unknown[8:] else ''}"
-
-
-def printable(line: str) -> str:
-    """Keys and values come from users' files, and must not reach the terminal as escape codes."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    decisions = forecast(job)
+    yield from ["  with rlpatch:"] * bool(decisions)
+    for name, decision in decisions.items():
+        what = _WILL.get(decision.state) or label_of(decision.state, decision.cause)
+        yield f"    {name:<14} {what}: {decision.reason}"
+        notes = (decision.unless and f"To let it act: {decision.unless}", decision.doubt)
+        yield from (f"{'':<19}{note}" for note in notes if note)

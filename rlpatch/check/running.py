@@ -5,11 +5,13 @@ from collections.abc import Mapping
 
 from rlpatch.check import releases
 from rlpatch.check.judge import judge
-from rlpatch.check.launch import Finding, Form, Launch, Setting, flatten
-from rlpatch.core.seams import LaunchConfig
+from rlpatch.config.launch import Finding, Form, Launch, Setting, flatten
+from rlpatch.seams import LaunchConfig
 
 
-def check_config(config: LaunchConfig, variables: Mapping[str, str], patches: frozenset[str]) -> list[Finding]:
+def check_config(
+    config: LaunchConfig, variables: Mapping[str, str], patches: frozenset[str], flags: dict[str, str]
+) -> list[Finding]:
     launch = Launch(
         config.trainer,
         Form.RESOLVED,
@@ -17,5 +19,6 @@ def check_config(config: LaunchConfig, variables: Mapping[str, str], patches: fr
         environment={name: Setting(text) for name, text in variables.items()},
         entry=getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", ""),
         patches=patches,
+        flags=flags,
     )
     return judge(launch, releases.candidates(config.trainer, {}), {}).findings

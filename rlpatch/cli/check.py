@@ -1,4 +1,4 @@
-"""Find faults in a launch script or config, before it is queued.
+"""Find faults in a launch script or config, before it is queued, and say which patches will act.
 
 Reads shell scripts, YAML, bare overrides and the config at the top of a log, and runs nothing in them.
 Exits with 1 if there is an error, and with 2 if a file cannot be used.
@@ -11,10 +11,12 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from rlpatch.config.model import read_model
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.patches import PATCHES
 from rlpatch.settings import check_flag, rule_names
+from rlpatch.telemetry.rows import printable
 
 _PINNED = ("verl", "skyrl", "megatron-core", "megatron-bridge", "vllm")
 _OTHER_NAMES = {"megatron": "megatron-core", "megatron-lm": "megatron-core"}
@@ -28,6 +30,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     repeated("--trainer", "NAME==VERSION", f"the release that the job will run on, for {', '.join(_PINNED)}")
     repeated("--ignore", "RULE", "leave a rule out")
     describe_script(parser)
+    parser.add_argument("--model", metavar="DIR", help="a folder with the model's config.json")
     parser.add_argument("--patched", action="store_true", help="the job will run with rlpatch applied")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -49,17 +52,20 @@ def run(arguments: argparse.Namespace) -> int:
     pins, ignore = _pins(arguments.trainer), rule_names(",".join(arguments.ignore))
     variables, given = script_inputs(arguments)
     patches = frozenset(patch.name for patch in PATCHES if arguments.patched)
+    model = None if arguments.model is None else read_model(arguments.model)
+    if model and not model.config:
+        raise RlpatchError(printable(f"--model takes a folder with a config.json, and {model.name} has no usable one"))
     results, unusable = {}, False
     for name in arguments.files:
         try:
-            results[name] = files.check_file(load(Path(name), variables, given), pins, ignore, patches)
+            results[name] = files.check_file(load(Path(name), variables, given), pins, ignore, patches, model)
         except RlpatchError as error:
-            tell(output.printable(f"error: {name}: {error}"))
+            tell(printable(f"error: {name}: {error}"))
             unusable = True
     if results and arguments.json:
         print(json.dumps(output.as_json(results), indent=2))
     elif results:
-        print("\n".join(map(output.printable, output.as_text(results))))
+        print("\n".join(map(printable, output.as_text(results))))
     errors = any(finding.severity == "error" for checked in results.values() for finding in checked.findings)
     return 2 if unusable else int(errors)
 

@@ -71,7 +71,7 @@ def _rehearse(command: Any, folder: Path, arguments: argparse.Namespace, model: 
     path = os.pathsep.join(filter(None, (str(command.root), command.variables.get("PYTHONPATH"))))
     with progress() as say:
 
-        def advance(run: runs.Run) -> None:
+        def advance(run: runs.Attempt) -> None:
             steps = {entry["step"].partition("-")[2] for entry in run.reported("gradients")}
             say(f"{run.plan.own.name}: {f'optimizer step {len(steps)}' if steps else 'starting the job'}")
 

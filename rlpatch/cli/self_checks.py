@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpatch.ops import logprob_entropy
-from rlpatch.patches import allocator, leaked_hooks
+from rlpatch.patches import allocator
+from rlpatch.patches.autograd_leak import leaked_hooks
 from rlpatch.telemetry.clocks import EventClock
 from rlpatch.telemetry.device import memory
 

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from rlpatch.core.source import Release
+from rlpatch.core.source import InstalledRelease
 from rlpatch.diagnose.readers.any_file import read_steps
 from rlpatch.diagnose.verdict import diagnose
-from rlpatch.rehearsal.job import Job, under_rlpatch
+from rlpatch.rehearsal.job import DemoJob, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.report.output import replacing
 from rlpatch.report.page import render
@@ -23,14 +23,14 @@ EXPORTS_PER_SYNC = {"verl": 40, "skyrl": 1}
 ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums differ in their last digits
 
 
-def compare(release: Release, folder: Path, steps: int) -> int:
+def compare(release: InstalledRelease, folder: Path, steps: int) -> int:
     out, trainer = console(), release.upstream.distribution
     exports = EXPORTS_PER_SYNC[trainer]
     out.print(f"GRPO on {release}: a tiny model on two ranks, on the CPU. This takes a few minutes.")
     if exports > 1:
         out.print(f"Each step repeats its weight sync {exports} times, to show the creep of {exports * steps} steps.")
-    stock = Job(trainer, folder / "stock", LAYOUT, steps, (), exports)
-    patched = Job(trainer, folder / "patched", LAYOUT, steps, under_rlpatch(folder), exports)
+    stock = DemoJob(trainer, folder / "stock", LAYOUT, steps, (), exports)
+    patched = DemoJob(trainer, folder / "patched", LAYOUT, steps, under_rlpatch(folder), exports)
     _run(out, stock)
     _run(out, patched)
 
@@ -48,7 +48,7 @@ def compare(release: Release, folder: Path, steps: int) -> int:
     return int(gap >= ROUNDING)
 
 
-def _run(out: Console, job: Job) -> None:
+def _run(out: Console, job: DemoJob) -> None:
     job.folder.mkdir()
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=out) as progress:
@@ -62,11 +62,11 @@ def _run(out: Console, job: Job) -> None:
         advance()
 
 
-def _learning(job: Job) -> list[float]:
+def _learning(job: DemoJob) -> list[float]:
     return [*job.series("loss"), *job.series("grad_norm"), *job.series("reward")]
 
 
-def _steps_table(stock: Job, patched: Job) -> Table:
+def _steps_table(stock: DemoJob, patched: DemoJob) -> Table:
     columns = {}
     for figure in ("leaked hooks", "backward ms", "loss", "reward"):
         for name, job in (("stock", stock), ("patched", patched)):
@@ -79,7 +79,7 @@ def _steps_table(stock: Job, patched: Job) -> Table:
     return built
 
 
-def _column(job: Job, figure: str) -> list[str]:
+def _column(job: DemoJob, figure: str) -> list[str]:
     by_step = list(zip(*job.readings(), strict=True))
     if figure == "leaked hooks":
         return [f"{sum(rank.hooks for rank in ranks):,}" for ranks in by_step]

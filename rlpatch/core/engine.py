@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions, rebind_method
+from rlpatch.core.call import Parameters
 from rlpatch.core.hook import AnyFunction, Hook, give_up, running
 from rlpatch.core.imports import after_import, is_imported
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import TROUBLE, Outcome, State
-from rlpatch.core.patch import LivePatch, Parameters
-from rlpatch.core.seams import Seam
-from rlpatch.core.sites import Site, Upstream
+from rlpatch.core.patch import LivePatch
+from rlpatch.core.sites import Seam, Site, Upstream
 from rlpatch.core.source import declared_parameters, find_release
 from rlpatch.core.votes import RefusedError
 
@@ -38,12 +38,16 @@ class _Binding:
 
 
 class Engine:
-    def __init__(self, patches: Sequence[LivePatch], upstreams: Sequence[Upstream]) -> None:
-        self.patches = patches
-        self._upstreams = upstreams
+    """On a function with several wrappers, a seam that is later in `nesting` is further out, then a later patch."""
+
+    def __init__(
+        self, patches: Sequence[LivePatch[Any]], upstreams: Sequence[Upstream], nesting: Sequence[Seam[Any]] = ()
+    ) -> None:
+        self.patches, self._upstreams = patches, upstreams
+        self._depth = {seam: depth for depth, seam in enumerate(nesting)}
         self._hooks: list[Hook] = []
         self._bindings: list[_Binding] = []
-        self._waiting: dict[str, tuple[Upstream, list[tuple[Seam, Site]]]] = {}
+        self._waiting: dict[str, tuple[Upstream, list[tuple[Seam[Any], Site[Any]]]]] = {}
 
     def start(self) -> None:
         for live in self.patches:
@@ -56,7 +60,7 @@ class Engine:
                 if live.patch.together:
                     live.turn_off(live.sites["start"].reason)
         for upstream in self._upstreams:
-            by_module: dict[str, list[tuple[Seam, Site]]] = defaultdict(list)
+            by_module: dict[str, list[tuple[Seam[Any], Site[Any]]]] = defaultdict(list)
             for seam, site in self._wanted(upstream):
                 by_module[site.module].append((seam, site))
             for module, sites in by_module.items():
@@ -132,10 +136,11 @@ class Engine:
                         if site.target not in live.sites:
                             self._report(live, site.target, Outcome(State.UNSUPPORTED, problem))
 
-    def _wanted(self, upstream: Upstream) -> Iterator[tuple[Seam, Site]]:
-        return ((seam, site) for seam, sites in upstream.sites.items() if self._users(seam) for site in sites)
+    def _wanted(self, upstream: Upstream) -> Iterator[tuple[Seam[Any], Site[Any]]]:
+        inner_first = sorted(filter(self._users, upstream.sites), key=lambda seam: self._depth.get(seam, -1))
+        return ((seam, site) for seam in inner_first for site in upstream.sites[seam])
 
-    def _users(self, seam: Seam) -> list[LivePatch]:
+    def _users(self, seam: Seam[Any]) -> list[LivePatch[Any]]:
         users = (live for live in self.patches if seam in live.patch.seams)
         return [live for live in users if "start" not in live.sites or seam in live.patch.rescue]
 
@@ -163,7 +168,9 @@ class Engine:
         self._bindings.extend(bindings.values())
         return list(bindings.values())
 
-    def _wrap(self, upstream: Upstream, seam: Seam, site: Site, module: ModuleType, prior: _Binding | None) -> _Binding:
+    def _wrap(
+        self, upstream: Upstream, seam: Seam[Any], site: Site[Any], module: ModuleType, prior: _Binding | None
+    ) -> _Binding:
         owner, original = _resolve(site, module)
         parameters = _parameters(original, site, module)
         if mismatch := site.mismatch(parameters.names):
@@ -177,7 +184,7 @@ class Engine:
             wrapper = hook.wrap(wrapper)
         return _Binding(owner, site.path[-1], original, wrapper)
 
-    def _report(self, live: LivePatch, where: str, outcome: Outcome) -> None:
+    def _report(self, live: LivePatch[Any], where: str, outcome: Outcome) -> None:
         known = live.sites.get(where)
         if known is None or known.state is not State.FAILED:
             live.sites[where] = outcome
@@ -187,7 +194,7 @@ class Engine:
             warn_once(f"{name} {outcome.state}", text)
 
 
-def _resolve(site: Site, module: ModuleType) -> tuple[Any, AnyFunction]:
+def _resolve(site: Site[Any], module: ModuleType) -> tuple[Any, AnyFunction]:
     # vars(), not getattr(): an inherited method belongs to some other site.
     owner: Any = module
     for name in site.path[:-1]:
@@ -205,7 +212,7 @@ def _resolve(site: Site, module: ModuleType) -> tuple[Any, AnyFunction]:
     return owner, function
 
 
-def _parameters(function: AnyFunction, site: Site, module: ModuleType) -> Parameters:
+def _parameters(function: AnyFunction, site: Site[Any], module: ModuleType) -> Parameters:
     everything = inspect.signature(function).parameters.values()
     named = [each for each in everything if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     # A decorator that forgets functools.wraps shows only *args and **kwargs.

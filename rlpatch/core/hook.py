@@ -7,25 +7,25 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from rlpatch.core.call import Call, Parameters
 from rlpatch.core.errors import RlpatchError, is_out_of_memory
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import Outcome, State
-from rlpatch.core.patch import Call, LivePatch, Parameters, Patch
-from rlpatch.core.seams import Seam
-from rlpatch.core.sites import Site
+from rlpatch.core.patch import LivePatch, Patch
+from rlpatch.core.sites import Seam, Site
 from rlpatch.core.votes import RefusedError
 
 AnyFunction = Callable[..., Any]
 Context = AbstractContextManager[Any]
 
-running: dict[str, LivePatch] = {}  # by name, in this process
+running: dict[str, LivePatch[Any]] = {}  # by name, in this process
 
 
 @dataclass
 class Hook:
-    live: LivePatch
-    seam: Seam
-    site: Site
+    live: LivePatch[Any]
+    seam: Seam[Any]
+    site: Site[Any]
     parameters: Parameters
     bypass: Callable[[], bool] | None = None
     active: bool = True
@@ -51,8 +51,8 @@ class Hook:
 
         return async_wrapper if inspect.iscoroutinefunction(function) else wrapper
 
-    def _call(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(self.live, self.site.target, function, self.parameters, self.site.read, args, kwargs)
+    def _call(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[Any, Any]:
+        return Call(function, self.parameters, args, kwargs, self.live, self.site.target, self.site.read)
 
     def _delegate(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.live.calls += 1
@@ -103,7 +103,7 @@ class Hook:
         self._leave(call, context, None)
         return result
 
-    async def _leave_after(self, call: Call, pending: Awaitable[Any], context: Context) -> Any:
+    async def _leave_after(self, call: Call[Any, Any], pending: Awaitable[Any], context: Context) -> Any:
         try:
             result = await pending
         except BaseException as error:
@@ -112,7 +112,7 @@ class Hook:
         self._leave(call, context, None)
         return result
 
-    def _leave(self, call: Call, context: Context, raised: BaseException | None) -> None:
+    def _leave(self, call: Call[Any, Any], context: Context, raised: BaseException | None) -> None:
         try:
             context.__exit__(type(raised) if raised else None, raised, raised.__traceback__ if raised else None)
         except Exception as error:
@@ -126,7 +126,7 @@ class Hook:
         self.active = self.live.patch.together  # such a patch is off as a whole, but for its rescues
 
 
-def give_up(live: LivePatch, where: str, error: Exception) -> None:
+def give_up(live: LivePatch[Any], where: str, error: Exception) -> None:
     # Only one rank may have run out of memory: it must stop, not turn to other collectives than its peers'.
     if isinstance(error, RlpatchError) or is_out_of_memory(error):
         raise error
@@ -139,7 +139,12 @@ def give_up(live: LivePatch, where: str, error: Exception) -> None:
 
 
 def _hook_here(
-    patch: str, seam: Seam, site: Site, parameters: Parameters, bypass: Callable[[], bool] | None, active: bool
+    patch: str,
+    seam: Seam[Any],
+    site: Site[Any],
+    parameters: Parameters,
+    bypass: Callable[[], bool] | None,
+    active: bool,
 ) -> Hook:
     live = running.get(patch)
     if live is None or not active:

@@ -1,19 +1,21 @@
-"""How a patch is declared, and what its functions are given."""
+"""How a patch is declared, and what a process keeps of it."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
-from rlpatch.core.outcome import TROUBLE, Outcome, State, most_telling
-from rlpatch.core.seams import Seam
+from rlpatch.core.call import Call, Own
+from rlpatch.core.decision import Decision
+from rlpatch.core.outcome import TROUBLE, Cause, Outcome, State, most_telling
+from rlpatch.core.sites import Seam
 from rlpatch.core.votes import Votes
 
 Value = bool | int | float | str
+Options = Mapping[str, Value]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Patch:
+class Patch(Generic[Own]):
     """`wraps` functions call `Call.proceed()` themselves, and suit plain functions only.
 
     `around` functions return a context manager for the call, or None, and suit coroutines too.
@@ -38,36 +40,44 @@ class Patch:
     name: str
     summary: str = ""
     options: Mapping[str, Option] = field(default_factory=dict)
-    wraps: Mapping[Seam, Callable[[Call], object]] = field(default_factory=dict)
-    around: Mapping[Seam, Callable[[Call], AbstractContextManager[Any] | None]] = field(default_factory=dict)
-    start: Callable[[LivePatch], None] | None = None
-    stop: Callable[[LivePatch], None] | None = None
+    decide: Callable[[Any, Options], Decision] | None = None  # pure, and given a `Job`; None acts on every job
+    state: Callable[[], Own] | None = None  # makes what it keeps in each process
+    wraps: Mapping[Seam[Any], Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
+    around: Mapping[Seam[Any], Callable[[Call[Any, Own]], AbstractContextManager[Any] | None]] = field(
+        default_factory=dict
+    )
+    start: Callable[[LivePatch[Own]], None] | None = None
+    stop: Callable[[LivePatch[Own]], None] | None = None
     # May restate an "applied" outcome with what the patch has seen since.
-    describe: Callable[[LivePatch, Outcome], Outcome] | None = None
-    on_step: Callable[[LivePatch], None] | None = None  # for `rlpatch.step()`
+    describe: Callable[[LivePatch[Own], Outcome], Outcome] | None = None
+    on_step: Callable[[LivePatch[Own]], None] | None = None  # for `rlpatch.step()`
     together: bool = False
     # For seams at which upstream's code alone would be wrong once the patch is off. Like `wraps` functions, these
-    # call `Call.proceed()`. Their errors are raised, and `LivePatch.state` is None if `start` failed.
-    rescue: Mapping[Seam, Callable[[Call], object]] = field(default_factory=dict)
+    # call `Call.proceed()`. Their errors are raised.
+    rescue: Mapping[Seam[Any], Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
 
     @property
-    def seams(self) -> set[Seam]:
+    def seams(self) -> set[Seam[Any]]:
         return {*self.wraps, *self.around}
 
 
 @dataclass
-class LivePatch:
+class LivePatch(Generic[Own]):
     """A patch that is switched on in this process."""
 
-    patch: Patch
-    options: Mapping[str, Value] = field(default_factory=dict)
+    patch: Patch[Own]
+    options: Options = field(default_factory=dict)
     required: bool = False  # asked for by name, or under `strict`
-    state: Any = None  # the patch's own
+    state: Own = field(init=False, repr=False, compare=False)
     calls: int = 0
     sites: dict[str, Outcome] = field(default_factory=dict)
     folder: str = "."  # for what a patch keeps between runs
     votes: Votes = field(default_factory=Votes)
     why_off: str | None = None  # set when a `together` patch goes off
+
+    def __post_init__(self) -> None:
+        if self.patch.state:
+            self.state = self.patch.state()
 
     def turn_off(self, reason: str) -> None:
         self.why_off = self.why_off or reason
@@ -92,108 +102,6 @@ class LivePatch:
         worst = most_telling(sites)
         if worst.state is not State.APPLIED:
             reasons = sorted({site.reason for site in sites if site.state is worst.state})
-            return Outcome(worst.state, "; ".join(reasons), self.calls)
+            cause = Cause.UNKNOWN_CODE if worst.state is State.UNSUPPORTED else None
+            return Outcome(worst.state, "; ".join(reasons), self.calls, cause)
         return Outcome(State.APPLIED, f"wraps {len(sites)} functions", self.calls)
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """Where a function takes each of its arguments."""
-
-    positions: Mapping[str, int]
-    names: frozenset[str]
-    defaults: Mapping[str, object] = field(default_factory=dict)
-
-
-_UNREAD = object()
-
-
-class Call:
-    """One call of an upstream function, as one patch sees it."""
-
-    __slots__ = (
-        "_facts",
-        "_function",
-        "_parameters",
-        "_read",
-        "_where",
-        "args",
-        "finished",
-        "is_bound",
-        "kwargs",
-        "live",
-        "result",
-        "started",
-        "was_bound",
-    )
-
-    def __init__(
-        self,
-        live: LivePatch,
-        where: str,
-        function: Callable[..., Any],
-        parameters: Parameters,
-        read: Callable[[Call], Any] | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.live, self.args, self.kwargs = live, args, kwargs
-        self._where, self._function, self._parameters, self._read = where, function, parameters, read
-        self._facts: Any = _UNREAD
-        self.result: Any = None
-        self.started = self.finished = self.is_bound = self.was_bound = False
-
-    @property
-    def facts(self) -> Any:
-        """The seam's view of this call. See `Seam` for its type."""
-        if self._facts is _UNREAD:
-            self._facts = self._read(self) if self._read else None
-        return self._facts
-
-    def forget_facts(self) -> None:
-        """They may refer to this call, and that cycle would keep its tensors until the next collection."""
-        self._facts = _UNREAD
-
-    def argument(self, name: str) -> Any:
-        position = self._parameters.positions.get(name)
-        if position is not None and position < len(self.args):
-            return self.args[position]
-        return self.kwargs.get(name, self._parameters.defaults.get(name))
-
-    def replace(self, name: str, value: object) -> None:
-        position = self._parameters.positions.get(name)
-        if position is not None and position < len(self.args):
-            self.args = (*self.args[:position], value, *self.args[position + 1 :])
-        else:
-            self.kwargs = {**self.kwargs, name: value}
-
-    def proceed(self) -> Any:
-        self.started = True
-        self.result = self._function(*self.args, **self.kwargs)
-        self.finished = True
-        return self.result
-
-    def answer(self, result: Any) -> Any:
-        """This is the call's result, whether or not upstream's function has run, and whatever goes wrong later."""
-        self.result, self.finished = result, True
-        return result
-
-    def vote(self, *values: int) -> list[int]:
-        """Each value's minimum over the job's ranks, all of which must come here.
-
-        If the patch has failed on any rank, this ends the patch's function on every rank, and upstream's code runs.
-        """
-        unusable = self.live.unusable_sites()
-        return self.live.votes.cast(f"{self._where} (without {unusable})" if unusable else self._where, values)
-
-    def commit(self) -> AbstractContextManager[None]:
-        """The last vote before ranks do something that upstream would not. Either all enter the block, or none."""
-        self.vote()
-        return self.bound()
-
-    @contextlib.contextmanager
-    def bound(self) -> Iterator[None]:
-        """Other ranks count on this block, so an error in it is raised. Only for what `Patch.rescue` does as well."""
-        self.is_bound = self.was_bound = True
-        yield
-        self.is_bound = False

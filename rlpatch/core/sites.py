@@ -1,15 +1,17 @@
-"""How upstream's functions are named and which releases should have them."""
+"""Seams, the upstream functions that stand for them, and which releases should have those."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from rlpatch.core.patch import Call
-from rlpatch.core.seams import Seam
+from rlpatch.core.call import Call, Facts_co, Own, UpstreamCall
+
+Facts = TypeVar("Facts")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Site:
+class Site(Generic[Facts_co]):
     """One upstream function.
 
     `releases` says where it is expected, so that its absence there is reported. Whether it is
@@ -19,7 +21,7 @@ class Site:
     target: str  # "package.module:function" or "package.module:Class.method"
     releases: str = ""
     takes: str = ""  # names, separated by spaces
-    read: Callable[[Call], Any] | None = None
+    read: Callable[[UpstreamCall], Facts_co] | None = None
 
     @property
     def module(self) -> str:
@@ -35,12 +37,27 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Seam(Generic[Facts]):
+    """A place in a job that patches attach to. Its methods make table entries whose types mypy has matched."""
+
+    name: str
+
+    def at(self, *sites: Site[Facts]) -> "dict[Seam[Any], Sequence[Site[Any]]]":
+        return {self: sites}
+
+    def to(
+        self, function: Callable[[Call[Facts, Own]], Result]
+    ) -> "dict[Seam[Any], Callable[[Call[Any, Own]], Result]]":
+        return {self: function}
+
+
+@dataclass(frozen=True)
 class Upstream:
     """A package that rlpatch patches."""
 
     distribution: str
     package: str
-    sites: Mapping[Seam, Sequence[Site]]
+    sites: Mapping[Seam[Any], Sequence[Site[Any]]]
     version_file: str | None = None  # inside the package; a checkout has this but no metadata
     # True while patches must keep out of the way, as when a compiler traces the call.
     bypass: Callable[[], bool] | None = None

@@ -7,11 +7,12 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from rlpatch.core.patch import Parameters
+from rlpatch.core.call import Parameters
 from rlpatch.core.sites import Site, Upstream
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -19,7 +20,7 @@ _NEWEST = Version("9999.dev0")
 
 
 @dataclass(frozen=True)
-class Release:
+class InstalledRelease:
     """The copy of an upstream package that an import would find."""
 
     upstream: Upstream
@@ -29,15 +30,15 @@ class Release:
     def __str__(self) -> str:
         return f"{self.upstream.distribution} {self.version or '(unknown version)'}"
 
-    def expects(self, site: Site) -> bool:
+    def expects(self, site: Site[Any]) -> bool:
         return SpecifierSet(site.releases).contains((self.version or _NEWEST).base_version)
 
-    def file_of(self, site: Site) -> Path | None:
+    def file_of(self, site: Site[Any]) -> Path | None:
         inside = site.module.removeprefix(self.upstream.package).split(".")[1:]
         stem = self.folder.joinpath(*inside)
         return next((file for file in (stem / "__init__.py", stem.with_suffix(".py")) if file.is_file()), None)
 
-    def problem(self, site: Site) -> str | None:
+    def problem(self, site: Site[Any]) -> str | None:
         """Why a site that this release should have cannot be used."""
         if not self.expects(site):
             return None
@@ -52,7 +53,7 @@ class Release:
         return site.mismatch(parameters.names)
 
 
-def find_release(upstream: Upstream) -> Release | None:
+def find_release(upstream: Upstream) -> InstalledRelease | None:
     top, *inside = upstream.package.split(".")
     try:
         spec = importlib.util.find_spec(top)
@@ -62,7 +63,7 @@ def find_release(upstream: Upstream) -> Release | None:
         folder = Path(location, *inside)
         # A bare folder of that name, such as a checkout's root, also counts as a package to Python.
         if any(folder.glob("*.py")) and not (folder / "pyproject.toml").exists():
-            return Release(upstream, folder, _version(upstream, folder, Path(location).parent))
+            return InstalledRelease(upstream, folder, _version(upstream, folder, Path(location).parent))
     return None
 
 

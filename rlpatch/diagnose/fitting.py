@@ -1,9 +1,10 @@
-"""The statistics that detectors share. All of it is linear in the number of steps, and needs only numpy."""
+"""The statistics that detectors share. All of it is linear in the number of steps."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special  # not scipy.stats, which takes a second to import, also inside a job
 
 from rlpatch.diagnose.table import Column, Indices, Steps
 
@@ -28,7 +29,7 @@ class Trend:
 
 def spread(values: Column) -> float:
     """The standard deviation, as outliers do not move it."""
-    return 1.4826 * float(np.median(abs(values - np.median(values))))
+    return float(np.median(abs(values - np.median(values))) / special.ndtri(0.75))
 
 
 def trend(steps: Steps, seconds: Column, per_token: bool = False) -> Trend | None:
@@ -82,8 +83,8 @@ def _whiten(values: Column, memory: float) -> Column:
 
 
 def _as_normal(t: float, freedom: float) -> float:
-    """Wallace's approximation to Student's distribution."""
-    return math.copysign((8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(t * t / freedom)), t)
+    """The normal deviate that is as unlikely as this one of Student's."""
+    return math.copysign(float(special.ndtri(max(special.stdtr(freedom, -abs(t)), 1e-300))), t)
 
 
 def baseline(values: Column, quantile: float = 0.5) -> Column:
@@ -117,19 +118,16 @@ def excess(steps: Steps, seconds: Column) -> Excess | None:
 
 def line(x: Indices, y: Column) -> tuple[float, float]:
     """The least-squares line's value at the least x, and its slope."""
-    centred = x - x.mean()
-    slope = float((centred * y).sum() / max((centred**2).sum(), 1e-30))
-    return float(y.mean() + slope * centred.min()), slope
+    slope, start = np.polyfit(x - x.min(), y, 1) if np.ptp(x) else (0.0, y.mean())
+    return float(start), float(slope)
 
 
 def chance_of(hits: int, draws: int, marked: int, among: int) -> float:
-    """The logarithm of the chance that so many draws, or more, are marked ones. It errs upwards."""
-    if hits * among <= draws * marked:
-        return 0.0
-    exactly = _log_choose(marked, hits) + _log_choose(among - marked, draws - hits) - _log_choose(among, draws)
-    ratio = (marked - hits) * (draws - hits) / ((hits + 1) * (among - marked - draws + hits + 1))
-    return exactly - math.log(max(1 - ratio, 1e-9))
+    """The logarithm of the chance that so many draws, or more, are marked ones."""
+    counts = np.arange(hits, min(draws, marked) + 1)
+    ways = _log_choose(marked, counts) + _log_choose(among - marked, draws - counts)
+    return float(np.logaddexp.reduce(ways) - _log_choose(among, draws))
 
 
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+def _log_choose(n: int, k: Indices | int) -> Column:
+    return np.asarray(special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1))

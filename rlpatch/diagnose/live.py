@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import Outcome
-from rlpatch.diagnose.sheets import Sheet
+from rlpatch.diagnose.packed_steps import PackedStep
 from rlpatch.telemetry.rows import printable
 from rlpatch.telemetry.run import Process, Run, Step
 
@@ -24,35 +24,39 @@ class Watcher:
 
     def __init__(self, record: str) -> None:
         self._record = record
-        self._sheets: deque[Sheet] = deque()
+        self._history: deque[PackedStep] = deque()
         self._places: dict[str, int] = {}
         self._until_look, self._rest_until = FIRST_LOOK, 0.0
         self._seen: set[str] = set()
 
     def __call__(self, run: Run, step: Step) -> threading.Thread | None:
         """Take a step for which no more rows are expected."""
-        self._sheets.append(Sheet(step, self._places))
-        while len(self._sheets) > min(MOST_STEPS, max(FEWEST_KEPT, MOST_CELLS // len(self._places))):
-            self._sheets.popleft()
+        self._history.append(PackedStep(step, self._places))
+        while len(self._history) > min(MOST_STEPS, max(FEWEST_KEPT, MOST_CELLS // len(self._places))):
+            self._history.popleft()
         self._until_look -= 1
         if self._until_look > 0 or time.monotonic() < self._rest_until:
             return None
-        self._until_look, self._rest_until = max(LOOK_EVERY, len(self._sheets) // 10), float("inf")
+        self._until_look, self._rest_until = max(LOOK_EVERY, len(self._history) // 10), float("inf")
         processes = {name: replace(process) for name, process in run.processes.items()}
-        history = (list(self._sheets), dict(self._places), processes, run.patches())
+        history = (list(self._history), dict(self._places), processes, run.patches())
         thread = threading.Thread(target=self._look, args=history, name="rlpatch-diagnose", daemon=True)
         thread.start()
         return thread
 
     def _look(
-        self, sheets: list[Sheet], places: dict[str, int], processes: Mapping[str, Process], patches: dict[str, Outcome]
+        self,
+        packed: list[PackedStep],
+        places: dict[str, int],
+        processes: Mapping[str, Process],
+        patches: dict[str, Outcome],
     ) -> None:
         try:
             from rlpatch.diagnose.readers.record import table_of
             from rlpatch.diagnose.verdict import diagnose
 
             began = time.thread_time()
-            findings = diagnose(table_of(sheets, places, processes, patches)).as_dict()["findings"]
+            findings = diagnose(table_of(packed, places, processes, patches)).as_dict()["findings"]
         except Exception as error:  # and it never looks again
             warn_once("diagnose", f"live diagnosis has stopped ({error!r}). Training and the record go on.")
             return

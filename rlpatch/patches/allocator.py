@@ -12,9 +12,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 from rlpatch.core import LivePatch, Option, Outcome, Patch, State
-from rlpatch.patches import job_group
-from rlpatch.patches.step_ends import StepCount, at_every_step_end
-from rlpatch.telemetry import device, recorder
+from rlpatch.step_ends import StepCount, at_every_step_end
+from rlpatch.telemetry import device, process_group, recorder
 
 HOST_WORTH_IT = 16 << 20  # bytes
 DEVICE_WORTH_IT = 0.05  # of its size
@@ -71,9 +70,9 @@ def _has_lasted(before: dict[str, int]) -> bool:
     return before["host"] - now["host"] >= HOST_WORTH_IT
 
 
-def end_step(live: LivePatch, source: Hashable = None) -> None:
+def end_step(live: LivePatch[Cleanups], source: Hashable = None) -> None:
     """Any rank may ask for a cleanup after the next step. That step's collectives put the others behind its notice."""
-    cleanups: Cleanups = live.state
+    cleanups = live.state
     if not cleanups.steps.advances(source):
         return
     step, every, share = cleanups.steps.step, int(live.options["every"]), float(live.options["fragmentation"])
@@ -81,12 +80,12 @@ def end_step(live: LivePatch, source: Hashable = None) -> None:
         cleanups.patience = 1 if _has_lasted(before) else min(2 * cleanups.patience, MOST_PATIENCE)
         cleanups.before_last = None
     watches, on_schedule = bool(share and device.allocator()), step % every == 0
-    if step in (every, cleanups.asked_for) or ((watches or on_schedule) and job_group.is_posted(f"cleanup/{step}")):
+    if step in (every, cleanups.asked_for) or ((watches or on_schedule) and process_group.is_posted(f"cleanup/{step}")):
         _clean(cleanups, "scheduled" if on_schedule else "fragmented")
     rested = step + 1 - cleanups.last >= LEAST_GAP * cleanups.patience
     if (step + 1) % (every * cleanups.patience) == 0 or (watches and rested and _is_fragmented(share)):
         cleanups.asked_for = step + 1
-        job_group.post(f"cleanup/{step + 1}")
+        process_group.post(f"cleanup/{step + 1}")
 
 
 def _clean(cleanups: Cleanups, cause: str) -> None:
@@ -97,12 +96,8 @@ def _clean(cleanups: Cleanups, cause: str) -> None:
     cleanups.freed += sum(freed.values())
 
 
-def start(live: LivePatch) -> None:
-    live.state = Cleanups()
-
-
-def describe(live: LivePatch, applied: Outcome) -> Outcome:
-    cleanups: Cleanups = live.state
+def describe(live: LivePatch[Cleanups], applied: Outcome) -> Outcome:
+    cleanups = live.state
     if not cleanups.steps.step:
         return replace(applied, state=State.PENDING, reason="no step has ended in this process")
     if not cleanups.count:
@@ -118,7 +113,7 @@ PATCH = Patch(
         "fragmentation": Option(0.1, "clean sooner if this share of the device is lost; 0 never does", maximum=1),
     },
     around=at_every_step_end(end_step),
-    start=start,
+    state=Cleanups,
     describe=describe,
     on_step=end_step,
 )

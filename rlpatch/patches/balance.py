@@ -5,67 +5,90 @@ out the whole batch but not its mini-batches, and SkyRL deals contiguous chunks.
 Remove when: the trainers balance each mini-batch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
+from rlpatch import seams
+from rlpatch.core import (
+    Act,
+    Call,
+    Cause,
+    Decision,
+    LivePatch,
+    NotNeeded,
+    Option,
+    Options,
+    Outcome,
+    Patch,
+    StandDown,
+    State,
+)
 from rlpatch.core.messages import warn_once_for_job
-from rlpatch.core.seams import Deal
+from rlpatch.job import Job
 from rlpatch.planning import cost, steps
+from rlpatch.seams import Deal
 
 
 @dataclass
-class Findings:
-    standing_down: str | None = None
-    single_rank: bool = False
+class Dealt:
+    decision: Decision | None = None  # why it last left a batch alone
     before: float = 0.0
     after: float = 0.0
 
 
-def deal(call: Call) -> object:
-    dealing: Deal | None = call.facts
-    if dealing is None:
+def decide(job: Job, options: Options) -> Decision:
+    if job.dp == 1:
+        return NotNeeded("there is one DP rank")
+    if obstacle := job.why_rows_cannot_move:
+        return obstacle
+    if not options["force"] and (grouping := job.why_ranks_matter):
+        return grouping.overridden_by("balance.force")
+    return Act("it deals each optimizer step's rows evenly")
+
+
+def configure(call: Call[seams.Setup, Dealt]) -> None:
+    """A trainer that is set never to deal a batch would leave this patch pending, with no word of why."""
+    decision = call.facts.job.ask(decide, call.live.options)
+    if decision.cause is Cause.SETTINGS:
+        _leave_alone(call.state, decision)
+
+
+def deal(call: Call[Deal | None, Dealt]) -> object:
+    if (dealing := call.facts) is None:
         return call.proceed()
-    found: Findings = call.live.state
-    batch = dealing.batch()
-    if len(batch.steps[0]) == 1:
-        found.single_rank |= dealing.training
-        return batch.keep()
-    if reason := dealing.obstacle or (None if call.live.options["force"] else dealing.grouping):
-        found.standing_down = reason + ("" if dealing.obstacle else " (balance.force overrides this)")
-        warn_once_for_job("balance", f"balance stands down: {found.standing_down}")
-        return batch.keep()
-    costs = _costs(batch.lengths, dealing, call.live)
+    dealt, decision = call.state, dealing.job.ask(decide, call.live.options)
+    if not isinstance(decision, Act):
+        if dealing.training or isinstance(decision, StandDown):
+            _leave_alone(dealt, decision)
+        return call.proceed()
+    batch, by_tokens = dealing.batch(), call.live.options["cost"] == "tokens"
+    crossover = cost.crossover_of(dealing.job.model.config) or cost.USUAL_CROSSOVER
+    costs = list(map(float, batch.lengths)) if by_tokens else cost.work(batch.lengths, crossover)
     order = steps.reorder(costs, batch.steps, dealing.whole_passes)
     if dealing.training:
-        found.before, found.after = (steps.imbalance(costs, batch.steps, each) for each in (range(len(costs)), order))
-        dealing.add_metrics({"rlpatch/imbalance/before": found.before, "rlpatch/imbalance/after": found.after})
+        dealt.before, dealt.after = (steps.imbalance(costs, batch.steps, each) for each in (range(len(costs)), order))
+        dealing.add_metrics({"rlpatch/imbalance/before": dealt.before, "rlpatch/imbalance/after": dealt.after})
     return call.answer(batch.reorder(order))
 
 
-def _costs(lengths: list[int], dealing: Deal, live: LivePatch) -> list[float]:
-    if live.options["cost"] == "tokens":
-        return list(lengths)
-    return cost.work(lengths, cost.crossover_of(dealing.model_config) or cost.USUAL_CROSSOVER)
+def _leave_alone(dealt: Dealt, decision: Decision) -> None:
+    dealt.decision = decision
+    if isinstance(decision, StandDown):
+        warn_once_for_job("balance", f"balance stands down: {decision.reason}")
 
 
-def plan_on_plain_numbers(call: Call) -> object:
+def plan_on_plain_numbers(call: Call[Callable[[], None], Dealt]) -> object:
     """verl's planner compares and adds 0-d tensors. The same numbers as ints give the same plan far sooner."""
     call.facts()
     return call.proceed()
 
 
-def start(live: LivePatch) -> None:
-    live.state = Findings()
-
-
-def describe(live: LivePatch, applied: Outcome) -> Outcome:
-    found: Findings = live.state
-    if found.standing_down:
-        return replace(applied, state=State.UNSUPPORTED, reason=found.standing_down)
-    if found.single_rank:
-        return replace(applied, state=State.NOT_NEEDED, reason="there is one DP rank")
-    if found.after:
-        reason = f"in the last step the slowest rank had {found.after:.3f} of the mean work, from {found.before:.3f}"
+def describe(live: LivePatch[Dealt], applied: Outcome) -> Outcome:
+    dealt = live.state
+    if dealt.decision and not (dealt.after and dealt.decision.cause is Cause.SETTINGS):
+        return dealt.decision.outcome(applied.calls)
+    if dealt.after:
+        reason = f"in the last step the slowest rank had {dealt.after:.3f} of the mean work, from {dealt.before:.3f}"
         return replace(applied, reason=reason)
     return replace(applied, state=State.PENDING, reason="no batch has been dealt in this process")
 
@@ -79,7 +102,9 @@ PATCH = Patch(
         ),
         "force": Option(False, "balance even if the loss depends on how rows are grouped"),
     },
-    wraps={Seam.DEAL: deal, Seam.PARTITION: plan_on_plain_numbers},
-    start=start,
+    wraps={**seams.DEAL.to(deal), **seams.PARTITION.to(plan_on_plain_numbers)},
+    around=seams.CONFIGURE.to(configure),
+    decide=decide,
+    state=Dealt,
     describe=describe,
 )

@@ -9,8 +9,9 @@ import gc
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
-from rlpatch.patches.step_ends import StepCount, after, at_every_step_end
+from rlpatch import seams
+from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, State
+from rlpatch.step_ends import StepCount, after, at_every_step_end
 from rlpatch.telemetry import device, recorder
 
 # Python's own valve stays: a full collection after this many middle ones, which is millions of objects.
@@ -51,12 +52,12 @@ def _has_outgrown(heap: Heap, share: float) -> bool:
     return any(size - heap.lowest[name] > max(share * heap.lowest[name], LEAST_GROWTH) for name, size in now.items())
 
 
-def started_up(call: Call) -> None:
-    _freeze(call.live.state)
+def started_up(call: Call[object, Heap]) -> None:
+    _freeze(call.state)
 
 
-def end_step(live: LivePatch, source: Hashable = None) -> None:
-    heap: Heap = live.state
+def end_step(live: LivePatch[Heap], source: Hashable = None) -> None:
+    heap = live.state
     if not heap.steps.advances(source):
         return
     step, valve = heap.steps.step, float(live.options["valve"])
@@ -76,20 +77,16 @@ def end_step(live: LivePatch, source: Hashable = None) -> None:
             _collect_deeply(heap, "valve")
 
 
-def start(live: LivePatch) -> None:
-    live.state = Heap()
-
-
-def stop(live: LivePatch) -> None:
-    heap: Heap = live.state
+def stop(live: LivePatch[Heap]) -> None:
+    heap = live.state
     if heap.thresholds:
         gc.set_threshold(*heap.thresholds)
     if heap.is_frozen:
         gc.unfreeze()
 
 
-def describe(live: LivePatch, applied: Outcome) -> Outcome:
-    heap: Heap = live.state
+def describe(live: LivePatch[Heap], applied: Outcome) -> Outcome:
+    heap = live.state
     if not heap.is_frozen:
         return replace(applied, state=State.PENDING, reason="no model has loaded and no step has ended in this process")
     valves = f"; the safety valve opened {heap.valves} times" if heap.valves else ""
@@ -104,8 +101,12 @@ PATCH = Patch(
         "deep_every": Option(500, "steps between collections of the frozen objects too", minimum=1),
         "valve": Option(0.25, "collect at once when memory has grown by this share; 0 never does"),
     },
-    around={Seam.LOAD_MODEL: after(started_up), Seam.BEGIN_LOOP: after(started_up), **at_every_step_end(end_step)},
-    start=start,
+    around={
+        **seams.LOAD_MODEL.to(after(started_up)),
+        **seams.BEGIN_LOOP.to(after(started_up)),
+        **at_every_step_end(end_step),
+    },
+    state=Heap,
     stop=stop,
     describe=describe,
     on_step=end_step,

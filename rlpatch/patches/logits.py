@@ -16,16 +16,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
+from rlpatch import seams
+from rlpatch.core import Act, Call, Decision, LivePatch, NotNeeded, Option, Options, Outcome, Patch, State
 from rlpatch.core.hook import give_up
 from rlpatch.core.messages import warn_once
-from rlpatch.patches import job_group
+from rlpatch.job import UNKNOWN_WORKERS, Job
+from rlpatch.telemetry import process_group
 from rlpatch.telemetry.device import cuda_in_use
 
 
 @dataclass
 class LogitsScorer:
-    live: LivePatch = field(repr=False)
+    live: "LivePatch[LogitsScorer]" = field(init=False, repr=False)
     deferred: Any = None  # rlpatch.ops.deferred, once the ranks have agreed
     in_pass: bool = False
     taken: int = 0
@@ -97,15 +99,27 @@ def _reading(training: bool, operation: str) -> str:
     return f"something else reads the logits in {'training' if training else 'log-prob'} passes (by {operation})"
 
 
+def decide(job: Job, _: Options) -> Decision:
+    """A running job needs no answer to act on: it scores whatever logits the trainer asks it to."""
+    if not job.has_known_workers:
+        return UNKNOWN_WORKERS
+    if job.fused_head:
+        return NotNeeded("a fused head is on")
+    doubt = (
+        "Only the loaded model can tell whether it hands over its logits, which saves the most." * job.model.has_tower
+    )
+    return Act("it computes log-probs and entropy in chunks", doubt=doubt)
+
+
 @contextlib.contextmanager
-def model_pass(call: Call) -> Iterator[None]:
+def model_pass(call: Call[seams.Pass, LogitsScorer]) -> Iterator[None]:
     """Every rank is here, including those whose stage makes no logits."""
-    scorer: LogitsScorer = call.live.state
+    scorer = call.state
     if scorer.deferred is None:
         backend, deferred = (importlib.import_module(f"rlpatch.ops.{name}") for name in ("backend", "deferred"))
         if not call.live.options["kernel"]:
             backend.choice.refusal = "logits.kernel is off"
-        deferred.check(job_group.compute_device())
+        deferred.check(process_group.compute_device())
         with call.commit():
             scorer.deferred = deferred
     outer, scorer.in_pass = scorer.in_pass, True
@@ -115,25 +129,25 @@ def model_pass(call: Call) -> Iterator[None]:
         scorer.in_pass = outer
 
 
-def hand_over(call: Call) -> object:
-    scorer: LogitsScorer = call.live.state
+def hand_over(call: Call[Callable[[seams.Scorer], object], LogitsScorer]) -> object:
+    scorer = call.state
     return call.facts(scorer) if scorer.in_pass else call.proceed()
 
 
-def score(call: Call) -> object:
-    scorer: LogitsScorer | None = call.live.state
-    if scorer is None or scorer.deferred is None:
+def score(call: Call[Callable[[seams.Scorer], object], LogitsScorer]) -> object:
+    scorer = call.state
+    if scorer.deferred is None:
         return call.proceed()
     with call.bound():
         return call.answer(call.facts(scorer))
 
 
-def start(live: LivePatch) -> None:
-    live.state = LogitsScorer(live)
+def start(live: LivePatch[LogitsScorer]) -> None:
+    live.state.live = live
 
 
-def describe(live: LivePatch, applied: Outcome) -> Outcome:
-    scorer: LogitsScorer = live.state
+def describe(live: LivePatch[LogitsScorer], applied: Outcome) -> Outcome:
+    scorer = live.state
     if scorer.scored:
         refusal = sys.modules["rlpatch.ops.backend"].choice.refusal or (None if cuda_in_use() else "there is no GPU")
         how = f"in plain torch, as {refusal}" if refusal else "by the Triton kernel"
@@ -153,10 +167,12 @@ PATCH = Patch(
     "logits",
     "Log-probs and entropy need almost no memory beyond the logits",
     options={"kernel": Option(True, "use the Triton kernel on a GPU, once it has agreed with plain torch")},
-    wraps={Seam.LOGITS: hand_over, Seam.SCORE: score},
-    around={Seam.PASS: model_pass},
+    wraps={**seams.LOGITS.to(hand_over), **seams.SCORE.to(score)},
+    around=seams.PASS.to(model_pass),
+    decide=decide,
+    state=LogitsScorer,
     start=start,
     describe=describe,
     together=True,
-    rescue={Seam.SCORE: score},
+    rescue=seams.SCORE.to(score),
 )

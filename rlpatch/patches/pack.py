@@ -11,41 +11,48 @@ import functools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Seam, State
+from rlpatch import seams
+from rlpatch.core import Act, Call, Decision, LivePatch, Option, Options, Outcome, Patch, State
 from rlpatch.core.messages import warn_once, warn_once_for_job
-from rlpatch.core.seams import Packing, Plan, Split
+from rlpatch.job import Job
 from rlpatch.planning.padding import PaddedRows
+from rlpatch.seams import Packing, Plan, Split
+from rlpatch.token_budget import BY_ROWS, ON_ANOTHER_RANK, on_token_budget
 
 
 @dataclass
-class Findings:
+class Packed:
     rules: Packing | None = None  # of the pass that is under way
-    standing_down: str | None = None
+    standing_down: Decision | None = None
     passes: int = 0
-    packed: int = 0
+    count: int = 0
     fullest: float = 0.0  # as a share of the budget
 
 
+def decide(job: Job, options: Options) -> Decision:
+    return on_token_budget(job, "pack", options) or Act("it holds micro-batches to the budget", doubt=job.router_doubt)
+
+
 @contextlib.contextmanager
-def note_rules(call: Call) -> Iterator[None]:
-    found: Findings = call.live.state
-    outer, found.rules = found.rules, call.facts
-    found.passes += 1
+def note_rules(call: Call[Packing, Packed]) -> Iterator[None]:
+    packed = call.state
+    outer, packed.rules = packed.rules, call.facts
+    packed.passes += 1
     try:
         yield
     finally:
-        found.rules = outer
+        packed.rules = outer
 
 
-def split(call: Call) -> object:
-    found: Findings = call.live.state
-    splitting: Split | None = call.facts if found.rules else None
-    if splitting is None or found.rules is None:
+def split(call: Call[Split | None, Packed]) -> object:
+    packed = call.state
+    splitting = call.facts if packed.rules else None
+    if splitting is None or packed.rules is None:
         return call.proceed()
-    if found.rules.grouping and not call.live.options["force"]:
+    if not isinstance(decision := packed.rules.job.ask(decide, call.live.options), Act):
         call.vote(False, 0)
-        return _stand_down(call, found.rules.grouping)
-    rows, budget = PaddedRows(splitting.lengths, **asdict(found.rules.padding)), splitting.budget
+        return _stand_down(call, decision)
+    rows, budget = PaddedRows(splitting.lengths, **asdict(packed.rules.padding)), splitting.budget
     if (longest := max(rows.aligned)) > budget:
         text = f"a sequence of {longest} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
         warn_once("pack oversize", text)
@@ -61,34 +68,30 @@ def split(call: Call) -> object:
 
     all_willing, minus_count = call.vote(True, -min(len(tightest), splitting.most))
     if not all_willing:
-        return _stand_down(call, "on another rank, the loss depends on how rows are grouped")
+        return _stand_down(call, ON_ANOTHER_RANK.overridden_by("pack.force"))
     count = -(minus_count // splitting.multiple) * splitting.multiple
     plan = plan_for(min(count, len(rows.lengths)))
     fullest = max(rows.sizes(plan)) / budget
     with call.commit():
-        found.packed, found.fullest = found.packed + 1, max(found.fullest, fullest)
+        packed.count, packed.fullest = packed.count + 1, max(packed.fullest, fullest)
         return splitting.run(count, plan_for)
 
 
-def _stand_down(call: Call, reason: str) -> object:
-    call.live.state.standing_down = reason = f"{reason} (pack.force overrides this)"
-    warn_once_for_job("pack", f"pack stands down: {reason}")
+def _stand_down(call: Call[object, Packed], decision: Decision) -> object:
+    call.state.standing_down = decision
+    warn_once_for_job("pack", f"pack stands down: {decision.reason}")
     return call.proceed()
 
 
-def start(live: LivePatch) -> None:
-    live.state = Findings()
-
-
-def describe(live: LivePatch, applied: Outcome) -> Outcome:
-    found: Findings = live.state
-    if found.standing_down:
-        rest = "; log-prob passes are packed" if found.packed else ""
-        return replace(applied, state=State.UNSUPPORTED, reason=found.standing_down + rest)
-    if found.packed:
-        return replace(applied, reason=f"the fullest micro-batch held {found.fullest:.1%} of its budget")
-    if found.passes:
-        return replace(applied, state=State.NOT_NEEDED, reason="micro-batches are set by rows, not by a token budget")
+def describe(live: LivePatch[Packed], applied: Outcome) -> Outcome:
+    packed = live.state
+    if packed.standing_down:
+        rest = "; log-prob passes are packed" if packed.count else ""
+        return replace(packed.standing_down.outcome(applied.calls), reason=packed.standing_down.reason + rest)
+    if packed.count:
+        return replace(applied, reason=f"the fullest micro-batch held {packed.fullest:.1%} of its budget")
+    if packed.passes:
+        return replace(applied, state=State.NOT_NEEDED, reason=BY_ROWS)
     return replace(applied, state=State.PENDING, reason="no batch has been split in this process")
 
 
@@ -96,9 +99,10 @@ PATCH = Patch(
     "pack",
     "Micro-batches never exceed the token budget, and are as few as can be",
     options={"force": Option(False, "pack even if the loss depends on how rows are grouped")},
-    wraps={Seam.SPLIT: split},
-    around={Seam.PACKED_PASS: note_rules},
-    start=start,
+    wraps=seams.SPLIT.to(split),
+    around=seams.PACKED_PASS.to(note_rules),
+    decide=decide,
+    state=Packed,
     describe=describe,
     together=True,
 )

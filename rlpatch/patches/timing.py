@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 
-from rlpatch.core import Call, LivePatch, Option, Patch, Seam
-from rlpatch.core.seams import LoggedStep, Position
-from rlpatch.patches import job_group
-from rlpatch.patches.step_ends import StepCount, after
-from rlpatch.telemetry import recorder
+from rlpatch import seams
+from rlpatch.core import Call, LivePatch, Option, Patch
+from rlpatch.seams import LoggedStep, Position
+from rlpatch.step_ends import StepCount, after
+from rlpatch.telemetry import process_group, recorder
 from rlpatch.telemetry.timeline import Activity
 
 Timed = AbstractContextManager[object] | None
@@ -31,11 +31,11 @@ class Progress:
     step_began: float = field(default_factory=time.time)
 
 
-def phase(activity: Activity) -> Callable[[Call], Timed]:
+def phase(activity: Activity) -> Callable[[object], Timed]:
     return lambda _: recorder.current().timeline.span(activity)
 
 
-def timer(name: str) -> Callable[[Call], Timed]:
+def timer(name: str) -> Callable[[object], Timed]:
     return lambda _: recorder.current().timer(name)
 
 
@@ -44,16 +44,16 @@ def _in_log_prob() -> bool:
     return now is not None and now.phase == LOG_PROB.phase
 
 
-def join_group(call: Call) -> object:
+def join_group(call: Call[seams.Group, Progress]) -> object:
     result = call.proceed()
     recorder.current().identify_by_default("worker", call.facts.rank)
     return result
 
 
 @contextlib.contextmanager
-def load_model(call: Call) -> Iterator[None]:
+def load_model(call: Call[seams.Rank, Progress]) -> Iterator[None]:
     """A process may hold several workers, and a worker may load others inside it."""
-    roles: Progress = call.live.state
+    roles = call.state
     roles.loading += 1
     try:
         yield
@@ -72,33 +72,33 @@ def _counted(training: bool, count: str, amount: object) -> Iterator[None]:
         yield
 
 
-def model_pass(call: Call) -> Timed:
+def model_pass(call: Call[seams.Pass, Progress]) -> Timed:
     return _counted(call.facts.training, "tokens", call.facts.tokens)
 
 
-def schedule(call: Call) -> Timed:
+def schedule(call: Call[seams.Schedule, Progress]) -> Timed:
     return _counted(call.facts.training, "micro_batches", call.facts.micro_batches)
 
 
-def forward(_: Call) -> Timed:
+def forward(_: object) -> Timed:
     return recorder.current().timeline.span(LOG_PROB_FORWARD if _in_log_prob() else FORWARD)
 
 
-def micro_batch(call: Call) -> Timed:
+def micro_batch(call: Call[None, Progress]) -> Timed:
     recorder.current().timeline.count("log_prob_micro_batches" if _in_log_prob() else "micro_batches", 1)
     return forward(call)
 
 
-def autograd(_: Call) -> Timed:
+def autograd(_: object) -> Timed:
     timeline = recorder.current().timeline
     return timeline.span(BACKWARD) if timeline.activity == TRAINING else None
 
 
-def pipeline(_: Call) -> Timed:
+def pipeline(_: object) -> Timed:
     return recorder.current().timeline.span(Activity("log_prob" if _in_log_prob() else "pipeline", waiting=True))
 
 
-def meet(call: Call) -> Timed:
+def barrier(call: Call[bool, Progress]) -> Timed:
     timeline = recorder.current().timeline
     now = timeline.activity
     # Inside the model there are several collectives for each layer: too many to time.
@@ -107,13 +107,13 @@ def meet(call: Call) -> Timed:
     return timeline.span(Activity(now.phase, waiting=True))
 
 
-def cleanup(_: Call) -> Timed:
+def cleanup(_: object) -> Timed:
     here = recorder.current()
     return here.timeline.span(Activity("cleanup")) if here.holds_model else None
 
 
-def log_metrics(call: Call) -> object:
-    step: LoggedStep | None = call.facts
+def log_metrics(call: Call[LoggedStep | None, Progress]) -> object:
+    step = call.facts
     if step is not None:
         options = call.live.options
         summary = recorder.current().end_step(step, float(options["wait_s"]), float(options["short_step_s"]))
@@ -124,24 +124,23 @@ def log_metrics(call: Call) -> object:
 
 def _join_loop() -> None:
     if not recorder.current().holds_model:
-        recorder.current().identify("trainer", asdict(Position(job_group.rank(), dp=job_group.rank())))
+        recorder.current().identify("trainer", asdict(Position(process_group.rank(), dp=process_group.rank())))
 
 
-def begin_loop(call: Call) -> None:
+def begin_loop(call: Call[None, Progress]) -> None:
     _join_loop()
-    call.live.state.step_began = time.time()
+    call.state.step_began = time.time()
 
 
-def end_loop_step(live: LivePatch, source: Hashable = None) -> None:
-    progress: Progress = live.state
+def end_loop_step(live: LivePatch[Progress], source: Hashable = None) -> None:
+    progress = live.state
     if progress.loop_steps.advances(source):
         _join_loop()
-        recorder.current().end_loop_step(progress.loop_steps.step, progress.step_began, leads=job_group.rank() == 0)
+        recorder.current().end_loop_step(progress.loop_steps.step, progress.step_began, leads=process_group.rank() == 0)
         progress.step_began = time.time()
 
 
-def start(live: LivePatch) -> None:
-    live.state = Progress()
+def start(live: LivePatch[Progress]) -> None:
     recorder.current().start(device_events=bool(live.options["device_events"]))
 
 
@@ -155,33 +154,34 @@ PATCH = Patch(
         "short_step_s": Option(3.0, "a shorter step does not wait, and logs the summary of the step before"),
         "diagnose": Option(True, "warn of faults during training"),
     },
-    wraps={Seam.JOIN_GROUP: join_group, Seam.LOG_METRICS: log_metrics},
+    wraps={**seams.JOIN_GROUP.to(join_group), **seams.LOG_METRICS.to(log_metrics)},
     around={
-        Seam.LOAD_MODEL: load_model,
-        Seam.UPDATE: phase(TRAINING),
-        Seam.LOG_PROB: phase(LOG_PROB),
-        Seam.PASS: model_pass,
-        Seam.SCHEDULE: schedule,
-        Seam.FORWARD: forward,
-        Seam.MICRO_BATCH: micro_batch,
-        Seam.BACKWARD: phase(BACKWARD),
-        Seam.AUTOGRAD: autograd,
-        Seam.PIPELINE: pipeline,
-        Seam.MEET: meet,
-        Seam.GRAD_SYNC: phase(Activity("grad_sync", waiting=True)),
-        Seam.GRAD_NORM: phase(Activity("grad_norm")),
-        Seam.OPTIMIZER: phase(Activity("optimizer")),
-        Seam.WEIGHT_SYNC: phase(Activity("weight_sync")),
-        Seam.OFFLOAD: phase(Activity("offload")),
-        Seam.CHECKPOINT: phase(Activity("checkpoint")),
-        Seam.CLEANUP: cleanup,
-        Seam.ROLLOUT_WAKE: timer("rollout_wake"),
-        Seam.ROLLOUT_SLEEP: timer("rollout_sleep"),
-        Seam.WEIGHT_TRANSFER: timer("weight_transfer"),
-        Seam.GENERATE: timer("generate"),
-        Seam.BEGIN_LOOP: after(begin_loop),
-        Seam.END_LOOP_STEP: after(lambda call: end_loop_step(call.live, Seam.END_LOOP_STEP)),
+        **seams.LOAD_MODEL.to(load_model),
+        **seams.UPDATE.to(phase(TRAINING)),
+        **seams.LOG_PROB.to(phase(LOG_PROB)),
+        **seams.PASS.to(model_pass),
+        **seams.SCHEDULE.to(schedule),
+        **seams.FORWARD.to(forward),
+        **seams.MICRO_BATCH.to(micro_batch),
+        **seams.BACKWARD.to(phase(BACKWARD)),
+        **seams.AUTOGRAD.to(autograd),
+        **seams.PIPELINE.to(pipeline),
+        **seams.BARRIER.to(barrier),
+        **seams.GRAD_SYNC.to(phase(Activity("grad_sync", waiting=True))),
+        **seams.GRAD_NORM.to(phase(Activity("grad_norm"))),
+        **seams.OPTIMIZER.to(phase(Activity("optimizer"))),
+        **seams.WEIGHT_SYNC.to(phase(Activity("weight_sync"))),
+        **seams.OFFLOAD.to(phase(Activity("offload"))),
+        **seams.CHECKPOINT.to(phase(Activity("checkpoint"))),
+        **seams.CLEANUP.to(cleanup),
+        **seams.ROLLOUT_WAKE.to(timer("rollout_wake")),
+        **seams.ROLLOUT_SLEEP.to(timer("rollout_sleep")),
+        **seams.WEIGHT_TRANSFER.to(timer("weight_transfer")),
+        **seams.GENERATE.to(timer("generate")),
+        **seams.BEGIN_LOOP.to(after(begin_loop)),
+        **seams.END_LOOP_STEP.to(after(lambda call: end_loop_step(call.live, seams.END_LOOP_STEP))),
     },
+    state=Progress,
     start=start,
     stop=lambda _: recorder.current().stop(),
     on_step=end_loop_step,

@@ -15,7 +15,7 @@ WORTH_RAISING = 1.03
 MOST_GROWTH = 2  # times the largest reading
 
 
-class Reading(NamedTuple):
+class PeakReading(NamedTuple):
     tokens: int  # in the pass's fullest micro-batch
     extra: int  # the peak, less what was allocated as the pass began
 
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
         return Limits(*(each if each == UNLIMITED else math.floor(each / by) for each in self))
 
 
-def limits(readings: Sequence[Reading], room: float) -> Limits:
+def limits(readings: Sequence[PeakReading], room: float) -> Limits:
     """How many tokens fit in `room` bytes."""
     readings = [each for each in readings if each.tokens > 0 and each.extra > 0]
     if not readings:
@@ -53,7 +53,7 @@ def limits(readings: Sequence[Reading], room: float) -> Limits:
     return Limits(tokens if tokens < NEAR * largest else UNLIMITED, tokens, proven)
 
 
-def _line_above(readings: Sequence[Reading]) -> tuple[float, float]:
+def _line_above(readings: Sequence[PeakReading]) -> tuple[float, float]:
     """Intercept and slope of a line that no reading exceeds."""
     tokens, extra = zip(*readings, strict=True)
     slope = max(readings).extra / max(tokens)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlpatch.settings import check_flag
+from rlpatch.trainers.verl.job import ROLLOUT
 
 FOLDER = Path(__file__).parent
 _FIELD = re.compile(r"^# (\w+): +(.*(?:\n#  +.*)*)", re.MULTILINE)
@@ -46,7 +47,7 @@ class Recipe:
         _, *words = os.fsdecode(printed.stdout).split("\0")[:-1]
         if engine is not None and engine != self.engines[0]:
             check_flag(engine, self.engines, f"engine for {self.name}:")
-            words.append(f"actor_rollout_ref.rollout.name={engine}")  # only verl has a choice
+            words.append(f"{ROLLOUT}.name={engine}")  # only verl has a choice
         return [sys.executable, *words, *overrides]
 
 

@@ -30,7 +30,7 @@ class JobFailedError(RlpatchError):
 
 
 @dataclass(frozen=True)
-class Job:
+class DemoJob:
     trainer: str  # "verl" or "skyrl"
     folder: Path
     layout: Layout
@@ -51,7 +51,7 @@ class Job:
     def series(self, figure: str) -> list[float]:
         return [step[METRIC_NAMES[self.trainer][figure]] for step in self.metrics()]
 
-    def readings(self) -> list[list[probe.Reading]]:
+    def readings(self) -> list[list[probe.HookCount]]:
         return probe.read(self.folder)
 
     def run(self, watch: Callable[[subprocess.Popen[bytes]], object] = lambda _: None, timeout_s: float = 1800) -> None:

@@ -8,25 +8,25 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rlpatch.patches import leaked_hooks
+from rlpatch.patches.autograd_leak import leaked_hooks
 
 FOLDER_VARIABLE = "_RLPATCH_PROBE"
 
 
 @dataclass(frozen=True)
-class Reading:
+class HookCount:
     hooks: int  # leaked hooks that each backward pass runs
     backward_ms: float  # CPU time of the thread, so other processes on the core do not count
 
 
-readings: list[Reading] = []
+readings: list[HookCount] = []
 _backward_seconds: list[float] = []
 
 
-def read(folder: Path) -> list[list[Reading]]:
+def read(folder: Path) -> list[list[HookCount]]:
     """Each rank's readings, one per optimizer step."""
     files = sorted(folder.glob("probe-*.jsonl"))
-    return [[Reading(**json.loads(line)) for line in file.read_text().split("\n")[:-1]] for file in files]
+    return [[HookCount(**json.loads(line)) for line in file.read_text().split("\n")[:-1]] for file in files]
 
 
 def _time_backward(schedules: Any) -> None:
@@ -59,7 +59,7 @@ def _take_reading(chunks: Any) -> None:
 
     if FOLDER_VARIABLE in os.environ:
         hooks = sum(leaked_hooks.count(p) for chunk in chunks for p in chunk.parameters() if p.requires_grad)
-        readings.append(Reading(hooks, 1e3 * sum(_backward_seconds) / max(len(_backward_seconds), 1)))
+        readings.append(HookCount(hooks, 1e3 * sum(_backward_seconds) / max(len(_backward_seconds), 1)))
         with Path(os.environ[FOLDER_VARIABLE], f"probe-{torch.distributed.get_rank():04}.jsonl").open("a") as file:
             print(json.dumps(asdict(readings[-1])), file=file)
     _backward_seconds.clear()

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from rlpatch.core.messages import tell
-from rlpatch.report.terminal import console, plain, state_text, table
+from rlpatch.report.terminal import console, patch_table, plain, table
 
 LONGEST_VALUE = 60
 
@@ -39,8 +39,7 @@ def show_rehearsal(result: dict[str, Any]) -> None:
     if result["left_out"]:
         out.print(table("Not rehearsed", ("what",), ((what,) for what in result["left_out"])))
     if result["patches"]:
-        patches = ((name, state_text(each["state"]), each["reason"]) for name, each in result["patches"].items())
-        out.print(table("Patches", ("patch", "state", "reason"), patches))
+        out.print(patch_table(result["patches"]))
     for line in _verdict(result).splitlines():
         out.print(plain(line), soft_wrap=True)
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlpatch.core.outcome import label_of
 from rlpatch.telemetry.rows import printable
 
 PHASE_ORDER = (
@@ -16,7 +17,7 @@ PHASE_ORDER = (
     *("log_prob", "weight_sync", "offload", "checkpoint", "cleanup", "gc"),
 )
 RANKS_SIDE_BY_SIDE = 4
-COLOURS = {"applied": "green", "unsupported": "yellow", "failed": "red"}
+COLOURS = {"applied": "green", "ready": "green", "unsupported": "yellow", "failed": "red"}
 GIB = 1 << 30
 Rank = dict[str, Any]
 
@@ -58,13 +59,13 @@ def patch_table(patches: dict[str, dict[str, Any]]) -> Table:
     rows = []
     for name, outcome in patches.items():
         idle = outcome["state"] == "applied" and not outcome["calls"]
-        state = plain("applied, never called", "yellow") if idle else state_text(outcome["state"])
+        state = plain("applied, never called", "yellow") if idle else state_text(outcome["state"], outcome.get("cause"))
         rows.append((name, state, outcome["calls"], outcome["reason"]))
     return table("Patches", ("patch", "state", "calls", "reason"), rows)
 
 
-def state_text(state: str) -> Text:
-    return plain(state, COLOURS.get(state, ""))
+def state_text(state: str, cause: str | None = None) -> Text:
+    return plain(label_of(state, cause), COLOURS.get(state, ""))
 
 
 def rank_tables(status: dict[str, Any]) -> list[Table]:

@@ -19,7 +19,7 @@ MOST_AWAITING_ALONE = 4096  # rows; without Ray only one rank ever ends a step, 
 
 
 @dataclass(frozen=True)
-class Batch:
+class Delivery:
     host: str
     sent: float
     rows: list[Row]
@@ -30,7 +30,7 @@ class Reply:
     summary: dict[str, float] = field(default_factory=dict)
     problem: str | None = None
     has_work: bool = False
-    budgets: tuple[str, ...] = ()  # what autotune last said on rank 0 of each group of workers
+    budgets: tuple[str, ...] = ()  # autotune's overrides, from rank 0 of each group of workers
 
 
 class Collector:
@@ -48,7 +48,7 @@ class Collector:
         self._budgets: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}  # processes whose description the disk refused
 
-    def receive(self, batch: Batch) -> Reply:
+    def receive(self, batch: Delivery) -> Reply:
         rows = batch.rows
         if offset := self._clock_offset(batch):
             rows = [row | {key: row[key] + offset for key in ("began", "ended") if key in row} for row in rows]
@@ -68,7 +68,7 @@ class Collector:
     def _note_budgets(self, name: str) -> None:
         process = self._run.processes[name]
         if process.position and process.rank == 0 and "autotune" in process.patches:
-            self._budgets[name] = process.patches["autotune"].reason
+            self._budgets[name] = process.patches["autotune"].overrides
 
     def _show(self, summary: dict[str, float]) -> None:
         """Neither of these is worth the record."""
@@ -85,7 +85,7 @@ class Collector:
             self._gauges = None
             warn_once("gauges", f"Ray's gauges have stopped ({error!r}). Training and the record go on.")
 
-    def _clock_offset(self, batch: Batch) -> float:
+    def _clock_offset(self, batch: Delivery) -> float:
         """Another host's clock may be off. Its quickest recent message shows by how much."""
         if batch.host == self._host:
             return 0.0

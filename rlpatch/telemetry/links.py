@@ -5,12 +5,12 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from rlpatch.core.messages import tell
-from rlpatch.telemetry.collector import Batch, Collector, Reply, Watch
+from rlpatch.telemetry.collector import Collector, Delivery, Reply, Watch
 from rlpatch.telemetry.rows import Destination
 
 
 class Link(Protocol):
-    def send(self, batch: Batch) -> Future[Reply]: ...
+    def send(self, batch: Delivery) -> Future[Reply]: ...
 
     def close(self) -> None: ...
 
@@ -22,7 +22,7 @@ class FileLink:
         self._collector = Collector(destination, watch)
         self._announcement = f"recording to {destination.path}" if announce else None
 
-    def send(self, batch: Batch) -> Future[Reply]:
+    def send(self, batch: Delivery) -> Future[Reply]:
         if self._announcement and batch.rows:
             tell(self._announcement)
             self._announcement = None
@@ -58,7 +58,7 @@ class RayLink:
         options = actor_class.options(name=name, get_if_exists=True, num_cpus=0, scheduling_strategy=here)
         self._actor = options.remote(self._destination, self._watch, under_ray=True)
 
-    def send(self, batch: Batch) -> Future[Reply]:
+    def send(self, batch: Delivery) -> Future[Reply]:
         with self._lock:
             if self._closed:  # Ray ends a process that calls it after shutdown
                 raise ConnectionError("Ray has shut down")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 from rlpatch.core.outcome import Outcome
-from rlpatch.core.seams import LoggedStep
+from rlpatch.seams import LoggedStep
 from rlpatch.telemetry import device
 from rlpatch.telemetry.collector import Reply
 from rlpatch.telemetry.links import Link
@@ -183,7 +183,7 @@ class Recorder:
         self._last_told = time.monotonic()
         now: Row = {"host": socket.gethostname(), "pid": os.getpid(), **self._identity}
         now["dropped"] = self._reporter.dropped if self._reporter else 0
-        now["patches"] = {name: outcome.as_dict() for name, outcome in self._outcomes().items()}
+        now["patches"] = {name: outcome.as_dict(whole=True) for name, outcome in self._outcomes().items()}
         changed, self._told = _changes(self._told, now), now
         return [{"kind": "process", "process": self._name, **changed}] if changed else []
 

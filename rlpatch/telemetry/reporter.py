@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 
 from rlpatch.core.messages import warn_once
-from rlpatch.telemetry.collector import Batch, Reply
+from rlpatch.telemetry.collector import Delivery, Reply
 from rlpatch.telemetry.links import Link
 from rlpatch.telemetry.rows import Row
 
@@ -92,7 +92,7 @@ class Reporter:
         if not rows and not checking_in:
             return Reply()
         self._last_sent = time.monotonic()
-        pending = self._link.send(Batch(self._host, time.time(), rows))
+        pending = self._link.send(Delivery(self._host, time.time(), rows))
         while not (pending.done() or futures.wait([pending], POLL_S).done):
             if self._stopped:
                 return Reply()

@@ -81,12 +81,8 @@ class Process:
         self.patches.update(patches)
 
     def _changed(self, name: str, fields: Mapping[str, Any]) -> Outcome:
-        old = self.patches.get(name, Outcome(State.PENDING, ""))
-        return Outcome(
-            State(fields.get("state", old.state)),
-            str(fields.get("reason", old.reason)),
-            int(_number(fields.get("calls", old.calls))),
-        )
+        merged = self.patches.get(name, Outcome(State.PENDING, "")).as_dict() | dict(fields)
+        return Outcome.from_dict(merged | {"calls": _number(merged["calls"])})
 
 
 @dataclass(frozen=True)

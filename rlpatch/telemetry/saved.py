@@ -5,7 +5,9 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -96,13 +98,5 @@ class SavedFile:
 
 
 def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[:64:2], start[1:64:2]
-    if odd and 0 not in even and odd.count(0) > len(odd) / 2:
-        return "utf-16-le"
-    if even and 0 not in odd and even.count(0) > len(even) / 2:
-        return "utf-16-be"
-    return "utf-8-sig"
+    """UTF-8, 16 or 32, with or without a mark. A log that was rotated while open starts with a run of zeros."""
+    return json.detect_encoding(re.sub(rb"^\0{4,}", b"", start[:4096]))

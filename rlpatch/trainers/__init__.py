@@ -1,11 +1,16 @@
-"""The only package that knows upstream's names and versions."""
+"""The only package that knows upstream's functions, keys and versions."""
 
-from rlpatch.trainers.megatron import MEGATRON
+from rlpatch.job import Job
+from rlpatch.trainers.megatron.job import MegatronLMJob, NemoJob
+from rlpatch.trainers.megatron.sites import MEGATRON
 from rlpatch.trainers.ray import RAY
-from rlpatch.trainers.skyrl import SKYRL
+from rlpatch.trainers.skyrl.job import SkyrlJob
+from rlpatch.trainers.skyrl.sites import SKYRL
 from rlpatch.trainers.torch import TORCH
 from rlpatch.trainers.transformers import TRANSFORMERS
-from rlpatch.trainers.verl import VERL
+from rlpatch.trainers.verl.job import VerlJob
+from rlpatch.trainers.verl.sites import VERL
 
 TRAINERS = (VERL, SKYRL)
 UPSTREAMS = (RAY, TORCH, MEGATRON, TRANSFORMERS, *TRAINERS)
+JOBS: dict[str, type[Job]] = {"verl": VerlJob, "skyrl": SkyrlJob, "megatron": MegatronLMJob, "nemo": NemoJob}

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlpatch.core import Call
-from rlpatch.core.seams import LoggedStep
+from rlpatch.core import UpstreamCall
+from rlpatch.seams import LoggedStep
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,8 @@ class TimerNames:
     validation: str  # runs after the step's own timer has stopped
 
 
-def step_reader(names: TimerNames) -> Callable[[Call], LoggedStep | None]:
-    def read(call: Call) -> LoggedStep | None:
+def step_reader(names: TimerNames) -> Callable[[UpstreamCall], LoggedStep | None]:
+    def read(call: UpstreamCall) -> LoggedStep | None:
         data = call.argument("data")
         timers = {
             key.removeprefix(names.prefix): float(value)

@@ -5,20 +5,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from rlpatch.core import Call, Site
-from rlpatch.core.seams import Scorer
+from rlpatch.core import Site, UpstreamCall
+from rlpatch.seams import Scorer
 
-Handler = Callable[[Call, Scorer], object]
+Handler = Callable[[UpstreamCall, Scorer], object]
 
 
-def handled_by(handler: Handler) -> Callable[[Call], Callable[[Scorer], object]]:
+def handled_by(handler: Handler) -> Callable[[UpstreamCall], Callable[[Scorer], object]]:
     return lambda call: functools.partial(handler, call)
 
 
-def reader(target: str, releases: str, takes: str, answer: Callable[..., Any]) -> Site:
+def reader(target: str, releases: str, takes: str, answer: Callable[..., Any]) -> Site[Callable[[Scorer], object]]:
     """`answer(scorer, *arguments)` gets those in `takes`, the logits first. None leaves it to upstream."""
 
-    def read(call: Call, scorer: Scorer) -> object:
+    def read(call: UpstreamCall, scorer: Scorer) -> object:
         names = takes.split()
         result = answer(scorer, *map(call.argument, names))
         if result is not None:

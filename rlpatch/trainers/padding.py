@@ -5,7 +5,7 @@ import math
 import sys
 from typing import Any
 
-from rlpatch.core.seams import Padding
+from rlpatch.seams import Padding
 
 SKYRL_PACKING = "skyrl.backends.skyrl_train.distributed.megatron.packing_utils"
 VERL_PACKING = "verl.models.mcore.util"

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Connection, Submission
+from rlpatch import seams
+from rlpatch.core import Site, Upstream, UpstreamCall
+from rlpatch.seams import Connection, Submission
 
 # Ray copies the setup hook into this variable, and `ray job submit` passes it on to the driver.
 SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
@@ -25,7 +26,7 @@ def is_worker() -> bool:
     return is_connected() and worker.global_worker.mode == worker.WORKER_MODE
 
 
-def _connection(call: Call) -> Connection:
+def _connection(call: UpstreamCall) -> Connection:
     config = call.argument("job_config")
     is_driver = call.argument("mode") == sys.modules["ray._private.worker"].SCRIPT_MODE
     is_dashboard = str(call.argument("namespace")).startswith("_ray_internal")
@@ -34,7 +35,7 @@ def _connection(call: Call) -> Connection:
     return Connection(True, dict(config.runtime_env or {}), config.set_runtime_env)
 
 
-def _clients_runtime_env(call: Call) -> dict[str, Any]:
+def _clients_runtime_env(call: UpstreamCall) -> dict[str, Any]:
     return dict(call.args[0]._job_config.runtime_env or {})
 
 
@@ -44,7 +45,7 @@ def ask_a_worker(question: Callable[[], bool]) -> bool:
     return bool(ray.get(ray.remote(num_cpus=0, max_retries=0)(question).remote()))
 
 
-def _submission(call: Call) -> Submission:
+def _submission(call: UpstreamCall) -> Submission:
     return Submission(dict(call.argument("runtime_env") or {}), lambda env: call.replace("runtime_env", env))
 
 
@@ -54,11 +55,11 @@ RAY = Upstream(
     "ray",
     "ray",
     {
-        Seam.CONNECT: [CONNECT_SITE],
-        Seam.DISCONNECT: [Site("ray._private.worker:disconnect")],
-        Seam.CONNECT_CLIENT: [Site("ray.client_builder:ClientBuilder.connect", read=_clients_runtime_env)],
-        Seam.SUBMIT_JOB: [
+        **seams.CONNECT.at(CONNECT_SITE),
+        **seams.DISCONNECT.at(Site("ray._private.worker:disconnect")),
+        **seams.CONNECT_CLIENT.at(Site("ray.client_builder:ClientBuilder.connect", read=_clients_runtime_env)),
+        **seams.SUBMIT_JOB.at(
             Site("ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job", takes="runtime_env", read=_submission)
-        ],
+        ),
     },
 )

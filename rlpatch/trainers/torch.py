@@ -4,22 +4,23 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from rlpatch.core import Call, Seam, Site, Upstream
-from rlpatch.core.seams import Group, Position
+from rlpatch import seams
+from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.core.votes import Peers
+from rlpatch.seams import Group, Position
 
 C10D = "torch.distributed.distributed_c10d"
 
 
-def _collective(name: str, written: str, releases: str = "") -> Site:
+def _collective(name: str, written: str, releases: str = "") -> Site[str]:
     return Site(f"{C10D}:{name}", releases, takes=written, read=lambda _: written)
 
 
-def _blocks(call: Call) -> bool:
+def _blocks(call: UpstreamCall) -> bool:
     return not call.argument("async_op")
 
 
-def _group(_: Call) -> Group:
+def _group(_: UpstreamCall) -> Group:
     c10d: Any = sys.modules[C10D]
     store = c10d._get_default_store()
     return Group(c10d.get_rank(), lambda key, value: store.compare_set(key, "", value).decode())
@@ -42,7 +43,7 @@ def parameter_count(modules: Iterable[Any]) -> int:
     return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
-def _on_own_device(call: Call) -> bool:
+def _on_own_device(call: UpstreamCall) -> bool:
     cuda, device = sys.modules["torch.cuda"], call.argument("device")
     return device is None or not cuda.is_initialized() or cuda._get_device_index(device, True) == cuda.current_device()
 
@@ -56,9 +57,9 @@ TORCH = Upstream(
     "torch",
     "torch",
     {
-        Seam.JOIN_GROUP: [Site(f"{C10D}:init_process_group", read=_group)],
+        **seams.JOIN_GROUP.at(Site(f"{C10D}:init_process_group", read=_group)),
         # Not isend or irecv: they leak nothing, and P2POp recognises them by identity.
-        Seam.COLLECTIVE: [
+        **seams.COLLECTIVE.at(
             _collective("broadcast", "tensor"),
             _collective("all_reduce", "tensor"),
             _collective("all_reduce_coalesced", "tensors"),
@@ -73,16 +74,18 @@ TORCH = Upstream(
             _collective("reduce_scatter_single", "output", ">=2.13"),
             _collective("all_to_all", "output_tensor_list"),
             _collective("all_to_all_single", "output"),
-        ],
+        ),
         # Not the others: a weight sync makes several of those for each parameter, and they are its work.
-        Seam.MEET: [Site(f"{C10D}:{name}", takes="async_op", read=_blocks) for name in ("barrier", "all_reduce")],
-        Seam.AUTOGRAD: [Site("torch.autograd:backward")],
-        Seam.GRAD_NORM: [
+        **seams.BARRIER.at(
+            *(Site(f"{C10D}:{name}", takes="async_op", read=_blocks) for name in ("barrier", "all_reduce"))
+        ),
+        **seams.AUTOGRAD.at(Site("torch.autograd:backward")),
+        **seams.GRAD_NORM.at(
             Site("torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_"),
-        ],
-        Seam.CLEANUP: [Site("torch.cuda.memory:empty_cache")],
-        Seam.READ_MEMORY: [Site("torch.cuda.memory:memory_stats_as_nested_dict", "", "device", _on_own_device)],
-        Seam.RESET_PEAK: [Site("torch.cuda.memory:reset_peak_memory_stats", "", "device", _on_own_device)],
+        ),
+        **seams.CLEANUP.at(Site("torch.cuda.memory:empty_cache")),
+        **seams.READ_MEMORY.at(Site("torch.cuda.memory:memory_stats_as_nested_dict", "", "device", _on_own_device)),
+        **seams.RESET_PEAK.at(Site("torch.cuda.memory:reset_peak_memory_stats", "", "device", _on_own_device)),
     },
     bypass=is_compiling,
 )

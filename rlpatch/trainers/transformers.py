@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, with or without DeepSpeed, and the trainers that derive from it."""
 
-from rlpatch.core import Seam, Site, Upstream
+from rlpatch import seams
+from rlpatch.core import Site, Upstream
 
 TRAINER = "transformers.trainer:Trainer"
 CALLBACKS = "transformers.trainer_callback:CallbackHandler"
@@ -9,10 +10,10 @@ TRANSFORMERS = Upstream(
     "transformers",
     "transformers",
     {
-        Seam.BEGIN_LOOP: [Site(f"{CALLBACKS}.on_train_begin")],
-        Seam.END_LOOP_STEP: [Site(f"{CALLBACKS}.on_step_end")],
-        Seam.UPDATE: [Site(f"{TRAINER}.training_step")],
-        Seam.MICRO_BATCH: [Site(f"{TRAINER}.compute_loss")],
-        Seam.LOG_PROB: [Site(f"{TRAINER}.prediction_step")],
+        **seams.BEGIN_LOOP.at(Site(f"{CALLBACKS}.on_train_begin")),
+        **seams.END_LOOP_STEP.at(Site(f"{CALLBACKS}.on_step_end")),
+        **seams.UPDATE.at(Site(f"{TRAINER}.training_step")),
+        **seams.MICRO_BATCH.at(Site(f"{TRAINER}.compute_loss")),
+        **seams.LOG_PROB.at(Site(f"{TRAINER}.prediction_step")),
     },
 )

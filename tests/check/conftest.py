@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import textwrap
 from dataclasses import dataclass
@@ -34,10 +35,10 @@ def _nothing_installed(monkeypatch):
     """The results must not depend on the environment that the tests run in."""
 
     def absent(name):
-        raise releases.importlib.metadata.PackageNotFoundError(name)
+        raise importlib.metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(releases, "_installed", lambda _: None)
-    monkeypatch.setattr(releases.importlib.metadata, "version", absent)
+    monkeypatch.setattr(importlib.metadata, "version", absent)
 
 
 @pytest.fixture

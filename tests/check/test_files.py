@@ -8,8 +8,8 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlpatch.check.launch import flatten
 from rlpatch.cli import main
+from rlpatch.config.launch import flatten
 from tests.check.launches import ACTOR, VERL, script
 
 PIN = "--trainer=verl==0.9.1"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlpatch.check.shell.arithmetic import calculate
-from rlpatch.check.values import parse
+from rlpatch.config.values import parse
 
 RUN = "python3 -m verl.trainer.main_ppo"
 SCRIPTS = {
@@ -30,6 +30,7 @@ SCRIPTS = {
     "while": "i=0; while [ $i -lt 3 ]; do i=$((i + 1)); done; until ((i > 5)); do ((i++)); done; RUN a.a=$i",
     "functions": 'v=1; f() { local v=2; shift; RUN a.a=$v a.b=$1 "${@:2}"; }; f x y a.c=3',
     "locals end": "v=1; function f { local v=2; w=3; }; f; RUN a.a=$v a.b=$w",
+    "tilde": "HOME=/h; a=~/x; RUN a.a=$a a.b=${B:-~/y}",
     "subshells": "v=1; (v=2); { w=3; }; v=4 true; RUN a.a=$v a.b=$w",
     "a prefix is not seen by its own command": "v=1; v=2 RUN a.a=$v",
     "eval": 'c="RUN a.a=1"; c="$c a.b=2"; eval $c',

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rlpatch.diagnose import live, verdict
-from rlpatch.telemetry.collector import Batch, Collector
+from rlpatch.telemetry.collector import Collector, Delivery
 from rlpatch.telemetry.record import read_record
 from rlpatch.telemetry.rows import Destination
 from tests.diagnose.simulated import record_rows
@@ -20,7 +20,7 @@ def warnings_in(tmp_path, monkeypatch, capsys):
         destination = Destination(str(tmp_path), "run-1-a", {})
         collector, said = Collector(destination, live.Watcher), []
         for row in list(record_rows(steps, change=change))[1:]:
-            collector.receive(Batch(collector._host, time.time(), [row]))
+            collector.receive(Delivery(collector._host, time.time(), [row]))
             for thread in threading.enumerate():
                 if thread.name == "rlpatch-diagnose":
                     thread.join()
@@ -56,7 +56,7 @@ def test_the_history_is_bounded(warnings_in, monkeypatch):
     assert judged == [20, 25, 25, 25]
 
 
-@pytest.mark.parametrize("broken", ["rlpatch.diagnose.verdict.diagnose", "rlpatch.diagnose.live.Sheet"])
+@pytest.mark.parametrize("broken", ["rlpatch.diagnose.verdict.diagnose", "rlpatch.diagnose.live.PackedStep"])
 def test_a_bug_in_a_detector_costs_one_warning_and_no_rows(warnings_in, monkeypatch, broken):
     monkeypatch.setattr(broken, lambda *_: 1 / 0)
     ((_, line),) = warnings_in(50)

@@ -46,6 +46,7 @@ SAVED = {
     "utf-32": lambda text: text.encode("utf-32"),
     "gbk": lambda text: f"开始训练\n{text}".encode("gbk"),
     "zeros from a crash": lambda text: text + "\0" * 5000,
+    "zeros from rotation": lambda text: "\0" * 4999 + text,
     "gzip": lambda text: gzip.compress(text[:999].encode()) + gzip.compress(text[999:].encode()),
     "bzip2": lambda text: bz2.compress(text.encode(), 1),
     "xz": lambda text: lzma.compress(text.encode()),

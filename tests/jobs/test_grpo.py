@@ -11,7 +11,7 @@ from statistics import fmean
 import psutil
 import pytest
 
-from rlpatch.rehearsal.job import Job, JobFailedError, under_rlpatch
+from rlpatch.rehearsal.job import DemoJob, JobFailedError, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
 from tests.support import NEWEST, RELEASE, TRAINER, claimed, status, with_model
 from tests.workers.checks import INDEPENDENT_LOSS
@@ -25,7 +25,7 @@ only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs betwee
 def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
     flags = ("--set=strict=true", "--set=timing.wait_s=30", "--set=timing.short_step_s=0")
     launcher = (*under_rlpatch(folder, *flags), *launcher) if patched else ()
-    job = Job(TRAINER, folder, layout, steps, launcher)
+    job = DemoJob(TRAINER, folder, layout, steps, launcher)
     try:
         job.run(**options)
     except JobFailedError:

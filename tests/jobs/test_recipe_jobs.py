@@ -6,7 +6,7 @@ import pytest
 
 from rlpatch.recipes import all_recipes
 from rlpatch.rehearsal import task
-from rlpatch.rehearsal.job import Job, JobFailedError
+from rlpatch.rehearsal.job import DemoJob, JobFailedError
 from rlpatch.rehearsal.layout import Layout
 from tests.recipes.sources import prepare_all
 from tests.support import RELEASE, ROOT, TRAINER, status, with_model
@@ -82,7 +82,7 @@ def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("SKYRL_DUMP_INFRA_LOG_TO_STDOUT", "1")
     overrides = {"verl": shrink_verl, "skyrl": shrink_skyrl}[TRAINER](recipe, model)
     command = ("-m", "rlpatch", "recipe", "run", recipe.name, "--dir", str(tmp_path), "--set=strict=true", *overrides)
-    job = Job(TRAINER, tmp_path, Layout(dp=2), steps=2, driver=command)
+    job = DemoJob(TRAINER, tmp_path, Layout(dp=2), steps=2, driver=command)
     try:
         job.run()
     except JobFailedError:

@@ -67,19 +67,18 @@ def test_a_job_ends_with_the_budgets_that_autotune_chose(shell):
     script = """
         import time
         import ray, rlpatch
-        from rlpatch.patches.autotune import KEEP
-        from rlpatch.telemetry.collector import Batch
+        from rlpatch.telemetry.collector import Delivery
 
-        def rank(name, number, reason):
-            patches = {"autotune": {"state": "applied", "reason": reason}}
+        def rank(name, number, overrides):
+            patches = {"autotune": {"state": "applied", "overrides": overrides}}
             return {"kind": "process", "process": name, "rank": number, "position": {"dp": number}, "patches": patches}
 
         rlpatch.apply()
         ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
         collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")
-        rows = [rank("actor", 0, KEEP + "actor=900"), rank("late", 1, KEEP + "actor=900")]
-        rows += [rank("actor", 0, KEEP + "actor=512"), rank("ref", 0, f"train passes: no; {KEEP}ref=64")]
-        ray.get(collector.receive.remote(Batch("here", time.time(), rows)))
+        rows = [rank("actor", 0, "actor=900"), rank("late", 1, "actor=900")]
+        rows += [rank("actor", 0, "actor=512"), rank("ref", 0, "ref=64")]
+        ray.get(collector.receive.remote(Delivery("here", time.time(), rows)))
     """
     assert shell.python(script).stderr.count("rlpatch: autotune: to keep its budgets, add actor=512 ref=64\n") == 1
 
@@ -87,7 +86,7 @@ def test_a_job_ends_with_the_budgets_that_autotune_chose(shell):
 WATCHED = """
     import json, os, re, socket, sys, time, urllib.request
     import ray, rlpatch
-    from rlpatch.telemetry.collector import Batch
+    from rlpatch.telemetry.collector import Delivery
 
     def rest_not(_):
         sys.modules["rlpatch.diagnose.live"].IDLE_TIMES = 0
@@ -101,7 +100,7 @@ WATCHED = """
     collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")
     collector.__ray_call__.remote(rest_not)
     for line in open("rows").readlines()[1:]:
-        collector.receive.remote(Batch(socket.gethostname(), time.time(), [json.loads(line)]))
+        collector.receive.remote(Delivery(socket.gethostname(), time.time(), [json.loads(line)]))
         last = collector.__ray_call__.remote(wait_for_the_look)
     ray.get(last)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

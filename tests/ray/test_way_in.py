@@ -134,13 +134,14 @@ def test_a_class_that_was_made_remote_before_apply_is_patched_in_its_actors(shel
     shell.write(
         "toy.py",
         """
-        from rlpatch.core import LivePatch, Patch, Seam, Site, Upstream
+        from rlpatch import seams
+        from rlpatch.core import LivePatch, Patch, Site, Upstream
         from rlpatch.core.engine import Engine
 
         def install():
-            patch = Patch("toy", wraps={Seam.UPDATE: lambda call: f"patched {call.live.calls}"})
+            patch = Patch("toy", wraps={seams.UPDATE: lambda call: f"patched {call.live.calls}"})
             sites = [Site("worker:Base.work"), Site("worker:Decorated.work")]
-            upstream = Upstream("worker", "worker", {Seam.UPDATE: sites})
+            upstream = Upstream("worker", "worker", {seams.UPDATE: sites})
             Engine([LivePatch(patch)], [upstream]).start()
         """,
     )

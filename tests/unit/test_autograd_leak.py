@@ -12,6 +12,7 @@ import torch.distributed.nn.functional as differentiable
 from torch.distributed import broadcast as copied_before_apply
 
 import rlpatch
+from rlpatch import seams
 from rlpatch.core import LivePatch
 from rlpatch.patches import autograd_leak
 from rlpatch.rehearsal.ranks import fork_ranks
@@ -150,11 +151,11 @@ def test_hooks_from_before_apply_are_counted_and_removed():
 @pytest.mark.parametrize(("remove", "left"), [(True, 0), (False, 4)])
 def test_hooks_that_go_round_the_guard_are_removed_before_training(remove, left):
     def work():
-        live = LivePatch(autograd_leak.PATCH, {"remove": remove}, state=autograd_leak.Tally())
+        live = LivePatch(autograd_leak.PATCH, {"remove": remove})
         layer = torch.nn.Linear(2, 2)
         for _ in range(4):
             dist.group.WORLD.broadcast([layer.weight]).wait()
-        autograd_leak.audit(SimpleNamespace(live=live, facts=SimpleNamespace(training=True, modules=[layer])))
+        autograd_leak.audit(SimpleNamespace(live=live, state=live.state, facts=seams.Pass(True, 0, [layer])))
         return hooks_in_backward(layer.weight), live.state.removed
 
     assert on_two_ranks(work)[0] == (left, 4 - left)

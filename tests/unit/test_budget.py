@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlpatch.patches.saved_budgets import SavedBudget
-from rlpatch.planning.budget import Limits, Reading, Tuner, limits
+from rlpatch.patches.autotune.saved_budgets import SavedBudget
+from rlpatch.planning.budget import Limits, PeakReading, Tuner, limits
 from tests.unit.loops import MIB, in_ranks
 
 ROOM = 60e9
@@ -21,7 +21,7 @@ def budgets(configured, best, fixed_share, grow, noise, seed, least=1, passes=12
     for _ in range(passes):
         allowed = tuner.next_pass(limits(readings, ROOM), least)
         tokens = max(int(allowed * dice.uniform(0.95, 1)), 1)
-        readings.append(Reading(tokens, int((fixed_share * ROOM + slope * tokens) * dice.uniform(1 - noise, 1))))
+        readings.append(PeakReading(tokens, int((fixed_share * ROOM + slope * tokens) * dice.uniform(1 - noise, 1))))
         used.append((tuner.budget, allowed))
     return used
 
@@ -52,22 +52,24 @@ def test_without_grow_it_only_lowers(start, noise, best, fixed_share, seed):
 
 def test_it_never_goes_below_the_longest_sequence():
     assert budgets(40_000, 10_000, 0.1, True, 0, 0, least=17_000)[-1] == (17_000, 17_000)
-    assert Tuner(8_000, True, 8_000).next_pass(limits([Reading(8_000, 10**9)], room=-5), 300) == 300
+    assert Tuner(8_000, True, 8_000).next_pass(limits([PeakReading(8_000, 10**9)], room=-5), 300) == 300
 
 
 def test_short_batches_do_not_lower_a_budget_that_they_never_filled():
     tuner = Tuner(35_000, False, 35_000)
-    assert tuner.next_pass(limits([Reading(1_000, 3 * 10**9)], ROOM), 100) == 20_000
-    assert tuner.next_pass(limits([Reading(1_000, 3 * 10**9), Reading(20_000, 20 * 10**9)], ROOM), 100) == 35_000
+    assert tuner.next_pass(limits([PeakReading(1_000, 3 * 10**9)], ROOM), 100) == 20_000
+    assert (
+        tuner.next_pass(limits([PeakReading(1_000, 3 * 10**9), PeakReading(20_000, 20 * 10**9)], ROOM), 100) == 35_000
+    )
 
 
 def test_two_noisy_readings_do_not_lower_it_far_too_much():
     """From SkyRL, whose padding varies with the batch. The line through them gives 143."""
-    assert 200 < limits([Reading(391, 8_570_000), Reading(277, 7_430_000)], room=5_960_000).measured < 223
+    assert 200 < limits([PeakReading(391, 8_570_000), PeakReading(277, 7_430_000)], room=5_960_000).measured < 223
 
 
 def test_readings_that_say_nothing_set_no_limit():
-    assert limits([], ROOM) == limits([Reading(0, 5), Reading(5, 0)], ROOM) == Limits()
+    assert limits([], ROOM) == limits([PeakReading(0, 5), PeakReading(5, 0)], ROOM) == Limits()
 
 
 def test_the_trainer_still_reads_the_peak_of_the_whole_run():

@@ -113,6 +113,13 @@ def test_doctor_reports_versions_forecasts_and_checks(shell):
     assert report["checks"]["leaked hooks"]["result"] == "passed"
 
 
+def test_doctor_calls_no_patch_applied_to_a_job_that_it_has_not_seen(capsys, monkeypatch):
+    monkeypatch.setattr("rlpatch.cli.self_checks.run_all", lambda **_: {})
+    assert main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    assert (" ready " in out, "applied" in out) == (True, False)
+
+
 def test_doctor_and_demo_name_a_missing_trainer(capsys, monkeypatch):
     for command in ("doctor", "demo"):
         monkeypatch.setattr(f"rlpatch.cli.{command}.find_release", lambda _: None)

@@ -12,7 +12,8 @@ import textwrap
 import pytest
 from ray import cloudpickle
 
-from rlpatch.core import LivePatch, Patch, Seam, Site, State, Upstream
+from rlpatch import seams
+from rlpatch.core import LivePatch, Patch, Site, State, Upstream
 from rlpatch.core.engine import Engine
 
 SOURCE = """
@@ -70,8 +71,8 @@ class Toy:
 
     def patch(self, target, takes="x", releases="", module="work", **advice):
         advice = advice or {"wraps": lambda call: call.proceed() + 1}
-        live = LivePatch(Patch("toy", **{kind: {Seam.FORWARD: function} for kind, function in advice.items()}))
-        sites = {Seam.FORWARD: [Site(f"{self.name}.{module}:{target}", releases, takes)]}
+        live = LivePatch(Patch("toy", **{kind: {seams.FORWARD: function} for kind, function in advice.items()}))
+        sites = {seams.FORWARD: [Site(f"{self.name}.{module}:{target}", releases, takes)]}
         self.engine = Engine([live], [Upstream(self.name, self.name, sites, version_file="version")])
         self.engines.append(self.engine)
         self.engine.start()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rlpatch.core.errors import RecordError
 from rlpatch.report.status import status_of
 from rlpatch.telemetry import record
-from rlpatch.telemetry.collector import Batch, Collector
+from rlpatch.telemetry.collector import Collector, Delivery
 from rlpatch.telemetry.record import read_record
 from rlpatch.telemetry.rows import Destination
 from tests.support import ROOT, status
@@ -55,7 +55,7 @@ class Job:
         self.send(process("a", 0), process("b", 1))
 
     def send(self, *rows, host=None, clock_error=0.0):
-        return self.collector.receive(Batch(host or self.collector._host, time.time() + clock_error, list(rows)))
+        return self.collector.receive(Delivery(host or self.collector._host, time.time() + clock_error, list(rows)))
 
     def backward_by_step(self, name):
         return [each.usage[name].phases["backward"] for each in read_record(self.destination.path).steps]

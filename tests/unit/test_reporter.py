@@ -3,7 +3,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from rlpatch.core.seams import LoggedStep
+from rlpatch.seams import LoggedStep
 from rlpatch.telemetry import reporter as module
 from rlpatch.telemetry.collector import Reply
 from rlpatch.telemetry.links import FileLink

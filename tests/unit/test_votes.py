@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rlpatch.core import LivePatch, Patch, Seam, Site, Upstream, votes
+from rlpatch import seams
+from rlpatch.core import LivePatch, Patch, Site, Upstream, votes
 from rlpatch.core.engine import Engine
 from rlpatch.rehearsal import collectives
 from rlpatch.rehearsal.ranks import RankFailedError, fork_ranks
@@ -40,9 +41,9 @@ def job(work, ranks=3, source=lambda: SOURCE, **parts):
     def run():
         module = sys.modules["voting_toy"] = types.ModuleType("voting_toy")
         exec(source(), vars(module))
-        patch = Patch("toy", together=True, **{"wraps": {Seam.SPLIT: decide}} | parts)
+        patch = Patch("toy", together=True, **{"wraps": {seams.SPLIT: decide}} | parts)
         live = LivePatch(patch, votes=votes.Votes("toy", find_peers))
-        sites = {Seam.SPLIT: [Site("voting_toy:plan", takes="x")], Seam.PASS: [Site("voting_toy:other", takes="x")]}
+        sites = {seams.SPLIT: [Site("voting_toy:plan", takes="x")], seams.PASS: [Site("voting_toy:other", takes="x")]}
         engine = Engine([live], [Upstream("voting_toy", "voting_toy", sites)])
         engine.start()
         dist.init_process_group("gloo")
@@ -97,10 +98,10 @@ def on_leaving(_):
     ("parts", "patched_calls"),
     [
         ({"start": lambda _: fail_on(1)}, 0),
-        ({"wraps": {Seam.SPLIT: at_entry}}, 1),
-        ({"wraps": {Seam.SPLIT: between_the_votes}}, 1),
-        ({"around": {Seam.PASS: lambda _: fail_on(1)}}, 2),
-        ({"around": {Seam.PASS: on_leaving}}, 2),
+        ({"wraps": {seams.SPLIT: at_entry}}, 1),
+        ({"wraps": {seams.SPLIT: between_the_votes}}, 1),
+        ({"around": {seams.PASS: lambda _: fail_on(1)}}, 2),
+        ({"around": {seams.PASS: on_leaving}}, 2),
     ],
     ids=["start", "entry", "between votes", "another seam", "leaving another seam"],
 )
@@ -116,9 +117,9 @@ def test_a_failure_on_one_rank_turns_the_patch_off_on_all_at_the_same_call(parts
     assert outcomes[2].reason.startswith("on rank 1, ValueError at")
 
 
-@pytest.mark.parametrize("parts", [{"start": lambda _: fail_on(1)}, {"wraps": {Seam.SPLIT: at_entry}}])
+@pytest.mark.parametrize("parts", [{"start": lambda _: fail_on(1)}, {"wraps": {seams.SPLIT: at_entry}}])
 def test_every_rank_is_rescued_from_the_same_call_on(parts):
-    rescue = {Seam.SPLIT: lambda call: "rescued " + call.proceed()}
+    rescue = {seams.SPLIT: lambda call: "rescued " + call.proceed()}
     results, _ = job(lambda module: [module.plan(1), module.plan(2)], rescue=rescue, **parts)
     assert results == (["rescued stock"] * 2,) * 3
 
@@ -130,7 +131,7 @@ def test_an_error_after_the_commit_is_raised(kind):
             fail_on(1)
 
     with pytest.raises(RankFailedError, match=r"(?s)rank 1 failed.*our bug"):
-        job(lambda module: module.plan(0), **{"wraps": {}, kind: {Seam.SPLIT: late}})
+        job(lambda module: module.plan(0), **{"wraps": {}, kind: {seams.SPLIT: late}})
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
@@ -144,7 +145,7 @@ def test_a_site_that_only_one_rank_cannot_patch_is_patched_on_none(culprit):
 
 
 def test_a_site_that_no_rank_can_patch_leaves_the_rest_on():
-    around = {Seam.PASS: lambda _: None}
+    around = {seams.PASS: lambda _: None}
     results, _ = job(
         lambda module: module.plan(5), source=lambda: SOURCE.replace("other(x)", "other(y)"), around=around
     )
@@ -165,7 +166,7 @@ def test_a_vote_that_a_rank_comes_too_late_for_passes_on_none(monkeypatch):
 
 
 def test_ranks_that_vote_at_different_places_go_on_unpatched():
-    wraps = dict.fromkeys((Seam.SPLIT, Seam.PASS), decide)
+    wraps = dict.fromkeys((seams.SPLIT, seams.PASS), decide)
     results, outcomes = job(lambda module: (module.other if rank() else module.plan)(0), wraps=wraps)
     assert results == ("stock",) * 3
     assert outcomes[1].reason == "rank 0 voted at voting_toy:plan, but rank 1 at voting_toy:other"

@@ -6,13 +6,13 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field
 
-from rlpatch.core import Seam
+from rlpatch import seams
 from rlpatch.patches import PATCHES
 
 CULPRIT = "1"
 START = "start"
 # A real job has one driver, but here every rank runs the driver's code, so these fail on all ranks alike.
-IN_DRIVER = (Seam.CONFIGURE, Seam.DEAL, Seam.LOG_METRICS)
+IN_DRIVER = (seams.CONFIGURE, seams.DEAL, seams.LOG_METRICS)
 MOMENTS = ("first call", "later call", "on the way out")
 
 
@@ -21,7 +21,7 @@ class InjectedError(RuntimeError):
 
 
 def places_of(patch):
-    return [START, *(seam.name for seam in (*patch.wraps, *patch.around))]
+    return [START, *(seam.name.upper() for seam in (*patch.wraps, *patch.around))]
 
 
 def rounds(moment, reached):
@@ -51,11 +51,11 @@ class Injector:
             vars(patch)["start"] = self._wrapping(patch.start or (lambda _: None), (patch.name, START))
             for table, wrap in ((patch.wraps, self._wrapping), (patch.around, self._surrounding)):
                 for seam, function in table.items():
-                    table[seam] = wrap(function, (patch.name, seam.name))
+                    table[seam] = wrap(function, (patch.name, seam.name.upper()))
 
     def _is_due(self, place):
         self.calls[place] += 1
-        is_here = os.environ["RANK"] == CULPRIT or any(place[1] == seam.name for seam in IN_DRIVER)
+        is_here = os.environ["RANK"] == CULPRIT or any(place[1] == seam.name.upper() for seam in IN_DRIVER)
         return is_here and self.calls[place] >= self.faults.get(place, float("inf"))
 
     def _fire(self, place):

@@ -211,7 +211,7 @@ def test_a_fault_on_one_rank_turns_it_off_on_all_without_a_hang(job):
         if os.environ["RANK"] == "1":
             from rlpatch.patches import autotune
 
-            autotune.Reading = None
+            autotune.PeakReading = None
 
     run = job(RIGHT, TUNING, before=break_the_second_rank, dp=2)
     assert [rank.patches["autotune"].state for rank in run.ranks] == ["failed"] * 2

@@ -5,7 +5,7 @@ import pytest
 import rlpatch
 from rlpatch.bootstrap.launch_check import LaunchError
 from rlpatch.core.errors import SettingsError
-from rlpatch.rehearsal.job import Job, JobFailedError, under_rlpatch
+from rlpatch.rehearsal.job import DemoJob, JobFailedError, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.launching import arguments_of, compose, validate
@@ -103,7 +103,7 @@ def test_a_bug_in_the_rules_never_stops_a_job(start, monkeypatch, bug):
 @claimed("Whole job under Ray")
 def test_a_whole_job_stops_under_strict_before_any_model_loads(tmp_path):
     launcher = under_rlpatch(tmp_path, "--set", "strict=true", "--disable", "overlap")
-    job = Job(TRAINER, tmp_path, Layout(dp=2, overrides=FAULT), steps=1, launcher=launcher)
+    job = DemoJob(TRAINER, tmp_path, Layout(dp=2, overrides=FAULT), steps=1, launcher=launcher)
     with pytest.raises(JobFailedError):
         job.run(timeout_s=280)
     warnings = [line for line in job.log.read_text().splitlines() if "rlpatch: warning" in line]

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from rlpatch.check.files import check_file
-from rlpatch.check.launch import UNKNOWN, flatten, sections_of
-from rlpatch.check.logits import stock_copies
 from rlpatch.check.readers.source import Source
 from rlpatch.check.releases import candidates, tables
+from rlpatch.config.launch import UNKNOWN, flatten, sections_of
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import RankFailedError
 from tests.support import RELEASE, TRAINER
@@ -264,4 +263,4 @@ def test_the_logits_peak_is_what_the_workers_reach(train, name):
     measured = 1 + max(train(layout, steps=1, after=lambda *_: test_logits.extras, **options).ranks[0].extra)
     (verdict,) = check_file(script_of(*arguments_of(layout, Path.cwd())), {}).verdicts
     print(f"{RELEASE} {name}: {measured:.1f} copies")
-    assert stock_copies(verdict.job) == pytest.approx(measured, abs=0.6)
+    assert verdict.job.logits_copies == pytest.approx(measured, abs=0.6)

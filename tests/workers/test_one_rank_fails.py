@@ -150,8 +150,8 @@ def breaking(target):
         ("pack", "planning.packing:tightest", "pp"),
         ("pack", "planning.packing:even_out", "dp"),
         ("autotune", "patches.autotune:choose", "dp"),
-        ("overlap", "trainers.megatron_ddp:MegatronReplicas.reduce_only_after_last_micro_batch", "dp"),
-        ("overlap", "trainers.megatron_ddp:MegatronReplicas.checksums", "dp"),
+        ("overlap", "trainers.megatron.ddp:MegatronReplicas.reduce_only_after_last_micro_batch", "dp"),
+        ("overlap", "trainers.megatron.ddp:MegatronReplicas.checksums", "dp"),
         ("logits", "ops.deferred:check", "tp"),
     ],
 )
@@ -182,8 +182,8 @@ def test_a_bug_in_one_ranks_stand_ins_changes_no_collective(job, stock, target):
 @pytest.mark.parametrize(
     ("target", "shape"),
     [
-        ("trainers.megatron_ddp:MegatronReplicas.gather_parameters", "dp"),
-        ("trainers.megatron_ddp:MegatronReplicas.agree", "dp"),
+        ("trainers.megatron.ddp:MegatronReplicas.gather_parameters", "dp"),
+        ("trainers.megatron.ddp:MegatronReplicas.agree", "dp"),
         ("ops.softmax:Share.join", "tp"),
     ],
 )

@@ -92,7 +92,7 @@ def test_the_options_for_parameter_gathering_and_small_buckets(train, without_ov
 @pytest.mark.skipif(OLDEST, reason="0.5.0 exports in its sharding managers, which need vLLM or SGLang")
 def test_ranks_that_still_differ_are_reported(train):
     def break_gathering():
-        from rlpatch.trainers.megatron_ddp import MegatronReplicas
+        from rlpatch.trainers.megatron.ddp import MegatronReplicas
 
         MegatronReplicas.gather_parameters = lambda _: None
 

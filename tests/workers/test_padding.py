@@ -83,7 +83,7 @@ def test_autotune_alone_finds_a_budget_for_padded_rows(train):
 
 def fp8_sizes(trainer, _):
     """What the trainer's own code makes of one micro-batch under FP8, and what rlpatch expects. Nothing runs in FP8."""
-    from rlpatch.trainers import megatron
+    from rlpatch.trainers.megatron import sites as megatron
 
     lengths = [5, 300, 17]
     if TRAINER == "verl":

@@ -14,7 +14,7 @@ from rlpatch.core.hook import running
 from rlpatch.rehearsal.cpu.absent import HollowModule
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
-from rlpatch.trainers.verl_rollout import ROLLOUT_SITES
+from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
 from tests.support import RELEASE, TRAINER, claimed, status
 
 ENGINES = {"vllm": "0.11.0", "sglang": "0.5.5", "openai": "1.0"}

@@ -59,3 +59,9 @@ def test_the_support_table_has_every_release_and_claims_no_gpu():
 def test_each_row_of_the_support_table_selects_tests():
     tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
     assert [feature for feature in claims() if f'claimed("{feature}")' not in tests] == []
+
+
+def test_the_manual_shows_the_support_table():
+    table, manual = support_table(), (ROOT / "docs/support.md").read_text()
+    for feature in claims():
+        assert f"| {feature} | {' | '.join(column[feature] for column in table.values())} |" in manual

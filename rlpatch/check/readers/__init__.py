@@ -3,27 +3,28 @@
 import re
 from dataclasses import replace
 
-from rlpatch.check.launch import CheckError, Form, Reading
 from rlpatch.check.readers import commands, logs, nemo, prose
 from rlpatch.check.readers.script import read_script
 from rlpatch.check.readers.source import Source
 from rlpatch.check.readers.yaml_file import read_config
+from rlpatch.config.launch import CheckError, Contents, Form
+from rlpatch.trainers.verl.job import WORKERS
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".zsh")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
-_SECTION = re.compile(r'^[ \t]*"?(actor_rollout_ref|generator)"?:', re.M)
+_SECTION = re.compile(rf'^[ \t]*"?({WORKERS}|generator)"?:', re.M)
 _YAML_LINE = re.compile(r"""\s*(---|\{|- \S|["']?[\w.-]+["']?:(\s|$))""")
 NOTHING = "found no verl, SkyRL, Megatron-LM or NeMo launch in it: give a script, a YAML config, overrides or a log"
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> Contents:
     text, suffix = source.text, source.path.suffix.lower()
     content = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
     if not content:
         raise CheckError("it is empty")
     is_script = suffix in _SHELL_SUFFIXES or bool(re.match(r"\s*#!.*sh\b", text))
     if not is_script and (launch := logs.read_log(text) or nemo.read_python(text)):
-        return Reading([launch])
+        return Contents([launch])
     source.must_be_small()
     is_config = suffix in _CONFIG_SUFFIXES
     if not is_script and (is_config or _YAML_LINE.match(content[0]) or _SECTION.search(text)):
@@ -34,7 +35,7 @@ def read(source: Source) -> Reading:
     if words := commands.bare_words(text):
         launch = commands.read_arguments(words, source, Form.FRAGMENT)
         if launch.trainer:
-            return Reading([launch])
+            return Contents([launch])
     if is_script:
         return read_script(source)
     for script in prose.scripts_in(text):

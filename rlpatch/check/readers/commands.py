@@ -5,32 +5,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rlpatch.check import values
-from rlpatch.check.configs import Composition, read_yaml
-from rlpatch.check.launch import UNKNOWN, CheckError, Form, Launch, Setting, flatten
 from rlpatch.check.readers.source import Source
 from rlpatch.check.shell.lexer import LexError
-from rlpatch.check.shell.text import HOLE, Text
+from rlpatch.check.shell.text import Text
 from rlpatch.check.shell.words import Scope, fields, words_in
+from rlpatch.config import values
+from rlpatch.config.launch import HOLE, UNKNOWN, CheckError, Form, Launch, Setting, flatten
+from rlpatch.config.yaml_files import Composition, read_yaml
 from rlpatch.core.errors import SettingsError
 from rlpatch.patches import PATCHES
 from rlpatch.settings import resolve, variable_of
+from rlpatch.trainers import JOBS
 
 STOCK_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
-OVERRIDE = re.compile(r"(\+{1,2}|~|)([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.S)
-_STOCK_ENTRIES = {
-    "verl": re.compile(r"(^|\.)verl\.trainer\.main_ppo(_sync)?$"),
-    "skyrl": re.compile(r"(^|\.)skyrl\.train\.entrypoints\.main_base$"),
-}
-_OWN_KEYS = {
-    "verl": re.compile(r"actor_rollout_ref\.|algorithm\.adv_e|data\.max_response_length|trainer\.n_gpus_per_node"),
-    "skyrl": re.compile(
-        r"generator\.|trainer\.(policy|placement|algorithm|strategy|train_batch_size|micro_|max_tokens_per_micro)"
-    ),
-    "megatron": re.compile(
-        r"--(\w+-model-parallel-size|(micro|global)-batch-size|use-\w+-fsdp2?|overlap-param-gather)"
-    ),
-}
+_STOCK_ENTRIES = {name: job.entry_point for name, job in JOBS.items() if job.entry_point}
+_OWN_KEYS = {name: job.own_keys for name, job in JOBS.items() if hasattr(job, "own_keys")}
 _NO_TRAINING = re.compile(r"verl\.trainer\.main_(generation|eval)|sft|main_generate|entrypoints\.serve")
 _TRAINS = re.compile(r"(^|/)(torchrun|deepspeed)$|^torch\.distributed\.|^(verl|skyrl)\.train|train\w*\.py$")
 _RUNS = re.compile(rf"(^|/)(python[\d.]*|uv|torchrun|deepspeed|accelerate|srun|mpirun|ray|rlpatch|{HOLE})$")
@@ -70,8 +59,9 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
     if launch.trainer == "megatron":
         before = _flags(words[:start])
         launch.settings |= {key: each for flag, each in before.items() if (key := flag.replace("_", "-")) in _TORCHRUN}
+    launch.flags = {name: each.value for name, each in launch.environment.items() if isinstance(each.value, str)}
     if "run" in chars[:start] and any(word.endswith("rlpatch") for word in chars[:start]):
-        launch.patches = _patches(chars[:start], launch.environment)
+        launch.patches = _patches(chars[:start], launch.flags)
     return launch
 
 
@@ -191,23 +181,30 @@ def _choose_config(launch: Launch, options: dict[str, Text], source: Source) -> 
 
 
 def _apply_override(launch: Launch, word: Text) -> None:
-    match = OVERRIDE.fullmatch(word.chars.strip() or word.chars)
-    if HOLE in word.chars.partition("=")[0]:
+    def reject(reason: str, fix: str = "Quote the value, and leave no space around =.") -> None:
+        launch.rejected.append((Setting(word.chars, word.line), reason, fix))
+
+    name, equals, text = word.chars.strip().partition("=")
+    key, by_hydra = name.lstrip("+~"), launch.trainer == "verl" or "skyrl_train" in launch.entry
+    prefix = name.removesuffix(key)
+    if HOLE in name:
         launch.incomplete = True
-    elif match is None or (match[3] is None and match[1] != "~"):
-        launch.rejected.append((Setting(word.chars, word.line), "it is not of the form key=value"))
-    elif match[1] and launch.trainer == "skyrl" and "skyrl_train" not in launch.entry:
-        launch.rejected.append((Setting(word.chars, word.line), f"{match[1]} is Hydra's, and SkyRL does not take it"))
+    elif not name and not equals:
+        if word.chars or launch.trainer == "verl":
+            reject("it is empty", "Remove the space after the backslash." if word.chars == " " else "Remove it.")
+    elif values.hydra_problem(f"{name}{equals}"):
+        reject("it is not of the form key=value")
+    elif prefix and not by_hydra:
+        reject(f"{prefix} is Hydra's, and SkyRL does not take it", f"Remove the {prefix}.")
     else:
-        prefix, key, value = match[1], match[2], values.parse(match[3] or "") if match[1] != "~" else None
-        if launch.trainer == "verl" and isinstance(value, str) and re.fullmatch(r"[\w./-]+(,[\w./-]+)+", match[3]):
-            launch.rejected.append((Setting(word.chars, word.line), "Hydra takes a bare comma for a sweep"))
-        earlier = launch.settings.get(key)
+        value, earlier = None if prefix == "~" else values.parse(text, by_hydra), launch.settings.get(key)
         merges = isinstance(value, dict | list) and launch.trainer == "verl"
+        if by_hydra and HOLE not in text and (problem := values.hydra_problem(f"key={text}")):
+            reject(problem)
         if prefix == "+" and not merges and earlier and earlier.value is not None and launch.trainer == "verl":
-            launch.rejected.append((Setting(word.chars, word.line), "+ adds a key, and this one is already set"))
-        prefix = earlier.prefix if earlier else "++" if prefix and merges else prefix
-        setting = Setting(value, word.line, prefix, match[3] if value is UNKNOWN else "")
+            reject("+ adds a key, and this one is already set", "Remove the +.")
+        kept = earlier.prefix if earlier else "++" if prefix and merges else prefix
+        setting = Setting(value, word.line, kept, text if value is UNKNOWN else "")
         launch.settings |= {inner: replace(setting, value=each) for inner, each in flatten({key: value}).items()}
 
 
@@ -226,9 +223,8 @@ def _wrappers_variables(words: list[Text], source: Source) -> dict[str, Setting]
     return variables
 
 
-def _patches(words: list[str], environment: Mapping[str, Setting]) -> frozenset[str]:
-    """Those that `rlpatch run` would apply."""
-    variables = {name: each.value for name, each in environment.items() if isinstance(each.value, str)}
+def _patches(words: list[str], variables: dict[str, str]) -> frozenset[str]:
+    """Those that `rlpatch run` would apply. Its flags are added to the variables."""
     for flag, value in re.findall(r"--(disable|set)[= ](\S+)", " ".join(words)):
         name, _, text = value.partition("=")
         variables |= {variable_of(each): text if flag == "set" else "0" for each in name.split(",")}

@@ -6,9 +6,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from rlpatch.check.configs import read_yaml
-from rlpatch.check.launch import UNKNOWN, CheckError, Form, Launch, Setting
-from rlpatch.check.values import scalar
+from rlpatch.config.launch import UNKNOWN, CheckError, Form, Launch, Setting
+from rlpatch.config.values import scalar
+from rlpatch.config.yaml_files import read_yaml
+from rlpatch.trainers.verl.job import WORKERS
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PROCESS = re.compile(r"\(\w[\w.]* pid=\d+[^)]*\) ")
@@ -20,8 +21,8 @@ _LONGEST = 5000  # lines
 def read_log(text: str) -> Launch | None:
     lines = _COLOUR.sub("", text).split("\n")
     for index, line in enumerate(lines):
-        if "{'actor_rollout_ref': " in line:
-            return _verl(_same_process(lines, index, line.index("{'actor_rollout_ref': ")))
+        if (column := line.find(f"{{'{WORKERS}': ")) >= 0:
+            return _verl(_same_process(lines, index, column))
         if "- arguments -" in line:
             return _megatron(lines, index)
         if "main_base" in line and (match := _SKYRL_START.search(line)):

@@ -5,8 +5,8 @@ import contextlib
 import math
 import re
 
-from rlpatch.check.launch import UNKNOWN, Form, Launch, Setting
 from rlpatch.check.shell.arithmetic import calculate
+from rlpatch.config.launch import UNKNOWN, Form, Launch, Setting
 
 _CALL = re.compile(r"^[^#\n]*?\b(HFAutoModel\w+|\w*DataModule|Trainer|\w+Strategy)(?=\()", re.M)
 _ASSIGNMENT = re.compile(r"^[ \t]*([A-Za-z_]\w*) = (.{1,300})$", re.M)

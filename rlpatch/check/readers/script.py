@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rlpatch.check.launch import UNKNOWN, CheckError, Launch, Reading, Setting
 from rlpatch.check.readers.commands import is_launch, read_command
 from rlpatch.check.readers.source import Source
 from rlpatch.check.rules import shell as shell_rules
@@ -14,8 +13,9 @@ from rlpatch.check.shell.interpreter import Shell, TooLongError, World
 from rlpatch.check.shell.lexer import LexError
 from rlpatch.check.shell.paths import MOST_STEPS, Command, Path, explore
 from rlpatch.check.shell.syntax import ShellSyntaxError
-from rlpatch.check.shell.text import HOLE, Text
+from rlpatch.check.shell.text import Text
 from rlpatch.check.shell.words import Scope
+from rlpatch.config.launch import HOLE, UNKNOWN, CheckError, Contents, Launch, Setting
 
 MOST_LAUNCHES = 40
 MOST_SWITCHES = 16
@@ -23,13 +23,13 @@ _PLACEHOLDER = re.compile(r"(?<=[=/])<[A-Za-z_][^<>\n]*>( \(e\.g.*\))?")
 _ON = {"0": "1", "false": "true", "False": "True"}
 
 
-def read_script(source: Source, text: str | None = None) -> Reading:
+def read_script(source: Source, text: str | None = None) -> Contents:
     """`text` is the part of the source that is a script, if not all of it is."""
     text = source.text if text is None else text
     script = _Script(source, _PLACEHOLDER.sub(HOLE, text))
     try:
         paths = script.paths(source.variables)
-        reading = Reading(script.launches(paths), list(shell_rules.findings(paths)))
+        reading = Contents(script.launches(paths), list(shell_rules.findings(paths)))
         for name, value in _switches(text, paths)[:MOST_SWITCHES]:
             if script.steps > MOST_STEPS:
                 break

@@ -1,6 +1,5 @@
 """A user's file as text, and the files that it refers to."""
 
-import codecs
 import os
 import re
 import sys
@@ -8,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlpatch.check.launch import CheckError
-from rlpatch.check.shell.text import HOLE
+from rlpatch.config.launch import HOLE, CheckError
+from rlpatch.telemetry.saved import encoding_of
 
 LARGEST = 400_000  # characters in a script or config
 _READ = 8_000_000  # bytes; a log has its config near the top
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,7 @@ def load(path: Path, variables: Mapping[str, str] | None = None, arguments: Sequ
             data = file.read(_READ)
     except OSError as error:
         raise CheckError(f"cannot read it: {error.strerror}") from None
-    encoding = next((name for mark, name in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
-    text = data.decode(encoding, errors="replace")
+    text = data.decode(encoding_of(data), errors="replace")
     if "\0" in text[:2000]:
         raise CheckError("it is not a text file")
     # A lone CR is a progress bar's, unless the file has no other line ends.

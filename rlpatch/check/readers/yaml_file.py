@@ -3,22 +3,22 @@
 import re
 from dataclasses import replace
 
-from rlpatch.check.configs import read_yaml
-from rlpatch.check.launch import CheckError, Form, Launch, Reading, Setting
 from rlpatch.check.readers import commands
 from rlpatch.check.readers.script import read_script
 from rlpatch.check.readers.source import Source
 from rlpatch.check.shell.text import Text
+from rlpatch.config.launch import CheckError, Contents, Form, Launch, Setting
+from rlpatch.config.yaml_files import TooLargeError, read_yaml
 
 
-def read_config(source: Source, strict: bool) -> Reading:
+def read_config(source: Source, strict: bool) -> Contents:
     """Unless `strict`, the file only looks like YAML, and may turn out to be something else."""
     try:
         settings = read_yaml(source.text.replace("\xa0", " "))  # as copied from a page
     except CheckError as error:
-        if strict or "aliases" in str(error):
+        if strict or isinstance(error, TooLargeError):
             raise
-        return Reading()
+        return Contents()
     if "" in settings:
         return _overrides(settings[""].value, source)
     # Weights & Biases nests each section under `value`, and Megatron's tests list flags under MODEL_ARGS.
@@ -30,18 +30,18 @@ def read_config(source: Source, strict: bool) -> Reading:
     launch = Launch(trainer, Form.FRAGMENT, settings=settings)
     if trainer == "verl":
         commands.add_config(launch, source, ".", settings, settings.get("defaults", Setting(None)).line)
-    return Reading([launch])
+    return Contents([launch])
 
 
-def _overrides(listed: object, source: Source) -> Reading:
+def _overrides(listed: object, source: Source) -> Contents:
     rows = [number for number, line in enumerate(source.text.split("\n"), 1) if line.lstrip().startswith("- ")]
     items = listed if isinstance(listed, list) else []
     words = [Text.on(row, str(item)) for item, row in zip(items, rows + [1] * len(items), strict=False)]
     launch = commands.read_arguments(words, source, Form.FRAGMENT)
-    return Reading([launch] if launch.trainer else [])
+    return Contents([launch] if launch.trainer else [])
 
 
-def _embedded_script(settings: dict[str, Setting], source: Source) -> Reading:
+def _embedded_script(settings: dict[str, Setting], source: Source) -> Contents:
     """As in SkyPilot's `run: |`."""
     variables = {key[5:]: str(each.value) for key, each in settings.items() if key.startswith("envs.")}
     for setting in settings.values():
@@ -49,4 +49,4 @@ def _embedded_script(settings: dict[str, Setting], source: Source) -> Reading:
             reading = read_script(replace(source, variables=variables), "\n" * (setting.line or 0) + setting.value)
             if reading.launches:
                 return reading
-    return Reading()
+    return Contents()

@@ -1,40 +1,22 @@
 """A trainer release's keys and defaults: from its source where that is at hand, and otherwise from a table."""
 
 import functools
-import importlib.metadata
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from rlpatch.check.launch import CheckError
 from rlpatch.check.releases import sources, tables
+from rlpatch.config.launch import CheckError
+from rlpatch.config.lookup import Pins, Release, version_of
 from rlpatch.core.source import find_release
 from rlpatch.trainers import TRAINERS
 
-Defaults = Mapping[str, object]
-Pins = Mapping[str, Version]
 
-
-@dataclass(frozen=True)
-class Release:
-    trainer: str
-    version: Version | None
-    origin: str
-    exact: bool = False  # these are the very keys that the job will meet
-    # By verl's `model_engine`; None if the release has no such engine.
-    defaults: Callable[[str], Defaults | None] = lambda _: {}
-    keys_from: Version | None = None  # another release, whose table stands in for this one's
-
-    def __str__(self) -> str:
-        return f"{self.trainer} {self.version or ''}".strip()
-
-    @property
-    def confirmed(self) -> bool:
-        """Whether the rules were checked against this release, or against those on either side of it."""
-        known = tables.versions(self.trainer)
-        return not (known and self.version) or known[0].release[:2] <= self.version.release[:2] <= known[-1].release[:2]
+def is_confirmed(release: Release) -> bool:
+    """Whether the rules were checked against this release, or against those on either side of it."""
+    known, version = tables.versions(release.trainer), release.version
+    return not (known and version) or known[0].release[:2] <= version.release[:2] <= known[-1].release[:2]
 
 
 def candidates(trainer: str, pins: Pins, file: Path | None = None, installed: bool = True) -> list[Release]:
@@ -49,13 +31,6 @@ def candidates(trainer: str, pins: Pins, file: Path | None = None, installed: bo
     if found := (file and _checkout(trainer, file)) or (here if installed else None):
         return [found]
     return [replace(_nearest(trainer, each), origin="assumed", exact=False) for each in tables.versions(trainer)[::-1]]
-
-
-def version_of(distribution: str, pins: Pins) -> Version | None:
-    try:
-        return pins.get(distribution) or Version(importlib.metadata.version(distribution))
-    except (importlib.metadata.PackageNotFoundError, InvalidVersion):
-        return None
 
 
 def _nearest(trainer: str, version: Version) -> Release:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from rlpatch.check.configs import Composition, read_yaml
-from rlpatch.check.launch import UNKNOWN, Setting
+from rlpatch.config.launch import UNKNOWN, Setting
+from rlpatch.config.yaml_files import Composition, read_yaml
 
 _CONFIGS = {"verl": "trainer/config/ppo_trainer.yaml", "skyrl": "train/config/config.py"}
 

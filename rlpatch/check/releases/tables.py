@@ -1,33 +1,26 @@
 """The keys and defaults of the supported releases, for machines that have no trainer installed.
 
-`scripts/release_tables.py` writes them. A line that starts with `@` names releases and engines. Each line
-under it is a section with the keys that all of those have there. A key without `=` has no recorded default.
+`scripts/release_tables.py` writes them. Each group names releases and engines, and the keys that all of those have:
+`defaults` with their values, and `keys` by section where no rule needs the value.
 """
 
 import functools
+import json
 from importlib import resources
 
 from packaging.version import Version
 
-from rlpatch.check.launch import UNKNOWN
-from rlpatch.check.values import parse
+from rlpatch.config.launch import UNKNOWN
 
 
 @functools.cache
 def read(trainer: str) -> dict[tuple[Version, str], dict[str, object]]:
-    file = resources.files(__package__) / f"{trainer}.txt"
+    file = resources.files(__package__) / f"{trainer}.json"
     table: dict[tuple[Version, str], dict[str, object]] = {}
-    current: list[dict[str, object]] = []
-    for section, *words in map(str.split, file.read_text().splitlines() if file.is_file() else ()):
-        if section == "@":
-            current = [table.setdefault((Version(word.split("/")[0]), word.split("/")[1]), {}) for word in words]
-            continue
-        keys = {
-            f"{section}.{name}".lstrip("."): parse(text) if equals else UNKNOWN
-            for name, equals, text in (word.partition("=") for word in words)
-        }
-        for defaults in current:
-            defaults.update(keys)
+    for group in json.loads(file.read_bytes()) if file.is_file() else ():
+        keys = {f"{section}.{name}".lstrip("."): UNKNOWN for section, names in group["keys"].items() for name in names}
+        for version, engine in group["releases"]:
+            table.setdefault((Version(version), engine), {}).update(keys | group["defaults"])
     return table
 
 

@@ -4,10 +4,10 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from rlpatch.check.job import Job
-from rlpatch.check.launch import UNKNOWN, Finding, Form, Severity, sections_of
 from rlpatch.check.releases import tables
-from rlpatch.check.shell.text import HOLE
+from rlpatch.config.launch import HOLE, UNKNOWN, Finding, Form, Severity, sections_of
+from rlpatch.job import Job
+from rlpatch.trainers.verl.job import VerlJob
 
 _HYDRA = "https://hydra.cc/docs/advanced/override_grammar/basic/"
 _SKYRL = "skyrl/train/config/config.py, from_cli_overrides"
@@ -49,10 +49,10 @@ def unknown_keys(job: Job) -> Iterator[Finding]:
     if job.launch.form is Form.RESOLVED or not job.defaults or job.release.keys_from:
         return
     rejected = list(_unknown(job))
-    for engine in _ENGINES if job.launch.trainer == "verl" else ():
+    for engine in _ENGINES if isinstance(job, VerlJob) else ():
         theirs = tuple(key for key in rejected if key in (job.release.defaults(engine) or {}))
         rejected = [key for key in rejected if key not in theirs]
-        yield from _other_backend(job, theirs, engine) if theirs and job.stock else ()
+        yield from _other_backend(job, theirs, engine) if theirs and job.stock and isinstance(job, VerlJob) else ()
     for key in rejected[:MOST_KEYS]:
         yield from _unknown_key(job, key)
     added = [key for key, each in job.launch.settings.items() if each.prefix in ("+", "++") and key not in job.defaults]
@@ -66,19 +66,14 @@ def unknown_keys(job: Job) -> Iterator[Finding]:
             yield Finding("unknown-key", "warning", (key,), message, f"Write {real}, with no +.", _HYDRA)
 
 
-def megatron_switch(job: Job) -> str:
-    by_option = "model_engine" in (job.release.defaults("megatron") or {})
-    return "model_engine=megatron" if by_option else "--config-name=ppo_megatron_trainer"
-
-
-def _other_backend(job: Job, keys: tuple[str, ...], engine: str) -> Iterator[Finding]:
+def _other_backend(job: VerlJob, keys: tuple[str, ...], engine: str) -> Iterator[Finding]:
     # An argument that could not be read may choose that backend, and a config file may have any key.
     on_command_line = all(job.launch.settings[key].prefix is not None for key in keys)
-    certain = job.release.exact and on_command_line and not (job.launch.incomplete or job.engine_unknown)
+    certain = job.release.exact and on_command_line and not (job.launch.incomplete or job.model_engine_unknown)
     certain = certain and (job.launch.form is Form.COMMAND or engine == "dp")
     which = f"{keys[0]} and {len(keys) - 1} more are" if keys[1:] else f"{keys[0]} is"
     outcome = "Hydra stops the job at start" if on_command_line else "the job stops, or never reads that"
-    switch = f"To train on Megatron, add {megatron_switch(job)}. Otherwise remove" if engine == "megatron" else "Remove"
+    switch = f"To train on Megatron, add {job.megatron_switch}. Otherwise remove" if engine == "megatron" else "Remove"
     yield Finding(
         "unknown-key",
         "error" if certain else "warning",
@@ -100,7 +95,9 @@ def _unknown_key(job: Job, key: str) -> Iterator[Finding]:
     if own and slips > 2:
         return
     plain_slip = slips == 1 and not (own and key.rstrip("s") == str(nearest).rstrip("s"))
-    certain = plain_slip or (job.release.exact and not own and not job.engine_unknown)
+    certain = plain_slip or (
+        job.release.exact and not own and not (isinstance(job, VerlJob) and job.model_engine_unknown)
+    )
     stops = "Hydra stops the job at start" if verl else "the job stops at start"
     outcome = f"{nearest} keeps its default, or the job stops on the key" if in_file else stops
     message = f"{job.release} has no key {key}, so {outcome}."
@@ -147,13 +144,8 @@ def added_keys(job: Job) -> Iterator[Finding]:
 
 
 def bad_arguments(job: Job) -> Iterator[Finding]:
-    for setting, reason in job.launch.rejected if job.stock else ():
-        text = str(setting.value).replace(HOLE, "...")
-        if not text and job.launch.trainer == "skyrl":
-            continue
-        fix = "Quote the value, and leave no space around =." if text.strip() else "Remove it."
-        fix = "Remove the space after the backslash." if text == " " else fix
-        fix = f"Remove the {reason.split()[0]}." if reason.startswith(("+", "~")) else fix
+    for argument, reason, fix in job.launch.rejected if job.stock else ():
+        text = str(argument.value).replace(HOLE, "...")
         yield Finding(
             "bad-argument",
             "error",
@@ -161,7 +153,7 @@ def bad_arguments(job: Job) -> Iterator[Finding]:
             f"The argument {text!r} stops the job at start: {reason}.",
             fix,
             _HYDRA if job.launch.trainer == "verl" else _SKYRL,
-            line=setting.line,
+            line=argument.line,
         )
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from rlpatch.check.launch import Finding
 from rlpatch.check.shell.paths import Path
+from rlpatch.config.launch import Finding
 
 _MANUAL = "https://www.gnu.org/software/bash/manual/bash.html"
 

@@ -4,8 +4,9 @@ import re
 
 from rlpatch.check.shell.lexer import ASSIGNMENT
 from rlpatch.check.shell.paths import Path
-from rlpatch.check.shell.text import HOLE, Text
+from rlpatch.check.shell.text import Text
 from rlpatch.check.shell.words import LONGEST, Scope, fields, whole, words_in
+from rlpatch.config.launch import HOLE
 
 Hidden = dict[str, list[Text] | None]  # the values behind the running function's locals
 _UPDATE = re.compile(r"\s*(?:(\w+)\s*([-+*/%]?)=(?!=)(.*)|(\w+)(\+\+|--)|(\+\+|--)(\w+))\s*", re.S)

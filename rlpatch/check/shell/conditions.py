@@ -3,7 +3,7 @@
 import operator
 from fnmatch import fnmatchcase
 
-from rlpatch.check.shell.text import HOLE
+from rlpatch.config.launch import HOLE
 
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 

@@ -14,8 +14,9 @@ from rlpatch.check.shell.conditions import holds
 from rlpatch.check.shell.lexer import ASSIGNMENT, LexError
 from rlpatch.check.shell.paths import Command, Path
 from rlpatch.check.shell.syntax import ShellSyntaxError, Tree, parse
-from rlpatch.check.shell.text import HOLE, Text
+from rlpatch.check.shell.text import Text
 from rlpatch.check.shell.words import Scope, fields, whole
+from rlpatch.config.launch import HOLE
 
 MOST_STEPS = 30_000
 MOST_ROUNDS = 200

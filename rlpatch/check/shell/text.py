@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-HOLE = "\ue000"  # stands for any text: a command's output, or a variable from outside
+from rlpatch.config.launch import HOLE
 
 
 @dataclass(frozen=True)

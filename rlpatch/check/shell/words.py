@@ -1,6 +1,7 @@
 """Variables, and the expansion of words: quotes, parameters, arithmetic and splitting."""
 
 import functools
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,8 @@ from fnmatch import fnmatchcase
 
 from rlpatch.check.shell.arithmetic import calculate
 from rlpatch.check.shell.lexer import end_of_part, scan
-from rlpatch.check.shell.text import HOLE, Text
+from rlpatch.check.shell.text import Text
+from rlpatch.config.launch import HOLE
 
 LONGEST = 100_000  # characters in a value, so that `a=$a$a` cannot fill the memory
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])")
@@ -123,6 +125,9 @@ class _Expansion:
                 self._fields[-1].append(text[run.start() : run.end()])
 
     def _read(self, word: Text, quoted: bool, in_default: bool = False) -> None:
+        if not quoted and re.match("~(/|$)", word.chars):
+            self._add(Text.join(self._scope.values.get("HOME") or [Text.on(word.line, os.path.expanduser("~"))]))
+            word = word[1:]
         for pattern, span in _parts(word.chars, quoted):
             part = word[span]
             if pattern is _NAME:

@@ -17,7 +17,7 @@ TOKENS, DEVICE, LAST_STAGE = "more tokens", "a slow device", "the last pipeline 
 
 
 @dataclass(frozen=True)
-class Peers:
+class Cohort:
     """Ranks that should take equally long, in the steady steps in which all of them reported."""
 
     ranks: Ranks
@@ -36,7 +36,7 @@ class Peers:
 
 @dataclass(frozen=True)
 class Lag:
-    peers: Peers
+    peers: Cohort
     peer: int
     seconds: float  # in each step
     cause: str
@@ -68,17 +68,17 @@ def detect(steps: Steps) -> Iterator[Finding | Doubt]:
     yield from (_finding(steps, lag) for lag in worst.values() if lag.seconds >= LEAST_SHARE * steps.typical_s)
 
 
-def _peers(steps: Steps, ranks: Ranks, work: Column, places: Indices) -> Peers:
+def _peers(steps: Steps, ranks: Ranks, work: Column, places: Indices) -> Cohort:
     rows = np.flatnonzero(steps.steady & np.isfinite(work[:, places]).all(axis=1))
     rows = rows[:: 1 + len(rows) * len(places) // MOST_CELLS]
-    return Peers(ranks, rows, places, work[np.ix_(rows, places)].astype(float))
+    return Cohort(ranks, rows, places, work[np.ix_(rows, places)].astype(float))
 
 
 def _others(matrix: Column, peer: int) -> Column:
     return np.asarray(np.median(np.delete(matrix, peer, axis=1), axis=1))
 
 
-def _tokens(steps: Steps, peers: Peers) -> Iterator[Lag]:
+def _tokens(steps: Steps, peers: Cohort) -> Iterator[Lag]:
     """The fullest rank may be another in each step."""
     tokens, work = peers.figure("tokens"), peers.work - np.minimum(peers.figure("gc"), peers.work / 2)
     if not tokens.all():
@@ -99,7 +99,7 @@ def _tokens(steps: Steps, peers: Peers) -> Iterator[Lag]:
     yield Lag(peers, peer, min(float(behind.mean()), more * float(work.mean())), TOKENS, message, fix)
 
 
-def _collections(steps: Steps, peers: Peers) -> Iterator[Lag]:
+def _collections(steps: Steps, peers: Cohort) -> Iterator[Lag]:
     """Collections at different moments on different ranks. Those that come only now and then are stalls."""
     collecting = peers.figure("gc")
     uneven = collecting.max(axis=1) - np.quantile(collecting, 0.5, axis=1, method="lower")
@@ -115,7 +115,7 @@ def _collections(steps: Steps, peers: Peers) -> Iterator[Lag]:
     yield Lag(peers, peer, float(uneven.mean()), COLLECTIONS, message, fix)
 
 
-def _device(peers: Peers) -> Iterator[Lag]:
+def _device(peers: Cohort) -> Iterator[Lag]:
     """Slower in nearly every step, or in all the later ones, by more than tokens and collections can explain."""
     work, tokens = np.maximum(peers.work - peers.figure("gc"), peers.work / 100), np.maximum(peers.figure("tokens"), 1)
     more_tokens = tokens / np.median(tokens, axis=1, keepdims=True)
@@ -137,7 +137,7 @@ def _device(peers: Peers) -> Iterator[Lag]:
         return
 
 
-def _between_stages(stages: list[Peers]) -> Iterator[Lag]:
+def _between_stages(stages: list[Cohort]) -> Iterator[Lag]:
     if len(stages) < 2:
         return
     by_step = [np.quantile(peers.work - peers.figure("gc"), 0.5, axis=1, method="lower") for peers in stages]

@@ -6,8 +6,8 @@ import numpy as np
 
 from rlpatch.core.outcome import Outcome
 from rlpatch.diagnose import phases
+from rlpatch.diagnose.packed_steps import PackedStep
 from rlpatch.diagnose.readers.rows import LARGEST, Rows, add_timers
-from rlpatch.diagnose.sheets import Sheet
 from rlpatch.diagnose.table import Column, Ranks, Steps, across_ranks
 from rlpatch.telemetry.record import read_into
 from rlpatch.telemetry.rows import Row
@@ -16,12 +16,12 @@ from rlpatch.telemetry.run import Event, Process, Run, Usage
 MEMORY = ("host", "host_available", "device_allocated", "device_peak", "device_reserved", "device_total")
 
 
-class SheetedRun(Run):
-    """Files everything in sheets, and keeps no more of a step than its times."""
+class PackedRun(Run):
+    """Packs each step, and keeps no more of a step than its times."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.sheets: list[Sheet] = []
+        self.packed: list[PackedStep] = []
         self.places: dict[str, int] = {}
 
     def add(self, row: Row) -> None:
@@ -30,22 +30,22 @@ class SheetedRun(Run):
         self._fold()
 
     def _fold(self) -> None:
-        for step in self.steps[len(self.sheets) :]:
-            self.sheets.append(Sheet(step, self.places))
+        for step in self.steps[len(self.packed) :]:
+            self.packed.append(PackedStep(step, self.places))
             step.usage, step.metrics, step.phases = {}, {}, {}
 
     def _credit(self, index: int, process: str, item: Usage | Event) -> None:
         self._fold()
         if isinstance(item, Event):
-            self.sheets[index].add_event(item)
+            self.packed[index].add_event(item)
         else:
-            self.sheets[index].add_usage(process, item)
+            self.packed[index].add_usage(process, item)
 
 
 def read_run(text: Iterable[str], name: str) -> Steps:
-    run = SheetedRun()
+    run = PackedRun()
     read_into(run, text, name)
-    steps = table_of(run.sheets, run.places, run.processes, run.patches())
+    steps = table_of(run.packed, run.places, run.processes, run.patches())
     steps.unused_lines = run.damaged_lines + run.unknown_rows
     if dropped := sum(process.dropped for process in run.processes.values()):
         steps.notes.append(f"Ranks dropped {dropped:,} reports while the collector was slow.")
@@ -53,23 +53,26 @@ def read_run(text: Iterable[str], name: str) -> Steps:
 
 
 def table_of(
-    sheets: Sequence[Sheet], places: Mapping[str, int], processes: Mapping[str, Process], patches: dict[str, Outcome]
+    history: Sequence[PackedStep],
+    places: Mapping[str, int],
+    processes: Mapping[str, Process],
+    patches: dict[str, Outcome],
 ) -> Steps:
     rows = Rows()
-    sheets = [sheet for sheet in sheets if abs(sheet.number) < LARGEST]
-    for sheet in sheets:
-        rows.add(sheet.number, dict(sheet.row))
+    history = [step for step in history if abs(step.number) < LARGEST]
+    for step in history:
+        rows.add(step.number, dict(step.row))
     steps = rows.table("rlpatch-record")
     steps.patches = patches
-    by_number = {sheet.number: sheet for sheet in sheets}
+    by_number = {step.number: step for step in history}
     kept = [by_number[number] for number in steps.number.tolist()]
     known = {name: processes[name] for name in places if name in processes}
-    figures = list(dict.fromkeys(figure for sheet in kept for figure in sheet.figures))
+    figures = list(dict.fromkeys(figure for step in kept for figure in step.figures))
 
     def matrix(figure: str, names: Iterable[str]) -> Column:
         everyone = np.full((len(kept), len(places)), np.nan, dtype=np.float32)
-        for row, sheet in zip(everyone, kept, strict=True):
-            values = sheet.figures.get(figure, ())
+        for row, step in zip(everyone, kept, strict=True):
+            values = step.figures.get(figure, ())
             row[: len(values)] = values
         return everyone[:, [places[name] for name in names]]  # type: ignore[return-value]
 
@@ -83,7 +86,7 @@ def table_of(
     }:
         own = {figure: matrix(figure, names) for figure in figures if "/" not in figure}
         rank_of = {name: known[name].rank for name in names}
-        steps.ranks = Ranks([known[name] for name in names], working, own, [sheet.fullest for sheet in kept], rank_of)
+        steps.ranks = Ranks([known[name] for name in names], working, own, [step.fullest for step in kept], rank_of)
         timers = {figure: matrix(figure, names) for figure in figures if figure.startswith("timer/")}
         _add_what_ranks_know(steps, steps.ranks, timers)
     for figure in set(figures) & {*MEMORY, "gc"}:

@@ -1,5 +1,6 @@
 """CSV from W&B's charts or its API, also after a spreadsheet has saved it again."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -19,6 +20,8 @@ from rlpatch.diagnose.table import Steps
 STEP_COLUMNS = ("training/global_step", "trainer/global_step", "global_step", "step", "_step", "iteration")
 MOST_TITLE_LINES = 30
 SAMPLE_ROWS = 200
+DELIMITERS = "\t;|,"  # the comma is last, as it may be a decimal mark
+SNIFFED_ROWS, SNIFFED = 3, 1000  # and the characters of each
 _GROUPING = re.compile(r"[\s'\u2019\ufffd]|^=|\"")  # spaces or apostrophes between thousands, and ="1" for text
 _GROUPED = {mark: re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
@@ -34,11 +37,21 @@ class Header:
 
 def find_header(start: str) -> Header | None:
     """The first line that names a step's time or one of its timers."""
-    for index, line in enumerate(start.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]):
-        if headers := [header for delimiter in ",;\t|" if (header := _header(index, line, delimiter))]:
-            best = max(headers, key=lambda header: (header.step is not None, sum(map(len, header.runs.values()))))
-            if best.step is not None or "step:" not in start:  # a log's line may be cut after ` - timing_s/gen`
-                return best
+    lines = start.split("\n", MOST_TITLE_LINES + SNIFFED_ROWS)[: MOST_TITLE_LINES + SNIFFED_ROWS]
+    for index, line in enumerate(lines[:MOST_TITLE_LINES]):
+        # Rows settle which of the header's marks is the delimiter. Ragged ones cannot, and then it stands alone.
+        samples = (lines[index : index + 1 + rows] for rows in (SNIFFED_ROWS, 0))
+        header = _header(index, line, next(filter(None, map(_delimiter, samples)), ","))
+        if header and (header.step is not None or "step:" not in start):  # a log may be cut after ` - timing_s/gen`
+            return header
+    return None
+
+
+def _delimiter(lines: list[str]) -> str | None:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(DELIMITERS)
+    with contextlib.suppress(csv.Error):
+        return sniffer.sniff("\n".join(line[:SNIFFED] for line in lines), DELIMITERS).delimiter
     return None
 
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlpatch.check.files import check_file
-from rlpatch.check.job import Job
-from rlpatch.check.launch import UNKNOWN, Form
 from rlpatch.check.readers.source import load
-from rlpatch.check.shell.text import HOLE
+from rlpatch.config.launch import HOLE, UNKNOWN, Form
 from rlpatch.core.errors import RlpatchError
+from rlpatch.job import Job
 
 ENTRY_POINTS = {"verl": "verl.trainer.main_ppo", "skyrl": "skyrl.train.entrypoints.main_base"}
 UNKNOWN_PART = "unknown"
@@ -84,7 +83,7 @@ def _known(words: Iterable[str], command: Command) -> Iterator[str]:
 def _as_overrides(job: Job) -> Iterator[str]:
     """For a config file, or the config that a log starts with."""
     is_verl = job.launch.trainer == "verl"
-    if is_verl and job.engine == "megatron":
+    if is_verl and job.model_engine == "megatron":
         yield "model_engine=megatron" if job.is_release(">=0.9") else "--config-name=ppo_megatron_trainer"
     for key, setting in job.launch.settings.items():
         if setting.value not in (UNKNOWN, job.defaults.get(key, UNKNOWN)) and key != "model_engine":

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from rlpatch.core.outcome import Outcome, State, most_telling
+from rlpatch.core.outcome import Outcome, most_telling
 from rlpatch.rehearsal.launch.reading import Command
-from rlpatch.rehearsal.launch.runs import Run
+from rlpatch.rehearsal.launch.runs import Attempt
 
 TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
 
 
-def result_of(command: Command, runs: list[Run]) -> dict[str, Any]:
+def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
     stock, last = runs[0], runs[-1]
     left_out = [*command.left_out, *(entry["what"] for run in runs for entry in run.reported("left_out"))]
     result: dict[str, Any] = {
@@ -33,7 +33,7 @@ def result_of(command: Command, runs: list[Run]) -> dict[str, Any]:
     return result | {"left_out": list(dict.fromkeys(left_out))}
 
 
-def _comparison(stock: Run, patched: Run) -> dict[str, Any]:
+def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
     """The gap is the largest difference in an optimizer step, over that step's largest gradient on any rank."""
     taken = [sorted((each["step"], each["rank"]) for each in run.reported("gradients")) for run in (stock, patched)]
     if taken[0] != taken[1]:
@@ -58,13 +58,13 @@ def _comparison(stock: Run, patched: Run) -> dict[str, Any]:
     }
 
 
-def _patches(run: Run) -> dict[str, dict[str, object]]:
+def _patches(run: Attempt) -> dict[str, dict[str, object]]:
     by_name = defaultdict(list)
     for outcomes in {entry["process"]: entry["outcomes"] for entry in run.reported("patches")}.values():
         for name, each in outcomes.items():
-            by_name[name].append(Outcome(State(each["state"]), each["reason"], each["calls"]))
+            by_name[name].append(Outcome.from_dict(each))
     return {name: most_telling(outcomes).as_dict() for name, outcomes in by_name.items()}
 
 
-def _peak(run: Run) -> int | None:
+def _peak(run: Attempt) -> int | None:
     return max((entry["peak"] for entry in run.reported("gradients")), default=None)

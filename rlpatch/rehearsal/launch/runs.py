@@ -26,11 +26,11 @@ PATIENCE_S = 180  # without a word from any process
 DEVICE_BYTES = 80 << 30
 LEAST_FREE_BYTES = 1 << 30
 MOST_LINKS = 5000
-Progress = Callable[["Run"], object]
+Progress = Callable[["Attempt"], object]
 
 
 @dataclass
-class Run:
+class Attempt:
     plan: Plan
     error: str | None = None
     seconds: float = 0.0
@@ -43,7 +43,7 @@ class Run:
         return journal.read(self.plan.own / "journal.jsonl", kind)
 
 
-def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress) -> list[Run]:
+def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress) -> list[Attempt]:
     """Only the stock run, if that fails."""
     try:
         stock = run(server, command, plan, progress)
@@ -56,13 +56,13 @@ def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress
                 shutil.rmtree(bulky, ignore_errors=True)
 
 
-def run(server: host.Host, command: Command, plan: Plan, progress: Progress) -> Run:
+def run(server: host.Host, command: Command, plan: Plan, progress: Progress) -> Attempt:
     work, began = plan.own / "work", time.monotonic()
     for folder in (work, plan.shared, plan.own / "ray"):
         folder.mkdir(parents=True, exist_ok=True)
     _mirror(command.root, work, Path(plan.folder))
     with host.short_name(plan.own) as own:  # a socket's path may have only 107 bytes
-        done = Run(replace(plan, python=server.python, ray_folder=f"{own}/ray"))
+        done = Attempt(replace(plan, python=server.python, ray_folder=f"{own}/ray"))
         variables = _variables(server, command, done.plan, work) | {"TMPDIR": f"{own}/tmp"}
         with done.log.open("wb") as log:
             pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
@@ -115,7 +115,7 @@ def _is_small_folder(entry: os.DirEntry[str]) -> bool:
         return not any(itertools.islice(inside, 200, None))
 
 
-def _wait(driver: subprocess.Popen[bytes], done: Run, progress: Progress) -> str | None:
+def _wait(driver: subprocess.Popen[bytes], done: Attempt, progress: Progress) -> str | None:
     """Returns the run's error."""
     heard, size, file = time.monotonic(), 0, done.plan.own / "journal.jsonl"
     while driver.poll() is None:
@@ -140,6 +140,6 @@ def _wait(driver: subprocess.Popen[bytes], done: Run, progress: Progress) -> str
     return None
 
 
-def _last_error(done: Run) -> str | None:
+def _last_error(done: Attempt) -> str | None:
     found = re.findall(r"\b\w+(?:Error|Exception): .*", done.log.read_text(errors="replace"))
     return found[-1] if found else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlpatch.check.launch import flatten
+from rlpatch.config.launch import flatten
 from rlpatch.rehearsal import journal
 from rlpatch.rehearsal.launch import plan
 from rlpatch.rehearsal.shrink import architecture
@@ -76,7 +76,7 @@ def prepare(name: str, layout: Parallelism, spare_stages: int = 0, role: str = "
         if 0 < size <= LARGEST_AS_IT_IS and size * layout.dp * layout.cp <= MOST_PARAMETERS:
             return Model(source, config, is_real=True)
     # A vision tower may feed the first layers, and those must share the first stage with one more.
-    is_fed = bool((config.get("vision_config") or {}).get("deepstack_visual_indexes"))
+    is_fed = bool(flatten(config).get("vision_config.deepstack_visual_indexes"))
     layers = max(architecture.kinds_of_layer(config), 2, (1 + is_fed + bool(spare_stages)) * stages - spare_stages)
     layers += -(layers + spare_stages) % stages
     folder = plan.current().shared / role

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rlpatch.check.launch import flatten
+from rlpatch.config.launch import flatten
 from rlpatch.rehearsal import journal
 from rlpatch.rehearsal.launch import plan
 

@@ -20,6 +20,7 @@ LATER_IMPORTS = [
     *(f"verl.experimental.{name}" for name in ("agent_loop", "reward_loop")),
     *("verl.utils.dataset.rl_dataset", "verl.models.mcore.bridge", "qwen_vl_utils"),
 ]
+NOT_HERE = ("model.path", "tokenizer_path", "rollout.name")  # validation opens the model, and imports the engine
 _full_size: list[Any] = []  # the config as the launch gave it, until verl has validated that
 
 
@@ -38,6 +39,8 @@ def _shrink_what_hydra_composes(module: Any) -> None:
         with open_dict(config):
             for key, value in settings.changes.items():
                 OmegaConf.update(config, key, value, merge=False, force_add=True)
+                if key.endswith(NOT_HERE) and settings[key]:
+                    OmegaConf.update(_full_size[0], key, value)
             for section, _, name in (key.rpartition(".") for key in settings.removed):
                 OmegaConf.select(config, section).pop(name, None)
             config.hydra.run.dir = str(plan.current().own / "hydra")

@@ -121,6 +121,10 @@ def _register_replica(replica: Any) -> None:
         replica.RolloutReplicaRegistry.register(ROLLOUT, load)
 
 
+def _let_any_engine_teach(config: Any) -> None:
+    config.DistillationTeacherModelConfig._validate_topk_logprobs = cuda.returning(None)
+
+
 def _repeat_exports(bridge: Any) -> None:
     export_weights = bridge.Bridge.export_weights
 
@@ -146,6 +150,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.fsdp_utils": _load_fsdp_on_cpu,
     "verl.utils.logger.aggregate_logger": lambda module: job.keep_metrics_of(module.LocalLogger),
     "verl.trainer.ppo.v1.replay_buffer": _poll_often,
+    "verl.workers.config.distillation": _let_any_engine_teach,
     "verl.workers.config.engine": _allow_fp32,
     "verl.workers.engine": _offer_engines_for_cpu,
     "verl.workers.rollout.base": _register_adapter,

@@ -7,11 +7,20 @@ from torch import Tensor
 
 
 class FusedAdam(torch.optim.Optimizer):
-    def __init__(self, params: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        params: Any,
+        *,
+        use_decoupled_grad: bool = False,
+        master_weight_dtype: object = None,  # Megatron looks for these three by name. All state stays in fp32.
+        exp_avg_dtype: object = None,
+        exp_avg_sq_dtype: object = None,
+        **options: Any,
+    ) -> None:
         defaults = {"lr": 1e-3, "bias_correction": True, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
         super().__init__(params, {name: options.get(name, default) for name, default in defaults.items()})
         self.adam_w_mode, self.master_weights = options.get("adam_w_mode", True), options.get("master_weights", False)
-        self.use_decoupled_grad, self.store_param_remainders = options.get("use_decoupled_grad", False), False
+        self.use_decoupled_grad, self.store_param_remainders = use_decoupled_grad, False
 
     def initialize_state(self, parameter: Tensor, *_: object) -> None:
         state = self.state[parameter]

@@ -1,0 +1,48 @@
+"""What each patch will do in a launch. The running job asks the same `decide` functions."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from rlpatch.config.model import Model
+from rlpatch.core import Act, Decision, Patch, State
+from rlpatch.core.errors import SettingsError
+from rlpatch.job import Job
+from rlpatch.patches import PATCHES
+from rlpatch.settings import Settings, resolve
+
+DENSE, MOE = {"hidden_size": 1}, {"num_experts": 1}
+
+
+class Disabled(Decision):
+    state = State.DISABLED
+
+
+def settings_of(job: Job) -> Settings:
+    with contextlib.suppress(SettingsError):  # a wrong flag stops only a job that applies rlpatch
+        return resolve({}, job.launch.flags)
+    return resolve({}, {})
+
+
+def forecast(job: Job) -> dict[str, Decision]:
+    """Empty for a trainer that is not patched."""
+    settings = settings_of(job)
+    return {patch.name: _decision(patch, job, settings) for patch in PATCHES if job.entry_point}
+
+
+def _decision(patch: Patch[Any], job: Job, settings: Settings) -> Decision:
+    if not settings.enabled(patch.name):
+        return Disabled(settings.why_disabled())
+    if (decide := patch.decide) is None:
+        return Act(patch.summary)
+    options = settings.options(patch.name)
+    if job.model.config:
+        return job.ask(decide, options)
+    likely, other = (
+        replace(job, observed=replace(job.observed, model=Model(job.model.name, config))).ask(decide, options)
+        for config in ((MOE, DENSE) if job.model.is_named_as_moe else (DENSE, MOE))
+    )
+    if likely.state is other.state:
+        return likely
+    kind = "an MoE model" if job.model.is_named_as_moe else "a dense text model"
+    return replace(likely, doubt=f"Only the model can tell: by its name it is taken for {kind}. Give --model.")

@@ -1,0 +1,97 @@
+"""A launch's settings, and the findings that rules make of them."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rlpatch.core.errors import RlpatchError
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+class CheckError(RlpatchError, ValueError):
+    """A file cannot be checked."""
+
+
+class _Unknown(enum.Enum):
+    UNKNOWN = "unknown"
+
+
+UNKNOWN = _Unknown.UNKNOWN
+HOLE = "\ue000"  # in a text, stands for any text: a command's output, or a variable from outside
+
+
+class Form(enum.Enum):
+    COMMAND = "command"  # all that the trainer will be given
+    FRAGMENT = "fragment"  # settings that something else may add to
+    RESOLVED = "resolved"  # a running job's config, defaults included
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: object
+    line: int | None = None
+    prefix: str | None = None  # "", "+", "++" or "~" on a command line; None in a config file
+    text: str = ""  # as it was written, for a value that is only partly known
+
+
+@dataclass
+class Launch:
+    trainer: str | None  # verl, skyrl, megatron or nemo; None for any other program
+    form: Form
+    line: int | None = None
+    settings: dict[str, Setting] = field(default_factory=dict)
+    environment: dict[str, Setting] = field(default_factory=dict)
+    entry: str = ""  # the module that it runs
+    program: tuple[str, ...] = field(default=(), compare=False)  # Python's arguments that name it
+    arguments: tuple[str, ...] = field(default=(), compare=False)  # the words after that, as they were written
+    config_name: str = ""
+    rejected: list[tuple[Setting, str, str]] = field(default_factory=list)  # bad arguments, each with why and a fix
+    own_entry: bool = False  # its entry point or config is not the trainer's, and may have other keys
+    incomplete: bool = False  # something that could not be read may set any key
+    guessed: bool = False  # it uses a variable's default after sourcing a file that could not be read
+    takes_more: bool = False  # the script hands its own arguments on
+    submitted: bool = False  # it runs on a Ray cluster, which the shell's variables do not reach
+    patches: frozenset[str] = frozenset()  # those that it is known to run with
+    flags: dict[str, str] = field(default_factory=dict)  # rlpatch's own, as variables
+    live: object = None  # a running job's own config object, which is then read in place of `settings`
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    keys: tuple[str, ...]
+    message: str
+    fix: str
+    source: str
+    fixed_by: str | None = None  # the patch that removes the fault
+    line: int | None = None
+
+
+@dataclass
+class Contents:
+    """Of one file."""
+
+    launches: list[Launch] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # about the script itself
+    remarks: list[str] = field(default_factory=list)  # about how it was read
+    switched: dict[str, list[Launch]] = field(default_factory=dict)  # under "NAME=VALUE", the launches then
+
+
+def flatten(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def sections_of(key: str) -> list[str]:
+    """From the innermost outwards."""
+    parts = key.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]

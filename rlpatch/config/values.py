@@ -1,0 +1,58 @@
+"""Values as a command line spells them: for Hydra, which verl uses, or for OmegaConf, which SkyRL does."""
+
+import functools
+import json
+import math
+import re
+from typing import Any
+
+from rlpatch.config.launch import HOLE, UNKNOWN
+
+LONGEST = 5000  # characters; Hydra's parser is slow
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+def scalar(text: str) -> object:
+    """For a flag's value, or a plain YAML scalar."""
+    if HOLE in text:
+        return UNKNOWN
+    if re.fullmatch(r"[-+]?(0|[1-9](_?[0-9]){0,30})", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?", text):
+        return float(text) if math.isfinite(float(text)) else text
+    return _WORDS.get(text.lower(), text)
+
+
+@functools.lru_cache(4096)
+def _override(argument: str) -> Any:
+    """None if Hydra cannot parse it."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    try:
+        return OverridesParser.create().parse_override(argument)
+    except Exception:  # its functions raise errors of any kind
+        return None
+
+
+def hydra_problem(argument: str) -> str | None:
+    if len(argument) > LONGEST:
+        return None
+    if (override := _override(argument)) is None:
+        return "Hydra cannot parse it"
+    return "Hydra takes a bare comma for a sweep" if override.is_sweep_override() else None
+
+
+def parse(text: str, by_hydra: bool = True) -> object:
+    """What cannot be parsed stays text."""
+    from omegaconf import OmegaConf
+
+    if HOLE in text or len(text) > LONGEST or (not by_hydra and re.search(r"&\w.*\*\w", text, re.S)):
+        return UNKNOWN  # the last may be YAML aliases, which can expand without bound
+    try:
+        if by_hydra:
+            values: Any = {"key": text if hydra_problem(f"key={text}") else _override(f"key={text}").value()}
+        else:
+            values = OmegaConf.to_container(OmegaConf.from_dotlist([f"key={text}"]))
+        return json.loads(json.dumps(values["key"], allow_nan=False), parse_int=scalar)
+    except Exception:
+        return text.strip()

@@ -1,0 +1,1 @@
+"""megatron-core, which both trainers build on, and Megatron-LM's own training scripts."""

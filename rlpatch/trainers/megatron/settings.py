@@ -1,0 +1,64 @@
+"""What Megatron's own settings mean for a job, whichever trainer hands them on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rlpatch.core import StandDown
+from rlpatch.job import Job, Overlap
+from rlpatch.seams import Setup
+
+Set = Callable[[str, object], None]
+SPLITS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+ROUTER = ("moe_expert_capacity_factor", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff")
+
+
+def overlap_of(job: Job) -> Overlap:
+    ddp = (job.get(f"{job.ddp_key}.overlap_{name}") for name in ("grad_reduce", "param_gather"))
+    model = (job.get(f"{job.transformer_key}.{name}") for name in ("tp_comm_overlap", "defer_embedding_wgrad_compute"))
+    return Overlap(*(None if value is None else bool(value) for value in (*ddp, *model)))
+
+
+def setup_of(job: Job, virtual_stages: int | None, given: Mapping[str, Any], set_ddp: Set, set_model: Set) -> Setup:
+    """`given` is the user's DDP settings, which stand."""
+
+    def overlap_gradients(param_gather: bool, bucket_size: int) -> None:
+        wanted = {"overlap_grad_reduce": True, "overlap_param_gather": param_gather}
+        # Megatron refuses a size beside a count.
+        for key, value in (wanted | ({} if "num_buckets" in given else {"bucket_size": bucket_size})).items():
+            if value and key not in given:
+                set_ddp(key, value)
+
+    def overlap_pipeline() -> None:
+        set_model("overlap_p2p_comm", True)
+        set_model("batch_p2p_comm", False)
+
+    return Setup(job, overlap_gradients, overlap_pipeline if (virtual_stages or 1) > 1 else None)
+
+
+def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """TransformerConfig's fields, before the model is loaded. A model that cannot be read is taken to have experts."""
+    names = (*ROUTER, "mtp_num_layers", "calculate_per_token_loss")
+    settings = {name: job.get(f"{section}.{name}", defaults.get(name)) for name in names}
+    has_experts = job.model.has_experts or not job.model.config
+    settings |= {"num_moe_experts": has_experts, "is_hybrid_model": job.model.has_mamba}
+    return settings | {"context_parallel_size": job.sequence_split}
+
+
+def model_grouping(settings: Mapping[str, Any], training: bool, joins_rows: bool) -> StandDown | None:
+    """What in the model itself depends on the micro-batch. `settings` are TransformerConfig's fields.
+
+    With `joins_rows`, the trainer packs rows end to end, and leaves out the `total_tokens` that Mamba parts them by.
+    """
+    if joins_rows and settings.get("is_hybrid_model"):
+        return StandDown("this trainer lets Mamba's state run on from one packed row into the next")
+    has_experts = settings.get("num_moe_experts")
+    capacity, balancing, weight, z_weight = map(settings.get, ROUTER)
+    if has_experts and capacity is not None:
+        return StandDown("an expert capacity drops tokens by micro-batch")
+    if not training:
+        return None
+    if has_experts and balancing not in ("none", ["none"]) and (weight != 0 or balancing == "sinkhorn"):
+        return StandDown("the MoE router's balancing is computed for each micro-batch")
+    if has_experts and z_weight:
+        return StandDown("the MoE router's z-loss is a mean over each micro-batch")
+    return StandDown("the MTP loss is a mean over each micro-batch") if settings.get("mtp_num_layers") else None

@@ -1,0 +1,155 @@
+"""SkyRL's config as a job."""
+
+import functools
+import os
+import re
+from dataclasses import replace
+
+from rlpatch.config.lookup import live_config, version_of
+from rlpatch.core import Cause, StandDown
+from rlpatch.job import Job, Observed, Overlap
+from rlpatch.trainers.megatron import settings
+
+MEGATRON = "trainer.policy.megatron_config"
+ALGORITHM = "trainer.algorithm"
+# Each sums over tokens, with advantages that the driver has already scaled.
+PLAIN_LOSSES = (
+    "regular",
+    "dual_clip",
+    "sapo",
+    "gspo",
+    "cispo",
+    "rollout_is",
+    "dppo",
+    "importance_sampling",
+    "reinforce",
+)
+
+
+@functools.cache
+def _installed_version() -> str:
+    return str(version_of("skyrl", {}))
+
+
+def live_job(config: object, observed: Observed) -> "SkyrlJob":
+    return SkyrlJob(*live_config("skyrl", _installed_version(), config), observed=observed)
+
+
+class SkyrlJob(Job):
+    entry_point = re.compile(r"(^|\.)skyrl\.train\.entrypoints\.main_base$")
+    own_keys = re.compile(
+        r"generator\.|trainer\.(policy|placement|algorithm|strategy|train_batch_size|micro_|max_tokens_per_micro)"
+    )
+    gpu_keys = ("trainer.placement.policy_num_gpus_per_node", "trainer.placement.policy_num_nodes")
+    batch_keys = ("trainer.train_batch_size", "generator.n_samples_per_prompt")
+    step_keys = ("trainer.policy_mini_batch_size", "generator.n_samples_per_prompt")
+    micro_key = "trainer.micro_train_batch_size_per_gpu"
+    budget_key = "trainer.max_tokens_per_microbatch"
+    model_key = "trainer.policy.model.path"
+    estimator_key = f"{ALGORITHM}.advantage_estimator"
+    ddp_key = f"{MEGATRON}.ddp_config"
+    transformer_key = f"{MEGATRON}.transformer_config_kwargs"
+    sets_token_budget = f"{budget_key}=TOKENS"
+    role = "policy"  # or "ref": whose model the rows go through
+
+    @property
+    def megatron(self) -> bool:
+        return bool(self.get("trainer.strategy") == "megatron")
+
+    @property
+    def has_known_workers(self) -> bool:
+        return self.megatron
+
+    @property
+    def split_keys(self) -> tuple[str, ...]:
+        if self.megatron:
+            return tuple(f"{MEGATRON}.{name}" for name in settings.SPLITS)
+        return ("trainer.policy.sequence_parallel_size",)
+
+    @property
+    def overlap(self) -> Overlap:
+        """Its defaults are false, and a running job cannot tell them from a user's choice."""
+        given = settings.overlap_of(self)
+        return replace(given, grad_reduce=given.grad_reduce or None, param_gather=given.param_gather or None)
+
+    @property
+    def why_overlap_cannot_be_set(self) -> StandDown | None:
+        if self.get(f"{self.transformer_key}.calculate_per_token_loss"):
+            return StandDown("SkyRL does not allow it with calculate_per_token_loss", cause=Cause.SETTINGS)
+        return None
+
+    @property
+    def gathers_before_export(self) -> bool:
+        return self.is_release(">=0.5")
+
+    @property
+    def by_tokens(self) -> bool:
+        return self.is_positive(self.budget_key)
+
+    @property
+    def longest(self) -> int:
+        prompt = self.size("generator.max_input_length", self.size("trainer.max_prompt_length"))
+        return prompt + self.size("generator.sampling_params.max_generate_length")
+
+    @property
+    def tokens(self) -> int:
+        return super().tokens // self.sequence_split if self.by_tokens else super().tokens
+
+    @property
+    def why_ranks_matter(self) -> StandDown | None:
+        even = self.observed.even_micro_batches
+        return self._grouping(
+            not self.by_tokens and (self.step % (self.dp * self.micro) == 0 if even is None else even)
+        )
+
+    @property
+    def why_micro_batches_matter(self) -> StandDown | None:
+        return self._grouping(even_micro_batches=False)
+
+    def _grouping(self, even_micro_batches: bool) -> StandDown | None:
+        if not self.megatron:
+            reason = "only SkyRL's Megatron backend is known to be independent of the grouping"
+            return StandDown(reason, cause=Cause.UNKNOWN_CODE)
+        model, training = self.observed.transformer, self.observed.training is not False
+        if model is None:
+            section = f"trainer.{self.role}.megatron_config"
+            defaults = {name: self.get(f"{section}.{name}") for name in settings.ROUTER}
+            defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
+            model = settings.foreseen_model(self, f"{section}.transformer_config_kwargs", defaults)
+        joins_rows = self.is_release("<0.4") and self.get("trainer.remove_microbatch_padding", True)
+        in_model = settings.model_grouping(model, training, joins_rows)
+        return in_model or (self._loss_grouping(even_micro_batches) if training else None)
+
+    def _loss_grouping(self, even_micro_batches: bool) -> StandDown | None:
+        if self.observed.other_loss:
+            return StandDown("the loss was chosen by the caller", cause=Cause.UNKNOWN_CODE)
+        if (policy := self.get(f"{ALGORITHM}.policy_loss_type")) not in PLAIN_LOSSES:
+            reason = f"the {policy} policy loss is not known to be independent of the micro-batch"
+            return StandDown(reason, cause=Cause.UNKNOWN_CODE)
+        if self.get(f"{ALGORITHM}.use_entropy_loss"):
+            return StandDown("SkyRL's entropy loss is a mean over each micro-batch's tokens")
+        if self.get(f"{ALGORITHM}.use_kl_loss") and not even_micro_batches:
+            return StandDown("SkyRL's KL loss is a mean over each micro-batch's rows, and their number varies")
+        return None
+
+    @property
+    def fused_head(self) -> bool:
+        return bool(self.get("trainer.fused_lm_head_logprob"))
+
+    @property
+    def logits_copies(self) -> float | None:
+        return None if not self.megatron else 10 if self.get(f"{ALGORITHM}.use_entropy_loss") else 4
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.get("trainer.policy.model.lora.rank") or self.get("trainer.mtp.enabled"))
+
+    @property
+    def frees_checkpoints(self) -> str | None:
+        key, folder = f"{MEGATRON}.dist_ckpt_optim_fully_reshardable", self.text("trainer.ckpt_path")
+        if self.get(key):
+            return None
+        mode = self.get("trainer.resume_mode")
+        saved_before = "://" in folder or os.path.exists(os.path.join(folder, "latest_ckpt_global_step.txt"))
+        uses_them = self.is_positive("trainer.ckpt_interval") or mode == "from_path"
+        return f"{key}=true" if uses_them or (mode == "latest" and saved_before) else None

@@ -1,0 +1,38 @@
+"""SkyRL's config, at the point where its entry points check it."""
+
+import dataclasses
+from typing import Any
+
+from rlpatch import seams
+from rlpatch.core import Site, UpstreamCall
+from rlpatch.job import Observed
+from rlpatch.seams import LaunchConfig, Setup
+from rlpatch.trainers.megatron.settings import setup_of
+from rlpatch.trainers.skyrl.job import MEGATRON, live_job
+
+
+def _setup(call: UpstreamCall) -> Setup:
+    job = live_job(call.argument("cfg"), Observed())
+    settings, model = job.get(MEGATRON), job.get(job.transformer_key)
+
+    def set_ddp(key: str, value: object) -> None:
+        if hasattr(settings.ddp_config, key):
+            setattr(settings.ddp_config, key, value)
+        else:  # it has no bucket size, but copies every entry of a plain dict
+            settings.ddp_config = {**_fields(settings.ddp_config), key: value}
+
+    given = {key: value for key, value in _fields(settings.ddp_config).items() if value}
+    return setup_of(job, model.get("virtual_pipeline_model_parallel_size"), given, set_ddp, model.__setitem__)
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    return config if isinstance(config, dict) else vars(config)
+
+
+def _launch_config(call: UpstreamCall) -> LaunchConfig:
+    return LaunchConfig("skyrl", dataclasses.asdict(call.argument("cfg")))
+
+
+_VALIDATE = "skyrl.train.utils.utils:validate_cfg"
+SETUP_SITES = seams.CONFIGURE.at(Site(_VALIDATE, takes="cfg", read=_setup))
+SETUP_SITES |= seams.READ_CONFIG.at(Site(_VALIDATE, takes="cfg", read=_launch_config))

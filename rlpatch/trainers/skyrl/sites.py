@@ -1,0 +1,114 @@
+"""SkyRL's Megatron backend. Its only rollout engine is vLLM, behind an HTTP client."""
+
+import sys
+
+from rlpatch import seams
+from rlpatch.core import Site, Upstream, UpstreamCall
+from rlpatch.job import Observed
+from rlpatch.seams import BudgetSetting, Packing, Pass, Rank
+from rlpatch.trainers import padding
+from rlpatch.trainers.logged_step import TimerNames, step_reader
+from rlpatch.trainers.megatron import sites as megatron
+from rlpatch.trainers.skyrl import logits
+from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
+from rlpatch.trainers.skyrl.planning import PLANNING_SITES
+from rlpatch.trainers.skyrl.setup import SETUP_SITES
+from rlpatch.trainers.torch import is_compiling, parameter_count
+
+BACKEND = "skyrl.backends.skyrl_train"
+POLICY = f"{BACKEND}.workers.megatron.megatron_worker:MegatronPolicyWorkerBase"
+REFERENCE = f"{BACKEND}.workers.megatron.megatron_worker:MegatronRefWorkerBase"
+MODEL = f"{BACKEND}.workers.megatron.megatron_model_wrapper:MegatronModelWrapper"
+STRATEGY = f"{BACKEND}.distributed.megatron.megatron_strategy:MegatronStrategy"
+CLIENT = f"{BACKEND}.inference_servers.remote_inference_client:RemoteInferenceClient"
+
+
+def _policy(_: UpstreamCall) -> Rank:
+    guarded = getattr(sys.modules["torch.distributed"], "_skyrl_broadcast_no_grad_patched", False)
+    return Rank("policy", megatron.position, "SkyRL runs dist.broadcast under no_grad itself" if guarded else None)
+
+
+def _reference(_: UpstreamCall) -> Rank:
+    return Rank("ref", megatron.position, "SkyRL's reference workers export no weights")
+
+
+def _pass(call: UpstreamCall, training: bool) -> Pass:
+    tokens = sum(batch["attention_mask"].sum() for batch in call.argument("micro_batches"))
+    return Pass(training, tokens, call.args[0].actor_module)
+
+
+def _training_pass(call: UpstreamCall) -> Pass:
+    return _pass(call, not call.argument("forward_only"))
+
+
+def _log_prob_pass(call: UpstreamCall) -> Pass:
+    return _pass(call, False)
+
+
+def _packing(call: UpstreamCall, training: bool) -> Packing:
+    worker, config = call.args[0], megatron.config_of(call.args[0].actor_module)
+    trains = getattr(worker, "optimizer", None) is not None
+    # With that setting, SkyRL wants the policy's log-probs packed exactly as in training.
+    paired = trains and worker.cfg.recompute_old_logprobs_per_minibatch
+    kind = "train" if training else "log_prob" if trains else "ref"
+    setting = BudgetSetting(kind, SkyrlJob.budget_key, 1, lambda: parameter_count(worker.actor_module), paired)
+    loss = call.argument("loss_fn") if training else None
+    observed = Observed(training=training or paired, by_tokens=True, other_loss=loss, transformer=vars(config))
+    added = padding.of_skyrl(worker.model, config, call.argument("data"))
+    return Packing(live_job({"trainer": worker.cfg}, observed), added, setting)
+
+
+SKYRL = Upstream(
+    "skyrl",
+    "skyrl",
+    {
+        **seams.LOAD_MODEL.at(
+            Site(f"{POLICY}.init_model", takes="model_path", read=_policy),
+            Site(f"{REFERENCE}.init_model", takes="model_path", read=_reference),
+        ),
+        **seams.UPDATE.at(Site(f"{POLICY}.forward_backward", takes="data"), Site(f"{POLICY}.optim_step")),
+        **seams.LOG_PROB.at(*(Site(f"{worker}.forward", takes="data") for worker in (POLICY, REFERENCE))),
+        **seams.PASS.at(
+            Site(f"{MODEL}.forward_backward_mini_batch", takes="micro_batches forward_only", read=_training_pass),
+            Site(f"{MODEL}.forward", takes="micro_batches", read=_log_prob_pass),
+        ),
+        **seams.PACKED_PASS.at(
+            Site(f"{POLICY}.forward_backward", takes="data loss_fn", read=lambda call: _packing(call, training=True)),
+            *(
+                Site(f"{w}.forward", takes="data", read=lambda call: _packing(call, training=False))
+                for w in (POLICY, REFERENCE)
+            ),
+        ),
+        **seams.LOGITS.at(logits.PADDER),
+        **seams.SCORE.at(*logits.READERS),
+        **seams.END_STEP.at(Site(f"{POLICY}.broadcast_to_inference_engines"), Site(f"{REFERENCE}.forward")),
+        **seams.WEIGHT_SYNC.at(Site(f"{POLICY}.broadcast_to_inference_engines")),
+        **seams.OFFLOAD.at(
+            *(Site(f"{STRATEGY}.{move}", takes="model") for move in ("offload_to_cpu", "backload_to_gpu"))
+        ),
+        **seams.CHECKPOINT.at(Site(f"{STRATEGY}.save_checkpoint", takes="model")),
+        **seams.ROLLOUT_WAKE.at(Site(f"{CLIENT}.wake_up"), Site(f"{CLIENT}.wake_for_weight_sync", ">=0.4")),
+        **seams.ROLLOUT_SLEEP.at(Site(f"{CLIENT}.sleep"), Site(f"{CLIENT}.sleep_for_weight_sync", ">=0.4")),
+        **seams.WEIGHT_TRANSFER.at(
+            Site(f"{BACKEND}.weight_sync.broadcast_strategy:BroadcastWeightTransferSender.send_chunks", "<0.4"),
+            Site(f"{BACKEND}.weight_sync.cuda_ipc_strategy:CudaIpcWeightTransferSender.send_chunks", "<0.4"),
+            Site(f"{BACKEND}.workers.worker:Worker._sync_weights_to_inference_engines", ">=0.4"),
+        ),
+        **seams.GENERATE.at(Site(f"{CLIENT}.generate", takes="input_batch")),
+        **seams.SWAP_WEIGHTS.at(
+            Site(f"{STRATEGY}.save_hf_model"),
+            Site(f"{STRATEGY}.load_checkpoint"),
+            Site(f"{POLICY}.swap_to_adapter"),
+        ),
+        **PLANNING_SITES,
+        **SETUP_SITES,
+        **seams.LOG_METRICS.at(
+            Site(
+                "skyrl.train.utils.tracking:Tracking.log",
+                takes="data step",
+                read=step_reader(TimerNames("timing/", "generate", "eval")),
+            )
+        ),
+    },
+    bypass=is_compiling,
+)

@@ -1,0 +1,273 @@
+"""verl's config as a job."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rlpatch.config.launch import UNKNOWN, Form
+from rlpatch.config.lookup import UnknownError, live_config
+from rlpatch.core import Cause, Decision, NotNeeded, StandDown
+from rlpatch.job import Job, Observed, Overlap
+from rlpatch.trainers.megatron import settings
+
+WORKERS = "actor_rollout_ref"
+ACTOR, ROLLOUT, REF, MODEL = (f"{WORKERS}.{part}" for part in ("actor", "rollout", "ref", "model"))
+MEGATRON = f"{ACTOR}.megatron"
+TRANSFORMER = f"{MEGATRON}.override_transformer_config"
+WORKER_KIND = "trainer.use_legacy_worker_impl"
+
+SEQUENCE_MEANS = ("seq-mean-token-sum", "seq-mean-token-mean")
+NORMED = "seq-mean-token-sum-norm"
+# Each scores a token or a sequence alone, then leaves the reduction to agg_loss.
+PLAIN_LOSSES = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl", "dro")
+# verl and its bridges switch the balancing loss off for these, and leave it on for some others.
+ROUTED_WITHOUT_LOSS = ("qwen2_moe", "qwen3_moe", "mixtral")
+MASKED_ROWS = "the legacy workers leave fully masked rows out of each micro-batch's mean"
+SKIPS_VALIDATION = re.compile(r"fully_async|dapo")  # entry points
+
+
+def live_job(config: object, observed: Observed) -> "VerlJob":
+    return VerlJob(*live_config("verl", sys.modules["verl"].__version__, config), observed=observed)
+
+
+class VerlJob(Job):
+    entry_point = re.compile(r"(^|\.)verl\.trainer\.main_ppo(_sync)?$")
+    own_keys = re.compile(rf"{WORKERS}\.|algorithm\.adv_e|data\.max_response_length|trainer\.n_gpus_per_node")
+    key_prefix = f"{WORKERS}."
+    gpu_keys = ("trainer.n_gpus_per_node", "trainer.nnodes")
+    batch_keys = ("data.train_batch_size", f"{ROLLOUT}.n")
+    step_keys = (f"{ACTOR}.ppo_mini_batch_size", f"{ROLLOUT}.n")
+    micro_key = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
+    budget_key = f"{ACTOR}.ppo_max_token_len_per_gpu"
+    model_key = f"{MODEL}.path"
+    estimator_key = "algorithm.adv_estimator"
+    ddp_key = f"{MEGATRON}.override_ddp_config"
+    transformer_key = TRANSFORMER
+    sets_token_budget = f"{ACTOR}.use_dynamic_bsz=True"
+
+    @functools.cached_property
+    def model_engine(self) -> str:
+        launch, setting = self.launch, self.launch.settings.get("model_engine")
+        if setting and isinstance(setting.value, str):
+            return setting.value
+        if "megatron" in launch.config_name:
+            return "megatron"
+        if self.stock and launch.form is Form.COMMAND and not launch.incomplete and not self.model_engine_unknown:
+            return "dp"
+        strategy = launch.settings.get(f"{ACTOR}.strategy")
+        by_keys = any(".actor.megatron." in key or ".ref.megatron." in key for key in launch.settings)
+        return "megatron" if (strategy.value == "megatron" if strategy else by_keys) else "dp"
+
+    @property
+    def model_engine_unknown(self) -> bool:
+        return "model_engine" in self.launch.settings and self.launch.settings["model_engine"].value is UNKNOWN
+
+    @property
+    def megatron_switch(self) -> str:
+        by_option = "model_engine" in (self.release.defaults("megatron") or {})
+        return "model_engine=megatron" if by_option else "--config-name=ppo_megatron_trainer"
+
+    @functools.cached_property
+    def stock(self) -> bool:
+        """In a resolved config, only the sections that another loop adds show that it is not verl's own."""
+        if self.launch.form is Form.RESOLVED:
+            return not any(key.startswith(("rollout.", "async_training.", "env.")) for key in self.launch.settings)
+        return not self.launch.own_entry
+
+    @property
+    def megatron(self) -> bool:
+        if self.model_engine_unknown:
+            raise UnknownError("model_engine")
+        return bool(self.get(f"{ACTOR}.strategy") == "megatron")
+
+    @property
+    def fsdp(self) -> bool:
+        return not self.megatron and self.get(f"{ACTOR}.strategy") in ("fsdp", "fsdp2")
+
+    @property
+    def has_known_workers(self) -> bool:
+        return self.observed.transformer is not None or self.megatron or self.fsdp
+
+    @property
+    def uses_engines(self) -> bool:
+        """Whether it runs the engine workers, which came in 0.7 and replaced the legacy ones in 0.8."""
+        if self.observed.uses_engines is not None:
+            return self.observed.uses_engines
+        return self.is_release(">=0.7") and self.get(WORKER_KIND, "disable") == "disable"
+
+    @property
+    def pads_batches(self) -> bool:
+        """The newer trainer does. It also deals every batch, whatever balance_batch says."""
+        return (self.stock and bool(self.get("trainer.use_v1"))) or self.launch.entry.endswith("_sync")
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.get(f"{ACTOR}.use_kl_loss") or self.get("algorithm.use_kl_in_reward"))
+
+    @property
+    def has_critic(self) -> bool:
+        given = self.get("critic.enable") if self.observed.has_critic is None else self.observed.has_critic
+        return bool(self.get(self.estimator_key) == "gae" if given is None else given)
+
+    @property
+    def split_keys(self) -> tuple[str, ...]:
+        if self.megatron:
+            return tuple(f"{MEGATRON}.{name}" for name in settings.SPLITS)
+        if not self.fsdp:
+            raise UnknownError(f"how {self.get(f'{ACTOR}.strategy')} divides its GPUs")
+        outer, inner = (f"{ACTOR}{section}.ulysses_sequence_parallel_size" for section in ("", ".fsdp_config"))
+        return (inner if self.uses_engines and self.size(outer, 1) == 1 and self.chosen(inner) else outer,)
+
+    @property
+    def ignores_ddp_settings(self) -> bool:
+        return self.is_release("<0.6") and bool(self.get(f"{MEGATRON}.use_mbridge"))
+
+    @property
+    def overlap(self) -> Overlap:
+        given = settings.overlap_of(self)
+        return Overlap(tensor_parallel=given.tensor_parallel) if self.ignores_ddp_settings else given
+
+    @property
+    def why_overlap_cannot_be_set(self) -> Decision | None:
+        if self.ignores_ddp_settings:
+            return StandDown("verl 0.5 ignores its DDP settings under mbridge", "verl 0.6", cause=Cause.SETTINGS)
+        if self.launch.live is None and SKIPS_VALIDATION.search(self.launch.entry) and self.is_release(">=0.6"):
+            return NotNeeded("this entry point skips validate_config, where rlpatch would turn overlap on")
+        return None
+
+    @property
+    def by_tokens(self) -> bool:
+        return bool(self.get(f"{ACTOR}.use_dynamic_bsz"))
+
+    @property
+    def packs_rows(self) -> bool:
+        key = f"{MODEL if self.uses_engines else MEGATRON}.use_remove_padding"
+        return bool(self.get(key, True)) if self.observed.packs_rows is None else self.observed.packs_rows
+
+    @property
+    def has_token_budget(self) -> bool:
+        roles = (role for role in (ROLLOUT, REF) if self.get(f"{role}.log_prob_use_dynamic_bsz"))
+        return super().has_token_budget or any(role == ROLLOUT or self.uses_reference for role in roles)
+
+    @property
+    def longest(self) -> int:
+        return self.size("data.max_prompt_length") + self.size("data.max_response_length")
+
+    @property
+    def why_rows_cannot_move(self) -> StandDown | None:
+        unseeded = self.get(f"{ACTOR}.shuffle") and self.megatron and self.get(f"{ACTOR}.data_loader_seed") is None
+        undealt = not (self.observed.dp or self.pads_batches or self.get("trainer.balance_batch", True))
+        for holds, reason, unless in (
+            (undealt, "verl deals the rows as they come", "trainer.balance_batch=True"),
+            (self.has_critic, "the critic draws its own mini-batches from the same order", ""),
+            (self.get(f"{ACTOR}.use_prefix_grouper"), "the prefix grouper keeps each prompt's rows on one rank", ""),
+            (unseeded, "the workers shuffle their mini-batches without a seed", f"{ACTOR}.data_loader_seed=1"),
+            (self.get(f"{MEGATRON}.dynamic_context_parallel"), "dynamic context parallelism deals the rows itself", ""),
+        ):
+            if holds:
+                return StandDown(reason, unless, cause=Cause.SETTINGS)
+        return None
+
+    @property
+    def why_ranks_matter(self) -> StandDown | None:
+        return self._training_grouping or self._masked_rows
+
+    @property
+    def why_micro_batches_matter(self) -> StandDown | None:
+        if not (self.by_tokens if self.observed.training is None else self.observed.training):
+            return settings.model_grouping(self._transformer, False, self.packs_rows)
+        if self.uses_engines and self.has_critic and self.get("critic.use_dynamic_bsz"):
+            return StandDown("the loss value_loss is unknown", cause=Cause.UNKNOWN_CODE)
+        return self._training_grouping or (self._masked_rows if self.observed.masked_rows else None)
+
+    @property
+    def _transformer(self) -> Mapping[str, Any]:
+        if self.observed.transformer is not None or not self.megatron:
+            return self.observed.transformer or {}
+        by_bridge = self.get(f"{MEGATRON}.vanilla_mbridge") is False
+        defaults = {
+            "mtp_num_layers": self.get(f"{MODEL}.mtp.enable"),
+            # Megatron-Bridge turns this on by itself for Qwen's vision models under CP.
+            "calculate_per_token_loss": by_bridge and "vision_config" in self.model.config,
+        }
+        if by_bridge or self.model.config.get("model_type") in ROUTED_WITHOUT_LOSS:
+            defaults["moe_router_load_balancing_type"] = "none"
+        return settings.foreseen_model(self, TRANSFORMER, defaults)
+
+    @property
+    def _training_grouping(self) -> StandDown | None:
+        model = self._transformer
+        if model.get("calculate_per_token_loss") and model["context_parallel_size"] > 1 and self.is_release(">=0.9"):
+            return StandDown("with calculate_per_token_loss and CP, verl rounds each micro-batch's token count down")
+        return settings.model_grouping(model, True, self.packs_rows) or self.loss_grouping
+
+    @property
+    def loss_grouping(self) -> StandDown | None:
+        if other := self.observed.other_loss or (self.get("distillation.enabled") and "of distillation"):
+            return StandDown(f"the loss {other} is unknown", cause=Cause.UNKNOWN_CODE)
+        mode, policy = self.get(f"{ACTOR}.loss_agg_mode"), self.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla")
+        if reduction := self._engines_reduction(mode) if self.uses_engines else self._legacy_reduction(mode):
+            return reduction
+        return None if policy in PLAIN_LOSSES else StandDown(f"the {policy} policy loss looks across a micro-batch")
+
+    def _engines_reduction(self, mode: str) -> StandDown | None:
+        """The engines divide by the whole mini-batch's token or row count."""
+        if mode == NORMED and self.get(f"{ACTOR}.loss_scale_factor") is None:
+            reason = f"{mode} divides by the micro-batch's width unless loss_scale_factor is set"
+            return StandDown(reason, f"{ACTOR}.loss_scale_factor=LONGEST_RESPONSE")
+        if mode not in ("token-mean", "token-sum", NORMED, *SEQUENCE_MEANS):
+            return StandDown(f"loss_agg_mode {mode} is unknown", cause=Cause.UNKNOWN_CODE)
+        return None
+
+    def _legacy_reduction(self, mode: str) -> StandDown | None:
+        """The legacy workers reduce each micro-batch alone. Only FSDP then weights it by its rows."""
+        engines = f"{WORKER_KIND}=disable" if self.is_release(">=0.7") else "verl 0.8"
+        if mode not in SEQUENCE_MEANS and (mode != NORMED or self.by_tokens):
+            return StandDown(f"the legacy workers take {mode} over each micro-batch", engines)
+        if self.by_tokens and self.megatron:
+            return StandDown("the legacy Megatron workers give micro-batches of any size the same weight", engines)
+        return None
+
+    @property
+    def _masked_rows(self) -> StandDown | None:
+        """Such a row gives the others in its micro-batch more weight."""
+        rejects, vetoes = (
+            self.get(f"algorithm.rollout_correction.rollout_{name}") for name in ("rs", "token_veto_threshold")
+        )
+        if self.uses_engines:
+            return None
+        if rejects or vetoes is not None:
+            return StandDown(f"{MASKED_ROWS}, and rollout correction masks rows after they are dealt")
+        return StandDown(f"{MASKED_ROWS}, and a batch had some") if self.observed.masked_rows else None
+
+    @property
+    def fused_head(self) -> bool:
+        needs_packing = self.megatron and self.uses_engines  # without it, those turn the fused kernels off
+        return bool(self.get(f"{MODEL}.use_fused_kernels")) and (not needs_packing or self.packs_rows)
+
+    @property
+    def trains_entropy(self) -> bool:
+        return bool(self.get(f"{ACTOR}.entropy_coeff") or self.get(f"{ACTOR}.calculate_entropy"))
+
+    @property
+    def logits_copies(self) -> float:
+        if self.megatron:
+            return 8 if self.trains_entropy else 4
+        return 2 if not self.trains_entropy else 3 if self.get(f"{ACTOR}.use_torch_compile") else 7
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.get(f"{MODEL}.lora.rank") or self.get(f"{MODEL}.mtp.enable"))
+
+    @property
+    def frees_checkpoints(self) -> str | None:
+        key = f"{MEGATRON}.dist_ckpt_optim_fully_reshardable"
+        if self.get(key, True) or not self.get(f"{MEGATRON}.use_distributed_optimizer"):
+            return None
+        mode = self.get("trainer.resume_mode")
+        uses_them = self.is_positive("trainer.save_freq") or mode == "resume_path"
+        marker = os.path.join(self.text("trainer.default_local_dir"), "latest_checkpointed_iteration.txt")
+        return f"{key}=True" if uses_them or (mode == "auto" and os.path.exists(marker)) else None

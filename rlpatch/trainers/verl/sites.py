@@ -1,0 +1,231 @@
+"""verl. Every site that exists is hooked: 0.6 and 0.7 ship both the legacy and the engine workers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rlpatch import seams
+from rlpatch.core import Site, Upstream, UpstreamCall
+from rlpatch.job import Observed
+from rlpatch.seams import BudgetSetting, Packing, Padding, Pass, Position, Rank
+from rlpatch.trainers import padding
+from rlpatch.trainers.logged_step import TimerNames, step_reader
+from rlpatch.trainers.megatron import sites as megatron
+from rlpatch.trainers.torch import data_parallel_position, is_compiling, parameter_count
+from rlpatch.trainers.verl import logits
+from rlpatch.trainers.verl.job import REF, ROLLOUT, WORKERS, VerlJob, live_job
+from rlpatch.trainers.verl.planning import PLANNING_SITES, has_masked_rows
+from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
+from rlpatch.trainers.verl.setup import SETUP_SITES
+
+LEGACY, ENGINES, ENGINE_WORKERS = "<0.8", ">=0.6", ">=0.7"
+LEGACY_MEGATRON = "verl.workers.megatron_workers:ActorRolloutRefWorker"
+LEGACY_FSDP = "verl.workers.fsdp_workers:ActorRolloutRefWorker"
+LEGACY_WORKERS = (LEGACY_MEGATRON, LEGACY_FSDP)
+MEGATRON_ACTOR = "verl.workers.actor.megatron_actor:MegatronPPOActor"
+FSDP_ACTOR = "verl.workers.actor.dp_actor:DataParallelPPOActor"
+HYBRID_WORKER = "verl.workers.engine_workers:ActorRolloutRefWorker"
+TRAINING_WORKER = "verl.workers.engine_workers:TrainingWorker"
+MEGATRON_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
+FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
+ENGINE_PASS = "data loss_function forward_only"
+BUDGETS = {
+    "train": VerlJob.budget_key,
+    "log_prob": f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
+    "ref": f"{REF}.log_prob_max_token_len_per_gpu",
+}
+
+
+def _legacy_megatron_rank(call: UpstreamCall) -> Rank:
+    return Rank(call.args[0].role, megatron.position)
+
+
+def _legacy_fsdp_rank(call: UpstreamCall) -> Rank:
+    worker = call.args[0]
+    return Rank(worker.role, lambda: data_parallel_position(worker.ulysses_sequence_parallel_size))
+
+
+def _hybrid_rank(call: UpstreamCall) -> Rank:
+    worker = call.args[0]
+    return Rank(worker.role, lambda: _engine_position(worker.actor or worker.ref))
+
+
+def _training_rank(call: UpstreamCall) -> Rank:
+    worker = call.args[0]
+    role = "critic" if worker.config.model_type == "value_model" else "actor"
+    return Rank(role, lambda: _engine_position(worker))
+
+
+def _engine_position(training_worker: Any) -> Position:
+    if training_worker is None:  # a worker that only serves rollouts
+        return Position()
+    if training_worker.engine_config.strategy == "megatron":
+        return megatron.position()
+    return data_parallel_position(getattr(training_worker.engine, "ulysses_sequence_parallel_size", 1))
+
+
+def _tokens(batch: Any) -> Any:
+    ids = batch["input_ids"]
+    if not ids.is_nested:
+        return batch["attention_mask"].sum()
+    # values() goes through a nested tensor's Python dispatch, which costs more than all our other timing.
+    return (ids._values if "_values" in vars(ids) else ids.values()).numel()
+
+
+def _engine_pass(call: UpstreamCall) -> Pass:
+    chunks = megatron.chunks_of(call.args[0].module)
+    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks)
+
+
+def _megatron_actor_pass(call: UpstreamCall) -> Pass:
+    tokens = _tokens(call.argument("data").batch)
+    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module))
+
+
+def _fsdp_actor_training(call: UpstreamCall) -> Pass:
+    actor = call.args[0]
+    return Pass(True, _tokens(call.argument("data").batch) * actor.config.ppo_epochs, [actor.actor_module])
+
+
+def _fsdp_actor_log_prob(call: UpstreamCall) -> Pass:
+    return Pass(False, _tokens(call.argument("data").batch), [call.args[0].actor_module])
+
+
+def _setting(training: bool, is_reference: bool, ranks_per_sequence: int, model: Any) -> BudgetSetting:
+    kind = "train" if training else "ref" if is_reference else "log_prob"
+    return BudgetSetting(kind, BUDGETS[kind], ranks_per_sequence, lambda: parameter_count(megatron.chunks_of(model)))
+
+
+def _job(actor: object, transformer: Mapping[str, Any], added: Padding, **seen: Any) -> VerlJob:
+    """A worker has only its own section of the config."""
+    observed = Observed(by_tokens=True, packs_rows=not added.rectangular, transformer=transformer, **seen)
+    return live_job({WORKERS: {"actor": actor}}, observed)
+
+
+def _megatron_actor_packing(call: UpstreamCall) -> Packing:
+    actor, training = call.args[0], not call.argument("forward_only")
+    config = megatron.config_of(actor.actor_module)
+    setting = _setting(training, actor.actor_optimizer is None, config.context_parallel_size, actor.actor_module)
+    added = padding.of_verl_megatron(actor.config.megatron, config, call.argument("data").batch["input_ids"])
+    return Packing(_job(actor.config, vars(config), added, training=training, uses_engines=False), added, setting)
+
+
+def _fsdp_actor_packing(call: UpstreamCall, training: bool) -> Packing:
+    actor, batch = call.args[0], call.argument("data").batch
+    ranks = actor.ulysses_sequence_parallel_size
+    setting = _setting(training, actor.actor_optimizer is None, ranks, actor.actor_module)
+    added, masked = padding.of_verl_fsdp(actor, batch["input_ids"]), training and has_masked_rows(batch)
+    return Packing(
+        _job(actor.config, {}, added, training=training, uses_engines=False, masked_rows=masked), added, setting
+    )
+
+
+def _engine_packing(
+    call: UpstreamCall, transformer: Mapping[str, Any], ranks_per_sequence: int, added: Padding
+) -> Packing:
+    engine, training, loss = call.args[0], not call.argument("forward_only"), call.argument("loss_function")
+    name = getattr(getattr(loss, "func", loss), "__qualname__", repr(loss))
+    actor, other = (loss.keywords["config"], None) if name == "ppo_loss" else (None, name)
+    job = _job(actor, transformer, added, training=training, uses_engines=True, other_loss=other)
+    setting = _setting(training, engine.engine_config.forward_only, ranks_per_sequence, engine.module)
+    return Packing(job, added, None if "ValueHead" in type(engine).__name__ else setting)
+
+
+def _fsdp_engine_packing(call: UpstreamCall) -> Packing:
+    added = padding.of_verl_fsdp(call.args[0], call.argument("data")["input_ids"])
+    return _engine_packing(call, {}, call.args[0].ulysses_sequence_parallel_size, added)
+
+
+def _megatron_engine_packing(call: UpstreamCall) -> Packing:
+    settings, config = call.args[0].engine_config, megatron.config_of(call.args[0].module)
+    added = padding.of_verl_megatron(settings, config, call.argument("data")["input_ids"])
+    return _engine_packing(call, vars(config), settings.context_parallel_size, added)
+
+
+def _worker(call: UpstreamCall) -> int:
+    return id(call.args[0])
+
+
+SITES = {
+    **seams.LOAD_MODEL.at(
+        Site(f"{LEGACY_MEGATRON}.init_model", LEGACY, read=_legacy_megatron_rank),
+        Site(f"{LEGACY_FSDP}.init_model", LEGACY, read=_legacy_fsdp_rank),
+        Site(f"{HYBRID_WORKER}.init_model", ENGINE_WORKERS, read=_hybrid_rank),
+        Site(f"{TRAINING_WORKER}.reset", ENGINE_WORKERS, read=_training_rank),
+    ),
+    **seams.HOOK_UP.at(
+        Site("verl.utils.megatron_utils:register_megatron_training_hooks", ">=0.6.1", "model", megatron.replicas)
+    ),
+    **seams.UPDATE.at(
+        *(Site(f"{worker}.update_actor", LEGACY, "data") for worker in LEGACY_WORKERS),
+        Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, "data"),
+        Site(f"{TRAINING_WORKER}.train_batch", ENGINE_WORKERS, "data"),
+    ),
+    **seams.LOG_PROB.at(
+        *(Site(f"{worker}.compute_log_prob", LEGACY, "data") for worker in LEGACY_WORKERS),
+        *(Site(f"{worker}.compute_ref_log_prob", LEGACY, "data") for worker in LEGACY_WORKERS),
+        Site(f"{TRAINING_WORKER}.infer_batch", ENGINE_WORKERS, "data"),
+    ),
+    **seams.PASS.at(
+        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "data forward_only", _megatron_actor_pass),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", _fsdp_actor_training),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, "data", _fsdp_actor_log_prob),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
+    ),
+    **seams.PACKED_PASS.at(
+        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", _megatron_actor_packing),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", lambda call: _fsdp_actor_packing(call, training=True)),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: _fsdp_actor_packing(call, training=False)),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _megatron_engine_packing),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _fsdp_engine_packing),
+    ),
+    **seams.MICRO_BATCH.at(
+        Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, "micro_batch"),
+        Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, "micro_batch"),
+    ),
+    **seams.LOGITS.at(
+        Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, read=logits.from_fsdp_actor),
+        Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, read=logits.from_fsdp_engine),
+    ),
+    **seams.SCORE.at(*logits.READERS),
+    **seams.END_STEP.at(
+        *(Site(f"{worker}.update_actor", LEGACY, read=_worker) for worker in LEGACY_WORKERS),
+        Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, read=_worker),
+    ),
+    **seams.GRAD_NORM.at(Site("verl.utils.fsdp_utils:fsdp2_clip_grad_norm_", takes="parameters")),
+    **seams.OPTIMIZER.at(Site(f"{FSDP_ACTOR}._optimizer_step", LEGACY), Site(f"{FSDP_ENGINE}.optimizer_step", ENGINES)),
+    **seams.WEIGHT_SYNC.at(
+        *(Site(f"{worker}.rollout_mode", ">=0.6,<0.8") for worker in LEGACY_WORKERS),
+        Site(f"{HYBRID_WORKER}.update_weights", ">=0.7.1"),
+        *ROLLOUT_SITES[seams.WEIGHT_SYNC],
+    ),
+    **seams.OFFLOAD.at(
+        Site("verl.utils.megatron_utils:offload_megatron_model_to_cpu", takes="models"),
+        Site("verl.utils.megatron_utils:load_megatron_model_to_gpu", takes="models"),
+        Site("verl.utils.megatron_utils:offload_megatron_optimizer", takes="optimizers"),
+        Site("verl.utils.megatron_utils:load_megatron_optimizer", takes="optimizers"),
+        Site("verl.utils.fsdp_utils:offload_fsdp_model_to_cpu", takes="model"),
+        Site("verl.utils.fsdp_utils:load_fsdp_model_to_gpu", takes="model"),
+        Site("verl.utils.fsdp_utils:offload_fsdp_optimizer", takes="optimizer"),
+        Site("verl.utils.fsdp_utils:load_fsdp_optimizer", takes="optimizer"),
+    ),
+    **seams.SWAP_WEIGHTS.at(
+        Site(f"{MEGATRON_ENGINE}.get_per_tensor_param", ">=0.7.1"),
+        # The async trainers put older weights in for the log-prob pass.
+        Site("verl.utils.megatron_utils:copy_megatron_model_to_cpu", ">=0.7.1", "models"),
+        Site("verl.utils.megatron_utils:restore_megatron_model_from_cpu", ">=0.7.1", "models"),
+        Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.load_checkpoint"),
+    ),
+    **seams.CLEANUP.at(Site("verl.utils.memory_utils:aggressive_empty_cache", ">=0.6")),
+    **seams.CHECKPOINT.at(
+        Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint"),
+        Site("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint"),
+    ),
+    **seams.LOG_METRICS.at(
+        Site(
+            "verl.utils.tracking:Tracking.log", "", "data step", step_reader(TimerNames("timing_s/", "gen", "testing"))
+        )
+    ),
+}
+
+VERL = Upstream("verl", "verl", ROLLOUT_SITES | PLANNING_SITES | SETUP_SITES | SITES, "version/version", is_compiling)

@@ -1,0 +1,90 @@
+"""Settings that verl accepts and never reads, on this backend or in this release."""
+
+from collections.abc import Iterator
+
+from rlpatch.config.launch import UNKNOWN, Finding, Severity
+from rlpatch.config.lookup import known
+from rlpatch.trainers.verl.job import ACTOR, MODEL, REF, ROLLOUT, TRANSFORMER, WORKERS, VerlJob
+
+_FUSED = f"Set {MODEL}.use_fused_kernels=True, or let rlpatch's logits patch save that memory."
+# What only the FSDP workers read: the releases in which that is so, and what works on Megatron.
+_FSDP_ONLY = {
+    f"{MODEL}.enable_gradient_checkpointing": (
+        "",
+        f"Set {TRANSFORMER}.recompute_granularity=full, with recompute_method=uniform and recompute_num_layers=1.",
+    ),
+    f"{MODEL}.use_liger": ("", f"Remove it. Megatron has its own fusions, in {TRANSFORMER}."),
+    f"{MODEL}.enable_activation_offload": ("", f"Remove it, and recompute with {TRANSFORMER}.recompute_granularity."),
+    **{f"{role}.entropy_checkpointing": ("", _FUSED) for role in (ACTOR, REF)},
+    **{f"{role}.entropy_from_logits_with_chunking": ("<0.9", _FUSED) for role in (ACTOR, REF)},
+}
+# What the config still has, though no code reads it: the releases in which that is so, and what to do.
+_DEAD = {
+    f"{ACTOR}.freeze_vision_tower": (">=0.8,<0.10", "To keep the tower as it is, train a LoRA with exclude_modules."),
+    f"{WORKERS}.nccl_timeout": (">=0.8,<0.10", "Remove it: the workers use torch's default timeout."),
+    f"{ROLLOUT}.ignore_eos": (">=0.7.1,<0.9", "Use verl 0.9.1, which reads it again."),
+    f"{ROLLOUT}.multi_stage_wake_up": (">=0.7.1,<0.10", "Remove it."),
+    f"{ROLLOUT}.over_sample_rate": (">=0.7.1,<0.10", "Remove it."),
+}
+# The keys from before 0.7.1 that choose the reward, and their successors.
+_OLD_REWARD = {
+    "custom_reward_function.path": "reward.custom_reward_function.path",
+    "custom_reward_function.name": "reward.custom_reward_function.name",
+    "reward_model.enable": "reward.reward_model.enable",
+    "reward_model.model.path": "reward.reward_model.model_path",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "sandbox_fusion.url": "reward.sandbox_fusion.url",
+}
+
+
+def old_reward_keys(job: VerlJob) -> Iterator[Finding]:
+    """0.7.1 and 0.8's main_ppo copy them to their new places. Later entry points only accept them."""
+    if not (job.stock and (job.is_release(">=0.9") or job.launch.entry.endswith("_sync"))):
+        return
+    for old, new in _OLD_REWARD.items():
+        value = job.launch.settings[old].value if old in job.launch.settings else None
+        if value and not job.chosen(new) and value != known(lambda: job.get(new)):  # noqa: B023 - called at once
+            # An unknown value may be null, and another reward manager may give the same scores.
+            certain = old in ("custom_reward_function.path", "reward_model.enable") and value is not UNKNOWN
+            yield Finding(
+                "unread-setting",
+                "error" if certain else "warning",
+                (old,),
+                f"{job.release} accepts {old} but never reads it, so the job does not get the reward that was meant.",
+                f"Write {new}.",
+                "verl/experimental/reward_loop/reward_loop.py, migrate_legacy_reward_impl",
+            )
+
+
+def unread_by_release(job: VerlJob) -> Iterator[Finding]:
+    for key, (releases, fix) in _DEAD.items():
+        if job.stock and job.is_release(releases) and job.changed(key):
+            message = f"{key} does nothing: {job.release} accepts it, but has no code that reads it."
+            yield Finding("unread-setting", "warning", (key,), message, fix, "verl/workers/config")
+
+
+def unread_on_megatron(job: VerlJob) -> Iterator[Finding]:
+    if not job.megatron:
+        return
+    for key, (releases, fix) in _FSDP_ONLY.items():
+        if not (job.chosen(key) and job.is_release(releases) and known(lambda: job.get(key))):  # noqa: B023
+            continue
+        harmless = "gradient_checkpointing" in key and known(lambda: job.get(f"{TRANSFORMER}.recompute_granularity"))
+        message = f"{key} does nothing: only the FSDP workers read it, and this job runs on Megatron."
+        severity: Severity = "note" if harmless else "warning"
+        fix = "Remove it: recompute_granularity already does that." if harmless else fix
+        yield Finding("unread-setting", severity, (key,), message, fix, "verl/workers/engine/fsdp and fsdp_workers.py")
+
+
+def unread_sizes(job: VerlJob) -> Iterator[Finding]:
+    if not job.by_tokens and job.chosen(job.budget_key):
+        message = f"{job.budget_key} does nothing without use_dynamic_bsz."
+        fix = f"Set {ACTOR}.use_dynamic_bsz=True, or size micro-batches with {job.micro_key}."
+        yield Finding("unread-setting", "note", (job.budget_key,), message, fix, "verl/trainer/config/actor")
+    elif job.by_tokens and job.chosen(job.micro_key) and job.get(job.micro_key) and job.is_release(">=0.6"):
+        message = f"{job.micro_key} does not size micro-batches under use_dynamic_bsz."
+        fix = f"Size them with {job.budget_key}."
+        yield Finding("unread-setting", "note", (job.micro_key,), message, fix, "verl/trainer/config/actor")
+
+
+CHECKS = (old_reward_keys, unread_by_release, unread_on_megatron, unread_sizes)
