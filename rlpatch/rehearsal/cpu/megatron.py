@@ -97,8 +97,9 @@ def _restore_numpy_product(_: object) -> None:
 
 
 def _restore_model_type(util: Any) -> None:
-    if not hasattr(util.ModelType, "encoder_and_decoder"):  # mbridge still compares with it
-        util.ModelType.encoder_and_decoder = object()
+    kinds = getattr(util, "ModelType", None)
+    if kinds and not hasattr(kinds, "encoder_and_decoder"):  # mbridge's releases still compare with it
+        kinds.encoder_and_decoder = object()
 
 
 def _add_packed_group(packed: Any) -> None:

@@ -137,6 +137,12 @@ def _repeat_exports(bridge: Any) -> None:
     bridge.Bridge.export_weights = repeated
 
 
+def _copy_token_count(engines: Any) -> None:
+    """verl moves it to the device and sums it in place. Here that move is no copy, and it is a view of the batch."""
+    if count := getattr(engines.MegatronEngine, "_routed_num_tokens", None):
+        engines.MegatronEngine._routed_num_tokens = lambda *args: count(*args).clone()
+
+
 def _poll_often(buffers: Any) -> None:
     """The default of two seconds would be most of a step here."""
     buffers.time = SimpleNamespace(**vars(buffers.time) | {"sleep": lambda _, sleep=buffers.time.sleep: sleep(0.1)})
@@ -153,6 +159,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.workers.config.distillation": _let_any_engine_teach,
     "verl.workers.config.engine": _allow_fp32,
     "verl.workers.engine": _offer_engines_for_cpu,
+    "verl.workers.engine.megatron.transformer_impl": _copy_token_count,
     "verl.workers.rollout.base": _register_adapter,
     "verl.workers.rollout.replica": _register_replica,
     "transformers.models.auto.configuration_auto": _attend_without_flash_attn,

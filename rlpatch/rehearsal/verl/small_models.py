@@ -53,6 +53,18 @@ def _use_the_small_vocabulary(module: Any) -> None:
     module.Qwen3VLModel.__init__ = build_then_mark
 
 
+def _shrink_rotary_sections(module: Any) -> None:
+    """Megatron-Bridge's Qwen2.5-VL divides a head's pairs of channels as if there were always 64."""
+    provider = module.Qwen25VLModelProvider
+    provide = provider.provide
+
+    def shrink_then_provide(config: Any, *args: Any, **kwargs: Any) -> Any:
+        config.mrope_section = [config.kv_channels * eighths // 16 for eighths in (2, 3, 3)]
+        return provide(config, *args, **kwargs)
+
+    provider.provide = shrink_then_provide
+
+
 def _gather_images_in_fp32(module: Any) -> None:
     """In mbridge, a rank that has no image joins the gather with an empty tensor that is always bf16."""
     if gather := getattr(module, "AllGatherVisionEmbeddings", None):
@@ -64,6 +76,7 @@ def _gather_images_in_fp32(module: Any) -> None:
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.models.mcore.qwen2_5_vl.vision_config": _shrink_vision_tower,
+    "megatron.bridge.models.qwen_vl.qwen25_vl_provider": _shrink_rotary_sections,
     "mbridge.core.util": _gather_images_in_fp32,
     "mbridge.models.qwen3_vl.model": _use_the_small_vocabulary,
     "verl.utils.model": _draw_converted_weights,
