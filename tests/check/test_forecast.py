@@ -21,9 +21,10 @@ MODELS = {
 def checked(check, tmp_path):
     def checked(pin, changes="", *options, model="dense"):
         kind = {VERL: "fsdp", LEGACY: "megatron", SKYRL: "skyrl-megatron"}[pin]
-        (tmp_path / "config.json").write_text(json.dumps(MODELS.get(model)))
+        (folder := tmp_path / str(model)).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(MODELS.get(model)))
         text = script(kind, f"{ENGINE * (pin == VERL)} {changes}")
-        return check(text, pin, *options, *([f"--model={tmp_path}"] if model else []))
+        return check(text, pin, *options, *([f"--model={folder}"] if model else []))
 
     return checked
 

@@ -221,6 +221,12 @@ def test_a_chart_of_several_runs_gives_the_longest_or_the_one_named(read, refuse
         "sep=;\nStep;r - timing_s/step\n1;1.200,50\n2;1.300,25\n",
         'My run,\n\nStep,timing_s/step\n1,"1,200.50"\n2,"1,300.25"\n',
         "Step,timing_s/step\n1,\uff11200\uff0e5\n2,1300.25\n",
+        "Step;lr 1, 2 - timing_s/step;lr 1, 2 - loss\n1;1200,5;0,5\n2;1300,25;0,25\n",
+        "Step,a|b - timing_s/step,note\n1,1200.5,x|y\n2,1300.25,z|w\n",
+        "Step,a;b - timing_s/step\n1,1200.5\n2,1300.25\n",
+        "Step;timing_s/step;note\n1;1200,5\n2;1300,25;a, b, c;d\n",
+        "Step,timing_s/step,note\n1,1200.5,it's 'fine'; really\n2,1300.25\n",
+        "Step|timing_s/step\n1|1200,5\n2|1300,25\n",
         "Step\ttiming_s/step\n2\t1.30025E+03\n1\t1200.5\n",
     ],
 )

@@ -19,6 +19,13 @@ TWO_MINI_BATCHES = {
 }[TRAINER]
 
 
+# After a weight sync they always offload, and load again only if they were told to offload.
+ENGINE_WORKERS_OF_0_7 = [
+    "trainer.use_legacy_worker_impl=disable",
+    "++actor_rollout_ref.actor.megatron.param_offload=True",
+]
+
+
 def layout(*overrides, **shape):
     return Layout(**shape, overrides=(TWO_MINI_BATCHES, *overrides))
 

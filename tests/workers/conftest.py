@@ -1,5 +1,6 @@
 """The release's real workers, as forked ranks. The trainer is imported once, before any fork."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -78,6 +79,10 @@ def train(workers, tmp_path_factory):
         layout, flags=None, steps=2, experts=0, batches=None, before=None, after=None, vocabulary=320, device=None
     ):
         folder, model = tmp_path_factory.mktemp("training"), task(experts, vocabulary)
+
+        if TRAINER == "verl":
+            with contextlib.suppress(Exception):  # then the ranks raise it
+                workers.composed(model, layout)
 
         def rank():
             os.environ[probe.FOLDER_VARIABLE] = str(folder)

@@ -6,6 +6,7 @@ import pytest
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed, events, with_model
 from tests.workers.checks import (
+    ENGINE_WORKERS_OF_0_7,
     STRICT,
     assert_every_patch_ran,
     assert_identical,
@@ -88,7 +89,7 @@ def test_offload_is_timed_and_changes_nothing(train):
             id="Megatron-Bridge",
         ),
         pytest.param(
-            ["trainer.use_legacy_worker_impl=disable"],
+            ENGINE_WORKERS_OF_0_7,
             marks=claimed("Engine workers beside the legacy ones"),
             id="engine workers",
         ),

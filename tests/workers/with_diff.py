@@ -15,14 +15,23 @@ from rlpatch.rehearsal import probe
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER
-from tests.workers.checks import BASE, OLDEST, assert_identical, ddp, for_actor_and_ref, layout, token_budget
+from tests.workers.checks import (
+    BASE,
+    ENGINE_WORKERS_OF_0_7,
+    OLDEST,
+    assert_identical,
+    ddp,
+    for_actor_and_ref,
+    layout,
+    token_budget,
+)
 from tests.workers.test_overlap import BOTH, norms, weight_gap
 from tests.workers.test_rollout_adapters import pretend_engines_are_installed, stand_in_for
 
 # These three patches change the rounding, which would hide a small harm. They do not touch what the diffs do.
 ON_TOP = {"strict": True, "balance": False, "pack": False, "logits": False}
 OWN_EXPORTER = for_actor_and_ref("megatron.use_mbridge=False")
-ENGINE_WORKERS = [["trainer.use_legacy_worker_impl=disable"]] if str(RELEASE) == "verl 0.7.1" else []
+ENGINE_WORKERS = [ENGINE_WORKERS_OF_0_7] if str(RELEASE) == "verl 0.7.1" else []
 OTHER_EXPORTERS = {
     "verl 0.5.0": [OWN_EXPORTER],
     "verl 0.6.1": [OWN_EXPORTER],

@@ -20,7 +20,7 @@ from rlpatch.diagnose.table import Steps
 STEP_COLUMNS = ("training/global_step", "trainer/global_step", "global_step", "step", "_step", "iteration")
 MOST_TITLE_LINES = 30
 SAMPLE_ROWS = 200
-DELIMITERS = "\t;|,"  # the comma is last, as it may be a decimal mark
+DELIMITERS = "\t;,|"  # in order of preference: beside the first two, a comma is a decimal mark
 SNIFFED_ROWS, SNIFFED = 3, 1000  # and the characters of each
 _GROUPING = re.compile(r"[\s'\u2019\ufffd]|^=|\"")  # spaces or apostrophes between thousands, and ="1" for text
 _GROUPED = {mark: re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}

@@ -23,7 +23,7 @@ HOLLOW_FOR = {
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
 }
-_CANDIDATES = set().union(*HOLLOW_FOR.values())
+_CANDIDATES = tuple(set().union(*HOLLOW_FOR.values()))
 
 
 def _hollow_attribute(owner: object, name: str) -> type:
@@ -66,8 +66,8 @@ def install() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        package = ".".join(name.split(".")[: 1 + name.startswith("megatron.")])
-        if level == 0 and package in _CANDIDATES:
+        if level == 0 and name.startswith(_CANDIDATES):
+            package = ".".join(name.split(".")[: 1 + name.startswith("megatron.")])
             importer = (globals or {}).get("__name__") or ""
             if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):
                 return HollowModule(name)

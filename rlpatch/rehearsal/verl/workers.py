@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import importlib
 import time
 from pathlib import Path
@@ -26,14 +27,25 @@ from rlpatch.rehearsal.verl.config import RELEASE
 
 for _module in ("megatron_workers", "fsdp_workers") * (RELEASE < (0, 8)) + ("engine_workers",) * (RELEASE >= (0, 7)):
     importlib.import_module(f"verl.workers.{_module}")  # before the fork, where it is paid for once
-if RELEASE >= (0, 9):
-    importlib.import_module("verl.trainer.ppo.v1")
+for _module in ("mbridge", "torch.nested._internal.ops", *["verl.trainer.ppo.v1"] * (RELEASE >= (0, 9))):
+    importlib.import_module(_module)
+
+
+def composed(task: Task, layout: Layout) -> Any:
+    """This takes as long as a step. Called before the fork, it serves every rank of every run."""
+    return _compose(config.config_name(layout), *config.overrides(task, layout, steps=1000))
+
+
+@functools.cache
+def _compose(name: str, *overrides: str) -> Any:
+    with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+        return hydra.compose(name, list(overrides))
 
 
 class Trainer:
     def __init__(self, task: Task, layout: Layout) -> None:
-        with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-            self.config = hydra.compose(config.config_name(layout), config.overrides(task, layout, steps=1000))
+        self.config = composed(task, layout)
+        _compose.cache_clear()  # the trainer changes it
         self._fsdp = config.is_fsdp(layout)
         self._engines = RELEASE >= (0, 8) or self.config.trainer.get("use_legacy_worker_impl") == "disable"
         # Its constructor would want datasets and a Ray cluster.

@@ -224,7 +224,7 @@ class VerlJob(Job):
 
     def _legacy_reduction(self, mode: str) -> StandDown | None:
         """The legacy workers reduce each micro-batch alone. Only FSDP then weights it by its rows."""
-        engines = f"{WORKER_KIND}=disable" if self.is_release(">=0.7") else "verl 0.8"
+        engines = "verl 0.8"  # those of 0.7.1 crash after a weight sync unless they offload
         if mode not in SEQUENCE_MEANS and (mode != NORMED or self.by_tokens):
             return StandDown(f"the legacy workers take {mode} over each micro-batch", engines)
         if self.by_tokens and self.megatron:
