@@ -1,4 +1,4 @@
-"""The launch rules by name. docs/rules.md has each one's releases and evidence."""
+"""The launch rules by name. docs/rules.md says what each finds."""
 
 RULES = (
     *("unknown-key", "key-exists", "bad-argument", "bad-value", "missing-setting", "conflicting-settings"),

@@ -1,4 +1,4 @@
-"""Other people's logs, which are not part of the project. docs/diagnose.md says where each is from."""
+"""Other people's logs, which are not part of the project. docs/benchmarks.md says where each is from."""
 
 import os
 from pathlib import Path

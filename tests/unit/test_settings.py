@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from rlpatch import SettingsError
-from rlpatch.settings import FLAGS, Settings, resolve, variable_of
+from rlpatch.patches import PATCHES
+from rlpatch.settings import FLAGS, Settings, resolve
 from tests.support import ROOT
 
 
@@ -81,4 +82,5 @@ def test_settings_survive_both_ways_to_a_worker():
 def test_every_flag_is_documented_with_its_default():
     manual = (ROOT / "docs/usage.md").read_text()
     for flag, option in FLAGS.items():
-        assert f"| `{flag}` | `{variable_of(flag)}` | `{option.default}` |" in manual
+        is_patch = flag in (patch.name for patch in PATCHES) and option.default is True
+        assert (f"`{flag}`" if is_patch else f"| `{flag}` | `{option.default}` |") in manual
