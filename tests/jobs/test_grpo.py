@@ -49,7 +49,8 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     assert (report["steps"], report["damaged_lines"], report["dropped_rows"]) == (STEPS, 0, 0)
     ranks = training_ranks(pipelined)
     assert [(rank["rank"], rank["pp"]) for rank in ranks] == [(0, 0), (1, 1)]
-    assert all(set(rank["per_step"]["phases"]) >= WORKER_PHASES for rank in ranks)
+    skipped = {"log_prob"} if str(RELEASE) == "skyrl 0.5.0" else set()  # its default loss needs no old log-probs
+    assert all(WORKER_PHASES - set(rank["per_step"]["phases"]) == skipped for rank in ranks)
     (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
     assert driver["phases"]["rollout"] > 0
     # The legacy workers' default loss depends on how rows are packed, so there `pack` stands down, and says so.

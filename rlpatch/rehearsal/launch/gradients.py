@@ -108,19 +108,25 @@ def _watch_fsdp(module: Any) -> None:
     module.register_optimizer_step_pre_hook(before_step)
 
 
-def _watch_driver(tracking: Any) -> None:
-    log = tracking.Tracking.log
+def _note_after(kind: type, name: str) -> None:
+    method = getattr(kind, name)
 
-    @functools.wraps(log)
-    def note_then_log(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(method)
+    def call_then_note(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
         note_patches()
-        return log(*args, **kwargs)
+        return result
 
-    tracking.Tracking.log = note_then_log
+    setattr(kind, name, call_then_note)
+
+
+def _watch_driver(tracking: Any) -> None:
+    _note_after(tracking.Tracking, "log")
 
 
 ADAPTERS = {
     "megatron.core.optimizer.optimizer": _watch_megatron,
     "torch.optim.optimizer": _watch_fsdp,
+    "rlpatch.step_ends": lambda module: _note_after(module.StepCount, "advances"),
     **dict.fromkeys(("verl.utils.tracking", "skyrl.train.utils.tracking"), _watch_driver),
 }
