@@ -1,4 +1,4 @@
-"""The version matrix. `scripts/test` runs the default sessions, and `scripts/test all` runs them all."""
+"""The version matrix. `scripts/test` runs the tags `ranks` and `rest` side by side. `all` is a tag too."""
 
 import sys
 from pathlib import Path
@@ -10,11 +10,11 @@ import environments
 
 nox.options.default_venv_backend = "none"
 nox.options.envdir = ".envs/nox"
-nox.options.sessions = ["unit", "kernel", "main_workers", "other_workers", "job"]
+nox.options.tags = ["ranks", "rest"]
 
 WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "check", "recipes", "rehearsal")]
 NEWEST = ["verl-0.9.1", "skyrl-0.5.0"]
-MAIN = [*NEWEST, "verl-0.7.1"]  # that one stands for the legacy workers
+LEGACY = "verl-0.7.1"  # stands for all releases with the legacy workers
 WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.4.0", "skyrl-0.3.0"]
 # Each benchmark's environment, and arguments that make it small. Targets are judged only where there are none.
 BENCHMARKS = {
@@ -64,10 +64,16 @@ def lint(session):
     session.run("lint-imports", "--no-cache")
 
 
-@nox.session(tags=["all"])
+@nox.session(tags=["all", "rest"])
 def unit(session):
     """Everything that needs torch or Ray but no trainer."""
-    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER)
+    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER, "-m", "not slow")
+
+
+@nox.session(tags=["all"])
+def slow_unit(session):
+    """Tests that each start a Ray cluster of their own."""
+    pytest(session, NEWEST[0], *WITHOUT_A_TRAINER, "-m", "slow")
 
 
 @nox.session(venv_backend="venv", tags=["all"])
@@ -97,24 +103,23 @@ def workers(session, release):
     pytest(session, release, "tests/workers", "-m", "not slow")
 
 
-@nox.session
-@releases(MAIN)
+@nox.session(tags=["ranks"])
+@releases(NEWEST[::-1])  # the other lane builds verl's environment meanwhile
 def main_workers(session, release):
-    """`workers`, on the releases that stand for the rest."""
+    """`workers`, on the newest releases."""
     pytest(session, release, "tests/workers", "-m", "not slow")
 
 
-@nox.session
-@releases([release for release in environments.RELEASES if release not in MAIN])
-def other_workers(session, release):
+@nox.session(tags=["ranks"])
+def legacy_workers(session):
     """The patched functions against the release's source, and its workers trained stock and patched."""
-    pytest(session, release, "tests/workers/test_sites.py", "tests/workers/test_training.py", "-m", "not slow")
+    pytest(session, LEGACY, "tests/workers/test_sites.py", "tests/workers/test_training.py", "-m", "not slow")
 
 
-@nox.session
+@nox.session(tags=["rest"])
 @releases(NEWEST)
 def job(session, release):
-    """One whole GRPO job under Ray."""
+    """Whole jobs under Ray, rehearsed stock and patched."""
     pytest(session, release, "tests/jobs", "-m", "not slow")
 
 

@@ -16,7 +16,7 @@ from rlpatch.rehearsal.layout import Layout
 from tests.support import NEWEST, RELEASE, TRAINER, claimed, status, with_model
 from tests.workers.checks import INDEPENDENT_LOSS
 
-pytestmark = claimed("Whole job under Ray")
+pytestmark = [claimed("Whole job under Ray"), pytest.mark.slow]
 STEPS = 8
 WORKER_PHASES = {"forward", "backward", "grad_sync", "grad_norm", "optimizer", "log_prob", "weight_sync", "gc"}
 only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs between releases")
@@ -80,7 +80,6 @@ def test_the_reward_rises_and_no_hook_leaks(pipelined):
     assert [[reading.hooks for reading in rank] for rank in pipelined.readings()] == [[0] * STEPS] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", [Layout(pp=2), pytest.param(Layout(dp=2), marks=only_newest)], ids=["pp", "dp"])
 def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory, layout):
     # A prompt's samples fill its rows as they arrive, so a loss that depends on the grouping varies even when stock.
@@ -100,7 +99,6 @@ def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory,
         assert {reading.hooks for reading in after} == {0}
 
 
-@pytest.mark.slow
 @claimed("Whole job on verl's second trainer")
 def test_the_second_trainer(tmp_path):
     job = run(tmp_path, Layout(dp=2, second_trainer=True), steps=2)
@@ -109,7 +107,6 @@ def test_the_second_trainer(tmp_path):
     assert all(step["rlpatch/imbalance/after"] <= step["rlpatch/imbalance/before"] for step in job.metrics())
 
 
-@pytest.mark.slow
 @only_newest
 def test_a_job_with_offload_saves_and_a_second_one_resumes(tmp_path):
     saving = {"verl": "trainer.save_freq=2", "skyrl": "trainer.ckpt_interval=2"}[TRAINER]
@@ -123,7 +120,6 @@ def test_a_job_with_offload_saves_and_a_second_one_resumes(tmp_path):
     ]
 
 
-@pytest.mark.slow
 @only_newest
 def test_killing_the_collector_costs_one_warning(tmp_path):
     def kill_collector(driver):
@@ -137,7 +133,6 @@ def test_killing_the_collector_costs_one_warning(tmp_path):
     assert job.log.read_text().count("rlpatch: warning") == 1
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(str(RELEASE) != "skyrl 0.5.0", reason="SkyRL is launched with uv")
 def test_under_uv_run(tmp_path):
     launcher = (shutil.which("uv"), "run", "--offline", "--no-project", "--python", sys.executable)

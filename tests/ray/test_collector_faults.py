@@ -42,6 +42,8 @@ print("FINISHED", ray.get(driver.steps.remote(4, int(sys.argv[2]))))
 """
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "warning"), [("kill", "the collector is gone"), ("fill", "cannot write")])
 def test_training_goes_on_with_one_warning(shell, fault, warning):
     done = shell.run(sys.executable, shell.write("train.py", SCRIPT), fault, 30)
@@ -51,6 +53,7 @@ def test_training_goes_on_with_one_warning(shell, fault, warning):
     assert status(shell.folder)["steps"] == 3
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_every_step_that_was_logged(shell):
     job = shell.start(sys.executable, shell.write("train.py", SCRIPT), "none", 10_000)
     logged = next(line for line in job.stdout if "step:12 " in line)

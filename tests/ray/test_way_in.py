@@ -57,7 +57,10 @@ def shell(shell):
     return shell
 
 
-@pytest.mark.parametrize("hook", ["'hooks.users_hook'", "users_hook"], ids=["dotted", "callable"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "hook", ["'hooks.users_hook'", pytest.param("users_hook", marks=pytest.mark.slow)], ids=["dotted", "callable"]
+)
 def test_tasks_and_nested_actors_get_the_drivers_flags_and_the_users_hook(shell, hook):
     script = f"""
 rlpatch.apply(timing={{"wait_s": 7}})
@@ -75,6 +78,7 @@ ray.shutdown()
     assert [list(rank["phases"]) for rank in status(shell.folder)["ranks"]] == [["in_task"]]
 
 
+@pytest.mark.slow
 def test_apply_after_ray_init_says_what_to_move(shell):
     script = """
 ray.init(**CLUSTER)
@@ -89,6 +93,7 @@ rlpatch.apply()
     assert "TooLateError: apply() was called after ray.init()" in shell.python(COMMON + script, status=1).stderr
 
 
+@pytest.mark.slow
 def test_naming_the_hook_in_the_runtime_env_needs_no_apply(shell):
     script = """
 variables = {"RLPATCH_TIMING_WAIT_S": "7", "RLPATCH_DIR": os.path.abspath("runs")}
@@ -101,6 +106,7 @@ while not (os.path.isdir("runs") and "in_task" in "".join(open(f"runs/{f}").read
     assert [list(rank["phases"]) for rank in status(shell.folder / "runs")["ranks"]] == [["in_task"]]
 
 
+@pytest.mark.slow
 def test_ship_sends_the_package_and_a_probing_ray_init_leaves_no_extra_record(shell):
     script = """
 rlpatch.apply(ship=True)
@@ -113,6 +119,7 @@ print(ray.get(ray.remote(lambda: sys.modules["rlpatch"].__file__).remote()))
     assert len(list((shell.folder / "rlpatch-runs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_class_that_was_made_remote_before_apply_is_patched_in_its_actors(shell):
     shell.write(
         "worker.py",
@@ -155,6 +162,7 @@ print(ray.get([actor.remote().work.remote() for actor in (worker.Remote, worker.
     assert shell.python(COMMON + script).stdout.endswith("['patched 1', 'patched 1']\n")
 
 
+@pytest.mark.slow
 def test_ranks_with_another_mode_or_version_stop_the_job(shell):
     script = """
 @ray.remote
@@ -182,6 +190,7 @@ for name, variables, version in (("mode", {"RLPATCH": "off"}, None), ("version",
     assert "has rlpatch 0.0.1, but the driver has" in by_version
 
 
+@pytest.mark.slow
 def test_strict_stops_a_job_whose_workers_never_get_the_hook(shell):
     script = """
 import functools
@@ -241,6 +250,7 @@ def test_an_unknown_ray_fails_clearly(shell):
     assert "cannot reach Ray's workers: ray._private.worker:connect does not take mode" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.fixture
 def job_server(shell):
     port = free_port()

@@ -139,10 +139,8 @@ def test_a_budget_chosen_while_the_optimizer_is_offloaded_leaves_room_for_it(job
     assert 0.75 < max(later) < 0.91
 
 
-@pytest.mark.parametrize(
-    "crowded", [pytest.param({2}, id="once"), pytest.param({0, 1}, id="at first", marks=pytest.mark.slow)]
-)
-@slow_unless_newest
+@pytest.mark.slow
+@pytest.mark.parametrize("crowded", [pytest.param({2}, id="once"), pytest.param({0, 1}, id="at first")])
 def test_memory_that_another_process_holds_for_a_while_limits_only_those_passes(job, device_for, workers, crowded):
     def crowd():
         step, numbers = workers.Trainer.step, itertools.count()

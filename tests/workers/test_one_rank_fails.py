@@ -87,7 +87,8 @@ def assert_as_stock(stock, patched):
         torch.testing.assert_close(after.weights, before.weights, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [pytest.param("dp", marks=slow), "tp", pytest.param("pp", marks=slow)])
+@slow
+@pytest.mark.parametrize("shape", SHAPES)
 def test_a_patched_job_uses_no_process_group_that_stock_does_not(stock, unharmed, shape):
     assert_as_stock(stock(shape), unharmed(shape))
     assert all(outcome.state != "failed" for rank in unharmed(shape).ranks for outcome in rank.patches.values())

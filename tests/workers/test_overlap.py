@@ -3,7 +3,7 @@ import torch
 
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import NEWEST, RELEASE, TRAINER, claimed, slow_unless_newest
+from tests.support import NEWEST, RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     BASE,
     FROZEN,
@@ -165,9 +165,9 @@ def make_passes(counts):
     WorkerDispatch.forward_backward_from_staged = lambda *args: [run(*args) for _ in range(next(counts))][-1]
 
 
-@slow_unless_newest
+@pytest.mark.slow
 @pytest.mark.skipif(TRAINER != "skyrl" or RELEASE.version.release < (0, 4), reason="others reduce in every pass")
-@pytest.mark.parametrize("counts", [(1, 1, 3, 1), pytest.param((2, 1, 3, 2), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("counts", [(1, 1, 3, 1), (2, 1, 3, 2)], ids=str)
 def test_gradients_add_up_over_any_number_of_passes(train, counts):
     options = {"before": lambda: make_passes(counts)}
     unclipped = (FROZEN, "trainer.policy.optimizer_config.max_grad_norm=1e9")  # clipping would hide a lost pass

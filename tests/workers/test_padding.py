@@ -52,7 +52,7 @@ def tokens_and_peak(*_):
 @pytest.mark.parametrize(
     ("overrides", "tp"),
     [
-        pytest.param(UNPACKED, 1, id="rectangles"),
+        pytest.param(UNPACKED, 1, id="rectangles", marks=pytest.mark.slow),
         pytest.param(BUCKETS, 1, id="buckets", marks=[only_newest_verl, pytest.mark.slow]),
         pytest.param((), 2, id="filler rows", marks=pytest.mark.skipif(TRAINER != "skyrl", reason="only SkyRL's")),
     ],

@@ -67,6 +67,7 @@ def test_each_rank_reports_its_position_phases_and_tokens(pipelined):
         assert rank["memory"]["host"] > 100 << 20
 
 
+@pytest.mark.slow
 @claimed("Offload")
 def test_offload_is_timed_and_changes_nothing(train):
     shape = layout(dp=2, offload=True)
@@ -85,7 +86,7 @@ def test_offload_is_timed_and_changes_nothing(train):
         pytest.param(for_actor_and_ref("megatron.use_mbridge=False"), marks=claimed("verl's own exporter"), id="own"),
         pytest.param(
             for_actor_and_ref("megatron.vanilla_mbridge=False"),
-            marks=claimed("Megatron-Bridge under verl"),
+            marks=[claimed("Megatron-Bridge under verl"), pytest.mark.slow],
             id="Megatron-Bridge",
         ),
         pytest.param(
@@ -103,8 +104,9 @@ def test_other_exporters_and_workers_leak_only_when_stock(train, overrides):
     assert set(with_model(patched.report)[0]["phases"]) >= TRAINING_PHASES
 
 
+@pytest.mark.slow
 @claimed("FSDP and FSDP2 workers")
-@pytest.mark.parametrize("strategy", ["fsdp2", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
 def test_fsdp_is_timed_and_identical(train, strategy):
     shape = layout(*for_actor_and_ref(f"strategy={strategy}"), dp=2)
     patched = train(shape, STRICT, steps=1)
