@@ -15,7 +15,7 @@ from rlpatch.rehearsal.verl import platform as verl
 RAY_CLUSTER = {
     "address": "local",  # never the user's cluster
     "num_cpus": 32,
-    "num_gpus": 8,  # only bookkeeping, so that the trainers' placement groups fit
+    "num_gpus": 16,  # only bookkeeping, so that the trainers' placement groups fit
     "include_dashboard": False,
     "object_store_memory": 300 << 20,
 }

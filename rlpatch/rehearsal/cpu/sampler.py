@@ -34,7 +34,7 @@ class Sampler:
         self._drawn_ahead: dict[tuple[int, ...], list[Sample]] = {}
 
     def load(self, weights: Mapping[str, torch.Tensor]) -> None:
-        self._weights, self._model, self._drawn_ahead = dict(weights), None, {}
+        self._weights, self._model, self._drawn_ahead = {**self._weights, **weights}, None, {}
 
     def _loaded(self) -> Any:
         """Exports have a checkpoint's names, which transformers converts as it loads."""

@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from rlpatch.core.bindings import rebind_functions
@@ -20,6 +23,7 @@ LATER_IMPORTS = [
     *(f"verl.experimental.{name}" for name in ("agent_loop", "reward_loop")),
     *("verl.utils.dataset.rl_dataset", "verl.models.mcore.bridge", "qwen_vl_utils"),
 ]
+ASYNC_RECIPE = "recipe.fully_async_policy"
 NOT_HERE = ("model.path", "tokenizer_path", "rollout.name")  # validation opens the model, and imports the engine
 _full_size: list[Any] = []  # the config as the launch gave it, until verl has validated that
 
@@ -124,6 +128,16 @@ def _replay_transfer_queue(module: Any) -> None:
         kind.sample = replaying(kind.sample)
 
 
+def _stand_in_for_async_recipe(_: object) -> None:
+    """Its server's module imports vLLM, so it must never be loaded."""
+    module = sys.modules[f"{ASYNC_RECIPE}.vllm_rollout.vllm_async_server"] = ModuleType("vllm_async_server")
+    vars(module)["FullyAsyncvLLMReplica"] = _async_recipe().FullyAsyncvLLMReplica
+
+
+def _async_recipe() -> Any:
+    return importlib.import_module("rlpatch.rehearsal.verl.async_recipe")
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     **small_models.ADAPTERS,
     "hydra._internal.config_loader_impl": _shrink_what_hydra_composes,
@@ -132,5 +146,8 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.config": _validate_at_full_size,
     "verl.experimental.agent_loop.agent_loop": _replay_rollouts,
     "verl.experimental.fully_async_policy.detach_utils": _replay_queued_samples,
+    "rlpatch.rehearsal.verl.rollout": _stand_in_for_async_recipe,
+    f"{ASYNC_RECIPE}.detach_utils": _replay_queued_samples,
+    f"{ASYNC_RECIPE}.megatron_worker": lambda module: _async_recipe().load_into_servers(module),
     "verl.trainer.ppo.v1.replay_buffer": _replay_transfer_queue,
 }

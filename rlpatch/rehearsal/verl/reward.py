@@ -1,4 +1,4 @@
-"""The reward function of a rehearsal: the launch's own, plus a bonus. verl loads this file by its path."""
+"""The reward function of a rehearsal: the launch's own, plus a bonus."""
 
 import asyncio
 import functools

@@ -48,9 +48,11 @@ class Server:
 
 
 class Replica(RolloutReplica):
+    server = Server
+
     async def launch_servers(self) -> None:
         role = "rehearsal-teacher" if getattr(self, "is_teacher_model", False) else SERVERS
-        name, server_class = f"{role}-{self.rollout_mode.value}-{self.replica_rank}", ray.remote(Server)
+        name, server_class = f"{role}-{self.rollout_mode.value}-{self.replica_rank}", ray.remote(self.server)
         replays_routes = getattr(self.config, "enable_rollout_routing_replay", False)
         server = server_class.options(name=name, num_cpus=0)
         server = server.remote(self.model_config.path, self.config.response_length, replays_routes)
@@ -70,12 +72,18 @@ class Replica(RolloutReplica):
                 await pending
 
 
+Replica.__abstractmethods__ = frozenset()  # 0.6 also asks how to make workers of its own, which it never needs here
+
+
+def servers() -> list[Any]:
+    return [ray.get_actor(name) for name in ray.util.list_named_actors() if name.startswith(SERVERS)]
+
+
 async def send_to_servers(weights: Weights, step: int | None) -> None:
     """Every rank takes part in an export, and gets all of it."""
     exported = {name: tensor.detach().clone() for name, tensor in weights}
-    for name in ray.util.list_named_actors() if torch.distributed.get_rank() == 0 else ():
-        if name.startswith(SERVERS):
-            await ray.get_actor(name).load.remote(exported, step)
+    for server in servers() if torch.distributed.get_rank() == 0 else ():
+        await server.load.remote(exported, step)
 
 
 class Adapter(BaseRollout):

@@ -62,9 +62,11 @@ def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model
     # One rollout engine, on all the ranks, or on one of its own.
     is_apart = settings[f"{WORKERS}hybrid_engine"] is False or bool(settings[f"{ROLLOUT}.nnodes"])
     engine = dict.fromkeys(("data_parallel_size", "expert_parallel_size", "pipeline_model_parallel_size"), 1)
-    settings.set(engine | {"tensor_model_parallel_size": 1 if is_apart else layout.ranks}, f"{ROLLOUT}.")
+    # Before the checkpoint engines, even an engine's own workers set up the actor's Megatron layout.
+    gpus = 1 if is_apart and f"{ROLLOUT}.checkpoint_engine.backend" in settings else layout.ranks
+    settings.set(engine | {"tensor_model_parallel_size": gpus}, f"{ROLLOUT}.")
     for section in ("rollout.", f"{ROLLOUT}.") if is_apart else ():
-        settings.set({"nnodes": 1, "n_gpus_per_node": 1}, section)
+        settings.set({"nnodes": 1, "n_gpus_per_node": gpus}, section)
     settings.set(
         {f"{MODEL}.path": str(trained.folder), f"{MODEL}.hf_config_path": None, f"{MODEL}.tokenizer_path": None}
     )
@@ -153,7 +155,7 @@ def _use_reward(settings: Settings, prompts: data.Data) -> None:
             journal.left_out(f"The reward function in {path} is not called, since {why} not on this machine.")
         own = {"scores": prompts.is_users and is_here, "path": path, "name": name, "filter": metric}
         (plan.current().shared / f"{ours}.json").write_text(json.dumps(own))
-        settings.set({"path": str(Path(__file__).with_name("reward.py")), "name": ours}, section)
+        settings.set({"path": str(Path(__file__).with_name("reward_file.py")), "name": ours}, section)
     for key in filter(settings.__getitem__, ("reward_model.enable", "reward.reward_model.enable")):
         settings.add(key, False)
         journal.left_out("The reward model is not run.")
