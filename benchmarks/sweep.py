@@ -91,6 +91,7 @@ def work(queue, trainer, folder, arguments):
 
 def line(result):
     detail = f"{result['gap']:.1e}" if result["gap"] is not None else " ".join(str(result["error"]).split())[:200]
+    detail += f" {result['corrects']}" if result.get("corrects") else ""
     return f"{result['verdict']:13} {sum(result['seconds'].values()):4.0f} s  {result['script']}  {detail}"
 
 
@@ -140,7 +141,7 @@ def report(folder):
     )
     acts = Counter(name for each in equal for name, patch in each["patches"].items() if patch["state"] == "applied")
     print(f"Scripts on which each patch acted: {dict(acts)}")
-    return not wrong and all(result["verdict"] in ("equal", "stock_fails") for result in results)
+    return not wrong and all(each["verdict"] in ("equal", "stock_fails") or each["corrects"] for each in results)
 
 
 if __name__ == "__main__":

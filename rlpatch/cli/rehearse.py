@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         show_rehearsal(result)
     is_faulty = any(each["state"] == "failed" for each in result["patches"].values())
-    return STATUS[result["verdict"]] or int(is_faulty)
+    return 2 if result["corrects"] and not is_faulty else STATUS[result["verdict"]] or int(is_faulty)
 
 
 def _rehearse(command: Any, folder: Path, arguments: argparse.Namespace, model: str | None) -> dict[str, Any]:

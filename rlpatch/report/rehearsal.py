@@ -60,4 +60,4 @@ def _verdict(result: dict[str, Any]) -> str:
     gap = f"over {result['optimizer_steps']} optimizer steps, the gap is {result['gap']:.1e} of the largest gradient"
     if verdict == "equal":
         return f"The gradients are equal: {gap}, within {result['tolerance']:.0e}."
-    return f"THE GRADIENTS DIFFER: {gap}, in {result['parameter']}.\n{log}"
+    return f"THE GRADIENTS DIFFER: {gap}, in {result['parameter']}.\n{result['corrects'] or log}"

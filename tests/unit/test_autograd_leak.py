@@ -14,7 +14,10 @@ from torch.distributed import broadcast as copied_before_apply
 import rlpatch
 from rlpatch import seams
 from rlpatch.core import LivePatch
+from rlpatch.core.hook import give_up, running
+from rlpatch.core.messages import warned_topics
 from rlpatch.patches import autograd_leak
+from rlpatch.rehearsal.launch.gradients import _is_deaf
 from rlpatch.rehearsal.ranks import fork_ranks
 
 
@@ -183,3 +186,25 @@ for _ in range(3):
 assert compiler.frame_count == 1
 """
     )
+
+
+@pytest.mark.parametrize(("state", "gradient"), [("off", 1.0), ("on", 2.0), ("failed on one rank", 2.0)])
+def test_a_hook_that_sums_gradients_over_ranks_outlives_a_weight_sync(state, gradient):
+    def summed(own):
+        dist.all_reduce(total := own.clone())
+        return total
+
+    def work():
+        if state == "failed on one rank" and dist.get_rank():
+            give_up(running["autograd_leak"], "a test", ValueError("a bug"))
+        parameter = new_parameter()
+        parameter.register_hook(summed)
+        dist.broadcast(parameter, 0)
+        is_deaf = _is_deaf(parameter)
+        parameter.sum().backward()
+        return parameter.grad.tolist(), is_deaf, "autograd_leak hooks" in warned_topics()
+
+    ranks = on_two_ranks(work, autograd_leak=state != "off", timing=False)
+
+    assert [rank[:2] for rank in ranks] == [([gradient] * 4, state == "off")] * 2
+    assert ranks[0][2] == (state != "off")

@@ -2,19 +2,24 @@
 
 Why: torch adds a hook to a parameter each time a collective writes it under grad mode, and every
 later backward runs them all. Weight exports do that once per parameter and step, so backward time
-creeps up (pytorch/pytorch#191191, volcengine/verl#2504).
+creeps up (pytorch/pytorch#191191, volcengine/verl#2504). The first such hook also displaces the
+parameter's own.
 Remove when: torch's fallback for operators without an autograd kernel stops adding hooks.
 """
 
+import contextlib
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpatch import seams
 from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, State
+from rlpatch.core.messages import warn_once_for_job
 from rlpatch.patches.autograd_leak import leaked_hooks
 
 LONGEST_AUDIT_GAP = 256  # training passes
+KEEPS_HOOKS = "autograd_leak keeps gradient hooks that stock loses in its weight sync, so gradients differ from stock's"
 
 
 @dataclass
@@ -31,15 +36,33 @@ def write_through_alias(collective: Call[str, Tally]) -> object:
 
     Unlike `no_grad` around the export, this holds in generators, coroutines and threads.
     """
-    if sys.modules["torch"].is_grad_enabled():
-        name = collective.facts
-        written = collective.argument(name)
-        tensors = written if isinstance(written, list | tuple) else [written]
-        if guarded := sum(map(_is_parameter, tensors)):
-            aliases = [tensor.detach() if _is_parameter(tensor) else tensor for tensor in tensors]
-            collective.replace(name, aliases if tensors is written else aliases[0])
-            collective.state.prevented += guarded
+    guarded = _detach(collective, _is_parameter)
+    collective.state.prevented += len(guarded)
+    if any(map(_has_own_hooks, guarded)):
+        warn_once_for_job("autograd_leak hooks", KEEPS_HOOKS)
     return collective.proceed()
+
+
+def keep_own_hooks(collective: Call[str, Tally]) -> object:
+    """A parameter's hook may make a collective, so no rank may lose it alone."""
+    with contextlib.suppress(Exception):
+        _detach(collective, _has_own_hooks)
+    return collective.proceed()
+
+
+def _detach(collective: Call[str, Tally], chosen: Callable[[Any], bool]) -> list[Any]:
+    if not sys.modules["torch"].is_grad_enabled():
+        return []
+    written = collective.argument(collective.facts)
+    tensors = written if isinstance(written, list | tuple) else [written]
+    if guarded := list(filter(chosen, tensors)):
+        aliases = [tensor.detach() if chosen(tensor) else tensor for tensor in tensors]
+        collective.replace(collective.facts, aliases if tensors is written else aliases[0])
+    return guarded
+
+
+def _has_own_hooks(tensor: Any) -> bool:
+    return _is_parameter(tensor) and bool(tensor._backward_hooks)
 
 
 def _is_parameter(tensor: Any) -> bool:
@@ -89,4 +112,6 @@ PATCH = Patch(
     state=Tally,
     start=start,
     describe=describe,
+    together=True,
+    rescue=seams.COLLECTIVE.to(keep_own_hooks),
 )

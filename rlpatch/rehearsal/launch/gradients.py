@@ -21,6 +21,21 @@ _steps: Counter[int] = Counter()  # by optimizer, in the order of their first st
 class Shard(NamedTuple):
     start: int  # in the flattened parameter
     values: Any
+    is_deaf: bool = False  # the parameter has hooks, and torch no longer runs them
+
+
+def _is_deaf(parameter: Any) -> bool:
+    import torch
+
+    if not (hooks := parameter._backward_hooks):
+        return False
+    own, heard = dict(hooks), list[object]()
+    hooks.clear()
+    hooks[-1] = heard.append
+    torch.autograd.grad(parameter, parameter, torch.zeros_like(parameter))
+    hooks.clear()
+    hooks.update(own)
+    return not heard
 
 
 def _megatron_shards(optimizer: Any) -> Iterator[tuple[str, Shard]]:
@@ -34,7 +49,8 @@ def _megatron_shards(optimizer: Any) -> Iterator[tuple[str, Shard]]:
         for name, parameter in chunk.named_parameters():
             if parameter in optimizer.model_param_gbuf_map:
                 own = optimizer._get_model_param_range_map(parameter)["param"]
-                yield f"{index}.{name}", Shard(own.start, parameter.main_grad.view(-1)[own.start : own.end])
+                values = parameter.main_grad.view(-1)[own.start : own.end]
+                yield f"{index}.{name}", Shard(own.start, values, _is_deaf(parameter))
 
 
 def _at_step(optimizer: object, shards: dict[str, Shard], group: Any) -> None:
@@ -52,26 +68,27 @@ def _at_step(optimizer: object, shards: dict[str, Shard], group: Any) -> None:
             kept = [torch.load(file, mmap=True) for file in folder.glob(f"gradients-{step}-{owner}-*.pt")]
             figures |= _compare_and_replace(shards, kept)
         else:
-            copies = {name: (shard.start, shard.values.clone()) for name, shard in shards.items()}
+            copies = {name: (start, values.clone(), is_deaf) for name, (start, values, is_deaf) in shards.items()}
             torch.save(copies, folder / f"gradients-{step}-{owner}-{dist.get_rank()}.pt")
     journal.write("gradients", **figures)
     note_patches()
 
 
-def _compare_and_replace(shards: dict[str, Shard], kept: list[dict[str, tuple[int, Any]]]) -> dict[str, object]:
+def _compare_and_replace(shards: dict[str, Shard], kept: list[dict[str, tuple[int, Any, bool]]]) -> dict[str, object]:
     import torch
 
-    largest, worst = 0.0, (0.0, "")
-    for name, (start, values) in shards.items():
+    largest, worst, unexplained = 0.0, (0.0, ""), 0.0
+    for name, (start, values, _) in shards.items():
         pieces = sorted((each[name] for each in kept if name in each), key=lambda piece: piece[0])
-        stock = torch.cat([piece for _, piece in pieces] or [values[:0]])[start : start + len(values)]
+        stock = torch.cat([piece for _, piece, _ in pieces] or [values[:0]])[start : start + len(values)]
         if len(stock) != len(values):
-            return {"largest": 1.0, "difference": torch.inf, "parameter": name}
+            return {"largest": 1.0, "difference": torch.inf, "unexplained": torch.inf, "parameter": name}
         if len(stock):
             difference = (values.float() - stock.float()).abs().max().nan_to_num(torch.inf, torch.inf).item()
             largest, worst = max(largest, stock.abs().max().item()), max(worst, (difference, name))
+            unexplained = unexplained if pieces[0][2] else max(unexplained, difference)
             values.copy_(stock)
-    return {"largest": largest, "difference": worst[0], "parameter": worst[1]}
+    return {"largest": largest, "difference": worst[0], "unexplained": unexplained, "parameter": worst[1]}
 
 
 def note_patches() -> None:

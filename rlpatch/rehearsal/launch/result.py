@@ -9,6 +9,7 @@ from rlpatch.rehearsal.launch.reading import Command
 from rlpatch.rehearsal.launch.runs import Attempt
 
 TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
+LOST_HOOKS = "Only parameters whose gradient hooks stock has lost differ. `autograd_leak` keeps those hooks."
 
 
 def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "verdict": "stock_fails" if stock.error else "patched_fails",
         "error": last.error,
         "gap": None,
+        "corrects": None,
         "tolerance": TOLERANCE[stock.plan.bf16],
         "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
         "patches": _patches(last),
@@ -45,13 +47,12 @@ def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
     if not all(map(math.isfinite, largest.values())) or not any(largest.values()):
         error = "its gradients are not finite, or all zero, so nothing was compared. More --steps may help."
         return {"verdict": "stock_fails", "error": error}
-    gap, parameter = max(
-        (entry["difference"] / (largest[step] or max(largest.values())), entry["parameter"])
-        for step, entries in steps.items()
-        for entry in entries
-    )
+    scaled = [(entry, largest[step] or max(largest.values())) for step, entries in steps.items() for entry in entries]
+    gap, parameter = max((entry["difference"] / scale, entry["parameter"]) for entry, scale in scaled)
+    unexplained, tolerance = max(entry["unexplained"] / scale for entry, scale in scaled), TOLERANCE[stock.plan.bf16]
     return {
-        "verdict": "equal" if gap <= TOLERANCE[stock.plan.bf16] else "differs",
+        "verdict": "equal" if gap <= tolerance else "differs",
+        "corrects": LOST_HOOKS if unexplained <= tolerance < gap else None,
         "gap": gap if math.isfinite(gap) else None,
         "parameter": parameter,
         "optimizer_steps": len({step.partition("-")[2] for step in steps}),

@@ -3,7 +3,6 @@
 import copy
 import functools
 import importlib
-import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -85,16 +84,18 @@ def _validate_at_full_size(module: Any) -> None:
 def _replay_rollouts(module: Any) -> None:
     generate = module.AgentLoopManager.generate_sequences
 
-    async def replay_later(pending: Any) -> Any:
-        batch = await pending
-        return as_in_stock("rollouts", lambda: batch)
-
     @functools.wraps(generate)
     def replay(*args: Any, **kwargs: Any) -> Any:
         batch = generate(*args, **kwargs)
-        return replay_later(batch) if inspect.isawaitable(batch) else as_in_stock("rollouts", lambda: batch)
+        return as_in_stock("rollouts", lambda: batch)
 
-    module.AgentLoopManager.generate_sequences = replay
+    async def replay_awaited(*args: Any, **kwargs: Any) -> Any:
+        batch = await generate(*args, **kwargs)
+        return as_in_stock("rollouts", lambda: batch)
+
+    # verl's auto_await answers by the kind of its direct caller, so it must stay outermost.
+    auto_await = vars(module).get("auto_await")
+    module.AgentLoopManager.generate_sequences = auto_await(replay_awaited) if auto_await else replay
 
 
 def _replay_queued_samples(module: Any) -> None:
