@@ -138,7 +138,10 @@ def _write(folder: Path, source: Path | None, config: Config, layers: int, tp: i
     (folder / "config.json").write_text(json.dumps(small, indent=2))
     built, kind = config_and_class(folder)
     torch.manual_seed(0)
-    kind(built).float().save_pretrained(folder)
+    model = kind(built).float()
+    # A new model's padding row is zero, where RMSNorm magnifies gradients a thousandfold and so hides all others.
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=text_part(small)["initializer_range"])
+    model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(small, indent=2))  # transformers has rewritten it in its own terms
     _add_prediction_layers(folder / "model.safetensors", text_part(small))
     if vision := small.get("vision_config"):
