@@ -28,6 +28,11 @@ class Model:
         return any(isinstance(part, dict) and "hidden_size" in part for part in parts)
 
     @property
+    def has_deepstack(self) -> bool:
+        """Whether the vision tower also feeds the first layers, as in Qwen3-VL."""
+        return bool((self.config.get("vision_config") or {}).get("deepstack_visual_indexes"))
+
+    @property
     def has_mamba(self) -> bool:
         return "mamba_num_heads" in self.config
 

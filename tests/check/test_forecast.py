@@ -14,7 +14,10 @@ MODELS = {
     "dense": {"model_type": "qwen3", "vocab_size": 1000},
     "moe": {"model_type": "deepseek_v3", "n_routed_experts": 8},
     "mamba": {"model_type": "nemotron_h", "mamba_num_heads": 8},
+    "deepstack": {"model_type": "qwen3_vl", "vision_config": {"deepstack_visual_indexes": [8]}},
 }
+SPLIT = f"{BUDGET} {MEGATRON}.tensor_model_parallel_size=2"
+FROZEN = " ".join(f"+{MEGATRON}.override_transformer_config.freeze_vision_{x}=True" for x in ("model", "projection"))
 
 
 @pytest.fixture
@@ -64,6 +67,10 @@ def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch
         (VERL, f"{BUDGET} {MEGATRON}.vanilla_mbridge=True", "moe", "unsupported unsupported unsupported applied"),
         (VERL, BUDGET, "mamba", "applied unsupported unsupported applied"),
         (VERL, f"{BUDGET} {MODEL}.use_remove_padding=False", "mamba", "applied applied applied applied"),
+        (VERL, SPLIT, "deepstack", "applied unsupported unsupported applied"),
+        (VERL, BUDGET, "deepstack", "applied applied applied applied"),
+        (VERL, f"{SPLIT} {FROZEN}", "deepstack", "applied applied applied applied"),
+        (VERL, f"{SPLIT} {MEGATRON}.sequence_parallel=False", "deepstack", "applied applied applied applied"),
         (VERL, f"{MODEL}.use_fused_kernels=True trainer.n_gpus_per_node=1", "dense", "not_needed " * 4),
         (VERL, f"{MEGATRON}.context_parallel_size=8", "dense", "applied not_needed not_needed applied"),
         (VERL, "RLPATCH=observe", "dense", "disabled " * 4),

@@ -10,6 +10,7 @@ from rlpatch.seams import Setup
 Set = Callable[[str, object], None]
 SPLITS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 ROUTER = ("moe_expert_capacity_factor", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff")
+FROZEN_TOWER = ("freeze_vision_model", "freeze_vision_projection")
 
 
 def overlap_of(job: Job) -> Overlap:
@@ -37,10 +38,13 @@ def setup_of(job: Job, virtual_stages: int | None, given: Mapping[str, Any], set
 
 def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """TransformerConfig's fields, before the model is loaded. A model that cannot be read is taken to have experts."""
-    names = (*ROUTER, "mtp_num_layers", "calculate_per_token_loss")
+    names = (*ROUTER, *FROZEN_TOWER, "mtp_num_layers", "calculate_per_token_loss")
     settings = {name: job.get(f"{section}.{name}", defaults.get(name)) for name in names}
     has_experts = job.model.has_experts or not job.model.config
     settings |= {"num_moe_experts": has_experts, "is_hybrid_model": job.model.has_mamba}
+    if job.model.has_deepstack and job.vocabulary_split > 1:
+        is_split = job.get(f"{section}.sequence_parallel", defaults.get("sequence_parallel", True))
+        settings |= {"deepstack_visual_indexes": True, "sequence_parallel": is_split}
     return settings | {"context_parallel_size": job.sequence_split}
 
 
@@ -57,6 +61,10 @@ def model_grouping(settings: Mapping[str, Any], training: bool, joins_rows: bool
         return StandDown("an expert capacity drops tokens by micro-batch")
     if not training:
         return None
+    # Each TP rank takes its slice of those features, and nothing gathers the slices' gradients.
+    trains_tower = not all(map(settings.get, FROZEN_TOWER))
+    if settings.get("deepstack_visual_indexes") and settings.get("sequence_parallel") and trains_tower:
+        return StandDown("under sequence_parallel, the gradient of an image's DeepStack features depends on its place")
     if has_experts and balancing not in ("none", ["none"]) and (weight != 0 or balancing == "sinkhorn"):
         return StandDown("the MoE router's balancing is computed for each micro-batch")
     if has_experts and z_weight:

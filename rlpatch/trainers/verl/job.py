@@ -190,6 +190,7 @@ class VerlJob(Job):
         by_bridge = self.get(f"{MEGATRON}.vanilla_mbridge") is False
         defaults = {
             "mtp_num_layers": self.get(f"{MODEL}.mtp.enable"),
+            "sequence_parallel": not (by_bridge and self.uses_engines) or self.get(f"{MEGATRON}.sequence_parallel"),
             # Megatron-Bridge turns this on by itself for Qwen's vision models under CP.
             "calculate_per_token_loss": by_bridge and "vision_config" in self.model.config,
         }
