@@ -7,7 +7,7 @@ from typing import Any
 from rlpatch import bootstrap
 from rlpatch.rehearsal import journal, platform
 from rlpatch.rehearsal.cpu.cuda import returning
-from rlpatch.rehearsal.launch import plan
+from rlpatch.rehearsal.launch import gradients, plan
 
 OBJECT_STORE = 2 << 30  # a small real model's weights pass through it
 
@@ -24,6 +24,8 @@ def main() -> None:
         traceback.print_exc()
         journal.write("error", text=_innermost(error))
         sys.exit(1)
+    finally:
+        gradients.note_patches()  # verl validates its config here, which is where `overlap` decides
 
 
 def _innermost(error: BaseException) -> str:

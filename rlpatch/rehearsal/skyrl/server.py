@@ -56,7 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        answer = json.dumps(self.server.answer(urlsplit(self.path).path, body)).encode()
+        # SkyRL's client finds packed arrays by their exact bytes, so there must be no spaces.
+        answer = json.dumps(self.server.answer(urlsplit(self.path).path, body), separators=(",", ":")).encode()
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(answer)))
