@@ -120,6 +120,11 @@ class Job(Config):
         raise NotImplementedError
 
     @property
+    def shards_weights(self) -> bool:
+        """Whether Megatron-FSDP takes the place of Megatron's DDP."""
+        return any(self.get(f"{self.ddp_key}.use_{name}_fsdp") for name in ("megatron", "custom"))
+
+    @property
     def why_overlap_cannot_be_set(self) -> Decision | None:
         return None
 

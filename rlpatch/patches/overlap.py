@@ -35,6 +35,8 @@ class Overlapping:
 def decide(job: Job, options: Options) -> Decision:
     if not job.megatron:
         return NotNeeded("it is for Megatron; FSDP overlaps by itself")
+    if job.shards_weights:
+        return NotNeeded("it is for Megatron's DDP, and this job has Megatron-FSDP")
     given, obstacle = job.overlap, job.why_overlap_cannot_be_set
     if given.grad_reduce or given.param_gather:
         return Act("it makes the overlap that you turned on correct")

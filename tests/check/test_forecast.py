@@ -73,6 +73,8 @@ def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch
         (VERL, f"{SPLIT} {MEGATRON}.sequence_parallel=False", "deepstack", "applied applied applied applied"),
         (VERL, f"{MODEL}.use_fused_kernels=True trainer.n_gpus_per_node=1", "dense", "not_needed " * 4),
         (VERL, f"{MEGATRON}.context_parallel_size=8", "dense", "applied not_needed not_needed applied"),
+        (VERL, f"{MEGATRON}.use_megatron_fsdp=True", "dense", "not_needed applied not_needed applied"),
+        (VERL, f"{DDP}.use_custom_fsdp=True", "dense", "not_needed applied not_needed applied"),
         (VERL, "RLPATCH=observe", "dense", "disabled " * 4),
         (LEGACY, BUDGET, "dense", "applied unsupported unsupported applied"),
     ],

@@ -19,7 +19,7 @@ HOLLOW_FOR = {
     "megatron.core.transformer.moe.ops.paged_stash": {"triton"},
     "megatron.core.transformer.moe.paged_stash": {"triton"},
     "verl.experimental.reward.reward_model": {"openai"},  # 0.6 counts on vLLM to bring it
-    "verl.models.llama.megatron": {"flash_attn"},  # a critic's value head lives there
+    "verl.models.llama.megatron": {"flash_attn", "apex"},  # a critic's value head lives there
     "skyrl.": KERNELS | EXTRAS | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},

@@ -156,10 +156,20 @@ class _TorchWithOneDevice:
         return returning(torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
+def _show_one_device(module: Any) -> None:
+    module.torch = _TorchWithOneDevice()
+
+
+def _mesh_on_cpu(module: Any) -> None:
+    from_group = module.DeviceMesh.from_group
+    module.DeviceMesh.from_group = lambda group, device_type, *args, **kwargs: from_group(group, "cpu", *args, **kwargs)
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
-    "megatron.core.models.common.embeddings.rotary_pos_embedding": lambda module: vars(module).update(
-        torch=_TorchWithOneDevice()
-    ),
+    "megatron.core.models.common.embeddings.rotary_pos_embedding": _show_one_device,
+    "megatron.core.distributed.fsdp.mcore_fsdp_adapter": _show_one_device,
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp": _show_one_device,
+    "torch.distributed.device_mesh": _mesh_on_cpu,
     "torch": _adapt_torch,
     "torchvision.extension": _import_without_cuda,
     "torch._dynamo": _adapt_streams,

@@ -30,6 +30,17 @@ def _choose_plain_kernels(module: Any) -> None:
     module.ModelParallelConfig.__setattr__ = set_plain
 
 
+def _scale_before_reducing(buffers: Any) -> None:
+    """Megatron-FSDP would have NCCL scale its gradients, which gloo cannot."""
+    prepare = buffers.gradient_reduce_preprocessing
+
+    def unfused(gradients: Any, scale: float | None, settings: Any) -> Any:
+        settings.gradient_reduce_div_fusion = False
+        return prepare(gradients, scale, settings)
+
+    buffers.gradient_reduce_preprocessing = unfused
+
+
 def _split_by_lists(dispatcher: Any) -> None:
     """Megatron converts the sizes only as it moves them off a GPU."""
     all_to_all = dispatcher.all_to_all
@@ -119,6 +130,7 @@ def _add_lora_helpers(utils: Any) -> None:
 
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer": _scale_before_reducing,
     "megatron.core.model_parallel_config": _choose_plain_kernels,
     "megatron.core.transformer.moe.token_dispatcher": _split_by_lists,
     "megatron.core.optimizer.cpu_offloading.hybrid_optimizer": _offload_optimizer_state,

@@ -38,6 +38,15 @@ def _is_deaf(parameter: Any) -> bool:
     return not heard
 
 
+def _is_fully_sharded(optimizer: Any) -> bool:
+    return bool(getattr(getattr(optimizer, "ddp_config", None), "use_megatron_fsdp", False))
+
+
+def _local_shards(optimizer: Any) -> dict[str, Shard]:
+    found = (each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
+    return {str(index): Shard(0, getattr(each, "_local_tensor", each).view(-1)) for index, each in enumerate(found)}
+
+
 def _megatron_shards(optimizer: Any) -> Iterator[tuple[str, Shard]]:
     """By name, since how a parameter is spread over DP ranks depends on the gradient buckets."""
     if not hasattr(optimizer, "model_param_gbuf_map"):
@@ -104,7 +113,9 @@ def _watch_megatron(module: Any) -> None:
         prepare = kind.prepare_grads
 
         def watch_then_prepare(self: Any) -> Any:
-            if not getattr(self, "is_stub_optimizer", False):
+            if _is_fully_sharded(self):
+                _at_step(self, _local_shards(self.optimizer), None)
+            elif not getattr(self, "is_stub_optimizer", False):
                 _at_step(self, dict(_megatron_shards(self)), getattr(self, "data_parallel_group", None))
             return prepare(self)
 
@@ -118,9 +129,7 @@ def _watch_fsdp(module: Any) -> None:
     def before_step(optimizer: Any, *_: object) -> None:
         state = sys.modules.get("megatron.core.parallel_state")
         if not (state and state.model_parallel_is_initialized()):
-            found = (each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
-            local = (getattr(each, "_local_tensor", each).view(-1) for each in found)
-            _at_step(optimizer, {str(index): Shard(0, each) for index, each in enumerate(local)}, None)
+            _at_step(optimizer, _local_shards(optimizer), None)
 
     module.register_optimizer_step_pre_hook(before_step)
 

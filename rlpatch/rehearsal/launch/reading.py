@@ -42,7 +42,7 @@ def read_command(file: Path, variables: Mapping[str, str], arguments: Sequence[s
         command.left_out.append(f"The file has {len(jobs)} launches. Only the last, at line {launch.line}, is run.")
     program = _program(launch.program or ("-m", ENTRY_POINTS[command.trainer]), file, command)
     words = launch.arguments if launch.arguments and launch.form is not Form.RESOLVED else _as_overrides(jobs[-1])
-    command.arguments = [*program, *_known(words, command)]
+    command.arguments = [*program, *_known((_located(word, file, command) for word in words), command)]
     unsure = [key for key, each in launch.settings.items() if each.value is UNKNOWN and not each.text]
     if unsure := [key for key in unsure if not NAMES_SOMETHING.search(key)]:
         command.left_out.append(f"Only running the script would settle {', '.join(unsure)}. Its first path is taken.")
@@ -65,6 +65,17 @@ def _program(program: Sequence[str], file: Path, command: Command) -> list[str]:
     stock = ENTRY_POINTS[command.trainer]
     command.left_out.append(f"The entry point {name or 'of the launch'} was not found, so {stock} is run in its place.")
     return ["-m", stock]
+
+
+def _located(word: str, file: Path, command: Command) -> str:
+    """A path under an unknown folder, such as `$(pwd)`, is looked for where a program would be."""
+    key, _, value = word.partition("=")
+    if NAMES_SOMETHING.search(key) and value.startswith(HOLE) and (tail := value.rpartition(HOLE)[2].lstrip("/")):
+        for folder in (Path.cwd(), *file.resolve().parents[:-1]):
+            if os.path.exists(folder / tail):
+                command.left_out.append(f"Only running the script would settle {key}. {folder / tail} is taken.")
+                return f"{key}={folder / tail}"
+    return word
 
 
 def _known(words: Iterable[str], command: Command) -> Iterator[str]:

@@ -45,7 +45,8 @@ def _send_weights_over_wire(worker: Any) -> None:
         import torch
 
         source = self._build_weight_source(torch.float32, "nccl") if hasattr(self, "_build_weight_source") else ()
-        wire = Wire(engine_config.external_proxy_url, getattr(source, "iter_full", lambda: source))
+        export = (lambda: source) if isinstance(source, Iterable) else source.iter_full  # 0.5 renamed __iter__
+        wire = Wire(engine_config.external_proxy_url, export)
         self._weight_sync_engine = self._weight_transfer_sender = wire
         self._weight_sync_inference_client = client
 

@@ -71,10 +71,10 @@ def _attend_without_flash_attn(auto: Any) -> None:
     """For 0.5, which has no setting for it."""
     from_pretrained = auto.AutoConfig.from_pretrained
 
-    def with_sdpa(*args: Any, **kwargs: Any) -> Any:
-        return from_pretrained(*args, **kwargs | {"attn_implementation": "sdpa"})
+    def with_plain_attention(*args: Any, **kwargs: Any) -> Any:
+        return from_pretrained(*args, **kwargs | {"attn_implementation": None})  # sdpa, if the model has it
 
-    auto.AutoConfig.from_pretrained = with_sdpa
+    auto.AutoConfig.from_pretrained = with_plain_attention
 
 
 def _load_fsdp_on_cpu(fsdp: Any) -> None:

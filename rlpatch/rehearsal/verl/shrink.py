@@ -182,6 +182,9 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
                 settings.set({f"{role}.megatron.use_dist_checkpointing": False})
         else:
             _run_fsdp_on_cpu(settings, role, dtype)
+    if settings[f"{ACTOR}.megatron.use_megatron_fsdp"] and dtype == "float32" and settings["trainer.save_freq"] > 0:
+        settings.set({"trainer.save_freq": -1})
+        journal.left_out("Megatron-FSDP saves checkpoints only of a 16-bit model. --bf16 rehearses them.")
     if not trained.is_real:
         settings.set({f"{MODEL}.lora_adapter_path": None, f"{MODEL}.lora.adapter_path": None})
 

@@ -131,6 +131,10 @@ class VerlJob(Job):
         return Overlap(tensor_parallel=given.tensor_parallel) if self.ignores_ddp_settings else given
 
     @property
+    def shards_weights(self) -> bool:
+        return bool(self.get(f"{MEGATRON}.use_megatron_fsdp")) or super().shards_weights
+
+    @property
     def why_overlap_cannot_be_set(self) -> Decision | None:
         if self.ignores_ddp_settings:
             return StandDown("verl 0.5 ignores its DDP settings under mbridge", "verl 0.6", cause=Cause.SETTINGS)
