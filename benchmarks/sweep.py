@@ -131,7 +131,8 @@ def report(folder):
     equal = [result for result in results if result["verdict"] == "equal"]
     print(*(line(result) for result in results if result["verdict"] != "equal"), sep="\n")
     print(f"{len(results)} scripts: {dict(Counter(result['verdict'] for result in results))}")
-    print(f"{len(equal) / len(results):.0%} are equal; the largest gap is {max((each['gap'] for each in equal), default=0):.1e}")
+    gap = max((each["gap"] for each in equal), default=0)
+    print(f"{len(equal) / len(results):.0%} are equal; the largest gap is {gap:.1e}")
     print(f"{sum('repeats' in each for each in results)} shrank to the same job as another")
     wrong = [text for result in equal for text in wrong_forecasts(folder, result)]
     print(

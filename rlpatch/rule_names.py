@@ -2,7 +2,7 @@
 
 RULES = (
     *("unknown-key", "key-exists", "bad-argument", "bad-value", "missing-setting", "conflicting-settings"),
-    *("unread-setting", "fused-kernels", "group-size"),
+    *("unread-setting", "fused-kernels", "megatron-fsdp", "group-size"),
     *("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline"),
     *("stale-weights", "overlap-gradients", "param-gather", "tp-comm-overlap"),
     *("logits-memory", "entropy-chunking", "expandable-segments", "max-connections", "fsdp-fusion"),

@@ -82,6 +82,13 @@ CASES = [
         *("fused-kernels", "warning", "megatron"),
         *(f"{MODEL}.use_fused_kernels=True {MODEL}.use_remove_padding=False", f"{MODEL}.use_remove_padding=True"),
     ),
+    Case(
+        "megatron-fsdp",
+        "warning",
+        "megatron",
+        f"{MEGATRON}.use_megatron_fsdp=True",
+        f"{MEGATRON}.use_megatron_fsdp=False",
+    ),
     Case("group-size", "warning", "fsdp", f"{ROLLOUT}.n=1", "algorithm.adv_estimator=gae"),
     Case("group-size", "warning", "skyrl", "generator.n_samples_per_prompt=1", "generator.n_samples_per_prompt=2"),
     Case("parallel-sizes", "error", "megatron", f"{BY_TOKENS} {TP}=4 {PP}=2 {CP}=2", "trainer.nnodes=2"),

@@ -59,3 +59,11 @@ def test_a_mistake_is_one_line_and_leaves_nothing_behind(shell, capsys, argument
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not (shell.folder / "rlpatch-runs").exists()
+
+
+def test_a_path_under_an_unknown_folder_is_found_above_the_script(shell):
+    config = shell.write("project/config/ours.yaml", "").parent
+    text = 'python -m verl.trainer.main_ppo --config-path="$(pwd)/config" data.train_files=$(pwd)/absent\n'
+    command = read_command(shell.write("project/scripts/go.sh", text), {}, [])
+    assert command.arguments[2:] == [f"--config-path={config}", "data.train_files=unknown/absent"]
+    assert any(f"{config} is taken" in each for each in command.left_out)

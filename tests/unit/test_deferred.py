@@ -267,3 +267,14 @@ def test_casts_clones_and_divisions_take_no_memory_and_nothing_waits_for_a_colle
     finally:
         gc.enable()
     assert live.peak / leaf.nbytes < 1.1
+
+
+@pytest.mark.parametrize(("is_deferred", "calls"), [(False, 0), (True, 1)])
+def test_megatron_fsdps_hook_on_a_view_of_the_logits_outlives_verls_division(is_deferred, calls):
+    heard = []
+    view = (LOGITS.clone().requires_grad_() * 1).view_as(LOGITS)
+    torch.autograd.graph.register_multi_grad_hook([view], heard.append, mode="any")
+    logits = deferred.defer(view, lambda _: None) if is_deferred else view
+    del view
+    log_probs(logits.div_(EACH)).sum().backward()
+    assert len(heard) == calls

@@ -18,7 +18,7 @@ VERSIONS = {"transformer_engine": "2.10.0", "transformer_engine_torch": "2.10.0"
 KERNELS = {
     **dict.fromkeys(("Linear", "LayerNormLinear", "GroupedLinear", "RMSNorm", "LayerNorm"), "linear"),
     **dict.fromkeys(("TransformerEngineBaseModule", "_dummy_wgrads"), "linear"),
-    **dict.fromkeys(("FP8GlobalStateManager", "fp8_autocast"), "fp8"),
+    **dict.fromkeys(("FP8GlobalStateManager", "fp8_autocast", "activation_recompute_forward"), "fp8"),
     **dict.fromkeys(("causal_conv1d", "l2norm", "chunk_gated_delta_rule"), "recurrent"),
     "DotProductAttention": "attention",
     "FusedAdam": "optimizers",

@@ -19,6 +19,16 @@ def fused_kernels(job: VerlJob) -> Iterator[Finding]:
         yield Finding("fused-kernels", "warning", keys, message, f"Set {keys[1]}=True.", source)
 
 
+def megatron_fsdp(job: VerlJob) -> Iterator[Finding]:
+    key = f"{MEGATRON}.use_megatron_fsdp"
+    if job.megatron and job.is_release(">=0.9,<0.10") and job.get(key) and not job.fused_head:
+        message = "verl divides the logits in place, which drops Megatron-FSDP's hook on them. Gradients are wrong."
+        # No `fixed_by`, which would silence this in a job whose gradients then differ from stock's.
+        fix = "Turn it off, or run with rlpatch's logits patch. Both give the right gradients, which are not stock's."
+        source = "verl/workers/engine/megatron/transformer_impl.py"
+        yield Finding("megatron-fsdp", "warning", (key,), message, fix, source)
+
+
 def conflicts(job: VerlJob) -> Iterator[Finding]:
     mode = f"{ROLLOUT}.mode"
     if job.is_release(">=0.7.1") and job.stock and known(lambda: job.get(mode)) == "sync":
@@ -192,6 +202,6 @@ def moe_recompute(job: VerlJob) -> Iterator[Finding]:
 
 CHECKS = (
     *(fused_kernels, conflicts, megatron_by_option, megatron_by_strategy, unread_ddp_settings),
-    *(entropy_chunking, expandable_segments, max_connections),
+    *(entropy_chunking, megatron_fsdp, expandable_segments, max_connections),
     *(autograd_leak, budget_overrun, micro_batch_hang, offload_host_peak, moe_recompute),
 )

@@ -9,6 +9,10 @@ def fp8_autocast(enabled: bool = True, **_: object) -> contextlib.AbstractContex
     return contextlib.nullcontext()
 
 
+def activation_recompute_forward(**_: object) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 class FP8GlobalStateManager:
     @staticmethod
     def is_fp8_enabled() -> bool:
