@@ -138,6 +138,12 @@ def all_jobs(session, release):
 
 
 @nox.session(tags=["all"])
+def verl_lora(session):
+    """The matrix's cases that need a newer Megatron-Bridge."""
+    pytest(session, f"{NEWEST[0]}-bridge-0.6", "tests/jobs/test_matrix.py", "-k", "lora")
+
+
+@nox.session(tags=["all"])
 def install(session):
     """The demo from a wheel and from a git URL, outside the checkout."""
     pytest(session, NEWEST[0], "tests/install")

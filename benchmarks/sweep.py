@@ -8,6 +8,7 @@ was, and scripts that shrink to the same job are trained once. `--again` forgets
 """
 
 import argparse
+import importlib.metadata
 import importlib.util
 import json
 import multiprocessing
@@ -20,6 +21,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import sweep_models
+from packaging.version import Version
 
 from rlpatch.check.files import check_file
 from rlpatch.check.forecast import forecast
@@ -73,10 +75,11 @@ def rehearse(server, file, model, folder, arguments):
     return result
 
 
-def foretold(file, model, folder):
-    """What `rlpatch check` says of the script at its full size."""
+def foretold(file, trainer, model, folder):
+    """What `rlpatch check` says of the script at its full size, on the release that it is trained with."""
+    pins = {trainer: Version(importlib.metadata.version(trainer))}
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
-    job = check_file(load(file, VARIABLES, []), {}, model=config and read_model(config)).verdicts[-1].job
+    job = check_file(load(file, VARIABLES, []), pins, model=config and read_model(config)).verdicts[-1].job
     return {name: decision.state.value for name, decision in forecast(job).items()}
 
 
@@ -99,7 +102,7 @@ def sweep(checkout, folder, arguments):
     context, began = multiprocessing.get_context("fork"), time.monotonic()
     queue, scripts = context.Queue(), list(scripts_in(checkout))
     os.chdir(beside_the_installed_trainer(checkout, scripts[0][1], folder / f"root-{os.getpid()}"))
-    for file, _, model in scripts:
+    for file, trainer, model in scripts:
         name = "+".join(file.relative_to(checkout).with_suffix("").parts)
         kept = folder / f"{name}.result.json"
         if re.search(arguments.only, name):
@@ -107,7 +110,7 @@ def sweep(checkout, folder, arguments):
                 kept.unlink()
             if not kept.exists():
                 queue.put((file, model, name))
-            (folder / f"{name}.forecast.json").write_text(json.dumps(foretold(file, model, folder / name)))
+            (folder / f"{name}.forecast.json").write_text(json.dumps(foretold(file, trainer, model, folder / name)))
     options = (queue, scripts[0][1], folder, arguments)
     workers = [context.Process(target=work, args=options) for _ in range(arguments.jobs)]
     for worker in workers:

@@ -26,6 +26,10 @@ SKYRL_NEEDS = [
     *("datasets", "einops", "fastapi", "func_timeout", "httpx", "hydra-core", "jaxtyping", "loguru", "orjson"),
     *("pillow", "pybase64", "tensordict", "torchdata", "typer", "uvicorn", "wandb"),
 ]
+VERL_NEEDS = [  # beyond SkyRL's
+    *("mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
+    *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq", "tensorboard", "absl-py"),
+]
 OVERLAYS = {
     "verl-0.8.0": ["verl==0.8.0"],
     "verl-0.7.1": ["verl==0.7.1"],
@@ -35,10 +39,8 @@ OVERLAYS = {
     "megatron-bridge": ["megatron-bridge==0.3.1"],
     "megatron-bridge-0.6": ["megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "megatron-bridge-0.5": ["megatron-core==0.18.2", "megatron-bridge==0.5.0"],
-    "verl-0.9.0": [
-        *("verl==0.9.0", "mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
-        *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq", "tensorboard", "absl-py"),
-    ],
+    "verl-0.9.0": ["verl==0.9.0", *VERL_NEEDS],
+    "verl-0.9.1-alone": ["verl==0.9.1", *VERL_NEEDS],
     "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "skyrl-0.5.0": [
         *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"),
@@ -62,18 +64,19 @@ RELEASES = {
     "skyrl-0.4.0": ["skyrl-0.4.0"],
     "skyrl-0.3.0": ["skyrl-0.3.0"],
 }
-# Only for the sweep of that release's scripts. Their models need a Megatron-Bridge that needs Python 3.12.
-FOR_THE_SWEEP = {
+# verl's LoRA and its newer models need a Megatron-Bridge that needs Python 3.12, which SkyRL's environment has.
+WITH_A_NEWER_BRIDGE = {
+    "verl-0.9.1-bridge-0.6": ["verl-0.9.1-alone", "megatron-bridge-0.6"],
     "verl-0.9.0": ["verl-0.9.0", "megatron-bridge-0.6"],
     "verl-0.9.0-bridge-0.5": ["verl-0.9.0", "megatron-bridge-0.5"],
 }
-ENVIRONMENTS = RELEASES | FOR_THE_SWEEP
+ENVIRONMENTS = RELEASES | WITH_A_NEWER_BRIDGE
 
 
 def prepare(wanted: str) -> dict[str, str]:
     """Build what is missing, and return the variables that select it."""
     release, *extras = wanted.split("+")
-    trainer = "skyrl" if release in FOR_THE_SWEEP else release.partition("-")[0]
+    trainer = "skyrl" if release in WITH_A_NEWER_BRIDGE else release.partition("-")[0]
     recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
     base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
     overlays = [_overlay(base, name) for name in (*ENVIRONMENTS[release], *extras)]

@@ -128,3 +128,8 @@ def test_gathering_alone_is_excused_only_where_the_patch_sets_the_rest(checked, 
 @pytest.mark.parametrize(("value", "rules"), [("~/a.parquet", ["bad-argument"]), ("'~/a.parquet'", []), ("[a,b]", [])])
 def test_values_are_judged_by_hydras_own_grammar(checked, value, rules):
     assert checked(VERL, f'"data.train_files={value}"').rules("error") == rules
+
+
+def test_a_critics_loss_holds_back_pack_but_not_the_policys_budget(checked):
+    patches = checked(VERL, f"{BUDGET} algorithm.adv_estimator=gae critic.use_dynamic_bsz=True").data["patches"]
+    assert (patches["pack"]["state"], patches["autotune"]["state"]) == ("unsupported", "applied")

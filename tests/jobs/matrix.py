@@ -65,6 +65,7 @@ VERL = {
 VERL_LORA = {"whole": [], "lora": ["actor_rollout_ref.model.lora.rank=8", *on_megatron(vanilla_mbridge=False)]}
 SKYRL_BASE = [
     *("-m", "skyrl.train.entrypoints.main_base", "generator.n_samples_per_prompt=4"),
+    "trainer.policy.model.path=Qwen/Qwen3-8B",  # any other setting of the model drops SkyRL's default for it
     *under("trainer", "strategy=megatron", "train_batch_size=32", "policy_mini_batch_size=16", "logger=console"),
     *under("trainer", "micro_train_batch_size_per_gpu=2", "micro_forward_batch_size_per_gpu=2"),
 ]

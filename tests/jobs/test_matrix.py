@@ -1,8 +1,10 @@
 """Features that are on together: the patched job trains, with the stock job's gradients."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from rlpatch.rehearsal.launch import host, runs
 from rlpatch.rehearsal.launch.plan import Plan
@@ -29,6 +31,8 @@ def server(tmp_path_factory):
     ],
 )
 def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
+    if TRAINER == "verl" and "lora" in case and Version(version("megatron-bridge")) < Version("0.5"):
+        pytest.skip("verl's LoRA needs a newer Megatron-Bridge: the session verl_lora runs it")
     command = Command(TRAINER, matrix.arguments(case), {}, Path.cwd())
     plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"))
     both = runs.run_both(server, command, plan, lambda _: None)

@@ -53,7 +53,8 @@ class Tuning:
 
 def decide(job: Job, options: Options) -> Decision:
     acts = Act("it lowers a budget that would not fit the device", doubt=job.router_doubt)
-    return on_token_budget(job, "autotune", options) or acts
+    policy = replace(job, observed=replace(job.observed, has_critic=False))  # a critic's budget is left as it is
+    return on_token_budget(policy, "autotune", options) or acts
 
 
 @contextlib.contextmanager

@@ -32,6 +32,8 @@ def keep_to_this_machine(settings: Settings) -> None:
 
 
 def shrink(settings: Settings) -> None:
+    if settings[f"{POLICY}model.path"] is None:
+        raise ValueError(f"the launch sets no {POLICY}model.path")
     full = parallelism_of(settings, "policy")
     full.let_megatron_judge()
     layout = full.shrunk()
