@@ -250,7 +250,6 @@ def test_an_unknown_ray_fails_clearly(shell):
     assert "cannot reach Ray's workers: ray._private.worker:connect does not take mode" in done.stderr
 
 
-@pytest.mark.slow
 @pytest.fixture
 def job_server(shell):
     port = free_port()
@@ -267,6 +266,7 @@ def job_server(shell):
     head.communicate(timeout=60)
 
 
+@pytest.mark.slow
 def test_ray_job_submit(shell, job_server):
     url, cluster = job_server
     runtime_env = json.dumps({"worker_process_setup_hook": "hooks.users_hook", "env_vars": {"VAR": "kept"}})

@@ -55,7 +55,8 @@ class Injector:
 
     def _is_due(self, place):
         self.calls[place] += 1
-        is_here = os.environ["RANK"] == CULPRIT or any(place[1] == seam.name.upper() for seam in IN_DRIVER)
+        is_in_driver = place == ("balance", START) or any(place[1] == seam.name.upper() for seam in IN_DRIVER)
+        is_here = os.environ["RANK"] == CULPRIT or is_in_driver
         return is_here and self.calls[place] >= self.faults.get(place, float("inf"))
 
     def _fire(self, place):

@@ -165,7 +165,7 @@ def test_an_error_before_the_last_vote_turns_the_patch_off_on_all_ranks(job, sto
 
 
 @slow
-@pytest.mark.parametrize("target", ["ops.deferred:Source.share", "ops.notes:change"])
+@pytest.mark.parametrize("target", ["ops.deferred:Source.share", "ops.notes:view"])
 def test_a_bug_in_one_ranks_stand_ins_changes_no_collective(job, stock, target):
     def before():
         from rlpatch.ops import deferred
