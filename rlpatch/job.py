@@ -188,6 +188,11 @@ class Job(Config):
         return False
 
     @property
+    def reference_lacks_fused_head(self) -> bool:
+        """Whether a reference model makes whole logits even where the policy's head is fused."""
+        return False
+
+    @property
     def logits_copies(self) -> float | None:
         """At the stock trainer's peak, in 16-bit logits. Megatron casts them to fp32, so there a copy counts twice."""
         return None

@@ -103,7 +103,7 @@ def decide(job: Job, _: Options) -> Decision:
     """A running job needs no answer to act on: it scores whatever logits the trainer asks it to."""
     if not job.has_known_workers:
         return UNKNOWN_WORKERS
-    if job.fused_head:
+    if job.fused_head and not job.reference_lacks_fused_head:
         return NotNeeded("a fused head is on")
     doubt = (
         "Only the loaded model can tell whether it hands over its logits, which saves the most." * job.model.has_tower

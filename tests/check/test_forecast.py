@@ -84,6 +84,14 @@ def test_each_patch_has_its_state(checked, pin, changes, model, states):
     assert [patches[name]["state"] for name in ("overlap", "balance", "pack", "logits")] == states.split()
 
 
+@pytest.mark.parametrize(
+    ("pin", "kl", "state"), [(LEGACY, True, "applied"), (LEGACY, False, "not_needed"), (VERL, True, "not_needed")]
+)
+def test_the_legacy_workers_give_a_reference_no_fused_head(checked, pin, kl, state):
+    told = checked(pin, f"{MODEL}.use_fused_kernels=True {ACTOR}.use_kl_loss={kl}").data["patches"]
+    assert told["logits"]["state"] == state
+
+
 def test_it_says_where_only_the_model_can_tell(checked):
     unseen = checked(VERL, f"{MODEL}.path=org/Secret-7B", model=None).data["patches"]
     assert (unseen["overlap"]["state"], "--model" in unseen["overlap"]["doubt"]) == ("applied", True)

@@ -254,6 +254,11 @@ class VerlJob(Job):
         return bool(self.get(f"{MODEL}.use_fused_kernels")) and (not needs_packing or self.packs_rows)
 
     @property
+    def reference_lacks_fused_head(self) -> bool:
+        has_own_worker = self.megatron and not self.uses_engines and not self.get(f"{MODEL}.lora.rank")
+        return has_own_worker and self.uses_reference and not self.get(f"{REF}.use_fused_kernels")
+
+    @property
     def trains_entropy(self) -> bool:
         return bool(self.get(f"{ACTOR}.entropy_coeff") or self.get(f"{ACTOR}.calculate_entropy"))
 
