@@ -181,14 +181,14 @@ def run_a_critic(trainer, _):
     critic.reset()
     batch = left_right_2_no_padding(workers._as_batch(make_rollouts(0)).to_tensordict())
     tensordict_utils.assign_non_tensor(batch, compute_loss=False, temperature=1.0, global_token_num=None)
+    assert batch["input_ids"].offsets().dtype == torch.int32
     before = rlpatch.status()["logits"]
     assert "values" in critic.infer_batch(batch).keys()  # noqa: SIM118
     return before
 
 
 @newest_verl
-@pytest.mark.slow
-def test_a_critics_values_are_not_taken_for_logits(train):
+def test_a_critics_values_are_not_taken_for_logits_and_its_int32_lengths_are_packed(train):
     critic = ("enable=True", "strategy=fsdp2", "fsdp.strategy=fsdp2", "fsdp.use_torch_compile=False")
     critic += ("model.path=${actor_rollout_ref.model.path}", "model.override_config.attn_implementation=sdpa")
     critic += ("optim.total_training_steps=9", "ppo_mini_batch_size=4", "ppo_micro_batch_size_per_gpu=2")
@@ -197,6 +197,7 @@ def test_a_critics_values_are_not_taken_for_logits(train):
     before, after = rank.extra, rank.patches["logits"]
     assert after.calls > before.calls
     assert (after.state, after.reason) == ("applied", before.reason)
+    assert rank.patches["pack"].state == "applied"
 
 
 def pass_labels_as_for_mtp():

@@ -92,7 +92,7 @@ def fp8_sizes(trainer, _):
         engine = trainer.worker.actor.engine
         ids = torch.nested.nested_tensor([torch.ones(n, dtype=torch.long) for n in lengths], layout=torch.jagged)
         config = copy.copy(megatron.config_of(engine.module))
-        config.fp8 = "hybrid"
+        vars(config)["fp8"] = "hybrid"  # the rehearsal would undo an assignment
         real = preprocess_thd_engine(ids, use_fp8_padding=True)[0]
         added = padding.of_verl_megatron(engine.engine_config, config, ids)
     else:
@@ -100,7 +100,7 @@ def fp8_sizes(trainer, _):
 
         mask = torch.arange(300) < torch.tensor(lengths)[:, None]
         config = copy.copy(megatron.config_of(trainer.worker.actor_module))
-        config.fp8 = "hybrid"
+        vars(config)["fp8"] = "hybrid"  # the rehearsal would undo an assignment
         real = preprocess_packed_seqs(mask.long(), mask, fp8_enabled=True)[0]
         added = padding.of_skyrl(trainer.worker.model, config, {})
     rows = PaddedRows(lengths, **asdict(added))

@@ -13,7 +13,7 @@ from rlpatch.seams import Budget, Deal, DealtBatch, Plan, Split, Steps
 from rlpatch.trainers.verl.job import live_job
 
 PLANNER = "verl.utils.seqlen_balancing"
-NO_BUDGET = 1 << 40
+NO_BUDGET = (1 << 31) - 1  # verl compares a budget with lengths that may be int32, where more would wrap round
 
 
 def has_masked_rows(batch: Any) -> bool:
@@ -96,7 +96,7 @@ def _budget(call: UpstreamCall) -> Budget | None:
         least *= 2  # and it refuses a count that, rounded up for the virtual pipeline, passes the rows
 
     def run(tokens: int) -> object:
-        call.replace("max_token_len", tokens)
+        call.replace("max_token_len", min(tokens, NO_BUDGET))
         return call.proceed()
 
     return Budget(int(call.argument("max_token_len")), least, run, lengths, lambda: call.result[1])
