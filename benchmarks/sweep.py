@@ -33,14 +33,22 @@ from rlpatch.rehearsal.launch.plan import Plan
 from rlpatch.rehearsal.launch.reading import read_command
 from rlpatch.rehearsal.launch.result import result_of
 
-VARIABLES = {"DEVICE": "gpu"}  # some scripts would ask the machine
 FOLDERS = ("examples", "recipe", "verl", "skyrl")
+# These scripts cannot start with their defaults. They get the variables that they offer for that.
+NEEDED = {
+    "grpo_trainer/run_qwen3_235b_a22b_megatron.sh": {"NNODES": "16"},
+    "grpo_trainer/run_qwen3_30b_a3b_megatron.sh": {"NNODES": "2", "INFER_BACKEND": "trtllm"},
+}
+
+
+def variables(file):
+    return {"DEVICE": "gpu"} | NEEDED.get(f"{file.parent.name}/{file.name}", {})  # some would ask the machine
 
 
 def scripts_in(checkout):
     for file in sorted(file for folder in FOLDERS for file in (checkout / folder).rglob("*.sh")):
         if "megatron" in file.read_text(errors="replace").lower():
-            for job in [verdict.job for verdict in check_file(load(file, VARIABLES), {}).verdicts][-1:]:
+            for job in [verdict.job for verdict in check_file(load(file, variables(file)), {}).verdicts][-1:]:
                 if job.launch.trainer in ("verl", "skyrl") and known(lambda job=job: job.megatron):
                     yield file, job.launch.trainer, job.model.name
 
@@ -57,7 +65,7 @@ def beside_the_installed_trainer(checkout, trainer, folder):
 
 def rehearse(server, file, model, folder, arguments):
     shutil.rmtree(folder, ignore_errors=True)
-    command = read_command(file, VARIABLES, [])
+    command = read_command(file, variables(file), [])
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "counts_memory": arguments.memory}
     plan = Plan(command.trainer, command.arguments, str(folder), model=config, **options)
@@ -79,7 +87,7 @@ def foretold(file, trainer, model, folder):
     """What `rlpatch check` says of the script at its full size, on the release that it is trained with."""
     pins = {trainer: Version(importlib.metadata.version(trainer))}
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
-    job = check_file(load(file, VARIABLES, []), pins, model=config and read_model(config)).verdicts[-1].job
+    job = check_file(load(file, variables(file), []), pins, model=config and read_model(config)).verdicts[-1].job
     return {name: decision.state.value for name, decision in forecast(job).items()}
 
 

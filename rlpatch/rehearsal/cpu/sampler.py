@@ -23,7 +23,8 @@ Sample = tuple[list[int], list[float]]
 class Sampler:
     """Repeatable: the n-th sample for a prompt is the same whatever order requests arrive in."""
 
-    def __init__(self, model_folder: str) -> None:
+    def __init__(self, model_folder: str, replica: int = 0) -> None:
+        self._first_sample = replica * 1000  # a group that is spread over replicas must not get one response from all
         self._folder = Path(model_folder)
         self._shape = text_part(json.loads((self._folder / "config.json").read_text()))
         self.end = int(torch.tensor(self._shape["eos_token_id"]).flatten()[0])
@@ -57,7 +58,8 @@ class Sampler:
     def sample(self, prompt: Sequence[int], most_tokens: int, temperature: float) -> Sample:
         key = tuple(prompt)
         if not self._drawn_ahead.get(key):
-            seeds = [zlib.crc32(repr((key, self._samples_drawn[key] + index)).encode()) for index in range(AT_ONCE)]
+            first = self._first_sample + self._samples_drawn[key]
+            seeds = [zlib.crc32(repr((key, first + index)).encode()) for index in range(AT_ONCE)]
             self._drawn_ahead[key] = self._as_in_stock(prompt, seeds, most_tokens, temperature)
         self._samples_drawn[key] += 1
         return self._drawn_ahead[key].pop(0)

@@ -141,7 +141,8 @@ def _write(folder: Path, source: Path | None, config: Config, layers: int, tp: i
     model = kind(built).float()
     # A new model's padding row is zero, where RMSNorm magnifies gradients a thousandfold and so hides all others.
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=text_part(small)["initializer_range"])
-    model.save_pretrained(folder)
+    # Qwen3.5 is published with a layer's experts in one tensor, which transformers would split as it saves.
+    model.save_pretrained(folder, save_original_format=small["model_type"] != "qwen3_5_moe")
     (folder / "config.json").write_text(json.dumps(small, indent=2))  # transformers has rewritten it in its own terms
     _add_prediction_layers(folder / "model.safetensors", text_part(small))
     if vision := small.get("vision_config"):

@@ -27,7 +27,7 @@ def _draw_converted_weights(module: Any) -> None:
 
 
 def _shrink_vision_tower(module: Any) -> None:
-    """verl's own Qwen2.5-VL has the tower's full sizes written into its code."""
+    """verl's and mbridge's Qwen2.5-VL have the tower's full sizes written into their code."""
     full_size = module.get_vision_model_config
 
     def shrunk(config: Any) -> Any:
@@ -41,16 +41,16 @@ def _shrink_vision_tower(module: Any) -> None:
     module.get_vision_model_config = shrunk
 
 
-def _use_the_small_vocabulary(module: Any) -> None:
-    """mbridge's Qwen3-VL has the ids of its image tokens written into its code."""
-    build = module.Qwen3VLModel.__init__
+def _use_the_small_vocabulary(kind: Any) -> None:
+    """mbridge's vision models have the ids of their image tokens written into their code."""
+    build = kind.__init__
 
     def build_then_mark(model: Any, *args: Any, **kwargs: Any) -> None:
         build(model, *args, **kwargs)
         for file in plan.current().shared.glob("model/config.json"):
             vars(model).update({key: value for key, value in json.loads(file.read_text()).items() if key in MARKS})
 
-    module.Qwen3VLModel.__init__ = build_then_mark
+    kind.__init__ = build_then_mark
 
 
 def _shrink_rotary_sections(module: Any) -> None:
@@ -78,6 +78,8 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.models.mcore.qwen2_5_vl.vision_config": _shrink_vision_tower,
     "megatron.bridge.models.qwen_vl.qwen25_vl_provider": _shrink_rotary_sections,
     "mbridge.core.util": _gather_images_in_fp32,
-    "mbridge.models.qwen3_vl.model": _use_the_small_vocabulary,
+    "mbridge.models.qwen2_5_vl.transformer_config": _shrink_vision_tower,
+    "mbridge.models.qwen2_5_vl.model": lambda module: _use_the_small_vocabulary(module.Qwen2_5VLModel),
+    "mbridge.models.qwen3_vl.model": lambda module: _use_the_small_vocabulary(module.Qwen3VLModel),
     "verl.utils.model": _draw_converted_weights,
 }
