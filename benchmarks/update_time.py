@@ -28,7 +28,7 @@ OVERRIDES = {
     "verl": ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1024"),
     "skyrl": ("trainer.policy_mini_batch_size=4",),
 }
-BATCHES, REPEATS, TARGET = 3, 2, 1.2
+BATCHES, REPEATS, TARGET = 3, 8, 1.2
 
 
 def measure(task: Task) -> list[tuple[float, float, float, float]]:
