@@ -85,11 +85,16 @@ def test_each_patch_has_its_state(checked, pin, changes, model, states):
 
 
 @pytest.mark.parametrize(
-    ("pin", "kl", "state"), [(LEGACY, True, "applied"), (LEGACY, False, "not_needed"), (VERL, True, "not_needed")]
+    ("pin", "changes", "state"),
+    [
+        (LEGACY, f"{ACTOR}.use_kl_loss=True", "applied"),  # its reference model has no fused head
+        (LEGACY, f"{ACTOR}.use_kl_loss=False", "not_needed"),
+        (VERL, f"{ACTOR}.use_kl_loss=True", "not_needed"),
+        (VERL, f"{MODEL}.mtp.enable=True", "applied"),
+    ],
 )
-def test_the_legacy_workers_give_a_reference_no_fused_head(checked, pin, kl, state):
-    told = checked(pin, f"{MODEL}.use_fused_kernels=True {ACTOR}.use_kl_loss={kl}").data["patches"]
-    assert told["logits"]["state"] == state
+def test_logits_acts_where_verl_does_not_fuse_the_head_that_was_asked_for(checked, pin, changes, state):
+    assert checked(pin, f"{MODEL}.use_fused_kernels=True {changes}").data["patches"]["logits"]["state"] == state
 
 
 def test_it_says_where_only_the_model_can_tell(checked):

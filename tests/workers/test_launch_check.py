@@ -8,6 +8,7 @@ from rlpatch.core.errors import SettingsError
 from rlpatch.rehearsal.job import DemoJob, JobFailedError, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
 from tests.support import RELEASE, TRAINER, claimed
+from tests.workers.checks import GATHERS_ITSELF
 from tests.workers.launching import arguments_of, compose, validate
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -86,7 +87,7 @@ def test_observing_never_stops_a_job(start, monkeypatch):
 def test_a_fault_that_a_patch_fixes_is_reported_only_while_that_patch_is_off(start, patched):
     legacy = ("++actor_rollout_ref.actor.megatron.use_mbridge=false",) * (str(RELEASE) == "verl 0.5.0")
     lines = start(*GATHER, *legacy, overlap=patched)
-    assert [line.endswith("[stale-weights]") for line in lines] == [True] * (not patched)
+    assert [line.endswith("[stale-weights]") for line in lines] == [True] * (not patched and not GATHERS_ITSELF)
 
 
 @pytest.mark.parametrize("bug", [KeyError("a bug"), SettingsError("a bug: out of memory")])

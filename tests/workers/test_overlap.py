@@ -216,12 +216,21 @@ def test_weights_are_staged_before_each_gather_as_mxfp8_needs(train):
     assert run.ranks[0].extra[:2] == ["prepare_model_params_for_param_sync", "start_param_sync"]
 
 
+def scale_by_floats_too():
+    """SkyRL 0.5 passes a float, and megatron-core 0.21.0 takes only a tensor."""
+    from megatron.core.distributed import DistributedDataParallel as Model
+
+    scale = Model.scale_gradients
+    Model.scale_gradients = lambda model, factor: scale(model, torch.as_tensor(factor))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not GATHERS_ITSELF, reason="SkyRL refuses the two together from 0.5")
 def test_it_stays_off_under_a_per_token_loss(train):
     per_token = "trainer.policy.megatron_config.transformer_config_kwargs.calculate_per_token_loss=true"
     with pytest.raises(RankFailedError, match="requires overlap_grad_reduce=false"):
         train(layout(per_token, ddp("overlap_grad_reduce=true"), dp=2), steps=1)
-    stock, patched = (train(layout(FROZEN, per_token, token_budget(135), dp=2), flags, steps=1) for flags in (None, {}))
+    shape = layout(FROZEN, per_token, token_budget(135), dp=2)
+    stock, patched = (train(shape, flags, steps=1, before=scale_by_floats_too) for flags in (None, {}))
     assert gradient_gap(stock, patched) < 1e-5
     assert "calculate_per_token_loss" in patched.ranks[0].patches["overlap"].reason

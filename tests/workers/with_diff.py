@@ -1,6 +1,7 @@
 """What each diff must achieve. test_diffs.py runs these tests on a changed copy of the trainer."""
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -90,8 +91,9 @@ def import_before_forking():
 
 def save_sooner():
     """Megatron would spawn a process for this queue, and its import of torch takes longer than the training."""
-    writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
-    writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+    with contextlib.suppress(ModuleNotFoundError):  # megatron-core 0.21 has no such writer
+        writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
+        writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
 
 def before_export():

@@ -250,8 +250,10 @@ class VerlJob(Job):
 
     @property
     def fused_head(self) -> bool:
-        needs_packing = self.megatron and self.uses_engines  # without it, those turn the fused kernels off
-        return bool(self.get(f"{MODEL}.use_fused_kernels")) and (not needs_packing or self.packs_rows)
+        if not self.get(f"{MODEL}.use_fused_kernels"):
+            return False
+        may_refuse = self.megatron and self.uses_engines
+        return not may_refuse or (self.packs_rows and not self.get(f"{MODEL}.mtp.enable"))
 
     @property
     def reference_lacks_fused_head(self) -> bool:
