@@ -54,8 +54,8 @@ def main(model):
             time.sleep(2)
         seconds = time.monotonic() - began
         result = json.loads(next(Path(folder).glob("rlpatch-runs/*/result.json")).read_text())
-    is_shrunk = any(key.startswith("model.config") for key in result["changed"])
-    print(f"{result['verdict']}, gap {result['gap']}, {seconds:.0f} s, {peak / 1e9:.1f} GB; model shrunk: {is_shrunk}")
+    is_real = "actor_rollout_ref.model.path" not in result["changed"]
+    print(f"{result['verdict']}, gap {result['gap']}, {seconds:.0f} s, {peak / 1e9:.1f} GB; own model: {is_real}")
     print(*filter(None, (result["error"], *result["left_out"])), sep="\n")
     return result["verdict"] == "equal" and seconds < 180 and peak < 12e9
 
