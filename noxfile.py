@@ -84,7 +84,7 @@ def lowest(session):
     session.run(environments.find_python(("3.10",)), "-m", "venv", "--without-pip", str(folder), external=True)
     install = ("uv", "pip", "install", "--python", str(folder), "--resolution", "lowest-direct")
     wheels = ("--only-binary", ":all:", "--no-binary", "rlpatch,antlr4-python3-runtime")  # Hydra's has no wheel
-    session.run(*install, *wheels, "--editable", ".", "pytest>=8", "hypothesis>=6.100", "playwright>=1.45", silent=True)
+    session.run(*install, *wheels, "--editable", ".", "pytest>=8", "hypothesis>=6.100", "playwright>=1.66", silent=True)
     parts = ("lowest", "check", "diagnose", "unit/test_record.py", "unit/test_reporter.py", "recipes/test_command.py")
     tests = (*(f"tests/{part}" for part in parts), "-k", "not tensorboard", "--disable-warnings")
     session.run(str(folder / "bin/python"), "-m", "pytest", "-q", *tests, *session.posargs, external=True)
