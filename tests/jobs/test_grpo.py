@@ -1,5 +1,6 @@
 """Whole GRPO jobs under Ray, through the trainer's own entry point."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -125,8 +126,9 @@ def test_killing_the_collector_costs_one_warning(tmp_path):
     def kill_collector(driver):
         if (tmp_path / "metrics.jsonl").exists():
             for process in psutil.Process(driver.pid).children(recursive=True):
-                if process.name().startswith("ray::Collector"):
-                    process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # as the job ends
+                    if process.name().startswith("ray::Collector"):
+                        process.kill()
 
     job = run(tmp_path, Layout(dp=2), steps=4, watch=kill_collector)
     assert len(job.metrics()) == 4 > status(tmp_path)["steps"] >= 1
