@@ -17,7 +17,7 @@ SERVERS = "rehearsal-rollout"
 
 
 class Server:
-    def __init__(self, model_folder: str, response_length: int, replays_routes: bool, replica: int) -> None:
+    def __init__(self, model_folder: str, response_length: int, replays_routes: bool = False, replica: int = 0) -> None:
         self._sampler, self._response_length = Sampler(model_folder, replica), response_length
         self._replays_routes = replays_routes
         self._step: int | None = None
