@@ -32,6 +32,7 @@ class Observed:
     uses_engines: bool | None = None
     model: Model | None = None
     transformer: Mapping[str, Any] | None = None  # the loaded Megatron model's settings
+    regroups: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Job(Config):
     ddp_key: ClassVar[str]  # the two sections that are handed to Megatron
     transformer_key: ClassVar[str]
     sets_token_budget: ClassVar[str]  # the setting that turns it on
+    packing_key: ClassVar[str] = ""
 
     def ask(self, decide: Callable[["Job", Options], Decision], options: Options) -> Decision:
         try:
@@ -157,6 +159,24 @@ class Job(Config):
         return self.observed.by_tokens or self.by_tokens
 
     @property
+    def packs_rows(self) -> bool:
+        """End to end, without padding."""
+        return True
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the workers can rearrange the micro-batches that the trainer has made. See `rlpatch.regrouping`."""
+        return self.megatron if self.observed.regroups is None else self.observed.regroups
+
+    @property
+    def packs_late(self) -> bool:
+        """Whether `pack` and `autotune` do that, as they cannot take the place of the trainer's own planner."""
+        if not self.regroups:
+            return False
+        by_tokens = self.by_tokens if self.observed.by_tokens is None else self.observed.by_tokens
+        return bool(self.why_micro_batches_matter and not self.why_weights_fall_short) if by_tokens else self.packs_rows
+
+    @property
     def longest(self) -> int:
         raise NotImplementedError
 
@@ -181,6 +201,16 @@ class Job(Config):
     def why_micro_batches_matter(self) -> StandDown | None:
         """Why the result would change if rows went to other micro-batches, of other sizes."""
         raise NotImplementedError
+
+    @property
+    def why_weights_fall_short(self) -> StandDown | None:
+        """Why it would still change if each row kept the weight that it has in stock's micro-batch."""
+        return self.why_micro_batches_matter
+
+    @property
+    def why_micro_batches_cannot_move(self) -> StandDown | None:
+        """Whole, to other ranks."""
+        return None
 
     @property
     def fused_head(self) -> bool:

@@ -4,12 +4,13 @@ A seam means the same in every trainer and release. `rlpatch.trainers` maps it t
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlpatch.core import Seam
 from rlpatch.job import Job
+from rlpatch.planning.regrouping import Outline, Pipeline
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Rank:
     role: str
     position: Callable[[], Position]  # valid once the model has loaded
     leak_guard: str | None = None  # what the trainer itself does about leaked hooks
+    notes: Mapping[str, Any] = field(default_factory=dict)  # from the driver: see `Setup.note`
+    replicas: "Callable[[], Replicas | None]" = lambda: None  # the policy, once it has loaded
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Pass:
     training: bool
     tokens: Any  # an int, or a 0-d tensor that may still be on the device
     modules: Sequence[Any]
+    # Inside, these modules give the scorer their logits, where no site of theirs does.
+    handing_over: "Callable[[Sequence[Any], Scorer], AbstractContextManager[None]]" = lambda *_: nullcontext()
 
 
 class Replicas(Protocol):
@@ -73,6 +78,12 @@ class Replicas(Protocol):
     def overlaps_param_gather(self) -> bool: ...
 
     def reduce_only_after_last_micro_batch(self) -> None: ...
+
+    def adopt_buckets(self) -> None:
+        """They are rlpatch's doing, so optimizer checkpoints must not show them."""
+
+    def reduce_in_order(self) -> None:
+        """In adopted buckets, a parameter may then go without a gradient, on any rank and in any step."""
 
     def hiding_overlap(self) -> AbstractContextManager[object]:
         """Inside, a trainer that would refuse to overlap this model's gradient reduction takes it to be off."""
@@ -156,6 +167,7 @@ class BudgetSetting:
     ranks_per_sequence: int  # the budget is the setting times this
     parameters: Callable[[], int]  # how many this rank holds
     paired: bool = False  # a step's log-prob and training passes must be split alike
+    switch: str = ""  # the setting that turns the budget on, if it is off
 
 
 @dataclass(frozen=True)
@@ -169,6 +181,45 @@ class Padding:
     filler_rows: bool = False
 
 
+@dataclass
+class Row:
+    """One row of a micro-batch, with all that it needs to join another on any rank."""
+
+    fields: dict[str, Any]
+    origin: dict[str, Any]  # what stock's micro-batch held for all its rows, and the weights that it gave this one
+    stands_for: float = 1.0  # in logged means, if it is one of a sample of dead rows
+
+
+class Format(Protocol):
+    """How one kind of worker keeps its micro-batches and their results."""
+
+    def outline(self, micro_batch: Any) -> list[Outline]: ...
+
+    def tokens(self, micro_batch: Any) -> list[Any]:
+        """Each row's ids, without padding, as a numpy array."""
+
+    def counted_tokens(self, micro_batch: Any) -> int:
+        """What its loss function tells Megatron under `calculate_per_token_loss`."""
+
+    def split(self, micro_batch: Any, count: int) -> list[Row]:
+        """`count` is the number of micro-batches that stock has made."""
+
+    def join(self, rows: list[Row], count: int, is_whole: bool, like: Any) -> Any:
+        """One of `count` micro-batches. `like` is one that stock has made on this rank."""
+
+    def weighing(self, rows: list[Row], count: int) -> AbstractContextManager[object]:
+        """Inside, the loss gives each of these rows the weight that it had in stock's micro-batch."""
+
+    def by_row(self, result: Any, rows: int) -> list[Any]:
+        """What each row's own rank must get back from a micro-batch's result."""
+
+    def as_stock(self, results: list[Any], by_row: list[list[Any]], share: float) -> list[Any]:
+        """The results that stock's micro-batches would have had. `by_row` has None for a row that was left out.
+
+        `share` of the tokens that the loss counts were computed.
+        """
+
+
 @dataclass(frozen=True)
 class Packing:
     """A pass whose rows may be split by a token budget."""
@@ -176,6 +227,20 @@ class Packing:
     job: Job
     padding: Padding = Padding()
     budget: BudgetSetting | None = None
+    format: Format | None = None  # None if its micro-batches must stay as the trainer makes them
+    tokens: int | None = None  # the budget as configured; None if micro-batches are set by rows
+    training: bool = False
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """Megatron's schedule is about to run the micro-batches that the trainer has made."""
+
+    stock: list[Any]
+    pipeline: Pipeline
+    peers: Any  # the DP ranks, as a process group on the host; None if there is no such group
+    # Runs the schedule on other micro-batches. The function is given each one's number and loss function.
+    run: Callable[[list[Any], Callable[[int, Callable[..., Any]], Callable[..., Any]]], list[Any]]
 
 
 class Scorer(Protocol):
@@ -213,6 +278,7 @@ class Setup:
     job: Job
     overlap_gradients: Callable[[bool, int], None]  # takes whether to gather likewise, and a bucket size or 0
     overlap_pipeline: Callable[[], None] | None  # None without a virtual pipeline
+    note: Callable[[str], None] = lambda _: None  # goes to the workers with the config
 
 
 @dataclass(frozen=True)
@@ -265,6 +331,7 @@ WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
 CLEANUP: Seam[None] = Seam("cleanup")
 CHECKPOINT: Seam[None] = Seam("checkpoint")
+BUCKET_STATE: Seam[Callable[[], object]] = Seam("bucket_state")  # optimizer state by bucket; gives what runs the call
 SWAP_WEIGHTS: Seam[None] = Seam("swap_weights")  # any other reader or replacer of the weights
 LOGITS: Seam[Callable[[Scorer], object]] = Seam("logits")  # makes or reshapes logits; gives what runs the call
 SCORE: Seam[Callable[[Scorer], object]] = Seam("score")  # turns logits into log-probs or entropy; likewise
@@ -279,6 +346,8 @@ DEAL: Seam[Deal | None] = Seam("deal")  # None for a batch that is not dealt to 
 PACKED_PASS: Seam[Packing] = Seam("packed_pass")  # the call inside which SPLIT happens
 SPLIT: Seam[Split | None] = Seam("split")  # None where rows must stay in groups
 BUDGET: Seam[Budget | None] = Seam("budget")  # likewise
+REGROUP: Seam[MicroBatches] = Seam("regroup")  # inside PACKED_PASS, once the trainer has split its rows
+REBUDGET: Seam[MicroBatches] = Seam("rebudget")  # just before that
 PARTITION: Seam[Callable[[], None]] = Seam("partition")  # verl's planner; gives what makes its costs plain numbers
 
 # The trainer's adapter for vLLM or SGLang
@@ -288,8 +357,8 @@ WEIGHT_TRANSFER: Seam[None] = Seam("weight_transfer")
 GENERATE: Seam[None] = Seam("generate")
 
 # The driver
-CONFIGURE: Seam[Setup] = Seam("configure")
-READ_CONFIG: Seam[LaunchConfig] = Seam("read_config")
+CONFIGURE: Seam[Setup | None] = Seam("configure")  # None for a config that has been here before
+READ_CONFIG: Seam[LaunchConfig | None] = Seam("read_config")  # likewise
 LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metrics do not end a step
 
 # Where one function stands for several seams, their wrappers nest in this order, from the innermost outwards.
@@ -299,5 +368,6 @@ NESTING: tuple[Seam[Any], ...] = (
     WEIGHT_SYNC,
     *(MICRO_BATCH, LOGITS),
     *(SPLIT, BUDGET),  # rows are packed to the budget that autotune has chosen
+    *(SCHEDULE, REGROUP, REBUDGET),
     *(CONFIGURE, READ_CONFIG),  # the rules see the config before any patch has changed it
 )

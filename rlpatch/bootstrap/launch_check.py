@@ -13,11 +13,11 @@ class LaunchError(RlpatchError, RuntimeError):
     """Under `strict`, a rule found that the job would crash, hang or learn wrongly."""
 
 
-def read_config(call: Call[LaunchConfig, None]) -> object:
+def read_config(call: Call[LaunchConfig | None, None]) -> object:
     active = session.current()
     if active and active.settings.values["check"]:
         try:
-            errors = _warn_about_findings(call, active)
+            errors = _warn_about_findings(call.facts, active) if call.facts else []
         except Exception as error:  # even our own kinds, which a hook would let through
             errors = []
             messages.warn_once("check", f"the launch rules failed; training goes on ({type(error).__name__}: {error})")
@@ -26,13 +26,13 @@ def read_config(call: Call[LaunchConfig, None]) -> object:
     return call.proceed()
 
 
-def _warn_about_findings(call: Call[LaunchConfig, None], active: session.Session) -> list[str]:
+def _warn_about_findings(config: LaunchConfig, active: session.Session) -> list[str]:
     """Returns the errors."""
     from rlpatch.check.running import check_config  # only one process of a job needs it
 
     patches = frozenset(live.patch.name for live in active.engine.patches if live.installed().state not in TROUBLE)
     errors = []
-    for finding in check_config(call.facts, os.environ, patches, active.settings.as_variables()):
+    for finding in check_config(config, os.environ, patches, active.settings.as_variables()):
         if finding.severity != "note" and finding.rule not in active.settings.ignored:
             text = f"{finding.message} {finding.fix} [{finding.rule}]"
             messages.warn_once_for_job(f"check {finding.rule} {finding.keys}", text)

@@ -129,7 +129,7 @@ def connect_client(call: Call[dict[str, Any], None]) -> None:
     messages.warn_once("client", text)
 
 
-def read_config(call: Call[seams.LaunchConfig, None]) -> object:
+def read_config(call: Call[seams.LaunchConfig | None, None]) -> object:
     if active := session.current():
         active.engine.catch_up()
         _name_untested_trainers()

@@ -98,6 +98,14 @@ class Call(UpstreamCall, Generic[Facts_co, Own]):
         return self.bound()
 
     @contextlib.contextmanager
+    def exchange(self) -> Iterator[None]:
+        """As `commit`, for a collective that only passes copies around. After it, upstream's code may still run."""
+        self.vote()
+        self.is_bound = True
+        yield
+        self.is_bound = False
+
+    @contextlib.contextmanager
     def bound(self) -> Iterator[None]:
         """Other ranks count on this block, so an error in it is raised. Only for what `Patch.rescue` does as well."""
         self.is_bound = self.was_bound = True

@@ -6,9 +6,10 @@ Remove when: the trainers balance each mini-batch.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from rlpatch import seams
+from rlpatch import regrouping, seams
 from rlpatch.core import (
     Act,
     Call,
@@ -34,9 +35,27 @@ class Dealt:
     decision: Decision | None = None  # why it last left a batch alone
     before: float = 0.0
     after: float = 0.0
+    traded: str = ""  # what the workers last did in training
+
+    def note(self, report: regrouping.Report) -> None:
+        if report.training:
+            before, after = (
+                max(each.loads()) * len(each.plans) / sum(each.loads()) for each in (report.stock, report.chosen)
+            )
+            self.traded = (
+                f"in the last optimizer step the slowest rank had {after:.3f} of the mean work, from {before:.3f}"
+            )
 
 
 def decide(job: Job, options: Options) -> Decision:
+    in_driver = _in_driver(job, options)
+    if isinstance(in_driver, StandDown) and job.regroups and not job.why_micro_batches_cannot_move:
+        return Act("the ranks trade each optimizer step's work, and every row keeps its weight")
+    return in_driver
+
+
+def _in_driver(job: Job, options: Options) -> Decision:
+    """Dealing is free there, but only the workers know each row's micro-batch."""
     if job.dp == 1:
         return NotNeeded("there is one DP rank")
     if obstacle := job.why_rows_cannot_move:
@@ -46,19 +65,32 @@ def decide(job: Job, options: Options) -> Decision:
     return Act("it deals each optimizer step's rows evenly")
 
 
-def configure(call: Call[seams.Setup, Dealt]) -> None:
+def configure(call: Call[seams.Setup | None, Dealt]) -> None:
     """A trainer that is set never to deal a batch would leave this patch pending, with no word of why."""
-    decision = call.facts.job.ask(decide, call.live.options)
-    if decision.cause is Cause.SETTINGS:
+    decision = call.facts and call.facts.job.ask(decide, call.live.options)
+    if decision and decision.cause is Cause.SETTINGS:
         _leave_alone(call.state, decision)
+
+
+def trade(call: Call[seams.Packing, Dealt]) -> AbstractContextManager[object] | None:
+    job = call.facts.job
+    if not job.regroups or job.dp == 1:
+        return None
+    if obstacle := job.why_micro_batches_cannot_move if call.facts.training else None:
+        _leave_alone(call.state, obstacle)
+        return None
+    by_tokens = call.live.options["cost"] == "tokens"
+    wish = regrouping.Wish(True, not job.why_weights_fall_short, by_tokens=by_tokens, told=call.state.note)
+    return regrouping.wishing("balance", call.facts, wish)
 
 
 def deal(call: Call[Deal | None, Dealt]) -> object:
     if (dealing := call.facts) is None:
         return call.proceed()
-    dealt, decision = call.state, dealing.job.ask(decide, call.live.options)
-    if not isinstance(decision, Act):
-        if dealing.training or isinstance(decision, StandDown):
+    dealt = call.state
+    if not isinstance(dealing.job.ask(_in_driver, call.live.options), Act):
+        decision = dealing.job.ask(decide, call.live.options)
+        if isinstance(decision, StandDown) or (dealing.training and not isinstance(decision, Act)):
             _leave_alone(dealt, decision)
         return call.proceed()
     batch, by_tokens = dealing.batch(), call.live.options["cost"] == "tokens"
@@ -90,6 +122,8 @@ def describe(live: LivePatch[Dealt], applied: Outcome) -> Outcome:
     if dealt.after:
         reason = f"in the last step the slowest rank had {dealt.after:.3f} of the mean work, from {dealt.before:.3f}"
         return replace(applied, reason=reason)
+    if dealt.traded:
+        return replace(applied, reason=dealt.traded)
     return replace(applied, state=State.PENDING, reason="no batch has been dealt in this process")
 
 
@@ -102,9 +136,10 @@ PATCH = Patch(
         ),
         "force": Option(False, "balance even if the loss depends on how rows are grouped"),
     },
-    wraps={**seams.DEAL.to(deal), **seams.PARTITION.to(plan_on_plain_numbers)},
-    around=seams.CONFIGURE.to(configure),
+    wraps={**seams.DEAL.to(deal), **seams.PARTITION.to(plan_on_plain_numbers), **seams.REGROUP.to(regrouping.regroup)},
+    around=seams.CONFIGURE.to(configure) | seams.PACKED_PASS.to(trade),
     decide=decide,
     state=Dealt,
     describe=describe,
+    together=True,
 )

@@ -105,10 +105,7 @@ def decide(job: Job, _: Options) -> Decision:
         return UNKNOWN_WORKERS
     if job.fused_head and not job.reference_lacks_fused_head:
         return NotNeeded("a fused head is on")
-    doubt = (
-        "Only the loaded model can tell whether it hands over its logits, which saves the most." * job.model.has_tower
-    )
-    return Act("it computes log-probs and entropy in chunks", doubt=doubt)
+    return Act("it computes log-probs and entropy in chunks")
 
 
 @contextlib.contextmanager
@@ -124,7 +121,8 @@ def model_pass(call: Call[seams.Pass, LogitsScorer]) -> Iterator[None]:
             scorer.deferred = deferred
     outer, scorer.in_pass = scorer.in_pass, True
     try:
-        yield
+        with call.facts.handing_over(call.facts.modules, scorer):
+            yield
     finally:
         scorer.in_pass = outer
 

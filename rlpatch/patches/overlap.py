@@ -13,13 +13,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpatch import seams
-from rlpatch.core import Act, Call, Decision, LivePatch, NotNeeded, Option, Options, Outcome, Patch, StandDown, State
+from rlpatch.core import (
+    Act,
+    Call,
+    Cause,
+    Decision,
+    LivePatch,
+    NotNeeded,
+    Option,
+    Options,
+    Outcome,
+    Patch,
+    StandDown,
+    State,
+)
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.job import Job
 from rlpatch.seams import Replicas, Setup
 
 READERS_OF_WEIGHTS = (seams.WEIGHT_SYNC, seams.CHECKPOINT, seams.OFFLOAD, seams.SWAP_WEIGHTS)
+MADE_BUCKETS = "overlap"  # a note to the workers: rlpatch has turned overlap_grad_reduce on, and not the user
 
 
 @dataclass
@@ -53,36 +67,55 @@ def sets_grad_reduce(job: Job, options: Options) -> bool:
 
 
 def _hazard(job: Job) -> StandDown | None:
-    for holds, reason in (
-        (not job.model.config, "the model's config.json is not on this node, so its kind is unknown"),
-        (job.model.has_experts, "an expert may get no gradient"),
-        (job.model.has_tower, "a vision or audio tower may get no gradient"),
-        (job.has_adapters, "an adapter or MTP head may get no gradient"),
-        (job.overlap.defers_head_gradient, "with defer_embedding_wgrad_compute, the head's gradient would come late"),
-    ):
-        if holds:
-            return StandDown(reason)
-    if setting := job.frees_checkpoints:
-        reason = "it changes the gradient buckets, and this job's optimizer checkpoints could then be resumed only with"
-        return StandDown(f"{reason} it on. To allow it, start a run with {setting}", setting)
+    if job.overlap.defers_head_gradient:
+        return StandDown("with defer_embedding_wgrad_compute, the head's gradient would come late")
+    if job.size(f"{job.ddp_key}.num_distributed_optimizer_instances", 1) > 1:
+        return StandDown("with several optimizer instances, the ranks could reduce their buckets in different orders")
     return None
 
 
-def configure(call: Call[Setup, Overlapping]) -> object:
-    setup, options = call.facts, call.live.options
-    job = setup.job
+def _for_unknown_code(job: Job, unusable: str) -> StandDown | None:
+    if not (unusable and sets_grad_reduce(job, {"grad_reduce": True}) and (setting := job.frees_checkpoints)):
+        return None
+    reason = f"optimizer checkpoints would follow its buckets, since it cannot patch {unusable}. {setting} allows it"
+    cost = "but then one rank gathers all the optimizer's state at each save, which can exhaust its host's memory"
+    return StandDown(f"{reason}, {cost}", cause=Cause.UNKNOWN_CODE)
+
+
+def configure(call: Call[Setup | None, Overlapping]) -> object:
+    if (setup := call.facts) is None:
+        return call.proceed()
+    job, options = setup.job, call.live.options
     if job.megatron and job.overlap.tensor_parallel:
         raise UnsupportedError("tp_comm_overlap needs one fixed sequence length, and rollouts vary. Turn it off.")
-    call.state.decision = decision = job.ask(decide, options)
+    decision = job.ask(decide, options)
+    if isinstance(decision, Act):
+        decision = _for_unknown_code(job, call.live.unusable_sites()) or decision
+    call.state.decision = decision
     if isinstance(decision, StandDown):
         warn_once_for_job("overlap", f"overlap_grad_reduce stays off: {decision.reason}")
     elif isinstance(decision, Act) and not job.why_overlap_cannot_be_set:
+        if job.overlap.grad_reduce is None:
+            setup.note(MADE_BUCKETS)
         setup.overlap_gradients(bool(options["param_gather"]), int(options["bucket_size"]))
     if options["pipeline"] and setup.overlap_pipeline:
         setup.overlap_pipeline()
     elif options["pipeline"]:
         warn_once("overlap pipeline", "overlap.pipeline does nothing without a virtual pipeline")
     return call.proceed()
+
+
+def load_model(call: Call[seams.Rank, Overlapping]) -> object:
+    result = call.proceed()
+    with call.bound():
+        if MADE_BUCKETS in call.facts.notes and (replicas := call.facts.replicas()):
+            replicas.adopt_buckets()
+    return result
+
+
+def keep_stock_layout(call: Call[Callable[[], object], Overlapping]) -> object:
+    with call.bound():
+        return call.answer(call.facts())
 
 
 def hook_up(call: Call[Replicas | None, Overlapping]) -> object:
@@ -103,7 +136,9 @@ def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
     if replicas := _begin_schedule(call):
         if call.facts.training and replicas.overlaps_grad_reduce:
             replicas.reduce_only_after_last_micro_batch()
-        call.vote()  # if the patch is off on any rank, all retreat here
+        with call.commit():  # if the patch is off on any rank, all retreat here
+            if replicas.overlaps_grad_reduce:
+                replicas.reduce_in_order()
         _let_gradients_add_up(call, replicas)
 
 
@@ -179,6 +214,8 @@ def describe(live: LivePatch[Overlapping], applied: Outcome) -> Outcome:
     return replace(applied, state=idle, reason=f"overlap is off; {connections}")
 
 
+EVEN_IF_OFF = seams.LOAD_MODEL.to(load_model) | seams.HOOK_UP.to(hook_up) | seams.BUCKET_STATE.to(keep_stock_layout)
+
 PATCH = Patch(
     "overlap",
     "Communication overlaps backward where that is safe, and is made correct wherever it is on",
@@ -188,7 +225,7 @@ PATCH = Patch(
         "bucket_size": Option(0, "parameters in each gradient bucket; 0 leaves Megatron's own"),
         "pipeline": Option(False, "overlap pipeline transfers, if there is a virtual pipeline"),
     },
-    wraps={**seams.CONFIGURE.to(configure), **seams.HOOK_UP.to(hook_up)},
+    wraps=seams.CONFIGURE.to(configure) | EVEN_IF_OFF,
     around={
         **seams.SCHEDULE.to(before_schedule),
         **seams.OPTIMIZER.to(before_optimizer),
@@ -199,7 +236,7 @@ PATCH = Patch(
     describe=describe,
     together=True,
     rescue={
-        **seams.HOOK_UP.to(hook_up),
+        **EVEN_IF_OFF,
         **seams.SCHEDULE.to(_first(retreat)),
         **seams.OPTIMIZER.to(_first(before_optimizer)),
         **dict.fromkeys(READERS_OF_WEIGHTS, _first(gather_if_stale)),

@@ -3,6 +3,7 @@
 Why: before 0.9.1 verl treats the budget as an average, and neither trainer counts TP or CP padding,
 so micro-batches overflow it. verl 0.9.1 makes more than it needs, slowly, and SkyRL evens out the
 count with dummy micro-batches.
+Micro-batches that are set by rows leave most of the device idle while the rows are short.
 Remove when: the trainers pack to a hard budget.
 """
 
@@ -11,8 +12,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from rlpatch import seams
-from rlpatch.core import Act, Call, Decision, LivePatch, Option, Options, Outcome, Patch, State
+from rlpatch import regrouping, seams
+from rlpatch.core import Act, Call, Decision, LivePatch, Option, Options, Outcome, Patch, StandDown, State
 from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.job import Job
 from rlpatch.planning.padding import PaddedRows
@@ -27,10 +28,26 @@ class Packed:
     passes: int = 0
     count: int = 0
     fullest: float = 0.0  # as a share of the budget
+    before: int = 0  # the micro-batches that stock made by rows, and what became of them
+    after: int = 0
+
+    def note(self, report: regrouping.Report) -> None:
+        self.count += 1
+        if self.rules and self.rules.tokens:
+            self.fullest = max(self.fullest, max(report.chosen.sizes[report.rank]) / self.rules.tokens)
+        else:
+            self.before += len(report.stock.plans[0])
+            self.after += len(report.chosen.plans[0])
 
 
 def decide(job: Job, options: Options) -> Decision:
-    return on_token_budget(job, "pack", options) or Act("it holds micro-batches to the budget", doubt=job.router_doubt)
+    if why_not := on_token_budget(job, "pack", options):
+        return why_not
+    by_rows = "it packs rows by tokens, within the memory of stock's micro-batches"
+    return Act(
+        by_rows if job.packs_late and not job.by_tokens else "it holds micro-batches to the budget",
+        doubt=job.router_doubt,
+    )
 
 
 @contextlib.contextmanager
@@ -39,14 +56,27 @@ def note_rules(call: Call[Packing, Packed]) -> Iterator[None]:
     outer, packed.rules = packed.rules, call.facts
     packed.passes += 1
     try:
-        yield
+        with _packing_late(call) if call.facts.job.packs_late else contextlib.nullcontext():
+            yield
     finally:
         packed.rules = outer
 
 
+@contextlib.contextmanager
+def _packing_late(call: Call[Packing, Packed]) -> Iterator[None]:
+    if not isinstance(decision := call.facts.job.ask(decide, call.live.options), Act):
+        _note_standing_down(call.state, decision)
+        yield
+        return
+    wish = regrouping.Wish(regroups=True, recounts=True, told=call.state.note)
+    with regrouping.wishing("pack", call.facts, wish) as request:
+        request.budget = call.facts.tokens or request.budget
+        yield
+
+
 def split(call: Call[Split | None, Packed]) -> object:
     packed = call.state
-    splitting = call.facts if packed.rules else None
+    splitting = call.facts if packed.rules and not packed.rules.job.packs_late else None
     if splitting is None or packed.rules is None:
         return call.proceed()
     if not isinstance(decision := packed.rules.job.ask(decide, call.live.options), Act):
@@ -78,9 +108,14 @@ def split(call: Call[Split | None, Packed]) -> object:
 
 
 def _stand_down(call: Call[object, Packed], decision: Decision) -> object:
-    call.state.standing_down = decision
-    warn_once_for_job("pack", f"pack stands down: {decision.reason}")
+    _note_standing_down(call.state, decision)
     return call.proceed()
+
+
+def _note_standing_down(packed: Packed, decision: Decision) -> None:
+    packed.standing_down = decision
+    if isinstance(decision, StandDown):
+        warn_once_for_job("pack", f"pack stands down: {decision.reason}")
 
 
 def describe(live: LivePatch[Packed], applied: Outcome) -> Outcome:
@@ -89,7 +124,9 @@ def describe(live: LivePatch[Packed], applied: Outcome) -> Outcome:
         rest = "; log-prob passes are packed" if packed.count else ""
         return replace(packed.standing_down.outcome(applied.calls), reason=packed.standing_down.reason + rest)
     if packed.count:
-        return replace(applied, reason=f"the fullest micro-batch held {packed.fullest:.1%} of its budget")
+        by_tokens = [f"the fullest micro-batch held {packed.fullest:.1%} of its budget"] * bool(packed.fullest)
+        by_rows = [f"{packed.before} micro-batches that were set by rows ran as {packed.after}"] * bool(packed.before)
+        return replace(applied, reason="; ".join(by_tokens + by_rows))
     if packed.passes:
         return replace(applied, state=State.NOT_NEEDED, reason=BY_ROWS)
     return replace(applied, state=State.PENDING, reason="no batch has been split in this process")
@@ -99,7 +136,7 @@ PATCH = Patch(
     "pack",
     "Micro-batches never exceed the token budget, and are as few as can be",
     options={"force": Option(False, "pack even if the loss depends on how rows are grouped")},
-    wraps=seams.SPLIT.to(split),
+    wraps=seams.SPLIT.to(split) | seams.REGROUP.to(regrouping.regroup),
     around=seams.PACKED_PASS.to(note_rules),
     decide=decide,
     state=Packed,

@@ -4,11 +4,22 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 USUAL_CROSSOVER = 12 * 4096.0  # a dense model of about 7B parameters
+PER_MICRO_BATCH = 256.0  # tokens: every layer is launched, and every weight's gradient is added up, once more
 
 
 def work(lengths: Iterable[int], crossover: float) -> list[float]:
     """In tokens. `crossover` is the length at which attention costs as much as everything else."""
     return [length * (1 + length / crossover) for length in lengths]
+
+
+def patch_cost_of(config: Mapping[str, Any]) -> float:
+    """An image patch through the vision tower, in tokens through the language model."""
+    text, tower = config.get("text_config") or config, config.get("vision_config") or {}
+    try:
+        layers = tower.get("depth") or tower["num_hidden_layers"]
+        return float(layers * tower["hidden_size"] ** 2 / (text["num_hidden_layers"] * text["hidden_size"] ** 2))
+    except (KeyError, TypeError, ZeroDivisionError):
+        return 0.0
 
 
 def crossover_of(config: Mapping[str, Any]) -> float | None:

@@ -23,6 +23,7 @@ class PaddedRows:
     rectangular: bool = False  # a micro-batch's rows are all padded to its longest
     least_width: int = 0  # or to this, if it is more
     filler_rows: bool = False  # rows of one token bring each micro-batch up to the same number of rows
+    costs: Sequence[float] | None = None  # each row's work, if its length does not tell
 
     @functools.cached_property
     def aligned(self) -> list[int]:
@@ -55,8 +56,8 @@ class PaddedRows:
         return min(even, [sorted(rows) for rows in halved], key=lambda plan: self._excess(plan, budget))
 
     @functools.cached_property
-    def _costs(self) -> list[float]:
-        return cost.work(self.aligned, cost.USUAL_CROSSOVER)
+    def _costs(self) -> Sequence[float]:
+        return self.costs or cost.work(self.aligned, cost.USUAL_CROSSOVER)
 
     def _room(self, budget: int) -> int:
         return budget // self.total_multiple * self.total_multiple or budget

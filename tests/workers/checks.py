@@ -70,6 +70,14 @@ def token_budget(tokens):
     return setting(f"actor.ppo_max_token_len_per_gpu={tokens}", f"max_tokens_per_microbatch={tokens}")
 
 
+def by_rows(rows):
+    if TRAINER == "skyrl":
+        return tuple(f"trainer.micro_{kind}_batch_size_per_gpu={rows}" for kind in ("train", "forward"))
+    return tuple(
+        setting(f"actor.{each}", "") for each in ("use_dynamic_bsz=False", f"ppo_micro_batch_size_per_gpu={rows}")
+    )
+
+
 def ddp(option):
     return setting(f"actor.megatron.override_ddp_config.{option}", f"policy.megatron_config.ddp_config.{option}")
 

@@ -19,39 +19,13 @@ from tests.workers.checks import (
     setting,
     token_budget,
 )
+from tests.workers.micro_batches import both, micro_batches, trained_on, watch_micro_batches
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 only_skyrl = pytest.mark.skipif(TRAINER != "skyrl", reason="a setting of SkyRL's")
 not_legacy = pytest.mark.skipif(LEGACY, reason="the legacy workers' loss depends on the packing")
 BUDGET = 135
-micro_batches = []
-
-
-def watch_micro_batches():
-    """What the model really gets, padding and all, as (training, tokens)."""
-    import torch
-    from megatron.core.models.gpt import GPTModel
-
-    def note(module, _, kwargs):
-        micro_batches.append((torch.is_grad_enabled(), kwargs["packed_seq_params"].cu_seqlens_q_padded.diff().tolist()))
-
-    init = GPTModel.__init__
-
-    def watched(self, *args, **kwargs):
-        init(self, *args, **kwargs)
-        self.decoder.register_forward_pre_hook(note, with_kwargs=True)
-
-    GPTModel.__init__ = watched
-
-
-def both(train, shape, flags=None, **options):
-    options = {"steps": 1, "before": watch_micro_batches, "after": lambda *_: micro_batches} | options
-    return train(shape, **options), train(shape, flags or {}, **options)
-
-
-def trained_on(rank):
-    return [lengths for training, lengths in rank.extra if training]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +124,7 @@ def test_only_stock_overflows_the_budget_once_padding_counts(train):
     shape = layout(FROZEN, token_budget(113), tp=2)
     rows = make_rollouts(0)
     sevens = replace(rows, prompts=[row[:4] for row in rows.prompts], responses=[row[:3] for row in rows.prompts])
-    stock, patched = both(train, shape, {"pack": {"force": LEGACY}}, batches=[sevens])  # 16 rows of 7, or of 8
+    stock, patched = both(train, shape, {}, batches=[sevens])  # 16 rows of 7, or of 8
 
     def fullest(training):
         return max(map(sum, trained_on(training.ranks[0])))
@@ -192,49 +166,6 @@ def test_fsdp_is_balanced_and_packed(train):
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
 
 
-DEPENDENT = [
-    pytest.param(
-        (), 0, "legacy workers take token-mean", marks=pytest.mark.skipif(not LEGACY, reason="legacy"), id="legacy"
-    ),
-    pytest.param(
-        (setting("actor.policy_loss.loss_mode=geo_mean", ""),),
-        0,
-        "geo_mean",
-        marks=[only_verl, not_legacy],
-        id="geo_mean",
-    ),
-    pytest.param(("trainer.algorithm.use_kl_loss=true",), 0, "KL loss", marks=only_skyrl, id="kl"),
-    pytest.param(
-        ("trainer.algorithm.use_entropy_loss=true", "trainer.algorithm.entropy_loss_coef=1"),
-        0,
-        "entropy loss",
-        marks=[only_skyrl, pytest.mark.slow],
-        id="entropy",
-    ),
-    pytest.param(
-        tuple(
-            setting(f"actor.megatron.override_transformer_config.{each}", f"policy.megatron_config.{each}")
-            for each in ("moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coeff=1.0")
-        ),
-        4,
-        "MoE router",
-        marks=[not_legacy, pytest.mark.slow],
-        id="moe",
-    ),
-]
-
-
-@pytest.mark.parametrize(("overrides", "experts", "reason"), DEPENDENT)
-def test_a_loss_that_depends_on_grouping_is_left_alone_unless_forced(train, overrides, experts, reason):
-    shape = layout(FROZEN, token_budget(BUDGET), *overrides, dp=2)
-    stock, careful = train(shape, steps=1, experts=experts), train(shape, {}, steps=1, experts=experts)
-    forced = train(shape, {"balance": {"force": True}, "pack": {"force": True}}, steps=1, experts=experts)
-    assert gradient_gap(stock, careful) < TOLERANCE < gradient_gap(stock, forced)
-    for name in ("balance", "pack"):
-        assert careful.ranks[0].patches[name].state == "unsupported"
-        assert reason in careful.ranks[0].patches[name].reason
-
-
 def mask_some_rows():
     from rlpatch.rehearsal.verl import workers
 
@@ -258,9 +189,8 @@ FSDP_BY_TOKENS = (
 
 @pytest.mark.slow
 @pytest.mark.skipif(not LEGACY or OLDEST, reason="only the legacy workers from 0.6 leave such rows out")
-@pytest.mark.parametrize(("name", "overrides"), [("balance", ()), ("pack", FSDP_BY_TOKENS)], ids=["balance", "pack"])
-def test_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(train, name, overrides):
-    shape = layout(FROZEN, *INDEPENDENT_LOSS, *overrides, dp=2)
+def test_under_fsdp_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(train):
+    name, shape = "pack", layout(FROZEN, *INDEPENDENT_LOSS, *FSDP_BY_TOKENS, dp=2)
     flags = (None, {"logits": False}, {"logits": False, name: {"force": True}})
     stock, careful, forced = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in flags)
     assert gradient_gap(stock, careful) < TOLERANCE
@@ -271,9 +201,12 @@ def test_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(train, name
 
 @pytest.mark.slow
 @pytest.mark.skipif(not LEGACY or OLDEST, reason="only the legacy workers from 0.6 leave such rows out")
-def test_rows_that_may_be_rejected_later_are_left_alone(train):
-    shape = layout(*INDEPENDENT_LOSS, "++algorithm.rollout_correction.rollout_rs=seq_mean_k1", dp=2)
-    assert "masks rows after they are dealt" in train(shape, {}, steps=1).ranks[0].patches["balance"].reason
+def test_on_megatron_the_rows_beside_a_fully_masked_one_keep_their_weights(train):
+    shape = layout(FROZEN, *INDEPENDENT_LOSS, dp=2)
+    flags = (None, {}, {"balance": {"force": True}})
+    stock, careful, forced = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in flags)
+    assert gradient_gap(stock, careful) < TOLERANCE < 5e-3 < gradient_gap(stock, forced)
+    assert [careful.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
 
 
 @only_verl

@@ -3,7 +3,7 @@ import torch
 
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
-from tests.support import NEWEST, RELEASE, TRAINER, claimed
+from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     BASE,
     FROZEN,
@@ -100,28 +100,6 @@ def test_ranks_that_still_differ_are_reported(train):
     assert [rank.patches["overlap"].state for rank in patched.ranks] == ["failed"] * 2
 
 
-@pytest.mark.slow
-def test_it_stands_down_for_experts(train):
-    outcome = train(layout(dp=2), ONLY, steps=1, experts=4).ranks[0].patches["overlap"]
-    assert outcome.state == "unsupported"
-    assert OLDEST or "an expert may get no gradient" in outcome.reason
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not NEWEST, reason="older verl saves independently of buckets")
-def test_it_stands_down_where_a_checkpoint_would_stop_loading(train, tmp_path):
-    saving = "trainer.save_freq=5" if TRAINER == "verl" else "trainer.ckpt_interval=5"
-    small_buckets = ONLY | {"overlap": {"bucket_size": 20_000}}
-    train(layout(dp=2), steps=1, after=lambda trainer, _: trainer.save(tmp_path / "stock"))
-
-    def resume(*overrides):
-        return train(layout(*overrides, dp=2), small_buckets, steps=1, after=lambda t, _: t.load(tmp_path / "stock"))
-
-    with pytest.raises(RankFailedError):  # rlpatch cannot tell that this job uses checkpoints
-        resume()
-    assert "fully_reshardable" in resume(saving).ranks[0].patches["overlap"].reason
-
-
 def test_tp_comm_overlap_is_refused(train):
     refused = setting(
         "actor.megatron.override_transformer_config.tp_comm_overlap=true",
@@ -168,11 +146,13 @@ def make_passes(counts):
 @pytest.mark.slow
 @pytest.mark.skipif(TRAINER != "skyrl" or RELEASE.version.release < (0, 4), reason="others reduce in every pass")
 @pytest.mark.parametrize("counts", [(1, 1, 3, 1), (2, 1, 3, 2)], ids=str)
-def test_gradients_add_up_over_any_number_of_passes(train, counts):
+@pytest.mark.parametrize("by_user", [True, False], ids=["set by the user", "set by rlpatch"])
+def test_gradients_add_up_over_any_number_of_passes(train, counts, by_user):
     options = {"before": lambda: make_passes(counts)}
     unclipped = (FROZEN, "trainer.policy.optimizer_config.max_grad_norm=1e9")  # clipping would hide a lost pass
     overlapped = layout(*unclipped, ddp("overlap_grad_reduce=true"), dp=2)
-    right, patched = train(layout(*unclipped, dp=2), **options), train(overlapped, ONLY, **options)
+    plain = layout(*unclipped, dp=2)
+    right, patched = train(plain, **options), train(overlapped if by_user else plain, ONLY, **options)
     assert gradient_gap(right, patched) < 1e-5
     try:
         stock_gap = gradient_gap(right, train(overlapped, **options))

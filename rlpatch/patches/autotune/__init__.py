@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlpatch import seams
+from rlpatch import regrouping, seams
 from rlpatch.core import Act, Call, Decision, LivePatch, Option, Options, Outcome, Patch, State
 from rlpatch.core.errors import is_out_of_memory
 from rlpatch.core.messages import tell, warn_once
@@ -20,7 +20,7 @@ from rlpatch.job import Job
 from rlpatch.patches.autotune.budget_kinds import TunedBudget, choose, overrides, save_lower_budget
 from rlpatch.patches.autotune.peak_window import PeakWindow
 from rlpatch.patches.autotune.saved_budgets import SavedBudget
-from rlpatch.planning.budget import Limits, PeakReading, Tuner, limits
+from rlpatch.planning.budget import MARGIN, UNLIMITED, Limits, PeakReading, Tuner, limits
 from rlpatch.planning.padding import PaddedRows
 from rlpatch.seams import Budget, BudgetSetting, Packing
 from rlpatch.telemetry import device, process_group, recorder
@@ -38,7 +38,13 @@ class Measuring:
     began: float
     base: int
     budget: int
-    sizes: list[int]
+    planned: list[int]
+    request: regrouping.Request | None
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each micro-batch's tokens, once every patch has had its say."""
+        return (self.request and self.request.sizes) or self.planned
 
 
 @dataclass
@@ -63,52 +69,85 @@ def model_pass(call: Call[Packing, Tuning]) -> Iterator[None]:
     outer, tuning.rules = tuning.rules, call.facts
     tuning.passes += 1
     try:
-        yield
+        with _wishing(call.facts) if call.facts.job.packs_late else contextlib.nullcontext():
+            yield
         _take_reading(tuning)
     except Exception as error:
-        if (now := tuning.measuring) and is_out_of_memory(error):
+        if (now := tuning.measuring) and now.sizes and is_out_of_memory(error):
             save_lower_budget(now.kind, now.name, now.budget, max(now.sizes))
         raise
     finally:
         tuning.rules, tuning.measuring = outer, None
 
 
+def _wishing(rules: Packing) -> contextlib.AbstractContextManager[object]:
+    is_tuned = rules.budget and device.allocator()
+    return regrouping.wishing("autotune", rules, regrouping.Wish()) if is_tuned else contextlib.nullcontext()
+
+
 def set_budget(call: Call[Budget | None, Tuning]) -> object:
     tuning = call.state
     cuda, rules = device.allocator(), tuning.rules
-    budget = call.facts if cuda and rules else None
+    budget = call.facts if cuda and rules and not rules.job.packs_late else None
     if budget is None or rules is None or rules.budget is None:
         return call.proceed()
-    _take_reading(tuning)
-    kind = _kind_of(call.live, rules.budget, budget)
-    held = tuning.held_in_training if rules.budget.paired else 0
-    mine, relieved = _limits(kind, cuda, float(call.live.options["target"]), held)
-    decision = rules.job.ask(decide, call.live.options)
-    willing = isinstance(decision, Act)
-    *agreed, minus_least, all_willing, none_relieved = call.vote(*mine, -budget.least, willing, not relieved)
-    kind.relieved |= not none_relieved
-    kind.hands_off = None if all_willing else ON_ANOTHER_RANK.overridden_by("autotune.force") if willing else decision
-    tokens = choose(kind, rules.budget, Limits(*agreed), -minus_least)
+    kind, tokens, _ = _agree(call, rules.job, rules.budget, budget.tokens, budget.least)
     with call.commit():
         result = budget.run(tokens)
     plan = budget.plan()
     sizes = PaddedRows(budget.lengths, **asdict(rules.padding)).sizes(plan)
     kind.overshoots.append(max(size / tokens if len(rows) > 1 else 0 for size, rows in zip(sizes, plan, strict=True)))
     base = tuning.window.open(cuda)
-    tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, sizes)
+    tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, sizes, regrouping.current())
     return result
 
 
-def _kind_of(live: LivePatch[Tuning], setting: BudgetSetting, budget: Budget) -> TunedBudget:
+def set_budget_late(call: Call[seams.MicroBatches, Tuning]) -> object:
+    """Micro-batches that are set by rows start without a budget, and get one if they would not fit."""
+    tuning, request = call.state, regrouping.current()
+    rules = tuning.rules
+    if not (request and "autotune" in request.wishes and rules and rules.budget and rules.format):
+        return call.proceed()
+    configured = rules.tokens or UNLIMITED
+    longest = max(row.length for each in call.facts.stock for row in rules.format.outline(each))
+    kind, tokens, proven = _agree(call, rules.job, rules.budget, configured, longest)
+    base = tuning.window.open(device.allocator())
+    tuning.measuring = Measuring(kind, rules.budget.kind, time.time(), base, tokens, [], request)
+    call.vote()
+    grows = call.live.options["grow"] and not kind.hands_off
+    if tokens != configured or grows:
+        request.wishes["autotune"] = regrouping.Wish(regroups=True, recounts=True)
+        request.budget, request.room = tokens, min(tokens, int(MARGIN * proven)) if grows else 0
+    return call.proceed()
+
+
+def _agree(
+    call: Call[object, Tuning], job: Job, setting: BudgetSetting, configured: int, least: int
+) -> tuple[TunedBudget, int, int]:
+    """This pass's budget on every rank, and the most tokens that are known to fit."""
+    tuning = call.state
+    _take_reading(tuning)
+    kind = _kind_of(call.live, setting, configured)
+    held = tuning.held_in_training if setting.paired else 0
+    mine, relieved = _limits(kind, device.allocator(), float(call.live.options["target"]), held)
+    decision = job.ask(decide, call.live.options)
+    willing = isinstance(decision, Act)
+    *agreed, minus_least, all_willing, none_relieved = call.vote(*mine, -least, willing, not relieved)
+    kind.relieved |= not none_relieved
+    kind.hands_off = None if all_willing else ON_ANOTHER_RANK.overridden_by("autotune.force") if willing else decision
+    return kind, choose(kind, setting, Limits(*agreed), -minus_least), Limits(*agreed).proven
+
+
+def _kind_of(live: LivePatch[Tuning], setting: BudgetSetting, configured: int) -> TunedBudget:
     tuning = live.state
     setting = replace(setting, kind="train") if setting.paired else setting  # training needs the more memory
-    if (setting.kind, budget.tokens) in tuning.kinds:
-        return tuning.kinds[setting.kind, budget.tokens]
-    job: dict[str, int | str] = {"kind": setting.kind, "configured": budget.tokens, "ranks": process_group.size()}
+    if (setting.kind, configured) in tuning.kinds:
+        return tuning.kinds[setting.kind, configured]
+    job: dict[str, int | str] = {"kind": setting.kind, "configured": configured, "ranks": process_group.size()}
     job |= {"parameters": setting.parameters(), "device_gib": round(device.counted()["device_total"] / GIB)}
-    kind = tuning.kinds[setting.kind, budget.tokens] = TunedBudget(
+    kind = tuning.kinds[setting.kind, configured] = TunedBudget(
         setting,
-        Tuner(budget.tokens, bool(live.options["grow"]), budget.tokens),
+        Tuner(configured, bool(live.options["grow"]), configured),
         SavedBudget(Path(live.folder, "autotune"), job),
     )
     if len(tuning.kinds) == 1 and process_group.rank() == 0:
@@ -203,7 +242,13 @@ PATCH = Patch(
         "grow": Option(False, "also raise a budget that leaves memory unused"),
         "force": Option(False, "change a budget even if the loss depends on how rows are grouped"),
     },
-    wraps={**seams.BUDGET.to(set_budget), **seams.READ_MEMORY.to(read_memory), **seams.RESET_PEAK.to(reset_peak)},
+    wraps={
+        **seams.BUDGET.to(set_budget),
+        **seams.REBUDGET.to(set_budget_late),
+        **seams.REGROUP.to(regrouping.regroup),
+        **seams.READ_MEMORY.to(read_memory),
+        **seams.RESET_PEAK.to(reset_peak),
+    },
     # The legacy FSDP workers step the optimizer inside the pass, and its memory does not follow the tokens.
     around={**seams.PACKED_PASS.to(model_pass), **seams.OPTIMIZER.to(optimizer_step)},
     decide=decide,

@@ -38,7 +38,7 @@ class TunedBudget:
         return self.tuner.configured if self.hands_off else self.tuner.budget
 
     def override(self, tokens: int) -> str:
-        return f"{self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}"
+        return f"{self.setting.switch} {self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}".lstrip()
 
 
 def choose(kind: TunedBudget, setting: BudgetSetting, agreed: Limits, least: int) -> int:
@@ -65,7 +65,8 @@ def _move(kind: TunedBudget, agreed: Limits, least: int) -> int:
             warn_once_for_job(f"autotune {name}", text)
         return kind.tuner.configured
     if new != old and process_group.rank() == 0:
-        tell(f"autotune: the {name} budget goes from {old:,} to {new:,} tokens ({kind.override(new)})")
+        before = "none" if old == UNLIMITED else f"{old:,}"
+        tell(f"autotune: the {name} budget goes from {before} to {new:,} tokens ({kind.override(new)})")
         recorder.current().event("budget", name, time.time(), {"old": old, "new": new})
     if kind.tuner.tokens < min(new, kind.tuner.least):
         text = f"one sequence of {new:,} tokens may pass autotune.target in a {name} pass, and cannot be split"

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpatch.core.bindings import swapped
+from rlpatch.trainers.megatron import buckets
+from rlpatch.trainers.megatron.checkpoints import MARK
 
 CHECKSUM_CHUNK = 1 << 24  # bytes
 
@@ -27,6 +29,19 @@ class MegatronReplicas:
     def overlaps_param_gather(self) -> bool:
         config = self.chunks[0].ddp_config
         return bool(config.overlap_param_gather and config.use_distributed_optimizer)
+
+    @property
+    def _buffers(self) -> list[Any]:
+        return [each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+
+    def adopt_buckets(self) -> None:
+        for buffer in self._buffers:
+            setattr(buffer, MARK, True)
+
+    def reduce_in_order(self) -> None:
+        if any(vars(buffer).get(MARK) for buffer in self._buffers):
+            for chunk in self.chunks:
+                buckets.reduce_in_order(chunk)
 
     @contextlib.contextmanager
     def hiding_overlap(self) -> Iterator[None]:
@@ -67,12 +82,14 @@ class MegatronReplicas:
     def has_begun_to_reduce(self) -> bool:
         # Trainers on a Megatron without that flag finish each pass's reduction inside it.
         unfinished = (group for group in self._bucket_groups if not getattr(group, "grad_reduce_finished", True))
-        return any(group.per_param_grad_ready_counts for group in unfinished)
+        queues = (queue for chunk in self.chunks for queue in buckets.queues_of(chunk))
+        return any(queue.seen for queue in queues) or any(group.per_param_grad_ready_counts for group in unfinished)
 
     def take_back_reduction(self) -> None:
-        begun = [group for group in self._bucket_groups if not group.is_first_batch]
-        for group in begun:
-            group.finish_grad_sync()
+        is_in_order = any(map(buckets.queues_of, self.chunks))
+        begun = [group for group in self._bucket_groups if is_in_order or not group.is_first_batch]
+        for each in self.chunks if is_in_order else begun:
+            each.finish_grad_sync()
         for group in begun:
             _unreduce(group)
         for group in self._bucket_groups:
@@ -89,7 +106,7 @@ class MegatronReplicas:
         import torch
 
         found = []
-        for buffer in (each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)):
+        for buffer in self._buffers:
             if buffer.param_data is not None:
                 pieces = buffer.param_data.view(torch.uint8).split(CHECKSUM_CHUNK)
                 sums = torch.stack([piece.sum() for piece in pieces])

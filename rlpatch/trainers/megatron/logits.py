@@ -1,10 +1,26 @@
 """Where a Megatron model hands over its logits."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.seams import Scorer
 from rlpatch.trainers.logits_readers import handled_by, reader
+
+INSIDE = ("module", "language_model", "thinker")
+
+
+def language_model(chunk: Any) -> Any:
+    """Inside Megatron's wrappers and a multimodal model. None for a model that is not Megatron's."""
+    while chunk is not None and "decoder" not in chunk._modules:
+        chunk = next((chunk._modules[name] for name in INSIDE if name in chunk._modules), None)
+    return chunk if hasattr(chunk, "post_process") else None
+
+
+def _is_logits(model: Any, output: Any) -> bool:
+    width = getattr(getattr(model, "output_layer", None), "output_size_per_partition", None)
+    return bool(model.post_process and getattr(output, "shape", ())[2:] == (width,))
 
 
 def _from_model(call: UpstreamCall, scorer: Scorer) -> object:
@@ -14,11 +30,24 @@ def _from_model(call: UpstreamCall, scorer: Scorer) -> object:
         scorer.leave("this pipeline stage makes no logits")
     elif call.argument("output_processor"):
         scorer.leave("a fused head is on")
-    elif getattr(output, "shape", ())[2:] == (getattr(model.output_layer, "output_size_per_partition", None),):
+    elif _is_logits(model, output):
         return scorer.take(output)
     elif call.argument("labels") is not None:
         scorer.leave("a fused head is on")
     return output
+
+
+@contextlib.contextmanager
+def handing_over(modules: Sequence[Any], scorer: Scorer) -> Iterator[None]:
+    """For language models whose `forward` is their own, as in Qwen3-VL, Qwen3.5 and Nemotron-H."""
+
+    def hand_over(model: Any, _: object, kwargs: dict[str, Any], output: Any) -> Any:
+        return scorer.take(output) if _is_logits(model, output) and not kwargs.get("output_processor") else None
+
+    with contextlib.ExitStack() as stack:
+        for model in filter(None, map(language_model, modules)):
+            stack.callback(model.register_forward_hook(hand_over, with_kwargs=True).remove)
+        yield
 
 
 def _upcast(scorer: Scorer, output: Any) -> Any:

@@ -19,7 +19,14 @@ def overlap_of(job: Job) -> Overlap:
     return Overlap(*(None if value is None else bool(value) for value in (*ddp, *model)))
 
 
-def setup_of(job: Job, virtual_stages: int | None, given: Mapping[str, Any], set_ddp: Set, set_model: Set) -> Setup:
+def setup_of(
+    job: Job,
+    virtual_stages: int | None,
+    given: Mapping[str, Any],
+    set_ddp: Set,
+    set_model: Set,
+    note: Callable[[str], None] = lambda _: None,
+) -> Setup:
     """`given` is the user's DDP settings, which stand."""
 
     def overlap_gradients(param_gather: bool, bucket_size: int) -> None:
@@ -33,7 +40,7 @@ def setup_of(job: Job, virtual_stages: int | None, given: Mapping[str, Any], set
         set_model("overlap_p2p_comm", True)
         set_model("batch_p2p_comm", False)
 
-    return Setup(job, overlap_gradients, overlap_pipeline if (virtual_stages or 1) > 1 else None)
+    return Setup(job, overlap_gradients, overlap_pipeline if (virtual_stages or 1) > 1 else None, note)
 
 
 def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,6 +53,12 @@ def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[
         is_split = job.get(f"{section}.sequence_parallel", defaults.get("sequence_parallel", True))
         settings |= {"deepstack_visual_indexes": True, "sequence_parallel": is_split}
     return settings | {"context_parallel_size": job.sequence_split}
+
+
+def why_micro_batches_cannot_move(settings: Mapping[str, Any]) -> StandDown | None:
+    if settings.get("num_moe_experts") and "global_aux_loss" in str(settings.get("moe_router_load_balancing_type")):
+        return StandDown("the MoE router's global_aux_loss couples the micro-batches that run at the same time")
+    return None
 
 
 def model_grouping(settings: Mapping[str, Any], training: bool, joins_rows: bool) -> StandDown | None:

@@ -8,11 +8,12 @@ from typing import Any
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.seams import Position, Schedule
+from rlpatch.trainers.megatron.checkpoints import STATE_SITES
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import LOGITS_SITES
+from rlpatch.trainers.megatron.schedule import MICRO_BATCH_SITES, SCHEDULES, schedule_sites
 from rlpatch.trainers.torch import C10D, is_compiling
 
-SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 P2P = "megatron.core.pipeline_parallel.p2p_communication"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
 
@@ -26,6 +27,10 @@ def position() -> Position:
         pp=state.get_pipeline_model_parallel_rank(),
         cp=state.get_context_parallel_rank(),
     )
+
+
+def dp_size() -> int:
+    return int(sys.modules["megatron.core.parallel_state"].get_data_parallel_world_size())
 
 
 def chunks_of(model: Any) -> list[Any]:
@@ -60,20 +65,16 @@ MEGATRON = Upstream(
     "megatron-core",
     "megatron.core",
     {
-        **seams.SCHEDULE.at(
-            *(
-                Site(
-                    f"{SCHEDULES}:forward_backward_{kind}", takes="model forward_only num_microbatches", read=_schedule
-                )
-                for kind in ("no_pipelining", "pipelining_without_interleaving", "pipelining_with_interleaving")
-            )
-        ),
+        **seams.SCHEDULE.at(*schedule_sites("model forward_only num_microbatches", _schedule)),
+        **seams.REGROUP.at(*MICRO_BATCH_SITES),
+        **seams.REBUDGET.at(*MICRO_BATCH_SITES),
         **seams.FORWARD.at(Site(f"{SCHEDULES}:forward_step", takes="forward_step_func model")),
         **seams.BACKWARD.at(Site(f"{SCHEDULES}:backward_step", takes="input_tensor output_tensor")),
         **seams.PIPELINE.at(
             Site(f"{P2P}:_communicate", "<0.14", "recv_prev recv_next"),
             Site(f"{P2P}:P2PCommunicator._communicate", ">=0.14", "recv_prev recv_next"),
         ),
+        **seams.BUCKET_STATE.at(*STATE_SITES),
         **seams.LOGITS.at(*LOGITS_SITES),
         **seams.GRAD_SYNC.at(
             Site("megatron.core.distributed.finalize_model_grads:finalize_model_grads", takes="model")

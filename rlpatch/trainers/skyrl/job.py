@@ -3,7 +3,9 @@
 import functools
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from rlpatch.config.lookup import live_config, version_of
 from rlpatch.core import Cause, StandDown
@@ -50,6 +52,7 @@ class SkyrlJob(Job):
     ddp_key = f"{MEGATRON}.ddp_config"
     transformer_key = f"{MEGATRON}.transformer_config_kwargs"
     sets_token_budget = f"{budget_key}=TOKENS"
+    packing_key = "trainer.remove_microbatch_padding"
     role = "policy"  # or "ref": whose model the rows go through
 
     @property
@@ -74,7 +77,9 @@ class SkyrlJob(Job):
 
     @property
     def why_overlap_cannot_be_set(self) -> StandDown | None:
-        if self.get(f"{self.transformer_key}.calculate_per_token_loss"):
+        # Megatron-Bridge turns that on by itself for vision models under CP.
+        may_be_set = self.sequence_split > 1 and (self.model.has_tower or not self.model.config)
+        if may_be_set or self.get(f"{self.transformer_key}.calculate_per_token_loss"):
             return StandDown("SkyRL does not allow it with calculate_per_token_loss", cause=Cause.SETTINGS)
         return None
 
@@ -85,6 +90,10 @@ class SkyrlJob(Job):
     @property
     def by_tokens(self) -> bool:
         return self.is_positive(self.budget_key)
+
+    @property
+    def packs_rows(self) -> bool:
+        return bool(self.get(self.packing_key, True))
 
     @property
     def longest(self) -> int:
@@ -106,30 +115,46 @@ class SkyrlJob(Job):
     def why_micro_batches_matter(self) -> StandDown | None:
         return self._grouping(even_micro_batches=False)
 
-    def _grouping(self, even_micro_batches: bool) -> StandDown | None:
+    @property
+    def why_weights_fall_short(self) -> StandDown | None:
+        return self._beyond_weights if self.regroups else self.why_micro_batches_matter
+
+    @property
+    def why_micro_batches_cannot_move(self) -> StandDown | None:
+        return settings.why_micro_batches_cannot_move(self._transformer)
+
+    @property
+    def _transformer(self) -> Mapping[str, Any]:
+        if self.observed.transformer is not None:
+            return self.observed.transformer
+        section = f"trainer.{self.role}.megatron_config"
+        defaults = {name: self.get(f"{section}.{name}") for name in settings.ROUTER}
+        defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
+        return settings.foreseen_model(self, f"{section}.transformer_config_kwargs", defaults)
+
+    @property
+    def _beyond_weights(self) -> StandDown | None:
         if not self.megatron:
             reason = "only SkyRL's Megatron backend is known to be independent of the grouping"
             return StandDown(reason, cause=Cause.UNKNOWN_CODE)
-        model, training = self.observed.transformer, self.observed.training is not False
-        if model is None:
-            section = f"trainer.{self.role}.megatron_config"
-            defaults = {name: self.get(f"{section}.{name}") for name in settings.ROUTER}
-            defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
-            model = settings.foreseen_model(self, f"{section}.transformer_config_kwargs", defaults)
-        joins_rows = self.is_release("<0.4") and self.get("trainer.remove_microbatch_padding", True)
-        in_model = settings.model_grouping(model, training, joins_rows)
-        return in_model or (self._loss_grouping(even_micro_batches) if training else None)
-
-    def _loss_grouping(self, even_micro_batches: bool) -> StandDown | None:
+        training = self.observed.training is not False
+        in_model = settings.model_grouping(self._transformer, training, self.is_release("<0.4") and self.packs_rows)
+        if in_model or not training:
+            return in_model
         if self.observed.other_loss:
             return StandDown("the loss was chosen by the caller", cause=Cause.UNKNOWN_CODE)
         if (policy := self.get(f"{ALGORITHM}.policy_loss_type")) not in PLAIN_LOSSES:
             reason = f"the {policy} policy loss is not known to be independent of the micro-batch"
             return StandDown(reason, cause=Cause.UNKNOWN_CODE)
+        return None
+
+    def _grouping(self, even_micro_batches: bool) -> StandDown | None:
+        if (beyond_weights := self._beyond_weights) or self.observed.training is False:
+            return beyond_weights
         if self.get(f"{ALGORITHM}.use_entropy_loss"):
             return StandDown("SkyRL's entropy loss is a mean over each micro-batch's tokens")
         if self.get(f"{ALGORITHM}.use_kl_loss") and not even_micro_batches:
-            return StandDown("SkyRL's KL loss is a mean over each micro-batch's rows, and their number varies")
+            return StandDown("SkyRL's KL loss is a mean over each micro-batch's rows, with its dummy rows among them")
         return None
 
     @property

@@ -10,9 +10,17 @@ from rlpatch.seams import LaunchConfig, Setup
 from rlpatch.trainers.megatron.settings import setup_of
 from rlpatch.trainers.skyrl.job import MEGATRON, live_job
 
+NOTES = "rlpatch"  # an attribute of the workers' config
 
-def _setup(call: UpstreamCall) -> Setup:
-    job = live_job(call.argument("cfg"), Observed())
+
+def notes_of(trainer: Any) -> dict[str, bool]:
+    return dict(vars(trainer).get(NOTES, {}))
+
+
+def _setup(call: UpstreamCall) -> Setup | None:
+    job, trainer = live_job(call.argument("cfg"), Observed()), call.argument("cfg").trainer
+    if notes_of(trainer):
+        return None
     settings, model = job.get(MEGATRON), job.get(job.transformer_key)
 
     def set_ddp(key: str, value: object) -> None:
@@ -22,7 +30,9 @@ def _setup(call: UpstreamCall) -> Setup:
             settings.ddp_config = {**_fields(settings.ddp_config), key: value}
 
     given = {key: value for key, value in _fields(settings.ddp_config).items() if value}
-    return setup_of(job, model.get("virtual_pipeline_model_parallel_size"), given, set_ddp, model.__setitem__)
+    stages = model.get("virtual_pipeline_model_parallel_size")
+    notes = vars(trainer).setdefault
+    return setup_of(job, stages, given, set_ddp, model.__setitem__, lambda name: notes(NOTES, {}).update({name: True}))
 
 
 def _fields(config: Any) -> dict[str, Any]:

@@ -9,10 +9,13 @@ from rlpatch.seams import BudgetSetting, Packing, Pass, Rank
 from rlpatch.trainers import padding
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
+from rlpatch.trainers.megatron.ddp import MegatronReplicas
+from rlpatch.trainers.megatron.logits import handing_over
 from rlpatch.trainers.skyrl import logits
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
+from rlpatch.trainers.skyrl.micro_batches import Dicts
 from rlpatch.trainers.skyrl.planning import PLANNING_SITES
-from rlpatch.trainers.skyrl.setup import SETUP_SITES
+from rlpatch.trainers.skyrl.setup import SETUP_SITES, notes_of
 from rlpatch.trainers.torch import is_compiling, parameter_count
 
 BACKEND = "skyrl.backends.skyrl_train"
@@ -23,9 +26,12 @@ STRATEGY = f"{BACKEND}.distributed.megatron.megatron_strategy:MegatronStrategy"
 CLIENT = f"{BACKEND}.inference_servers.remote_inference_client:RemoteInferenceClient"
 
 
-def _policy(_: UpstreamCall) -> Rank:
+def _policy(call: UpstreamCall) -> Rank:
     guarded = getattr(sys.modules["torch.distributed"], "_skyrl_broadcast_no_grad_patched", False)
-    return Rank("policy", megatron.position, "SkyRL runs dist.broadcast under no_grad itself" if guarded else None)
+    guard, worker = "SkyRL runs dist.broadcast under no_grad itself" if guarded else None, call.args[0]
+    return Rank(
+        "policy", megatron.position, guard, notes_of(worker.cfg), lambda: MegatronReplicas.of(worker.actor_module)
+    )
 
 
 def _reference(_: UpstreamCall) -> Rank:
@@ -34,7 +40,7 @@ def _reference(_: UpstreamCall) -> Rank:
 
 def _pass(call: UpstreamCall, training: bool) -> Pass:
     tokens = sum(batch["attention_mask"].sum() for batch in call.argument("micro_batches"))
-    return Pass(training, tokens, call.args[0].actor_module)
+    return Pass(training, tokens, call.args[0].actor_module, handing_over)
 
 
 def _training_pass(call: UpstreamCall) -> Pass:
@@ -52,10 +58,19 @@ def _packing(call: UpstreamCall, training: bool) -> Packing:
     paired = trains and worker.cfg.recompute_old_logprobs_per_minibatch
     kind = "train" if training else "log_prob" if trains else "ref"
     setting = BudgetSetting(kind, SkyrlJob.budget_key, 1, lambda: parameter_count(worker.actor_module), paired)
-    loss = call.argument("loss_fn") if training else None
-    observed = Observed(training=training or paired, by_tokens=True, other_loss=loss, transformer=vars(config))
-    added = padding.of_skyrl(worker.model, config, call.argument("data"))
-    return Packing(live_job({"trainer": worker.cfg}, observed), added, setting)
+    loss, data, tokens = call.argument("loss_fn"), call.argument("data"), worker.cfg.max_tokens_per_microbatch
+    # Such rows hold several sequences each, and a forward pass with a loss returns what training does.
+    form = None if data.get("sub_seq_lengths") is not None or (loss and not training) else Dicts(training)
+    observed = Observed(
+        dp=megatron.dp_size(),
+        training=training or paired,
+        by_tokens=tokens > 0,
+        other_loss=loss if training else None,
+        transformer=vars(config),
+        regroups=form is not None,
+    )
+    job, added = live_job({"trainer": worker.cfg}, observed), padding.of_skyrl(worker.model, config, data)
+    return Packing(job, added, setting, form, tokens if tokens > 0 else None, training)
 
 
 SKYRL = Upstream(

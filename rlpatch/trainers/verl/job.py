@@ -9,7 +9,7 @@ from typing import Any
 
 from rlpatch.config.launch import UNKNOWN, Form
 from rlpatch.config.lookup import UnknownError, live_config
-from rlpatch.core import Cause, Decision, NotNeeded, StandDown
+from rlpatch.core import Cause, Decision, StandDown
 from rlpatch.job import Job, Observed, Overlap
 from rlpatch.trainers.megatron import settings
 
@@ -26,7 +26,6 @@ PLAIN_LOSSES = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl",
 # verl and its bridges switch the balancing loss off for these, and leave it on for some others.
 ROUTED_WITHOUT_LOSS = ("qwen2_moe", "qwen3_moe", "mixtral")
 MASKED_ROWS = "the legacy workers leave fully masked rows out of each micro-batch's mean"
-SKIPS_VALIDATION = re.compile(r"fully_async|dapo")  # entry points
 
 
 def live_job(config: object, observed: Observed) -> "VerlJob":
@@ -47,6 +46,7 @@ class VerlJob(Job):
     ddp_key = f"{MEGATRON}.override_ddp_config"
     transformer_key = TRANSFORMER
     sets_token_budget = f"{ACTOR}.use_dynamic_bsz=True"
+    packing_key = f"{MODEL}.use_remove_padding"
 
     @functools.cached_property
     def model_engine(self) -> str:
@@ -138,8 +138,6 @@ class VerlJob(Job):
     def why_overlap_cannot_be_set(self) -> Decision | None:
         if self.ignores_ddp_settings:
             return StandDown("verl 0.5 ignores its DDP settings under mbridge", "verl 0.6", cause=Cause.SETTINGS)
-        if self.launch.live is None and SKIPS_VALIDATION.search(self.launch.entry) and self.is_release(">=0.6"):
-            return NotNeeded("this entry point skips validate_config, where rlpatch would turn overlap on")
         return None
 
     @property
@@ -152,7 +150,13 @@ class VerlJob(Job):
         return bool(self.get(key, True)) if self.observed.packs_rows is None else self.observed.packs_rows
 
     @property
+    def regroups(self) -> bool:
+        return super().regroups and not self.get(f"{MEGATRON}.dynamic_context_parallel")
+
+    @property
     def has_token_budget(self) -> bool:
+        if self.observed.by_tokens is not None:
+            return self.observed.by_tokens
         roles = (role for role in (ROLLOUT, REF) if self.get(f"{role}.log_prob_use_dynamic_bsz"))
         return super().has_token_budget or any(role == ROLLOUT or self.uses_reference for role in roles)
 
@@ -181,11 +185,41 @@ class VerlJob(Job):
 
     @property
     def why_micro_batches_matter(self) -> StandDown | None:
-        if not (self.by_tokens if self.observed.training is None else self.observed.training):
+        if not self._is_about_training:
             return settings.model_grouping(self._transformer, False, self.packs_rows)
-        if self.uses_engines and self.has_critic and self.get("critic.use_dynamic_bsz"):
+        masked = self._masked_rows if self.observed.masked_rows else None
+        return self._critics_loss or self._training_grouping or masked
+
+    @property
+    def why_weights_fall_short(self) -> StandDown | None:
+        if not (self.regroups and self._is_about_training):
+            return self.why_micro_batches_matter
+        return self._critics_loss or self._beyond_weights
+
+    @property
+    def _beyond_weights(self) -> StandDown | None:
+        if in_model := settings.model_grouping(self._transformer, True, self.packs_rows):
+            return in_model
+        mode = self.get(f"{ACTOR}.loss_agg_mode")
+        by_mode = self._engines_reduction(mode) if self.uses_engines or mode != NORMED else None
+        return self._unknown_loss or by_mode or self._policy_grouping
+
+    @property
+    def why_micro_batches_cannot_move(self) -> StandDown | None:
+        return settings.why_micro_batches_cannot_move(self._transformer)
+
+    @property
+    def _is_about_training(self) -> bool:
+        """Of a whole launch: whether rlpatch would choose training's micro-batches, and not only the others."""
+        if self.observed.training is not None:
+            return self.observed.training
+        return self.by_tokens or (self.regroups and self.packs_rows)
+
+    @property
+    def _critics_loss(self) -> StandDown | None:
+        if self.uses_engines and self.is_release("<0.9") and self.has_critic:
             return StandDown("the loss value_loss is unknown", cause=Cause.UNKNOWN_CODE)
-        return self._training_grouping or (self._masked_rows if self.observed.masked_rows else None)
+        return None
 
     @property
     def _transformer(self) -> Mapping[str, Any]:
@@ -193,7 +227,7 @@ class VerlJob(Job):
             return self.observed.transformer or {}
         by_bridge = self.get(f"{MEGATRON}.vanilla_mbridge") is False
         defaults = {
-            "mtp_num_layers": self.get(f"{MODEL}.mtp.enable"),
+            "mtp_num_layers": self.get(f"{MODEL}.mtp.enable") and self.get(f"{MODEL}.mtp.enable_train"),
             "sequence_parallel": not (by_bridge and self.uses_engines) or self.get(f"{MEGATRON}.sequence_parallel"),
             # Megatron-Bridge turns this on by itself for Qwen's vision models under CP.
             "calculate_per_token_loss": by_bridge and "vision_config" in self.model.config,
@@ -211,12 +245,29 @@ class VerlJob(Job):
 
     @property
     def loss_grouping(self) -> StandDown | None:
-        if other := self.observed.other_loss or (self.get("distillation.enabled") and "of distillation"):
-            return StandDown(f"the loss {other} is unknown", cause=Cause.UNKNOWN_CODE)
-        mode, policy = self.get(f"{ACTOR}.loss_agg_mode"), self.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla")
-        if reduction := self._engines_reduction(mode) if self.uses_engines else self._legacy_reduction(mode):
-            return reduction
-        return None if policy in PLAIN_LOSSES else StandDown(f"the {policy} policy loss looks across a micro-batch")
+        mode = self.get(f"{ACTOR}.loss_agg_mode")
+        reduction = self._engines_reduction if self.uses_engines else self._legacy_reduction
+        return self._unknown_loss or reduction(mode) or self._policy_grouping
+
+    @property
+    def _unknown_loss(self) -> StandDown | None:
+        other = self.observed.other_loss or (self.get("distillation.enabled") and "of distillation")
+        return StandDown(f"the loss {other} is unknown", cause=Cause.UNKNOWN_CODE) if other else None
+
+    @property
+    def policy_loss(self) -> str:
+        return str(self.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla"))
+
+    @property
+    def _policy_grouping(self) -> StandDown | None:
+        is_plain = self.policy_loss in PLAIN_LOSSES
+        if self.policy_loss == "bypass_mode":
+            normalises, rejects = (
+                self.get(f"{ACTOR}.policy_loss.rollout_correction.rollout_{name}")
+                for name in ("is_batch_normalize", "rs")
+            )
+            is_plain = not normalises and (self.uses_engines or not rejects)
+        return None if is_plain else StandDown(f"the {self.policy_loss} policy loss looks across a micro-batch")
 
     def _engines_reduction(self, mode: str) -> StandDown | None:
         """The engines divide by the whole mini-batch's token or row count."""

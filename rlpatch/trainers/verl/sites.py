@@ -1,42 +1,47 @@
 """verl. Every site that exists is hooked: 0.6 and 0.7 ship both the legacy and the engine workers."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
-from rlpatch.job import Observed
-from rlpatch.seams import BudgetSetting, Packing, Padding, Pass, Position, Rank
-from rlpatch.trainers import padding
+from rlpatch.seams import Pass, Position, Rank
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
-from rlpatch.trainers.torch import data_parallel_position, is_compiling, parameter_count
-from rlpatch.trainers.verl import logits
-from rlpatch.trainers.verl.job import REF, ROLLOUT, WORKERS, VerlJob, live_job
-from rlpatch.trainers.verl.planning import PLANNING_SITES, has_masked_rows
+from rlpatch.trainers.megatron.ddp import MegatronReplicas
+from rlpatch.trainers.megatron.logits import handing_over
+from rlpatch.trainers.torch import data_parallel_position, is_compiling
+from rlpatch.trainers.verl import logits, packings
+from rlpatch.trainers.verl.planning import PLANNING_SITES
 from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
-from rlpatch.trainers.verl.setup import SETUP_SITES
+from rlpatch.trainers.verl.setup import NOTES, SETUP_SITES
 
 LEGACY, ENGINES, ENGINE_WORKERS = "<0.8", ">=0.6", ">=0.7"
 LEGACY_MEGATRON = "verl.workers.megatron_workers:ActorRolloutRefWorker"
 LEGACY_FSDP = "verl.workers.fsdp_workers:ActorRolloutRefWorker"
 LEGACY_WORKERS = (LEGACY_MEGATRON, LEGACY_FSDP)
 MEGATRON_ACTOR = "verl.workers.actor.megatron_actor:MegatronPPOActor"
+MEGATRON_CRITIC = "verl.workers.critic.megatron_critic:MegatronPPOCritic"
 FSDP_ACTOR = "verl.workers.actor.dp_actor:DataParallelPPOActor"
 HYBRID_WORKER = "verl.workers.engine_workers:ActorRolloutRefWorker"
 TRAINING_WORKER = "verl.workers.engine_workers:TrainingWorker"
 MEGATRON_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
 FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
 ENGINE_PASS = "data loss_function forward_only"
-BUDGETS = {
-    "train": VerlJob.budget_key,
-    "log_prob": f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
-    "ref": f"{REF}.log_prob_max_token_len_per_gpu",
-}
+
+
+def _notes(worker: Any) -> dict[str, Any]:
+    return dict(worker.config.get(NOTES) or {})
+
+
+def _replicas(model: Any) -> MegatronReplicas | None:
+    return MegatronReplicas.of(megatron.chunks_of(model))
 
 
 def _legacy_megatron_rank(call: UpstreamCall) -> Rank:
-    return Rank(call.args[0].role, megatron.position)
+    worker = call.args[0]
+    return Rank(
+        worker.role, megatron.position, None, _notes(worker), lambda: _replicas(vars(worker).get("actor_module"))
+    )
 
 
 def _legacy_fsdp_rank(call: UpstreamCall) -> Rank:
@@ -46,7 +51,11 @@ def _legacy_fsdp_rank(call: UpstreamCall) -> Rank:
 
 def _hybrid_rank(call: UpstreamCall) -> Rank:
     worker = call.args[0]
-    return Rank(worker.role, lambda: _engine_position(worker.actor or worker.ref))
+
+    def replicas() -> MegatronReplicas | None:
+        return _replicas(worker.actor and worker.actor.engine.module)
+
+    return Rank(worker.role, lambda: _engine_position(worker.actor or worker.ref), None, _notes(worker), replicas)
 
 
 def _training_rank(call: UpstreamCall) -> Rank:
@@ -73,12 +82,12 @@ def _tokens(batch: Any) -> Any:
 
 def _engine_pass(call: UpstreamCall) -> Pass:
     chunks = megatron.chunks_of(call.args[0].module)
-    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks)
+    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks, handing_over)
 
 
 def _megatron_actor_pass(call: UpstreamCall) -> Pass:
     tokens = _tokens(call.argument("data").batch)
-    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module))
+    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module), handing_over)
 
 
 def _fsdp_actor_training(call: UpstreamCall) -> Pass:
@@ -88,57 +97,6 @@ def _fsdp_actor_training(call: UpstreamCall) -> Pass:
 
 def _fsdp_actor_log_prob(call: UpstreamCall) -> Pass:
     return Pass(False, _tokens(call.argument("data").batch), [call.args[0].actor_module])
-
-
-def _setting(training: bool, is_reference: bool, ranks_per_sequence: int, model: Any) -> BudgetSetting:
-    kind = "train" if training else "ref" if is_reference else "log_prob"
-    return BudgetSetting(kind, BUDGETS[kind], ranks_per_sequence, lambda: parameter_count(megatron.chunks_of(model)))
-
-
-def _job(actor: object, transformer: Mapping[str, Any], added: Padding, **seen: Any) -> VerlJob:
-    """A worker has only its own section of the config."""
-    observed = Observed(by_tokens=True, packs_rows=not added.rectangular, transformer=transformer, **seen)
-    return live_job({WORKERS: {"actor": actor}}, observed)
-
-
-def _megatron_actor_packing(call: UpstreamCall) -> Packing:
-    actor, training = call.args[0], not call.argument("forward_only")
-    config = megatron.config_of(actor.actor_module)
-    setting = _setting(training, actor.actor_optimizer is None, config.context_parallel_size, actor.actor_module)
-    added = padding.of_verl_megatron(actor.config.megatron, config, call.argument("data").batch["input_ids"])
-    return Packing(_job(actor.config, vars(config), added, training=training, uses_engines=False), added, setting)
-
-
-def _fsdp_actor_packing(call: UpstreamCall, training: bool) -> Packing:
-    actor, batch = call.args[0], call.argument("data").batch
-    ranks = actor.ulysses_sequence_parallel_size
-    setting = _setting(training, actor.actor_optimizer is None, ranks, actor.actor_module)
-    added, masked = padding.of_verl_fsdp(actor, batch["input_ids"]), training and has_masked_rows(batch)
-    return Packing(
-        _job(actor.config, {}, added, training=training, uses_engines=False, masked_rows=masked), added, setting
-    )
-
-
-def _engine_packing(
-    call: UpstreamCall, transformer: Mapping[str, Any], ranks_per_sequence: int, added: Padding
-) -> Packing:
-    engine, training, loss = call.args[0], not call.argument("forward_only"), call.argument("loss_function")
-    name = getattr(getattr(loss, "func", loss), "__qualname__", repr(loss))
-    actor, other = (loss.keywords["config"], None) if name == "ppo_loss" else (None, name)
-    job = _job(actor, transformer, added, training=training, uses_engines=True, other_loss=other)
-    setting = _setting(training, engine.engine_config.forward_only, ranks_per_sequence, engine.module)
-    return Packing(job, added, None if "ValueHead" in type(engine).__name__ else setting)
-
-
-def _fsdp_engine_packing(call: UpstreamCall) -> Packing:
-    added = padding.of_verl_fsdp(call.args[0], call.argument("data")["input_ids"])
-    return _engine_packing(call, {}, call.args[0].ulysses_sequence_parallel_size, added)
-
-
-def _megatron_engine_packing(call: UpstreamCall) -> Packing:
-    settings, config = call.args[0].engine_config, megatron.config_of(call.args[0].module)
-    added = padding.of_verl_megatron(settings, config, call.argument("data")["input_ids"])
-    return _engine_packing(call, vars(config), settings.context_parallel_size, added)
 
 
 def _worker(call: UpstreamCall) -> int:
@@ -173,11 +131,12 @@ SITES = {
         Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
     ),
     **seams.PACKED_PASS.at(
-        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", _megatron_actor_packing),
-        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", lambda call: _fsdp_actor_packing(call, training=True)),
-        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: _fsdp_actor_packing(call, training=False)),
-        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _megatron_engine_packing),
-        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _fsdp_engine_packing),
+        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", packings.of_megatron_actor),
+        Site(f"{MEGATRON_CRITIC}.forward_backward_batch", LEGACY, "forward_only", packings.of_megatron_critic),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", lambda call: packings.of_fsdp_actor(call, training=True)),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: packings.of_fsdp_actor(call, training=False)),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, packings.of_megatron_engine),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, packings.of_fsdp_engine),
     ),
     **seams.MICRO_BATCH.at(
         Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, "micro_batch"),
