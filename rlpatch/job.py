@@ -33,6 +33,7 @@ class Observed:
     model: Model | None = None
     transformer: Mapping[str, Any] | None = None  # the loaded Megatron model's settings
     regroups: bool | None = None
+    has_known_loop: bool | None = None  # whether the driver's training loop is one of upstream's
 
 
 @dataclass(frozen=True)
@@ -211,6 +212,44 @@ class Job(Config):
     def why_micro_batches_cannot_move(self) -> StandDown | None:
         """Whole, to other ranks."""
         return None
+
+    @property
+    def why_masked_rows_matter(self) -> StandDown | None:
+        """Why a row without a token that the loss counts still changes what is learned."""
+        return self.why_weights_fall_short
+
+    @property
+    def why_dead_rows_matter(self) -> StandDown | None:
+        """Why a row whose advantages are all zero does."""
+        raise NotImplementedError
+
+    @property
+    def why_old_log_probs_matter(self) -> Decision | None:
+        """Why they must be computed for every row, before the update."""
+        raise NotImplementedError
+
+    @property
+    def loss_reads_old_log_probs(self) -> bool:
+        return True
+
+    @property
+    def logs_entropy_in_training(self) -> bool:
+        return False
+
+    @property
+    def has_unread_reference(self) -> bool:
+        """Whether a KL term is switched on with a coefficient of zero."""
+        return False
+
+    @property
+    def why_prefixes_differ(self) -> StandDown | None:
+        """Why equal tokens at the start of two rows may not be computed as one."""
+        raise NotImplementedError
+
+    @property
+    def reads_only_responses(self) -> bool:
+        """Whether the loss is known to need no other token's logits."""
+        return not self.observed.other_loss
 
     @property
     def fused_head(self) -> bool:

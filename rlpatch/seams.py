@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rlpatch.core import Seam
+from rlpatch.core import Seam, Site
 from rlpatch.job import Job
 from rlpatch.planning.regrouping import Outline, Pipeline
 
@@ -55,6 +55,7 @@ class Rank:
     leak_guard: str | None = None  # what the trainer itself does about leaked hooks
     notes: Mapping[str, Any] = field(default_factory=dict)  # from the driver: see `Setup.note`
     replicas: "Callable[[], Replicas | None]" = lambda: None  # the policy, once it has loaded
+    is_random: Callable[[], bool] = lambda: False  # whether it then draws random numbers in training, as for dropout
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class DealtBatch:
     lengths: list[int]
     steps: Steps
     reorder: Callable[[list[int]], object]  # puts row order[p] at position p, and returns the call's result
+    prompts: Callable[[], list[str]] | None = None  # names each row's prompt, if the trainer scatters them
 
 
 @dataclass(frozen=True)
@@ -196,7 +198,10 @@ class Format(Protocol):
     def outline(self, micro_batch: Any) -> list[Outline]: ...
 
     def tokens(self, micro_batch: Any) -> list[Any]:
-        """Each row's ids, without padding, as a numpy array."""
+        """Each row's ids, without padding, as a numpy array. Rows with other images get other ids."""
+
+    def log_probs(self, output: Any, result: Any, micro_batch: Any) -> list[Any]:
+        """Of each row's scored tokens, from what its loss function was given and returned."""
 
     def counted_tokens(self, micro_batch: Any) -> int:
         """What its loss function tells Megatron under `calculate_per_token_loss`."""
@@ -230,6 +235,76 @@ class Packing:
     format: Format | None = None  # None if its micro-batches must stay as the trainer makes them
     tokens: int | None = None  # the budget as configured; None if micro-batches are set by rows
     training: bool = False
+    model: "SharableModel | None" = None
+
+
+class SharableModel(Protocol):
+    @property
+    def key(self) -> Hashable:
+        """The same in every pass through this model."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """What in the loaded model keeps its rows from sharing tokens."""
+
+    @property
+    def shared_memory(self) -> float:
+        """The activations of a token that is not computed, against those of any other."""
+
+    @property
+    def is_16_bit(self) -> bool: ...
+
+    @property
+    def splits_rows(self) -> bool:
+        """Among ranks, so that equal tokens may not meet."""
+
+    def sharer(self, padding: Padding, scorer: "Scorer | None", shared_memory: float) -> "Sharer":
+        """`shared_memory` is the largest of any rank, since all must share or not alike."""
+
+
+class Batch(Protocol):
+    """The rows of one training step, in the driver, before their old log-probs are computed or as they are trained."""
+
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def lengths(self) -> list[int]: ...
+
+    @property
+    def unit(self) -> int:
+        """The workers take only a multiple of this many rows."""
+
+    def ask_workers(self, question: Callable[[object], Any]) -> list[Any]:
+        """Its answers in the processes that hold the policy. It is given the worker."""
+
+    def score_only(self, rows: list[int]) -> object:
+        """Run the log-prob call on these rows, and return its result with NaN for the others."""
+
+    def steps(self) -> list[list[int]]:
+        """The rows of each optimizer step."""
+
+    def liveness(self) -> tuple[list[bool], list[int]]:
+        """Whether each row has an advantage, and its tokens that the loss counts."""
+
+    def unscored(self) -> list[bool]:
+        """Whether each row's old log-probs are NaN."""
+
+    def score_now(self, rows: list[int]) -> None:
+        """Compute these rows' old log-probs, and put them in the batch."""
+
+    def proceed(self) -> object:
+        """Run the call, with the batch as it now is."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """The trainer, as it begins to work on a batch."""
+
+    notes: Mapping[str, Any]
+    drop_reference: Callable[[], None]
+    # Before verl 0.7, OLD_LOG_PROBS and UPDATE_POLICY are attributes of an object. This wraps them with the function.
+    wrap_late: "Callable[[Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]], None]"
 
 
 @dataclass(frozen=True)
@@ -241,6 +316,22 @@ class MicroBatches:
     peers: Any  # the DP ranks, as a process group on the host; None if there is no such group
     # Runs the schedule on other micro-batches. The function is given each one's number and loss function.
     run: Callable[[list[Any], Callable[[int, Callable[..., Any]], Callable[..., Any]]], list[Any]]
+    run_telling: Callable[[Callable[[Any], None]], list[Any]]  # runs stock's, and tells the function each as it begins
+    # Runs one micro-batch forward, with both those functions. The call itself is still to be made.
+    probe: Callable[[Any, Callable[[Any], None], Callable[[int, Callable[..., Any]], Callable[..., Any]]], None]
+
+
+class Sharer(Protocol):
+    """Makes a model compute once what the rows of a micro-batch have in common."""
+
+    tokens: int  # that it has been given
+    computed: int
+    misfits: int  # micro-batches that were not laid out as foreseen, and so shared nothing
+
+    def attached(self) -> AbstractContextManager[object]: ...
+
+    def expect(self, rows: list[Any] | None, scored: list[int]) -> None:
+        """The next micro-batch. Nothing is shared without its rows, and the head sees all if `scored` is empty."""
 
 
 class Scorer(Protocol):
@@ -279,6 +370,8 @@ class Setup:
     overlap_gradients: Callable[[bool, int], None]  # takes whether to gather likewise, and a bucket size or 0
     overlap_pipeline: Callable[[], None] | None  # None without a virtual pipeline
     note: Callable[[str], None] = lambda _: None  # goes to the workers with the config
+    notes: Mapping[str, Any] = field(default_factory=dict)  # that the config already has
+    drop_unread_reference: Callable[[], None] = lambda: None  # turns off each KL term whose coefficient is zero
 
 
 @dataclass(frozen=True)
@@ -348,7 +441,16 @@ SPLIT: Seam[Split | None] = Seam("split")  # None where rows must stay in groups
 BUDGET: Seam[Budget | None] = Seam("budget")  # likewise
 REGROUP: Seam[MicroBatches] = Seam("regroup")  # inside PACKED_PASS, once the trainer has split its rows
 REBUDGET: Seam[MicroBatches] = Seam("rebudget")  # just before that
+SHARE: Seam[MicroBatches] = Seam("share")  # just after it
 PARTITION: Seam[Callable[[], None]] = Seam("partition")  # verl's planner; gives what makes its costs plain numbers
+
+# Old log-probs
+BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
+OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
+MISMATCH: Seam[Callable[[], object]] = Seam("mismatch")  # against the rollout's; gives what runs it on the scored rows
+UPDATE_POLICY: Seam[Batch] = Seam("update_policy")
+# Gives what runs the call so that the loss takes its old log-probs from a function of the old, the new and the live.
+POLICY_LOSS: Seam[Callable[[Callable[[Any, Any, Callable[[], Any]], Any]], object]] = Seam("policy_loss")
 
 # The trainer's adapter for vLLM or SGLang
 ROLLOUT_WAKE: Seam[None] = Seam("rollout_wake")
@@ -364,10 +466,11 @@ LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metr
 # Where one function stands for several seams, their wrappers nest in this order, from the innermost outwards.
 NESTING: tuple[Seam[Any], ...] = (
     *(COLLECTIVE, BARRIER),
-    *(UPDATE, LOG_PROB, PASS, PACKED_PASS, END_STEP),  # a step ends once its work has been timed
+    *(UPDATE, LOG_PROB, POLICY_LOSS, PASS, PACKED_PASS, END_STEP),  # a step ends once its work has been timed
     WEIGHT_SYNC,
     *(MICRO_BATCH, LOGITS),
     *(SPLIT, BUDGET),  # rows are packed to the budget that autotune has chosen
-    *(SCHEDULE, REGROUP, REBUDGET),
+    *(SCHEDULE, SHARE, REGROUP, REBUDGET),
+    *(DEAL, BEGIN_BATCH, OLD_LOG_PROBS, UPDATE_POLICY),
     *(CONFIGURE, READ_CONFIG),  # the rules see the config before any patch has changed it
 )

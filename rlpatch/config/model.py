@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 EXPERT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts", "num_experts_per_tok")
+WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Model:
     @property
     def has_mamba(self) -> bool:
         return "mamba_num_heads" in self.config
+
+    @property
+    def router(self) -> dict[str, Any]:
+        """Megatron's settings that the bridges derive from the config."""
+        has_bias = self.config.get("topk_method") == "noaux_tc" or self.config.get("model_type") in WITH_EXPERT_BIAS
+        return {"moe_router_enable_expert_bias": has_bias, "attention_dropout": self.config.get("attention_dropout")}
 
     @property
     def is_named_as_moe(self) -> bool:

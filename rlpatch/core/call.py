@@ -54,6 +54,10 @@ class UpstreamCall:
         self.finished = True
         return self.result
 
+    def again(self) -> UpstreamCall:
+        """Another call of the same function, whose arguments may be replaced without touching this one."""
+        return UpstreamCall(self._function, self._parameters, self.args, self.kwargs)
+
     def answer(self, result: Any) -> Any:
         """This is the call's result, whether or not upstream's function has run, and whatever goes wrong later."""
         self.result, self.finished = result, True

@@ -3,9 +3,10 @@
 from typing import Any
 
 from rlpatch.core import Patch
-from rlpatch.patches import allocator, autograd_leak, autotune, balance, gc, logits, overlap, pack, timing
+from rlpatch.patches import allocator, autograd_leak, autotune, balance, gc, logits, overlap, pack, prefix, skip, timing
 
 # At a shared seam the last one is outermost, so `timing` also measures the others.
 PATCHES: tuple[Patch[Any], ...] = tuple(
-    each.PATCH for each in (autograd_leak, overlap, balance, pack, logits, gc, allocator, autotune, timing)
+    each.PATCH
+    for each in (autograd_leak, overlap, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
 )

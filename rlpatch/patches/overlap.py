@@ -83,7 +83,7 @@ def _for_unknown_code(job: Job, unusable: str) -> StandDown | None:
 
 
 def configure(call: Call[Setup | None, Overlapping]) -> object:
-    if (setup := call.facts) is None:
+    if (setup := call.facts) is None or MADE_BUCKETS in setup.notes:
         return call.proceed()
     job, options = setup.job, call.live.options
     if job.megatron and job.overlap.tensor_parallel:

@@ -53,6 +53,7 @@ class Rules:
     regroups: bool = False  # rows may change micro-batches
     recounts: bool = False  # the number of micro-batches may change
     shares: bool = False  # a micro-batch computes its rows' common prefixes once
+    shared_memory: float = 1.0  # of a token that is then not computed, against any other; 1 counts on no saving
     budget: int = UNLIMITED  # which stock's micro-batches may exceed
     room: int = 0  # tokens that are known to fit, whatever stock used
     crossover: float = cost.USUAL_CROSSOVER
@@ -112,6 +113,7 @@ class _Planner:
         self.peaks = _peaks(self.stock.sizes, self.in_flight)
         self.patch_peaks = self._patch_peaks(stock)
         self.room = min(max(self.peaks[0], rules.room), rules.budget)
+        self._saves_memory = False
 
     def candidates(self, may_keep_stocks: bool) -> Iterator[Arrangement]:
         """Those that need no more memory than stock's."""
@@ -123,16 +125,19 @@ class _Planner:
         by_rank = [[row for micro_batch in plan for row in micro_batch] for plan in self.stock.plans]
         pools = [(list(range(len(self.rows))), ranks)] if self.rules.trades else [(rows, 1) for rows in by_rank]
         runs = [(self._runs(self._wanted(rows, size)), size) for rows, size in pools]
+        shared = sum(sum(run.common) for own, _ in runs for run in own)
+        tokens = sum(self.padded.aligned[row] for own, _ in runs for run in own for row in run.rows)
+        self._saves_memory = prefixes.memory(tokens, shared, self.rules.shared_memory) < tokens
         largest, last = self.room, math.inf
         for _ in range(FINER_TRIES):  # smaller bundles share less, but can be dealt more evenly
             bundled = [([each for run in own for each in self._bundles(run, largest)], size) for own, size in runs]
             found = list(self._regrouped(bundled))
             yield from found
-            shared = [each.size for bundles, _ in bundled for each in bundles if len(each.rows) > 1]
+            sizes = [each.size for bundles, _ in bundled for each in bundles if len(each.rows) > 1]
             duration = min((each.duration(self.rules.pipeline) for each in found), default=math.inf)
-            if not shared or duration > last or any(map(self._is_even, found)):
+            if not sizes or duration > last or any(map(self._is_even, found)):
                 return
-            largest, last = max(shared) * 3 // 4, duration
+            largest, last = max(sizes) * 3 // 4, duration
 
     def _is_even(self, arrangement: Arrangement) -> bool:
         loads = arrangement.loads()
@@ -172,7 +177,7 @@ class _Planner:
 
     def _bundle(self, run: prefixes.Run) -> _Bundle:
         tokens, shared = sum(self.padded.aligned[row] for row in run.rows), sum(run.common)
-        size = prefixes.memory(tokens, shared) if shared else tokens
+        size = prefixes.memory(tokens, shared, self.rules.shared_memory) if self._saves_memory else tokens
         if patches := sum(self.rows[row].patches for row in run.rows):
             size = max(size, math.ceil(patches * self.room / self.patch_peaks[0]))
         return _Bundle(run.rows, size, sum(self.costs[row] for row in run.rows) - prefixes.SAVED_WORK * shared)
@@ -272,7 +277,7 @@ class _Planner:
     def _measured_bundles(self, plans: list[list[list[_Bundle]]], is_whole: bool = False) -> Arrangement:
         rows = [[[row for bundle in each for row in bundle.rows] for each in plan] for plan in plans]
         sizes = [self.padded.sizes(plan) for plan in rows]
-        if self.rules.shares and not is_whole:
+        if not is_whole and self._saves_memory:
             sizes = [[*map(self._shared_size, *each)] for each in zip(plans, sizes, strict=True)]
         return Arrangement(rows, sizes, [list(map(self._cost, plan)) for plan in plans], is_whole)
 

@@ -33,6 +33,13 @@ def reorder(costs: Sequence[float], steps: Steps, whole_passes: int = 0) -> list
     return min(unchanged, order, *traded, key=lambda each: _duration(costs, steps, each, whole_passes))
 
 
+def by_prompt(prompts: Sequence[str], steps: Steps) -> list[int]:
+    """An order that fills the first epoch's steps, rank by rank, with one prompt's rows after another's."""
+    positions = list(dict.fromkeys(position for step in steps for share in step for position in share))
+    rows = dict(zip(positions, sorted(positions, key=prompts.__getitem__), strict=True))
+    return [rows.get(position, position) for position in range(len(prompts))]
+
+
 def imbalance(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> float:
     """The slowest rank's work over the mean rank's, summed over the steps."""
     loads = _loads(costs, steps, order)

@@ -42,8 +42,10 @@ def regroup(call: Call[MicroBatches, Any]) -> object:
 def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> Callable[[], object]:
     given, wishes = call.facts, request.wishes.values()
     mine = [given.peers is not None, *(any(getattr(wish, each) for wish in wishes) for each in PERMISSIONS)]
-    budget, room, has_peers, *agreed = call.vote(request.budget, request.room, *mine)
+    saved_percent = round(100 * max(1 - wish.shared_memory for wish in wishes))
+    budget, room, saved_percent, has_peers, *agreed = call.vote(request.budget, request.room, saved_percent, *mine)
     allowed: dict[str, Any] = dict(zip(PERMISSIONS, map(bool, agreed), strict=True))
+    allowed |= {"budget": budget, "room": room, "shared_memory": 1 - saved_percent / 100}
     if not has_peers:
         return call.proceed
     peers, skips, skips_masked = Peers(given.peers), allowed.pop("skips"), allowed.pop("skips_masked")
@@ -63,7 +65,7 @@ def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> C
     stands_for: dict[int, float] = {}
     if skips:
         rows, stands_for = _without_dead_rows(rows, max(wish.sampled for wish in wishes))
-    rules = replace(_rules(request, given, max(width for _, _, width in shares)), budget=budget, room=room, **allowed)
+    rules = replace(_rules(request, given, max(width for _, _, width in shares)), **allowed)
     report = Report(peers.rank, rows, *rearrange(rows, stock, rules), given.pipeline, request.packing.training)
     digest = zlib.crc32(repr(report.chosen.plans).encode())
     if sum(call.vote(digest, -digest)):

@@ -33,6 +33,7 @@ class Wish:
     skips_masked: bool = False  # rows without a token that the loss counts are left out
     skips: bool = False  # and so are all dead rows
     shares: bool = False  # rows with a common prefix are brought together
+    shared_memory: float = 1.0  # see `Rules`
     sampled: float = 0.0  # the share of dead rows to keep, for metrics
     by_tokens: bool = False  # a row's cost is its length
     told: Callable[[Report], None] | None = None

@@ -31,6 +31,8 @@ class Actor:
             if self._rank != int(os.environ["RANK"]):
                 return Reference(self._rank, None)
             args, kwargs = pickle.loads(pickle.dumps((args, kwargs)))  # a worker gets copies
+            if method == "__ray_call__":  # every Ray actor has this
+                return Reference(self._rank, args[0](self._worker, *args[1:]))
             result = getattr(self._worker, method)(*args, **kwargs)
             return Reference(self._rank, asyncio.run(result) if inspect.iscoroutine(result) else result)
 

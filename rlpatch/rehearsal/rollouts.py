@@ -20,6 +20,10 @@ class Rollouts:
         return len(self.prompts)
 
     @property
+    def prompt_width(self) -> int:
+        return max(PROMPT_WIDTH, *map(len, self.prompts))
+
+    @property
     def response_width(self) -> int:
         return max(RESPONSE_WIDTH, *map(len, self.responses))
 
@@ -30,11 +34,12 @@ class Rollouts:
 
 @dataclass(frozen=True)
 class StepResult:
-    log_probs: torch.Tensor  # each response's sum, in the order of the rollouts
+    log_probs: torch.Tensor  # each response's sum, in the order of the rollouts; NaN where `skip` left it out
     loss: float
     grad_norm: float
     metrics: dict[str, Any]
     update_s: float
+    seconds: float = 0.0  # with the log-prob passes
 
 
 def make_rollouts(seed: int, rows: int = PROMPTS_PER_STEP * GROUP_SIZE, longest: int = RESPONSE_WIDTH) -> Rollouts:
@@ -47,6 +52,31 @@ def make_rollouts(seed: int, rows: int = PROMPTS_PER_STEP * GROUP_SIZE, longest:
         for lengths in (prompt_lengths, response_lengths)
     )
     return Rollouts(prompts, responses, torch.randn(rows, generator=generator))
+
+
+def make_groups(
+    seed: int, prompt: int, response: int, dead: float = 0.0, groups: int = PROMPTS_PER_STEP, samples: int = GROUP_SIZE
+) -> Rollouts:
+    """Each prompt has several responses, and a `dead` share of the groups has equal rewards. Lengths vary by half."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def text(length: int) -> torch.Tensor:
+        drawn = int(torch.randint(length * 3 // 4, length * 5 // 4 + 1, (), generator=generator))
+        return torch.randint(1, 257, (drawn,), generator=generator)
+
+    prompts = [each for each in [text(prompt) for _ in range(groups)] for _ in range(samples)]
+    advantages = torch.randn(groups, samples, generator=generator)
+    advantages[torch.randperm(groups, generator=generator)[: round(dead * groups)]] = 0
+    return Rollouts(prompts, [text(response) for _ in prompts], advantages.flatten())
+
+
+def make_conversations(seed: int, turn: int, turns: int = GROUP_SIZE, count: int = PROMPTS_PER_STEP) -> Rollouts:
+    """One row for each turn, whose prompt is all that came before it."""
+    generator = torch.Generator().manual_seed(seed)
+    texts = torch.randint(1, 257, (count, 2 * turn * turns), generator=generator)
+    cuts = [(text, (2 * number + 1) * turn) for text in texts for number in range(turns)]
+    advantages = torch.randn(count, generator=generator).repeat_interleave(turns)
+    return Rollouts([text[:cut] for text, cut in cuts], [text[cut : cut + turn] for text, cut in cuts], advantages)
 
 
 def padded(rows: list[torch.Tensor], width: int, left: bool) -> torch.Tensor:

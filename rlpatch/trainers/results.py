@@ -1,5 +1,6 @@
 """Take the results of a log-prob pass apart by row, and put them together in other groups."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,3 +42,14 @@ def image_patches(inputs: Mapping[str, Any] | None) -> int:
     given = {key: value for key, value in (inputs or {}).items() if value is not None}
     grids = [int(value.prod(-1).sum()) for key, value in given.items() if key.endswith("grid_thw")]
     return sum(grids or [len(value) for key, value in given.items() if key.startswith("pixel_values")])
+
+
+def with_images(ids: Any, inputs: Mapping[str, Any] | None) -> Any:
+    """Ids that equal another row's only if its images do too."""
+    import torch
+
+    digest = 0
+    for _, value in sorted((inputs or {}).items()):
+        if isinstance(value, torch.Tensor) and value.numel():
+            digest = zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, digest)
+    return ids.astype("int64") + (digest << 24) if digest else ids

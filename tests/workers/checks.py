@@ -10,7 +10,9 @@ FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.
     TRAINER
 ]
 # The other patches leave every bit as it is.
-STRICT = {"strict": True, "balance": False, "pack": False, "overlap": False, "logits": False}
+EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix"), False)
+STRICT = {"strict": True, "overlap": False} | EXACT
+ALL_THE_WORK = {"skip": False, "prefix": False}
 ONLY_LOGITS = STRICT | {"logits": True}
 # With a second optimizer step in each batch, the loss depends on what the first one learned.
 TWO_MINI_BATCHES = {
@@ -66,6 +68,13 @@ def setting(verl, skyrl):
     return f"++actor_rollout_ref.{verl}" if TRAINER == "verl" else f"trainer.{skyrl}"
 
 
+# Adam with this epsilon does not magnify rounding, yet moves the weights enough to show stale ones.
+SMOOTH = setting(
+    "actor.optim.override_optimizer_config.adam_eps=0.01",
+    "policy.megatron_config.optimizer_config_kwargs.adam_eps=0.01",
+)
+
+
 def token_budget(tokens):
     return setting(f"actor.ppo_max_token_len_per_gpu={tokens}", f"max_tokens_per_microbatch={tokens}")
 
@@ -106,4 +115,6 @@ def gradient_gap(stock, patched):
 def assert_same_learning(stock, patched):
     assert gradient_gap(stock, patched) < TOLERANCE
     for before, after in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
-        torch.testing.assert_close(after.log_probs, before.log_probs, rtol=TOLERANCE, atol=0)
+        is_scored = ~after.log_probs.isnan()
+        assert is_scored.any()
+        torch.testing.assert_close(after.log_probs[is_scored], before.log_probs[is_scored], rtol=TOLERANCE, atol=0)

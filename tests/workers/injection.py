@@ -12,7 +12,8 @@ from rlpatch.patches import PATCHES
 CULPRIT = "1"
 START = "start"
 # A real job has one driver, but here every rank runs the driver's code, so these fail on all ranks alike.
-IN_DRIVER = (seams.CONFIGURE, seams.DEAL, seams.LOG_METRICS)
+IN_DRIVER = (seams.CONFIGURE, seams.DEAL, seams.LOG_METRICS, seams.BEGIN_BATCH, seams.OLD_LOG_PROBS)
+IN_DRIVER += (seams.UPDATE_POLICY, seams.MISMATCH)
 MOMENTS = ("first call", "later call", "on the way out")
 
 
@@ -48,15 +49,24 @@ class Injector:
 
     def install(self):
         for patch in PATCHES:
+            if patch.together and not any(self._is_in_driver(place) for place in self.faults if place[0] == patch.name):
+                # A real driver goes on as before when its patch fails in a rank.
+                vars(patch)["rescue"] = {
+                    seam: patch.wraps[seam] for seam in IN_DRIVER if seam in patch.wraps
+                } | patch.rescue
             vars(patch)["start"] = self._wrapping(patch.start or (lambda _: None), (patch.name, START))
             for table, wrap in ((patch.wraps, self._wrapping), (patch.around, self._surrounding)):
                 for seam, function in table.items():
                     table[seam] = wrap(function, (patch.name, seam.name.upper()))
 
+    def _is_in_driver(self, place):
+        return place in (("balance", START), ("skip", START)) or any(
+            place[1] == seam.name.upper() for seam in IN_DRIVER
+        )
+
     def _is_due(self, place):
         self.calls[place] += 1
-        is_in_driver = place == ("balance", START) or any(place[1] == seam.name.upper() for seam in IN_DRIVER)
-        is_here = os.environ["RANK"] == CULPRIT or is_in_driver
+        is_here = os.environ["RANK"] == CULPRIT or self._is_in_driver(place)
         return is_here and self.calls[place] >= self.faults.get(place, float("inf"))
 
     def _fire(self, place):

@@ -1,5 +1,7 @@
 """Watch what the model really gets."""
 
+from tests.workers.checks import ALL_THE_WORK
+
 micro_batches = []
 
 
@@ -22,7 +24,7 @@ def watch_micro_batches():
 
 def both(train, shape, flags=None, **options):
     options = {"steps": 1, "before": watch_micro_batches, "after": lambda *_: micro_batches} | options
-    return train(shape, **options), train(shape, flags or {}, **options)
+    return train(shape, **options), train(shape, ALL_THE_WORK | (flags or {}), **options)
 
 
 def trained_on(rank):

@@ -15,18 +15,13 @@ from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import NEWEST, TRAINER
-from tests.workers.checks import TOLERANCE, ddp, gradient_gap, setting, token_budget
+from tests.workers.checks import SMOOTH, TOLERANCE, ddp, gradient_gap, token_budget
 from tests.workers.injection import CULPRIT, MOMENTS, InjectedError, Injector, places_of, rounds
 
 pytestmark = pytest.mark.skipif(not NEWEST, reason="the newest release of each trainer is enough")
 slow = pytest.mark.slow
 SHAPES = ["dp", "tp", "pp"]
 OVERLAP = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
-# Adam with this epsilon does not magnify rounding, yet moves the weights enough to show stale ones.
-SMOOTH = setting(
-    "actor.optim.override_optimizer_config.adam_eps=0.01",
-    "policy.megatron_config.optimizer_config_kwargs.adam_eps=0.01",
-)
 # Megatron makes this group in every job, and using it costs no device memory.
 ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 # Only a whole job under Ray, another backend or another training loop comes to these.

@@ -6,6 +6,7 @@ from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     BASE,
+    EXACT,
     FROZEN,
     GATHERS_ITSELF,
     LEGACY,
@@ -20,7 +21,7 @@ from tests.workers.checks import (
 )
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
-ONLY = {"balance": False, "pack": False, "logits": False}  # these round differently, and the tests compare bits
+ONLY = EXACT  # the others round differently, and the tests compare bits
 BOTH = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
 
 

@@ -8,10 +8,10 @@ import torch
 from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
-from tests.workers.checks import BASE, OLDEST, ddp, layout
+from tests.workers.checks import BASE, EXACT, OLDEST, ddp, layout, setting
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
-SMALL_BUCKETS = {"balance": False, "pack": False, "logits": False, "overlap": {"bucket_size": 20_000}}
+SMALL_BUCKETS = EXACT | {"overlap": {"bucket_size": 20_000}}
 SAVES = "trainer.save_freq=5" if TRAINER == "verl" else "trainer.ckpt_interval=5"
 # Clipping divides by a norm whose rounding depends on the shards, and these tests compare bits.
 UNCLIPPED = {
@@ -19,6 +19,11 @@ UNCLIPPED = {
     "skyrl": "trainer.policy.optimizer_config.max_grad_norm=1e9",
 }[TRAINER]
 by_bucket = pytest.mark.skipif(TRAINER == "verl" and RELEASE.version.release < (0, 7), reason="it saves by parameter")
+
+
+def reshardable(fully):
+    key = f"dist_ckpt_optim_fully_reshardable={fully}"
+    return setting(f"actor.megatron.{key}", f"policy.megatron_config.{key}")
 
 
 def optimizer_state():
@@ -83,12 +88,23 @@ def test_a_job_resumes_with_or_without_rlpatch_whichever_saved_it(train, tmp_pat
 
 @by_bucket
 @pytest.mark.slow
+def test_fully_reshardable_checkpoints_hold_the_right_state_in_spite_of_padded_buckets(train, tmp_path):
+    job = layout(SAVES, UNCLIPPED, reshardable(True), dp=2)
+    saved = train(job, SMALL_BUCKETS, steps=1, after=lambda t, _: t.save(tmp_path / "saved") or optimizer_state())
+    loaded = train(job, steps=0, after=lambda t, _: t.load(tmp_path / "saved") or optimizer_state())
+    torch.testing.assert_close(whole_state(loaded, 1), whole_state(saved, 1), rtol=0, atol=0)
+
+
+@by_bucket
+@pytest.mark.slow
 def test_buckets_that_the_user_chose_show_in_checkpoints_as_they_do_in_stock(train, tmp_path):
-    own = layout(SAVES, ddp("overlap_grad_reduce=true"), dp=2)
+    own = layout(SAVES, reshardable(False), ddp("overlap_grad_reduce=true"), dp=2)
     train(own, SMALL_BUCKETS, steps=1, after=lambda trainer, _: trainer.save(tmp_path / "saved"))
     assert train(own, SMALL_BUCKETS, steps=0, after=lambda t, _: t.load(tmp_path / "saved") or True).ranks[0].extra
     with pytest.raises(RankFailedError):
-        train(layout(SAVES, dp=2), steps=0, after=lambda trainer, _: trainer.load(tmp_path / "saved"))
+        train(
+            layout(SAVES, reshardable(False), dp=2), steps=0, after=lambda trainer, _: trainer.load(tmp_path / "saved")
+        )
 
 
 started_in_backward = []

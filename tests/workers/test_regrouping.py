@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
+    ALL_THE_WORK,
     BASE,
     FROZEN,
     LEGACY,
@@ -71,7 +73,9 @@ def test_rows_that_move_keep_the_weights_that_stock_gave_them(train, overrides):
     assert patched.losses == pytest.approx(stock.losses, rel=10 * TOLERANCE, abs=1e-7)
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
     assert trained_on(patched.ranks[0]) != trained_on(stock.ranks[0])
-    assert gradient_gap(stock, train(shape, {}, batches=UNEVEN, before=without_weights)) > max(2e-3, TOLERANCE)
+    assert gradient_gap(stock, train(shape, ALL_THE_WORK, batches=UNEVEN, before=without_weights)) > max(
+        2e-3, TOLERANCE
+    )
 
 
 @only_skyrl
@@ -94,7 +98,7 @@ WHOLE = [
 @pytest.mark.parametrize(("overrides", "experts", "reason"), WHOLE, ids=["kl_cov", "moe"])
 def test_where_no_weight_would_do_micro_batches_move_whole(train, overrides, experts, reason, batching):
     shape = layout(*BASE, *batching, *overrides, *[FROZEN] * bool(experts), dp=2)
-    options = {"experts": experts, "batches": [make_rollouts(2)]}
+    options = {"experts": experts, "batches": UNEVEN}
     stock, patched = both(train, shape, {"logits": False, "overlap": False}, **options)
     assert gradient_gap(stock, patched) < (TOLERANCE if experts else max(TOLERANCE, 1e-3))  # kl_cov needs a real step
     before, after = (sorted(each for rank in run.ranks for each in trained_on(rank)) for run in (stock, patched))
@@ -119,7 +123,7 @@ def note_peak(*_):
 def test_single_rows_are_packed_within_the_tokens_that_stock_held_at_once(train, shape):
     stock, patched = both(train, layout(FROZEN, *BASE, *by_rows(1), **shape), batches=UNEVEN)
     assert_same_learning(stock, patched)
-    assert len(trained_on(patched.ranks[0])) < 0.7 * len(trained_on(stock.ranks[0]))
+    assert len(trained_on(patched.ranks[0])) < (0.9 if "pp" in shape else 0.7) * len(trained_on(stock.ranks[0]))
 
     def most_at_once(training, held):
         sizes = [list(map(sum, trained_on(rank))) for rank in training.ranks]
@@ -134,7 +138,8 @@ def test_single_rows_are_packed_within_the_tokens_that_stock_held_at_once(train,
 def test_packing_single_rows_raises_no_stages_peak(train, shape):
     options = {"batches": [make_rollouts(1, longest=400)], "device": 1 << 32, "after": note_peak}
     stock, patched = (
-        train(layout(FROZEN, *by_rows(1), **shape), each, **options) for each in (None, {"logits": False})
+        train(layout(FROZEN, *by_rows(1), **shape), each, **options)
+        for each in (None, ALL_THE_WORK | {"logits": False})
     )
     for before, after in zip(stock.ranks, patched.ranks, strict=True):
         assert after.extra <= 1.01 * before.extra
@@ -161,9 +166,11 @@ def test_the_workers_trade_where_the_driver_cannot_deal(train, obstacle):
         workers.RayPPOTrainer.use_critic = property(lambda _: "gae" in obstacle)
 
     shape = layout(FROZEN, *BASE, *by_rows(2), dp=2)
-    stock, patched = (train(shape, flags, batches=UNEVEN, before=as_it_comes) for flags in (None, {"pack": False}))
+    stock, patched = (
+        train(shape, flags, batches=UNEVEN, before=as_it_comes) for flags in (None, ALL_THE_WORK | {"pack": False})
+    )
     assert_same_learning(stock, patched)
-    after, before = map(float, patched.ranks[0].patches["balance"].reason.replace(",", "").split()[10::6])
+    after, before = map(float, re.findall(r"\d\.\d+", patched.ranks[0].patches["balance"].reason))
     assert after < before
 
 

@@ -69,7 +69,13 @@ def _tell_host_from_device(class_name: str, module: Any) -> None:
     engine.to = to
 
 
+def _keep_rows_on_host(passes: Any) -> None:
+    """A batch stays there until each of its micro-batches begins, and so do the copies that regrouping makes."""
+    passes._Moved.prepare = memory.on_host()(passes._Moved.prepare)
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "rlpatch.regrouping.passes": _keep_rows_on_host,
     "verl.utils.device": _name_verls_device,
     "verl.utils.megatron_utils": _adapt_movers,
     "verl.utils.fsdp_utils": _adapt_movers,

@@ -21,7 +21,7 @@ from skyrl.train.utils import validate_cfg
 
 from rlpatch.rehearsal import lockstep
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, Rollouts, StepResult, padded
+from rlpatch.rehearsal.rollouts import Rollouts, StepResult, padded
 from rlpatch.rehearsal.skyrl import config
 from rlpatch.rehearsal.task import GROUP_SIZE, Task
 
@@ -64,15 +64,18 @@ class Trainer:
     def step(self, rollouts: Rollouts) -> StepResult:
         """The part of `RayPPOTrainer.train` that uses the workers."""
         self.driver.all_metrics = {}
-        mini_batch = self.config.trainer.policy_mini_batch_size * GROUP_SIZE
-        batch = self.driver.fwd_logprobs_values_reward(_as_batch(rollouts, mini_batch))
-        log_probs = (batch["action_log_probs"] * batch["response_mask"]).sum(-1)
+        batch, step_began = (
+            _as_batch(rollouts, self.config.trainer.policy_mini_batch_size * GROUP_SIZE),
+            time.perf_counter(),
+        )
+        batch = self.driver.fwd_logprobs_values_reward(batch)
         if self.config.trainer.algorithm.use_kl_loss:
             batch["base_action_log_probs"] = torch.full_like(batch["action_log_probs"], -6.0)
         began = time.perf_counter()
         status = self.driver.train_critic_and_policy(batch)
-        seconds = time.perf_counter() - began
-        return StepResult(log_probs, status["policy_loss"], status["grad_norm"], self.driver.all_metrics, seconds)
+        ended, log_probs = time.perf_counter(), (batch["action_log_probs"] * batch["response_mask"]).sum(-1)
+        figures = status["policy_loss"], status["grad_norm"], self.driver.all_metrics
+        return StepResult(log_probs, *figures, ended - began, ended - step_began)
 
     def deal(self, rollouts: Rollouts) -> dict[str, Any]:
         """The metrics of dealing a batch to the ranks, without training on it."""
@@ -102,7 +105,7 @@ async def _yes() -> bool:
 
 def _as_batch(rollouts: Rollouts, mini_batch: int) -> Any:
     whole = [torch.cat(pair) for pair in zip(rollouts.prompts, rollouts.responses, strict=True)]
-    sequences = padded(whole, PROMPT_WIDTH + rollouts.response_width, left=True)
+    sequences = padded(whole, rollouts.prompt_width + rollouts.response_width, left=True)
     mask = (padded(rollouts.responses, rollouts.response_width, left=True) != 0).long()
     batch = TrainingInputBatch(
         {

@@ -20,7 +20,7 @@ from verl.utils.metric import reduce_metrics
 
 from rlpatch.rehearsal import lockstep
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.rollouts import PROMPT_WIDTH, Rollouts, StepResult, padded
+from rlpatch.rehearsal.rollouts import Rollouts, StepResult, padded
 from rlpatch.rehearsal.task import GROUP_SIZE, Task
 from rlpatch.rehearsal.verl import config
 from rlpatch.rehearsal.verl.config import RELEASE
@@ -85,23 +85,25 @@ class Trainer:
         """The part of `RayPPOTrainer.fit` that uses the workers."""
         batch = _as_batch(rollouts)
         batch.meta_info["temperature"] = self.config.actor_rollout_ref.rollout.temperature
+        step_began = time.perf_counter()
         metrics = self._balance(batch)
         batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
         actors, references = self.driver.actor_rollout_wg, self.driver.ref_policy_wg
-        if RELEASE >= (0, 7):
-            batch = batch.union(self.driver._compute_old_log_prob(batch)[0])
-            batch = batch.union(self.driver._compute_ref_log_prob(batch))
-        else:
-            batch = batch.union(actors.compute_log_prob(batch))
-            batch = batch.union(references.compute_ref_log_prob(batch))
+        score = self.driver._compute_ref_log_prob if RELEASE >= (0, 7) else references.compute_ref_log_prob
+        old = self.driver._compute_old_log_prob(batch)[0] if RELEASE >= (0, 7) else actors.compute_log_prob(batch)
+        masks = batch.batch["response_mask"]
+        metrics["actor/entropy"] = float((old.batch["entropys"] * masks).sum() / masks.sum())
+        batch = batch.union(old)
+        if self.config.actor_rollout_ref.actor.use_kl_loss:
+            batch = batch.union(score(batch))
         began = time.perf_counter()
         output = self.driver._update_actor(batch) if RELEASE >= (0, 7) else actors.update_actor(batch)
-        seconds = time.perf_counter() - began
+        ended = time.perf_counter()
         metrics |= reduce_metrics(output.meta_info["metrics"])
         log_probs = (batch.batch["old_log_probs"] * batch.batch["response_mask"]).sum(-1)
         in_order = log_probs[batch.non_tensor_batch["row"].argsort()]
         loss, grad_norm = float(metrics["actor/pg_loss"]), float(metrics["actor/grad_norm"])
-        return StepResult(in_order, loss, grad_norm, metrics, seconds)
+        return StepResult(in_order, loss, grad_norm, metrics, ended - began, ended - step_began)
 
     def deal(self, rollouts: Rollouts) -> dict[str, Any]:
         """The metrics of dealing a batch to the ranks, without training on it."""
@@ -167,7 +169,7 @@ def _group_of(worker: Any, by_megatron_rank: bool) -> Any:
 
 
 def _as_batch(rollouts: Rollouts) -> Any:
-    prompts = padded(rollouts.prompts, PROMPT_WIDTH, left=True)
+    prompts = padded(rollouts.prompts, rollouts.prompt_width, left=True)
     responses = padded(rollouts.responses, rollouts.response_width, left=False)
     ids = torch.cat([prompts, responses], dim=1)
     mask, response_mask = (ids != 0).long(), (responses != 0).long()

@@ -4,6 +4,8 @@ Megatron's `dp_reshardable` format has one tensor for each gradient bucket, and 
 Here the same slices get the key and offset that they have in the unbucketed tensor, so nothing is gathered or copied.
 """
 
+import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpatch.core import Site, UpstreamCall
+from rlpatch.core.bindings import swapped
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 MARK = "rlpatch_made_buckets"  # an attribute of each buffer
@@ -101,7 +104,27 @@ def _load(call: UpstreamCall) -> object:
     return call.proceed()
 
 
+def _describe_by_parameter(call: UpstreamCall) -> object:
+    """megatron-core 0.16 gathers the buckets without their padding, and then slices them as if they still had it."""
+    with contextlib.ExitStack() as stack:
+        for buffer in call.args[0].buffers:
+            padding = [
+                0,
+                *itertools.accumulate(each.grad_data.numel() - each.numel_unpadded for each in buffer.buckets),
+            ]
+            spans = buffer.param_index_map.items()
+            # Later releases subtract the padding before a parameter's bucket, so each is said to be in the first.
+            gathered = {weight: (start - padding[at], end - padding[at], 0) for weight, (start, end, at) in spans}
+            stack.enter_context(swapped(buffer, "param_index_map", gathered))
+        return call.proceed()
+
+
 STATE_SITES = [
+    Site(
+        f"{OPTIMIZER}.sharded_param_state_fully_reshardable",
+        ">=0.15",
+        read=lambda call: lambda: _describe_by_parameter(call),
+    ),
     Site(f"{OPTIMIZER}.sharded_param_state_dp_reshardable", ">=0.15", read=lambda call: lambda: _describe(call)),
     Site(f"{OPTIMIZER}.load_parameter_state_from_dp_reshardable", ">=0.15", "state_dict", lambda c: lambda: _load(c)),
 ]

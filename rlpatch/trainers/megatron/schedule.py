@@ -1,6 +1,7 @@
 """Megatron's schedules, as a place where the trainer's micro-batches can be swapped for others."""
 
 import copy
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ Facts = TypeVar("Facts")
 SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 KINDS = ("no_pipelining", "pipelining_without_interleaving", "pipelining_with_interleaving")
 STATE = "megatron.core.parallel_state"
+TRAINERS_OWN = "rlpatch_wraps"  # an attribute of a forward function that knows its micro-batches by number
 
 
 def schedule_sites(takes: str, read: Callable[[UpstreamCall], Facts]) -> list[Site[Facts]]:
@@ -27,25 +29,54 @@ def _pipeline(model: Any) -> Pipeline:
     return Pipeline(stages, len(chunks), config.microbatch_group_size_per_vp_stage if len(chunks) > 1 else 1)
 
 
-def _micro_batches(call: UpstreamCall) -> MicroBatches:
+def _run(call: UpstreamCall, micro_batches: list[Any], with_loss: Callable[[int, Any], Any]) -> Any:
     given, forward = call.argument("data_iterator"), call.argument("forward_step_func")
+
+    def forward_step(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        number = len(micro_batches) - operator.length_hint(iterator)
+        output, loss = forward(iterator, *args, **kwargs)
+        return output, with_loss(number, loss)
+
+    vars(forward_step)[TRAINERS_OWN] = forward
+    call.replace(
+        "data_iterator", [iter(micro_batches) for _ in given] if isinstance(given, list) else iter(micro_batches)
+    )
+    call.replace("num_microbatches", len(micro_batches))
+    call.replace("forward_step_func", forward_step)
+    return call.proceed()
+
+
+def _telling(call: UpstreamCall, tell: Callable[[Any], None]) -> UpstreamCall:
+    forward = call.argument("forward_step_func")
+
+    def forward_step(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        tell(next(copy.copy(iterator)))
+        return forward(iterator, *args, **kwargs)
+
+    call.replace("forward_step_func", forward_step)
+    return call
+
+
+def _micro_batches(call: UpstreamCall) -> MicroBatches:
+    given = call.argument("data_iterator")
     stock = list(copy.copy(given[0] if isinstance(given, list) else given))
 
-    def run(micro_batches: list[Any], with_loss: Callable[[int, Any], Any]) -> Any:
-        def forward_step(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            number = len(micro_batches) - operator.length_hint(iterator)
-            output, loss = forward(iterator, *args, **kwargs)
-            return output, with_loss(number, loss)
+    def probe(micro_batch: Any, tell: Callable[[Any], None], with_loss: Callable[[int, Any], Any]) -> None:
+        other = call.again()
+        forward = other.argument("forward_step_func")
+        other.replace("forward_step_func", getattr(forward, TRAINERS_OWN, forward))
+        other.replace("forward_only", True)
+        with sys.modules["torch"].no_grad():
+            _run(_telling(other, tell), [micro_batch] * pipeline.multiple, with_loss)
 
-        iterators = [iter(micro_batches) for _ in given] if isinstance(given, list) else iter(micro_batches)
-        call.replace("data_iterator", iterators)
-        call.replace("num_microbatches", len(micro_batches))
-        call.replace("forward_step_func", forward_step)
-        return call.proceed()
-
+    pipeline = _pipeline(call.argument("model"))
     # Megatron makes this group unless it is told not to. Using it costs no device memory, and waits for no device.
     peers = vars(sys.modules[STATE]).get("_DATA_PARALLEL_GROUP_GLOO")
-    return MicroBatches(stock, _pipeline(call.argument("model")), peers, run)
+    return MicroBatches(
+        stock, pipeline, peers, functools.partial(_run, call), lambda tell: _telling(call, tell).proceed(), probe
+    )
 
 
-MICRO_BATCH_SITES = schedule_sites("forward_step_func data_iterator model num_microbatches", _micro_batches)
+MICRO_BATCH_SITES = schedule_sites(
+    "forward_step_func data_iterator model num_microbatches forward_only", _micro_batches
+)

@@ -3,13 +3,21 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlpatch.core import StandDown
+from rlpatch.core import Cause, StandDown
 from rlpatch.job import Job, Overlap
 from rlpatch.seams import Setup
 
 Set = Callable[[str, object], None]
 SPLITS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 ROUTER = ("moe_expert_capacity_factor", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff")
+BIAS = ("moe_router_enable_expert_bias", "moe_router_bias_update_rate")
+RANDOM = ("hidden_dropout", "attention_dropout", "moe_input_jitter_eps")
+UNSHARED = {
+    **dict.fromkeys(RANDOM, "each token draws random numbers of its own, as for dropout"),
+    **dict.fromkeys(("moe_enable_routing_replay", "enable_routing_replay"), "the router replays each row's own routes"),
+    "overlap_moe_expert_parallel_comm": "overlap_moe_expert_parallel_comm runs the layers by a schedule of its own",
+    **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph"), "CUDA graphs need fixed shapes"),
+}
 FROZEN_TOWER = ("freeze_vision_model", "freeze_vision_projection")
 
 
@@ -45,13 +53,23 @@ def setup_of(
 
 def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """TransformerConfig's fields, before the model is loaded. A model that cannot be read is taken to have experts."""
-    names = (*ROUTER, *FROZEN_TOWER, "mtp_num_layers", "calculate_per_token_loss")
+    defaults = {**job.model.router, **defaults}
+    names = (
+        *ROUTER,
+        *FROZEN_TOWER,
+        *BIAS,
+        *UNSHARED,
+        "mtp_num_layers",
+        "calculate_per_token_loss",
+        "fp8",
+        "fp8_recipe",
+    )
     settings = {name: job.get(f"{section}.{name}", defaults.get(name)) for name in names}
     has_experts = job.model.has_experts or not job.model.config
     settings |= {"num_moe_experts": has_experts, "is_hybrid_model": job.model.has_mamba}
-    if job.model.has_deepstack and job.vocabulary_split > 1:
+    if job.model.has_deepstack:
         is_split = job.get(f"{section}.sequence_parallel", defaults.get("sequence_parallel", True))
-        settings |= {"deepstack_visual_indexes": True, "sequence_parallel": is_split}
+        settings |= {"deepstack_visual_indexes": True, "sequence_parallel": is_split and job.vocabulary_split > 1}
     return settings | {"context_parallel_size": job.sequence_split}
 
 
@@ -59,6 +77,28 @@ def why_micro_batches_cannot_move(settings: Mapping[str, Any]) -> StandDown | No
     if settings.get("num_moe_experts") and "global_aux_loss" in str(settings.get("moe_router_load_balancing_type")):
         return StandDown("the MoE router's global_aux_loss couples the micro-batches that run at the same time")
     return None
+
+
+def every_token_counts(settings: Mapping[str, Any]) -> StandDown | None:
+    """In training, also one that is not in the loss, or that is a copy of another."""
+    has_bias, rate = map(settings.get, BIAS)
+    if settings.get("num_moe_experts") and has_bias and rate != 0:
+        return StandDown("the MoE router's bias is updated from the count of every token", f"{BIAS[1]}=0")
+    return None
+
+
+def why_prefixes_differ(settings: Mapping[str, Any], training: bool, joins_rows: bool) -> StandDown | None:
+    """An MTP head sees the rows whole, and Qwen3-VL's tower is dealt with first."""
+    if settings.get("deepstack_visual_indexes"):
+        return StandDown(
+            "the vision tower also feeds the first layers, by each token's place", cause=Cause.UNKNOWN_CODE
+        )
+    if reason := next((reason for name, reason in UNSHARED.items() if settings.get(name)), None):
+        return StandDown(reason)
+    if settings.get("fp8") and not any(kind in str(settings.get("fp8_recipe")) for kind in ("blockwise", "mxfp8")):
+        return StandDown("FP8 scales each tensor as a whole, and the gradients of shared tokens are larger")
+    in_model = model_grouping({**settings, "mtp_num_layers": None}, training, joins_rows)
+    return in_model or (every_token_counts(settings) if training else None)
 
 
 def model_grouping(settings: Mapping[str, Any], training: bool, joins_rows: bool) -> StandDown | None:

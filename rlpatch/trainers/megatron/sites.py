@@ -66,6 +66,7 @@ MEGATRON = Upstream(
     "megatron.core",
     {
         **seams.SCHEDULE.at(*schedule_sites("model forward_only num_microbatches", _schedule)),
+        **seams.SHARE.at(*MICRO_BATCH_SITES),
         **seams.REGROUP.at(*MICRO_BATCH_SITES),
         **seams.REBUDGET.at(*MICRO_BATCH_SITES),
         **seams.FORWARD.at(Site(f"{SCHEDULES}:forward_step", takes="forward_step_func model")),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlpatch.config.lookup import live_config, version_of
-from rlpatch.core import Cause, StandDown
+from rlpatch.core import Cause, Decision, NotNeeded, StandDown
 from rlpatch.job import Job, Observed, Overlap
 from rlpatch.trainers.megatron import settings
 
@@ -25,6 +25,11 @@ PLAIN_LOSSES = (
     "dppo",
     "importance_sampling",
     "reinforce",
+)
+ROLLOUT_LOSSES = ("rollout_is", "dppo", "reinforce")  # their ratio is to the rollout's log-probs
+CORRECTIONS = (
+    *("tis_ratio_type", "sequence_mask_metric", "token_mask_is_threshold_low"),
+    *("outlier_token_is_threshold_low", "outlier_token_is_threshold_high"),
 )
 
 
@@ -128,7 +133,9 @@ class SkyrlJob(Job):
         if self.observed.transformer is not None:
             return self.observed.transformer
         section = f"trainer.{self.role}.megatron_config"
-        defaults = {name: self.get(f"{section}.{name}") for name in settings.ROUTER}
+        defaults = {name: self.get(f"{section}.{name}") for name in (*settings.ROUTER, "moe_enable_routing_replay")}
+        if (has_bias := self.get(f"{section}.{settings.BIAS[0]}")) is not None:
+            defaults[settings.BIAS[0]] = has_bias
         defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
         return settings.foreseen_model(self, f"{section}.transformer_config_kwargs", defaults)
 
@@ -138,7 +145,7 @@ class SkyrlJob(Job):
             reason = "only SkyRL's Megatron backend is known to be independent of the grouping"
             return StandDown(reason, cause=Cause.UNKNOWN_CODE)
         training = self.observed.training is not False
-        in_model = settings.model_grouping(self._transformer, training, self.is_release("<0.4") and self.packs_rows)
+        in_model = settings.model_grouping(self._transformer, training, self._joins_rows)
         if in_model or not training:
             return in_model
         if self.observed.other_loss:
@@ -156,6 +163,68 @@ class SkyrlJob(Job):
         if self.get(f"{ALGORITHM}.use_kl_loss") and not even_micro_batches:
             return StandDown("SkyRL's KL loss is a mean over each micro-batch's rows, with its dummy rows among them")
         return None
+
+    @property
+    def why_masked_rows_matter(self) -> StandDown | None:
+        return self._beyond_weights or settings.every_token_counts(self._transformer)
+
+    @property
+    def why_dead_rows_matter(self) -> StandDown | None:
+        for name, term in (("kl", "KL loss"), ("entropy", "entropy bonus")):
+            if self.get(f"{ALGORITHM}.use_{name}_loss") and self.get(f"{ALGORITHM}.{name}_loss_coef"):
+                return StandDown(f"the {term} acts on every row")
+        return self.why_masked_rows_matter
+
+    @property
+    def why_old_log_probs_matter(self) -> Decision | None:
+        rewards_kl = self.get(f"{ALGORITHM}.use_kl_in_reward") and self.get(f"{ALGORITHM}.kl_loss_coef")
+        corrects = any(self.get(f"{ALGORITHM}.off_policy_correction.{name}") is not None for name in CORRECTIONS)
+        policy = self.get(f"{ALGORITHM}.policy_loss_type")
+        by_rollout = policy in ROLLOUT_LOSSES or (policy, self.get(f"{ALGORITHM}.cispo.cispo_anchor")) == (
+            "cispo",
+            "rollout",
+        )
+        if by_rollout and not (rewards_kl or corrects) and self.launch.live is None:
+            return NotNeeded("SkyRL computes no old log-probs for this loss")
+        if self.observed.has_known_loop is False:
+            return StandDown("this training loop may read the old log-probs", cause=Cause.UNKNOWN_CODE)
+        if rewards_kl or self.get("trainer.dump_data_batch"):
+            reader = "the KL reward" if rewards_kl else "dump_data_batch"
+            return StandDown(f"old log-probs are all computed, since {reader} reads them")
+        if policy not in PLAIN_LOSSES:
+            return self._beyond_weights
+        return settings.model_grouping(self._transformer, False, self._joins_rows)
+
+    @property
+    def logs_entropy_in_training(self) -> bool:
+        return True
+
+    @property
+    def has_unread_reference(self) -> bool:
+        is_on = self.get(f"{ALGORITHM}.use_kl_loss") or self.get(f"{ALGORITHM}.use_kl_in_reward")
+        return bool(is_on) and self.get(f"{ALGORITHM}.kl_loss_coef") == 0
+
+    @property
+    def why_prefixes_differ(self) -> StandDown | None:
+        if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
+            return StandDown(settings.UNSHARED["hidden_dropout"])
+        if self.model.has_tower and not self.get("trainer.policy.language_model_only") and self.stages > 1:
+            return StandDown("later pipeline stages do not get the images, so they cannot tell which rows are alike")
+        return settings.why_prefixes_differ(self._transformer, self.observed.training is not False, self._joins_rows)
+
+    @property
+    def reads_only_responses(self) -> bool:
+        """A draft head learns from the logits of every token, and replay scores the logits by code of its own."""
+        others = self.get("trainer.mtp.enabled") or self.get(f"{ALGORITHM}.enable_sample_support_replay")
+        return super().reads_only_responses and not others
+
+    @property
+    def stages(self) -> int:
+        return self.size(self.split_keys[1], 1)
+
+    @property
+    def _joins_rows(self) -> bool:
+        return self.is_release("<0.4") and self.packs_rows
 
     @property
     def fused_head(self) -> bool:

@@ -12,12 +12,12 @@ from typing import Any
 from rlpatch.core.bindings import swapped
 from rlpatch.planning.regrouping import Outline
 from rlpatch.seams import Row
-from rlpatch.trainers.results import image_patches, tensors_as_stock, tensors_by_row
+from rlpatch.trainers.results import image_patches, tensors_as_stock, tensors_by_row, with_images
 
 WORKERS = "skyrl.backends.skyrl_train.workers"
 WRAPPER = f"{WORKERS}.megatron.megatron_model_wrapper"
 PACKED_ENTROPIES = ("vocab_parallel_entropy_packed_sequences", "from_parallel_hidden_to_entropy_packed_sequences")
-OUTPUTS = "loss_fn_outputs"
+OUTPUTS, IMAGES = "loss_fn_outputs", ("pixel_values", "image_grid_thw")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,18 @@ class Dicts:
 
     def tokens(self, micro_batch: Any) -> list[Any]:
         ids, attended = (micro_batch[key].cpu().numpy() for key in ("sequences", "attention_mask"))
-        return [row[mask.astype(bool)] for row, mask in zip(ids, attended, strict=True)]
+        images = {key: micro_batch[key].tensors for key in IMAGES if micro_batch.get(key) is not None}
+        return [
+            with_images(ids[row][attended[row].astype(bool)], {key: each[row] for key, each in images.items()})
+            for row in range(len(ids))
+        ]
+
+    def log_probs(self, output: Any, result: Any, micro_batch: Any) -> list[Any]:
+        import torch
+
+        rows = [torch.tensor(each["logprobs"]) for each in result[OUTPUTS]] if self.training else result["log_probs"]
+        scored = (min(each.scored, each.length - 1) for each in self.outline(micro_batch))
+        return [row[len(row) - min(count, len(row)) :].cpu() for row, count in zip(rows, scored, strict=True)]
 
     def counted_tokens(self, micro_batch: Any) -> int:
         return int(micro_batch["num_tokens_local"])

@@ -25,7 +25,7 @@ def _steps(boundaries: list[tuple[int, int]], dp: int) -> Steps:
     return steps
 
 
-def _reordered(batch: Any, order: list[int]) -> Any:
+def rows_of(batch: Any, order: list[int]) -> Any:
     import torch
 
     rows = torch.tensor(order)
@@ -34,12 +34,12 @@ def _reordered(batch: Any, order: list[int]) -> Any:
     return moved
 
 
-def _dp_size(trainer: Any, model: str) -> int:
+def dp_size(trainer: Any, model: str) -> int:
     return int(trainer.dispatch._actor_groups[model].actor_infos[0].rank.dp_size)
 
 
 def _job(trainer: Any, model: str, boundaries: list[tuple[int, int]], training: bool) -> SkyrlJob:
-    config, dp = trainer.cfg.trainer, _dp_size(trainer, model)
+    config, dp = trainer.cfg.trainer, dp_size(trainer, model)
     even = all(-(-(end - start) // dp) % config.micro_train_batch_size_per_gpu == 0 for start, end in boundaries)
     job = live_job(trainer.cfg, Observed(dp=dp, training=training, even_micro_batches=even))
     job.role = "policy" if training else model
@@ -52,8 +52,8 @@ def _deal_for_training(call: UpstreamCall) -> Deal:
 
     def batch() -> DealtBatch:
         data = call.proceed()
-        steps = _steps(boundaries, _dp_size(trainer, "policy"))
-        return DealtBatch(data["attention_mask"].sum(-1).tolist(), steps, functools.partial(_reordered, data))
+        steps = _steps(boundaries, dp_size(trainer, "policy"))
+        return DealtBatch(data["attention_mask"].sum(-1).tolist(), steps, functools.partial(rows_of, data))
 
     return Deal(_job(trainer, "policy", boundaries, True), True, 0, batch, trainer.all_metrics.update)
 
@@ -65,14 +65,14 @@ def _deal_for_log_probs(call: UpstreamCall) -> Deal | None:
         return None
     # With this setting, SkyRL wants these rows grouped exactly as in training, so that the first ratio is exactly 1.
     paired = bool(config.recompute_old_logprobs_per_minibatch and boundaries)
-    dp, boundaries = _dp_size(trainer, model), boundaries if paired else [(0, len(data))]
+    dp, boundaries = dp_size(trainer, model), boundaries if paired else [(0, len(data))]
     if any((end - start) % dp for start, end in boundaries[:-1]):
         return None  # padding rows would come back among the results
 
     def reorder(order: list[int]) -> object:
         import torch
 
-        call.replace("data_fwd_pass", _reordered(data, order))
+        call.replace("data_fwd_pass", rows_of(data, order))
         results = call.proceed()
         try:
             return torch.cat([results[torch.tensor(order).argsort()], results[len(order) :]])

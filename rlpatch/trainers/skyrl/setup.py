@@ -17,10 +17,8 @@ def notes_of(trainer: Any) -> dict[str, bool]:
     return dict(vars(trainer).get(NOTES, {}))
 
 
-def _setup(call: UpstreamCall) -> Setup | None:
+def _setup(call: UpstreamCall) -> Setup:
     job, trainer = live_job(call.argument("cfg"), Observed()), call.argument("cfg").trainer
-    if notes_of(trainer):
-        return None
     settings, model = job.get(MEGATRON), job.get(job.transformer_key)
 
     def set_ddp(key: str, value: object) -> None:
@@ -32,7 +30,11 @@ def _setup(call: UpstreamCall) -> Setup | None:
     given = {key: value for key, value in _fields(settings.ddp_config).items() if value}
     stages = model.get("virtual_pipeline_model_parallel_size")
     notes = vars(trainer).setdefault
-    return setup_of(job, stages, given, set_ddp, model.__setitem__, lambda name: notes(NOTES, {}).update({name: True}))
+    setup = setup_of(job, stages, given, set_ddp, model.__setitem__, lambda name: notes(NOTES, {}).update({name: True}))
+    switches = {"use_kl_loss": False, "use_kl_in_reward": False}
+    return dataclasses.replace(
+        setup, notes=notes_of(trainer), drop_unread_reference=lambda: vars(trainer.algorithm).update(switches)
+    )
 
 
 def _fields(config: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import sys
 
 from rlpatch import seams
+from rlpatch.config.model import read_model
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.job import Observed
 from rlpatch.seams import BudgetSetting, Packing, Pass, Rank
@@ -11,9 +12,11 @@ from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import handing_over
+from rlpatch.trainers.megatron.sharing import MegatronModel, is_random
 from rlpatch.trainers.skyrl import logits
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
 from rlpatch.trainers.skyrl.micro_batches import Dicts
+from rlpatch.trainers.skyrl.old_log_probs import OLD_LOG_PROB_SITES
 from rlpatch.trainers.skyrl.planning import PLANNING_SITES
 from rlpatch.trainers.skyrl.setup import SETUP_SITES, notes_of
 from rlpatch.trainers.torch import is_compiling, parameter_count
@@ -30,7 +33,12 @@ def _policy(call: UpstreamCall) -> Rank:
     guarded = getattr(sys.modules["torch.distributed"], "_skyrl_broadcast_no_grad_patched", False)
     guard, worker = "SkyRL runs dist.broadcast under no_grad itself" if guarded else None, call.args[0]
     return Rank(
-        "policy", megatron.position, guard, notes_of(worker.cfg), lambda: MegatronReplicas.of(worker.actor_module)
+        "policy",
+        megatron.position,
+        guard,
+        notes_of(worker.cfg),
+        lambda: MegatronReplicas.of(worker.actor_module),
+        lambda: is_random(worker.actor_module),
     )
 
 
@@ -68,9 +76,12 @@ def _packing(call: UpstreamCall, training: bool) -> Packing:
         other_loss=loss if training else None,
         transformer=vars(config),
         regroups=form is not None,
+        model=read_model(worker.cfg.policy.model.path),
     )
     job, added = live_job({"trainer": worker.cfg}, observed), padding.of_skyrl(worker.model, config, data)
-    return Packing(job, added, setting, form, tokens if tokens > 0 else None, training)
+    return Packing(
+        job, added, setting, form, tokens if tokens > 0 else None, training, MegatronModel(worker.actor_module)
+    )
 
 
 SKYRL = Upstream(
@@ -116,6 +127,7 @@ SKYRL = Upstream(
             Site(f"{POLICY}.swap_to_adapter"),
         ),
         **PLANNING_SITES,
+        **OLD_LOG_PROB_SITES,
         **SETUP_SITES,
         **seams.LOG_METRICS.at(
             Site(

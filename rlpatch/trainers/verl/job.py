@@ -9,7 +9,7 @@ from typing import Any
 
 from rlpatch.config.launch import UNKNOWN, Form
 from rlpatch.config.lookup import UnknownError, live_config
-from rlpatch.core import Cause, Decision, StandDown
+from rlpatch.core import Cause, Decision, NotNeeded, StandDown
 from rlpatch.job import Job, Observed, Overlap
 from rlpatch.trainers.megatron import settings
 
@@ -26,6 +26,7 @@ PLAIN_LOSSES = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl",
 # verl and its bridges switch the balancing loss off for these, and leave it on for some others.
 ROUTED_WITHOUT_LOSS = ("qwen2_moe", "qwen3_moe", "mixtral")
 MASKED_ROWS = "the legacy workers leave fully masked rows out of each micro-batch's mean"
+KNOWN_ENTRIES = re.compile(r"main_dapo|verl\.experimental\.one_step_off")
 
 
 def live_job(config: object, observed: Observed) -> "VerlJob":
@@ -298,6 +299,81 @@ class VerlJob(Job):
         if rejects or vetoes is not None:
             return StandDown(f"{MASKED_ROWS}, and rollout correction masks rows after they are dealt")
         return StandDown(f"{MASKED_ROWS}, and a batch had some") if self.observed.masked_rows else None
+
+    @property
+    def why_masked_rows_matter(self) -> StandDown | None:
+        return self._beyond_weights or settings.every_token_counts(self._transformer)
+
+    @property
+    def why_dead_rows_matter(self) -> StandDown | None:
+        for holds, reason in (
+            (self.get(f"{ACTOR}.use_kl_loss") and self.get(f"{ACTOR}.kl_loss_coef"), "the KL loss acts on every row"),
+            (self.get(f"{ACTOR}.entropy_coeff"), "the entropy bonus acts on every row"),
+            (self.policy_loss == "dro", "the dro policy loss has a term without the advantage"),
+        ):
+            if holds:
+                return StandDown(reason)
+        return self.why_masked_rows_matter
+
+    @property
+    def why_old_log_probs_matter(self) -> Decision | None:
+        correction = "algorithm.rollout_correction"
+        if self.get(f"{correction}.bypass_mode"):
+            return NotNeeded("bypass mode computes no old log-probs")
+        if self.is_release("<0.6") or not self.has_known_loop:
+            return StandDown("this training loop may read the old log-probs", cause=Cause.UNKNOWN_CODE)
+        corrects = any(self.get(f"{correction}.rollout_{name}") for name in ("is", "rs", "token_veto_threshold"))
+        replay = {self.get(f"{section}.router_replay.mode") for section in (ACTOR, MEGATRON)}
+        unseeded = self.get(f"{ACTOR}.shuffle") and self.get(f"{ACTOR}.data_loader_seed") is None
+        for holds, reason in (
+            (self.get("algorithm.use_kl_in_reward") and not self._has_unread_reward, "the KL reward reads them"),
+            (corrects, "rollout correction reads them"),
+            (self.get(f"{ACTOR}.calculate_sum_pi_squared"), "the variance proxy reads them"),
+            ("R2" in replay, "their pass records the router's routes"),
+            (unseeded, "the workers shuffle their mini-batches without a seed"),
+            (self.is_release("<0.7") and not self.get("trainer.balance_batch"), "rlpatch needs balance_batch here"),
+            (self.policy_loss == "dro", "the dro policy loss reads them for dead rows"),
+        ):
+            if holds:
+                return StandDown(f"old log-probs are all computed, since {reason}")
+        in_model = settings.model_grouping(self._transformer, False, self.packs_rows)
+        return self._unknown_loss or self._policy_grouping or in_model
+
+    @property
+    def has_known_loop(self) -> bool:
+        if self.observed.has_known_loop is not None:
+            return self.observed.has_known_loop
+        return self.stock or bool(KNOWN_ENTRIES.search(self.launch.entry))
+
+    @property
+    def loss_reads_old_log_probs(self) -> bool:
+        return self.policy_loss != "gpg"
+
+    @property
+    def logs_entropy_in_training(self) -> bool:
+        return self.trains_entropy
+
+    @property
+    def _has_unread_reward(self) -> bool:
+        is_zero = self.get("algorithm.kl_ctrl.kl_coef") == 0  # the adaptive controller only multiplies it
+        return bool(self.get("algorithm.use_kl_in_reward") and is_zero)
+
+    @property
+    def unread_kl_switches(self) -> list[str]:
+        in_loss = bool(self.get(f"{ACTOR}.use_kl_loss")) and self.get(f"{ACTOR}.kl_loss_coef") == 0
+        return [f"{ACTOR}.use_kl_loss"] * in_loss + ["algorithm.use_kl_in_reward"] * self._has_unread_reward
+
+    @property
+    def has_unread_reference(self) -> bool:
+        return bool(self.unread_kl_switches)
+
+    @property
+    def why_prefixes_differ(self) -> StandDown | None:
+        if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
+            return StandDown(settings.UNSHARED["hidden_dropout"])
+        if {self.get(f"{section}.router_replay.mode") for section in (ACTOR, MEGATRON)} & {"R2", "R3"}:
+            return StandDown(settings.UNSHARED["enable_routing_replay"])
+        return settings.why_prefixes_differ(self._transformer, self.observed.training is not False, True)
 
     @property
     def fused_head(self) -> bool:

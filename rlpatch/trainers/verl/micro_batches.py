@@ -9,7 +9,7 @@ from typing import Any
 from rlpatch.core.bindings import swapped
 from rlpatch.planning.regrouping import Outline
 from rlpatch.seams import Row
-from rlpatch.trainers.results import image_patches, tensors_as_stock, tensors_by_row
+from rlpatch.trainers.results import image_patches, tensors_as_stock, tensors_by_row, with_images
 
 ALGORITHMS = "verl.trainer.ppo.core_algos"
 LOSS_MODULES = (ALGORITHMS, "verl.workers.actor.megatron_actor", "verl.workers.utils.losses")
@@ -43,7 +43,7 @@ def _reducing_by(reduce: Callable[..., Any]) -> Iterator[None]:
 
 def _count_dead_rows_as_unclipped(metrics: dict[str, Any], share: float) -> None:
     for name, each in metrics.items():
-        if "clipfrac" in name and share < 1:
+        if "pg_clipfrac" in name and share < 1:
             values = each if isinstance(each, list) else each.values
             values[:] = [share * value for value in values]
 
@@ -64,7 +64,13 @@ class Padded:
 
     def tokens(self, micro_batch: Any) -> list[Any]:
         ids, attended = (micro_batch[key].cpu().numpy() for key in ("input_ids", "attention_mask"))
-        return [row[mask.astype(bool)] for row, mask in zip(ids, attended, strict=True)]
+        rows = zip(ids, attended, self._images(micro_batch) or [None] * len(ids), strict=True)
+        return [with_images(row[mask.astype(bool)], images) for row, mask, images in rows]
+
+    def log_probs(self, output: Any, result: Any, micro_batch: Any) -> list[Any]:
+        width, values = micro_batch["responses"].shape[1], output["log_probs"] if isinstance(output, dict) else output
+        masks = micro_batch["attention_mask"][:, -width:].bool().cpu()
+        return [row[mask] for row, mask in zip(values[:, -width - 1 : -1].cpu(), masks, strict=True)]
 
     def counted_tokens(self, micro_batch: Any) -> int:
         raise NotImplementedError("these workers do not count tokens for Megatron")
@@ -152,7 +158,16 @@ class Nested:
         return _outlines(lengths, scored, masks, micro_batch, None if images is None else images.tolist())
 
     def tokens(self, micro_batch: Any) -> list[Any]:
-        return [row.cpu().numpy() for row in _rows_of(micro_batch["input_ids"])]
+        rows, images = _rows_of(micro_batch["input_ids"].cpu()), micro_batch.get(IMAGES, None)
+        return list(
+            map(with_images, (row.numpy() for row in rows), [None] * len(rows) if images is None else images.tolist())
+        )
+
+    def log_probs(self, output: Any, result: Any, micro_batch: Any) -> list[Any]:
+        rows = (
+            output["log_probs" if "log_probs" in output else min(output)] if isinstance(output, dict) else output
+        ).unbind()
+        return [row[-each.scored - 1 : -1].cpu() for row, each in zip(rows, self.outline(micro_batch), strict=True)]
 
     def counted_tokens(self, micro_batch: Any) -> int:
         attended = micro_batch.get("attention_mask", None)

@@ -12,6 +12,7 @@ from rlpatch.job import Observed
 from rlpatch.seams import BudgetSetting, Format, Packing, Padding
 from rlpatch.trainers import padding
 from rlpatch.trainers.megatron import sites as megatron
+from rlpatch.trainers.megatron.sharing import MegatronModel
 from rlpatch.trainers.torch import parameter_count
 from rlpatch.trainers.verl.job import NORMED, REF, ROLLOUT, SEQUENCE_MEANS, WORKERS, VerlJob, live_job
 from rlpatch.trainers.verl.micro_batches import Nested, Padded
@@ -57,7 +58,7 @@ def _of_legacy_megatron(call: UpstreamCall, model: Any, is_reference: bool, is_c
     transformer = _transformer(config, getattr(worker, "mtp_config", None))
     job = _job(worker.config, added, form, worker.hf_config, transformer=transformer, **seen)
     setting = _setting(training, is_reference, config.context_parallel_size, model, tokens is not None)
-    return Packing(job, added, None if is_critic else setting, form, tokens, training)
+    return Packing(job, added, None if is_critic else setting, form, tokens, training, MegatronModel(model))
 
 
 def of_megatron_actor(call: UpstreamCall) -> Packing:
@@ -124,4 +125,5 @@ def of_megatron_engine(call: UpstreamCall) -> Packing:
     )
     transformer = _transformer(config, getattr(engine.model_config, "mtp", None))
     form = None if stays else Nested(training, ranks)
-    return _of_engine(call, ranks, added, form, tokens, transformer=transformer, by_tokens=tokens is not None)
+    packing = _of_engine(call, ranks, added, form, tokens, transformer=transformer, by_tokens=tokens is not None)
+    return replace(packing, model=MegatronModel(engine.module))

@@ -1,6 +1,7 @@
 """Where verl deals a batch to ranks and splits it into micro-batches."""
 
 import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,11 @@ from rlpatch.seams import Budget, Deal, DealtBatch, Plan, Split, Steps
 from rlpatch.trainers.verl.job import live_job
 
 PLANNER = "verl.utils.seqlen_balancing"
+TRAINERS = (
+    ("verl.trainer.ppo.ray_trainer:RayPPOTrainer", ""),
+    ("verl.trainer.main_ppo_sync:PPOTrainer", ">=0.8,<0.9"),
+    ("verl.trainer.ppo.v1.trainer_base:PPOTrainer", ">=0.9"),
+)
 NO_BUDGET = (1 << 31) - 1  # verl compares a budget with lengths that may be int32, where more would wrap round
 
 
@@ -21,7 +27,7 @@ def has_masked_rows(batch: Any) -> bool:
     return mask is not None and not mask.any(-1).all()
 
 
-def _dp_size(trainer: Any) -> int:
+def dp_size(trainer: Any) -> int:
     group = trainer.actor_rollout_wg
     if hasattr(group, "_dispatch_info"):
         if "actor" not in group._dispatch_info:
@@ -32,7 +38,7 @@ def _dp_size(trainer: Any) -> int:
     return int(group.world_size // trainer.config.actor_rollout_ref.actor.get("ulysses_sequence_parallel_size", 1))
 
 
-def _steps(config: Any, engines: bool, rows: int, dp: int) -> Steps:
+def steps_of(config: Any, engines: bool, rows: int, dp: int) -> Steps:
     """Each rank gets a contiguous share, and draws its mini-batches from that, perhaps shuffled."""
     actor = config.actor_rollout_ref.actor
     share = rows // dp
@@ -59,7 +65,7 @@ def _shuffled(rows: int, size: int, epochs: int, seed: int) -> list[list[int]]:
 
 def _deal(call: UpstreamCall) -> Deal:
     """After verl's own balancing, since that is what decides which rows share an optimizer step."""
-    trainer, dp = call.args[0], _dp_size(call.args[0])
+    trainer, dp = call.args[0], dp_size(call.args[0])
     job = live_job(trainer.config, Observed(dp=dp, has_critic=getattr(trainer, "use_critic", False)))
     if not job.uses_engines:
         job.observed = replace(job.observed, masked_rows=has_masked_rows(call.argument("batch").batch))
@@ -76,10 +82,19 @@ def _deal(call: UpstreamCall) -> Deal:
             rows.reorder(order if tagged else torch.tensor(order))
             return result
 
-        return DealtBatch(lengths, _steps(trainer.config, job.uses_engines, len(lengths), dp), reorder)
+        steps = steps_of(trainer.config, job.uses_engines, len(lengths), dp)
+        return DealtBatch(lengths, steps, reorder, lambda: _prompts(rows))
 
     passes = 1 + bool(getattr(trainer, "use_reference_policy", False))
     return Deal(job, True, passes, batch, call.argument("metrics").update)
+
+
+def _prompts(rows: Any) -> list[str]:
+    if hasattr(rows, "tags"):
+        return [key.rsplit("_", 2)[0] for key in rows.keys]  # UID_SAMPLE_TURN
+    if "uid" in rows.non_tensor_batch:
+        return list(map(str, rows.non_tensor_batch["uid"]))
+    return [str(zlib.crc32(row.tobytes())) for row in rows.batch["prompts"].numpy()]
 
 
 def _lengths(batch: Any) -> list[int]:
@@ -131,11 +146,7 @@ def _partition(call: UpstreamCall) -> Callable[[], None]:
 
 
 PLANNING_SITES = {
-    **seams.DEAL.at(
-        Site("verl.trainer.ppo.ray_trainer:RayPPOTrainer._balance_batch", "", "batch metrics", _deal),
-        Site("verl.trainer.main_ppo_sync:PPOTrainer._balance_batch", ">=0.8,<0.9", "batch metrics", _deal),
-        Site("verl.trainer.ppo.v1.trainer_base:PPOTrainer._balance_batch", ">=0.9", "batch metrics", _deal),
-    ),
+    **seams.DEAL.at(*(Site(f"{name}._balance_batch", releases, "batch metrics", _deal) for name, releases in TRAINERS)),
     **seams.SPLIT.at(
         Site(
             f"{PLANNER}:rearrange_micro_batches",

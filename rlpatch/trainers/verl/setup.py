@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rlpatch import seams
@@ -13,7 +14,7 @@ from rlpatch.trainers.verl.job import MEGATRON, WORKERS, VerlJob, live_job
 
 Facts = TypeVar("Facts")
 NOTES = "rlpatch"  # a section of the workers' config
-_last_read: dict[str, object] = {}  # by reader
+_last_read: dict[str, tuple[object, str]] = {}  # by reader: the config, and at which site
 
 
 def _setup(config: Any) -> Setup:
@@ -26,7 +27,13 @@ def _setup(config: Any) -> Setup:
     set_ddp, set_model = (functools.partial(set_in, each) for each in (VerlJob.ddp_key, VerlJob.transformer_key))
     stages = job.get(f"{MEGATRON}.virtual_pipeline_model_parallel_size")
     given = dict(job.get(job.ddp_key) or {})
-    return setup_of(job, stages, given, set_ddp, set_model, lambda name: set_in(f"{WORKERS}.{NOTES}", name, True))
+    setup = setup_of(job, stages, given, set_ddp, set_model, lambda name: set_in(f"{WORKERS}.{NOTES}", name, True))
+
+    def drop_unread_reference() -> None:
+        for key in job.unread_kl_switches:
+            OmegaConf.update(config, key, False)
+
+    return replace(setup, notes=job.get(f"{WORKERS}.{NOTES}") or {}, drop_unread_reference=drop_unread_reference)
 
 
 def _launch_config(config: Any) -> LaunchConfig:
@@ -37,21 +44,25 @@ def _launch_config(config: Any) -> LaunchConfig:
     return LaunchConfig("verl", values)
 
 
-def _read(read: Callable[[Any], Facts], call: UpstreamCall) -> Facts | None:
+def _read(read: Callable[[Any], Facts], where: str, call: UpstreamCall) -> Facts | None:
     config = call.argument("config") or call.args[0].config
-    is_known = _last_read.get(read.__name__) is config or WORKERS not in config or NOTES in config[WORKERS]
-    _last_read[read.__name__] = config
-    return None if is_known else read(config)
+    # Several patches may read the same call, each after the last has changed the config.
+    last_config, last_call = _last_read.get(read.__name__, (None, None))
+    is_new = WORKERS in config and NOTES not in config[WORKERS] and last_config is not config
+    if not (is_new or (last_config is config and last_call == where)):
+        return None
+    _last_read[read.__name__] = config, where
+    return read(config)
 
 
-def _sites(read: Callable[[Any], Facts]) -> tuple[Site[Facts | None], ...]:
-    once = functools.partial(_read, read)
-    return (
-        Site("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", "<0.6", "", once),
-        Site("verl.utils.config:validate_config", ">=0.6", "config", once),
+def _sites(read: Callable[[Any], Facts]) -> list[Site[Facts | None]]:
+    places = (
+        ("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", "<0.6", ""),
+        ("verl.utils.config:validate_config", ">=0.6", "config"),
         # Some entry points skip that, but every trainer's constructor asks this.
-        Site("verl.trainer.ppo.utils:need_critic", ">=0.6", "config", once),
+        ("verl.trainer.ppo.utils:need_critic", ">=0.6", "config"),
     )
+    return [Site(*place, functools.partial(_read, read, place[0])) for place in places]
 
 
 SETUP_SITES = seams.CONFIGURE.at(*_sites(_setup)) | seams.READ_CONFIG.at(*_sites(_launch_config))

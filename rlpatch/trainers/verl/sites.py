@@ -1,5 +1,6 @@
 """verl. Every site that exists is hooked: 0.6 and 0.7 ship both the legacy and the engine workers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rlpatch import seams
@@ -9,8 +10,10 @@ from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import handing_over
+from rlpatch.trainers.megatron.sharing import is_random
 from rlpatch.trainers.torch import data_parallel_position, is_compiling
 from rlpatch.trainers.verl import logits, packings
+from rlpatch.trainers.verl.old_log_probs import OLD_LOG_PROB_SITES
 from rlpatch.trainers.verl.planning import PLANNING_SITES
 from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
 from rlpatch.trainers.verl.setup import NOTES, SETUP_SITES
@@ -29,19 +32,16 @@ FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
 ENGINE_PASS = "data loss_function forward_only"
 
 
-def _notes(worker: Any) -> dict[str, Any]:
-    return dict(worker.config.get(NOTES) or {})
+def _rank(worker: Any, position: Callable[[], Position], policy: Callable[[], Any]) -> Rank:
+    def chunks() -> list[Any]:
+        return megatron.chunks_of(policy())
 
-
-def _replicas(model: Any) -> MegatronReplicas | None:
-    return MegatronReplicas.of(megatron.chunks_of(model))
+    notes = dict(worker.config.get(NOTES) or {})
+    return Rank(worker.role, position, None, notes, lambda: MegatronReplicas.of(chunks()), lambda: is_random(chunks()))
 
 
 def _legacy_megatron_rank(call: UpstreamCall) -> Rank:
-    worker = call.args[0]
-    return Rank(
-        worker.role, megatron.position, None, _notes(worker), lambda: _replicas(vars(worker).get("actor_module"))
-    )
+    return _rank(call.args[0], megatron.position, lambda: vars(call.args[0]).get("actor_module"))
 
 
 def _legacy_fsdp_rank(call: UpstreamCall) -> Rank:
@@ -51,11 +51,11 @@ def _legacy_fsdp_rank(call: UpstreamCall) -> Rank:
 
 def _hybrid_rank(call: UpstreamCall) -> Rank:
     worker = call.args[0]
-
-    def replicas() -> MegatronReplicas | None:
-        return _replicas(worker.actor and worker.actor.engine.module)
-
-    return Rank(worker.role, lambda: _engine_position(worker.actor or worker.ref), None, _notes(worker), replicas)
+    return _rank(
+        worker,
+        lambda: _engine_position(worker.actor or worker.ref),
+        lambda: worker.actor and worker.actor.engine.module,
+    )
 
 
 def _training_rank(call: UpstreamCall) -> Rank:
@@ -187,4 +187,10 @@ SITES = {
     ),
 }
 
-VERL = Upstream("verl", "verl", ROLLOUT_SITES | PLANNING_SITES | SETUP_SITES | SITES, "version/version", is_compiling)
+VERL = Upstream(
+    "verl",
+    "verl",
+    ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SETUP_SITES | SITES,
+    "version/version",
+    is_compiling,
+)

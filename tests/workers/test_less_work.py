@@ -1,0 +1,363 @@
+"""`skip` and `prefix`: the same gradients from fewer tokens, and no shortcut where it would change them."""
+
+import os
+
+import pytest
+import torch
+
+from rlpatch.rehearsal.rollouts import make_conversations, make_groups
+from tests.support import RELEASE, TRAINER, claimed
+from tests.workers.checks import (
+    BASE,
+    FROZEN,
+    LEGACY,
+    OLDEST,
+    SMOOTH,
+    TOLERANCE,
+    assert_same_learning,
+    by_rows,
+    for_actor_and_ref,
+    gradient_gap,
+    layout,
+    setting,
+    token_budget,
+)
+
+pytestmark = claimed("`skip` and `prefix`")
+slow = pytest.mark.slow
+only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
+defers = pytest.mark.skipif(OLDEST, reason="verl 0.5 reads the old log-probs in its loop")
+HALF_DEAD = [make_groups(seed, prompt=40, response=12, dead=0.5) for seed in range(2)]
+NO_KL = setting("actor.use_kl_loss=False", "algorithm.use_kl_loss=false")
+KL = (
+    setting("actor.use_kl_loss=True", "algorithm.use_kl_loss=true"),
+    setting("actor.kl_loss_coef=1", "algorithm.kl_loss_coef=1"),
+)
+ONE_STEP = setting("actor.ppo_mini_batch_size=8", "policy_mini_batch_size=8")
+ROOMY = token_budget(600)
+tokens = {"training": 0, "log_prob": 0, "head": 0}
+
+
+def model(*settings):
+    return tuple(
+        setting(
+            f"actor.megatron.override_transformer_config.{each}",
+            f"policy.megatron_config.transformer_config_kwargs.{each}",
+        )
+        for each in settings
+    )
+
+
+def router(*settings):
+    return tuple(
+        setting(f"actor.megatron.override_transformer_config.{each}", f"policy.megatron_config.{each}")
+        for each in settings
+    )
+
+
+def count_tokens():
+    """That reach the first layer's MLP, and the head."""
+    from megatron.core.models.gpt import GPTModel
+
+    def count(kind, hidden):
+        tokens[kind or ("training" if torch.is_grad_enabled() else "log_prob")] += len(hidden)
+
+    init = GPTModel.__init__
+
+    def counting(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        self.decoder.layers[0].mlp.register_forward_pre_hook(lambda _, given: count("", given[0]))
+        if self.post_process:
+            self.output_layer.register_forward_hook(lambda *given: count("head", given[2][0]))
+
+    GPTModel.__init__ = counting
+
+
+def both(train, shape, flags=None, **options):
+    options = {"batches": HALF_DEAD, "before": count_tokens, "after": lambda *_: tokens} | options
+    return train(shape, **options), train(shape, flags or {}, **options)
+
+
+def share_computed(stock, patched, kind):
+    before, after = (sum(rank.extra[kind] for rank in run.ranks) for run in (stock, patched))
+    return after / before
+
+
+def state(training, name):
+    return training.ranks[0].patches[name]
+
+
+SHAPES = [{"dp": 2}, *(pytest.param(each, marks=slow) for each in ({"tp": 2}, {"pp": 2}, {"dp": 2, "pp": 2}))]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_together_they_compute_a_fraction_of_the_tokens_for_the_same_gradients(train, shape):
+    stock, patched = both(train, layout(SMOOTH, NO_KL, ROOMY, *BASE, **shape))
+    assert_same_learning(stock, patched)
+    assert patched.losses == pytest.approx(stock.losses, abs=TOLERANCE)
+    assert share_computed(stock, patched, "training") < 0.45
+    assert share_computed(stock, patched, "head") < 0.25
+    assert OLDEST or share_computed(stock, patched, "log_prob") < 0.5
+    assert [state(patched, name).state for name in ("skip", "prefix")] == ["applied"] * 2
+
+
+@defers
+@pytest.mark.parametrize("batching", [(ROOMY,), pytest.param(by_rows(2), marks=slow)], ids=["by tokens", "by rows"])
+def test_skip_alone_drops_the_dead_rows_and_the_old_log_prob_pass(train, batching):
+    stock, patched = both(train, layout(SMOOTH, NO_KL, ONE_STEP, *batching, dp=2), {"prefix": False})
+    assert_same_learning(stock, patched)
+    assert 0.4 < share_computed(stock, patched, "training") < 0.6
+    assert share_computed(stock, patched, "log_prob") < 0.3
+    name = "actor/entropy" if TRAINER == "verl" else "policy/policy_entropy"
+    for before, after in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
+        assert after.metrics[name] == pytest.approx(before.metrics[name], rel=0.02)
+
+
+@slow
+@pytest.mark.parametrize("flags", [{}, {"balance": False, "skip": {"sample": 0}}], ids=["traded", "alone"])
+def test_the_optimizer_still_steps_when_every_row_is_dead(train, flags):
+    batches = [HALF_DEAD[0], make_groups(2, 40, 12, dead=1), HALF_DEAD[1]]
+    stock, patched = both(train, layout(SMOOTH, NO_KL, ROOMY, *BASE, dp=2), flags, batches=batches)
+    assert len(patched.ranks[0].gradients) == 6
+    assert not patched.ranks[0].gradients[2].any()
+    first, second, _ = (next(iter(each.values())) for each in patched.ranks[0].weights)
+    assert not torch.equal(first, second)  # momentum
+    torch.testing.assert_close(patched.ranks[0].weights, stock.ranks[0].weights, rtol=0, atol=TOLERANCE)
+
+
+@slow
+@defers
+def test_several_shuffled_epochs_get_every_old_log_prob_that_they_read(train):
+    epochs = ["trainer.update_epochs_per_batch=2"]
+    if TRAINER == "verl":
+        epochs = [setting(f"actor.{each}", "") for each in ("ppo_epochs=2", "shuffle=True", "data_loader_seed=3")]
+    stock, patched = both(train, layout(SMOOTH, *KL, ROOMY, *epochs, dp=2), {"prefix": False})
+    assert_same_learning(stock, patched)
+    assert share_computed(stock, patched, "log_prob") < 0.9
+
+
+def test_a_kl_term_with_no_weight_is_turned_off(train):
+    unread = setting("actor.kl_loss_coef=0", "algorithm.kl_loss_coef=0")
+    stock, patched = both(
+        train, layout(FROZEN, KL[0], unread, *BASE), {"prefix": False, "skip": {"old_log_probs": False}}
+    )
+    assert_same_learning(stock, patched)
+    assert "the reference pass" in state(patched, "skip").reason
+    assert TRAINER == "skyrl" or share_computed(stock, patched, "log_prob") == pytest.approx(0.5)
+
+
+def forcing(*questions):
+    """The job answers that nothing is in the way."""
+
+    def before():
+        from rlpatch.trainers.megatron import sharing
+        from rlpatch.trainers.skyrl.job import SkyrlJob
+        from rlpatch.trainers.verl.job import VerlJob
+
+        for kind in (SkyrlJob, VerlJob):
+            for name in questions:
+                setattr(kind, name, None)
+        sharing.MegatronModel.obstacle = None
+        sharing.RANDOM = ()
+        count_tokens()
+
+    return before
+
+
+def bias_after(trainer, _):
+    import gc
+
+    gc.unfreeze()
+    return [each.expert_bias.clone() for each in gc.get_objects() if type(each).__name__ == "TopKRouter"]
+
+
+ENTROPY = {
+    "verl": ("++actor_rollout_ref.actor.entropy_coeff=1",),
+    "skyrl": ("trainer.algorithm.use_entropy_loss=true", "trainer.algorithm.entropy_loss_coef=1"),
+}[TRAINER]
+BALANCING = router("moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coeff=1.0")
+Z_LOSS, CAPACITY = model("moe_z_loss_coeff=0.1"), model("moe_expert_capacity_factor=0.5")
+DEAD_ROWS_MATTER = [
+    pytest.param(KL, 0, "KL loss", id="kl"),
+    pytest.param((NO_KL, *ENTROPY), 0, "entropy bonus", marks=slow, id="entropy"),
+    pytest.param((NO_KL, *BALANCING), 4, "balancing", marks=slow, id="balancing"),
+    pytest.param((NO_KL, *Z_LOSS), 4, "z-loss", marks=slow, id="z-loss"),
+    pytest.param((NO_KL, *CAPACITY), 4, "capacity", marks=slow, id="capacity"),
+    *(
+        pytest.param(
+            (NO_KL, *(setting(f"actor.policy_loss.{each}", "") for each in (f"loss_mode={name}", option))),
+            0,
+            name,
+            marks=[slow, only_verl, pytest.mark.skipif(RELEASE.version.release < least, reason="a later loss")],
+            id=name,
+        )
+        for name, option, least in (("kl_cov", "kl_cov_ratio=0.3", (0, 6)), ("dro", "dro_beta=1.0", (0, 9)))
+    ),
+]
+
+
+@pytest.mark.parametrize(("overrides", "experts", "reason"), DEAD_ROWS_MATTER)
+def test_dead_rows_are_kept_where_dropping_them_changes_the_gradient(train, overrides, experts, reason):
+    shape, flags = layout(SMOOTH, ROOMY, *BASE, *overrides), {"prefix": False}
+    stock, careful = both(train, shape, flags, experts=experts)
+    forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=forcing("why_dead_rows_matter"))
+    assert gradient_gap(stock, careful) < TOLERANCE
+    assert gradient_gap(stock, forced) > max(TOLERANCE, 1e-4)
+    assert reason in state(careful, "skip").reason
+
+
+@slow
+@pytest.mark.parametrize(
+    ("overrides", "experts", "reason"),
+    [
+        (BALANCING, 4, "balancing"),
+        (Z_LOSS, 4, "z-loss"),
+        (CAPACITY, 4, "capacity"),
+        (model("hidden_dropout=0.1"), 0, "dropout"),
+    ],
+    ids=["balancing", "z-loss", "capacity", "dropout"],
+)
+def test_prefixes_are_not_shared_where_that_changes_the_gradient(train, overrides, experts, reason):
+    def seeded(then):
+        return lambda: (torch.manual_seed(0), then())
+
+    def trusting():
+        from rlpatch.patches import prefix
+
+        forcing("why_prefixes_differ")()
+        prefix._check = lambda *_: 0.0
+
+    shape, flags = layout(FROZEN, ROOMY, *BASE, *overrides), {"skip": False, "pack": False}
+    stock, careful = both(train, shape, flags, experts=experts, before=seeded(count_tokens))
+    forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=seeded(trusting))
+    assert gradient_gap(stock, careful) < TOLERANCE
+    assert gradient_gap(stock, forced) > max(TOLERANCE, 1e-4)
+    assert reason in state(careful, "prefix").reason
+
+
+@slow
+@pytest.mark.parametrize(("name", "question"), [("skip", "why_dead_rows_matter"), ("prefix", "why_prefixes_differ")])
+def test_neither_changes_the_counts_that_update_an_expert_bias(train, name, question):
+    bias = router("moe_router_enable_expert_bias=true", "moe_router_score_function=sigmoid")
+    shape, flags = layout(FROZEN, NO_KL, *by_rows(8), *BASE, *bias), {"skip": False, "prefix": False, name: True}
+    options = {"experts": 4, "batches": HALF_DEAD[:1], "after": bias_after}
+    stock, careful = both(train, shape, flags, **options)
+    forced = train(shape, flags, before=forcing(question), **options)
+    before, after, changed = (torch.stack(run.ranks[0].extra) for run in (stock, careful, forced))
+    assert before.any()
+    assert torch.equal(after, before)
+    assert not torch.equal(changed, before)
+    assert "bias" in state(careful, name).reason
+
+
+@slow
+@defers
+def test_old_log_probs_are_computed_under_dropout(train):
+    shape, flags = (
+        layout(FROZEN, NO_KL, ONE_STEP, *model("hidden_dropout=0.3")),
+        {"pack": False, "skip": {"rows": False}},
+    )
+    stock, careful = both(train, shape, flags)
+    forced = train(shape, flags, batches=HALF_DEAD, before=forcing())
+    assert gradient_gap(stock, careful) < TOLERANCE < 1e-2 < gradient_gap(stock, forced)
+    assert "dropout" in state(careful, "skip").reason
+
+
+@slow
+@defers
+def test_a_live_row_that_meets_later_weights_without_its_old_log_probs_stops_the_job(train):
+    from rlpatch.rehearsal.ranks import RankFailedError
+
+    def foresee_wrongly():
+        import importlib
+
+        importlib.import_module(f"rlpatch.trainers.{TRAINER}.old_log_probs")._Batch.steps = lambda _: [[]]
+
+    with pytest.raises(RankFailedError, match="later optimizer step than foreseen"):
+        train(layout(NO_KL), {}, batches=HALF_DEAD, before=foresee_wrongly)
+
+
+RECOMPUTE = model("recompute_granularity=full", "recompute_method=uniform", "recompute_num_layers=1")
+VIRTUAL = for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2")
+FEATURES = [
+    pytest.param(RECOMPUTE, {"tp": 2}, 0, id="recomputation"),
+    pytest.param(RECOMPUTE, {"pp": 2}, 0, id="recomputation in a pipeline"),
+    pytest.param((), {}, 4, id="experts"),
+    pytest.param(
+        VIRTUAL, {"pp": 2}, 0, marks=pytest.mark.skipif(TRAINER != "verl" or LEGACY, reason="verl"), id="virtual"
+    ),
+]
+
+
+@slow
+@pytest.mark.parametrize(("overrides", "shape", "experts"), FEATURES)
+def test_prefix_is_exact_beside_other_features(train, overrides, shape, experts):
+    stock, patched = both(
+        train, layout(SMOOTH, *KL, ROOMY, *BASE, *overrides, **shape), {"skip": False}, experts=experts
+    )
+    assert_same_learning(stock, patched)
+    assert share_computed(stock, patched, "training") < 0.8
+
+
+def test_the_turns_of_a_conversation_are_computed_once(train):
+    shape = layout(FROZEN, *KL, ONE_STEP, ROOMY, *BASE)
+    stock, patched = both(train, shape, {"skip": False}, batches=[make_conversations(0, turn=8)])
+    assert_same_learning(stock, patched)
+    assert share_computed(stock, patched, "training") == pytest.approx(0.4, abs=0.03)  # 8 of 2 + 4 + 6 + 8
+
+
+@slow
+def test_a_mixer_that_is_not_plain_attention_gets_the_rows_whole(train):
+    def as_if_latent():
+        from rlpatch.trainers.megatron import sharing
+
+        sharing._is_plain_attention = lambda _: False
+        count_tokens()
+
+    stock, patched = both(
+        train, layout(SMOOTH, *KL, ONE_STEP, ROOMY, *BASE, tp=2), {"skip": False}, before=as_if_latent
+    )
+    assert_same_learning(stock, patched)
+    assert share_computed(stock, patched, "training") < 0.6
+
+
+@pytest.mark.parametrize("shape", [{"dp": 2}, pytest.param({"pp": 2}, marks=slow)], ids=str)
+def test_a_mismatch_on_first_use_turns_prefix_off_on_every_rank(train, shape):
+    def break_rank_1():
+        from rlpatch.trainers.megatron import sharing
+
+        if os.environ["RANK"] == "1":
+            take = sharing._take
+            sharing._take = lambda tokens, places: take(tokens, places.roll(1))
+        count_tokens()
+
+    stock, patched = both(train, layout(FROZEN, *KL, ROOMY, *BASE, **shape), before=break_rank_1)
+    assert_same_learning(stock, patched)
+    for rank in patched.ranks:
+        assert rank.patches["prefix"].state == "failed"
+        assert "check on first use changed the log-probs" in rank.patches["prefix"].reason
+
+
+@slow
+@pytest.mark.parametrize("shape", [{}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("overrides", [(), RECOMPUTE], ids=["stored", "recomputed"])
+def test_no_stages_peak_is_higher(train, shape, overrides):
+    batches = [make_groups(seed, prompt=200, response=50, dead=0.25) for seed in range(2)]
+    options = {
+        "batches": batches,
+        "device": 1 << 32,
+        "after": lambda *_: torch.cuda.max_memory_allocated(),
+        "before": None,
+    }
+    stock, patched = both(train, layout(FROZEN, NO_KL, token_budget(700), *BASE, *overrides, **shape), **options)
+    for before, after in zip(stock.ranks, patched.ranks, strict=True):
+        assert after.extra <= before.extra
+
+
+@slow
+@only_verl
+def test_regroup_keeps_each_prompts_rows_in_one_optimizer_step(train):
+    shape = layout(FROZEN, *KL, ROOMY, *BASE, dp=2)
+    scattered, together = (both(train, shape, {"prefix": {"regroup": each}}) for each in (False, True))
+    assert gradient_gap(*scattered) < TOLERANCE < gradient_gap(*together)
+    assert share_computed(*together, "training") < 0.5 < share_computed(*scattered, "training")
