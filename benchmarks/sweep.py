@@ -1,10 +1,11 @@
 """Rehearse every Megatron example script of a trainer's repository, unedited.
 
-Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--again]
+Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--verify] [--again]
        sweep.py --report [--dir D]
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
 was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
+`--verify` turns `verify` on in the patched runs. `--memory` counts their bytes, and means nothing beside that.
 """
 
 import argparse
@@ -38,6 +39,22 @@ FOLDERS = ("examples", "recipe", "verl", "skyrl")
 NEEDED = {
     "grpo_trainer/run_qwen3_235b_a22b_megatron.sh": {"NNODES": "16"},
     "grpo_trainer/run_qwen3_30b_a3b_megatron.sh": {"NNODES": "2", "INFER_BACKEND": "trtllm"},
+}
+KINDS = {
+    "with several DP ranks": lambda job: job.dp > 1,
+    "that remove padding": lambda job: job.packs_rows,
+    "without a fused head": lambda job: not job.fused_head,
+    "of any kind": lambda _: True,
+}
+TARGETS = {
+    ("balance",): ("with several DP ranks", 0.9),
+    ("overlap",): ("with several DP ranks", 0.75),
+    ("pack",): ("that remove padding", 0.75),
+    ("autotune",): ("that remove padding", 0.75),
+    ("logits",): ("without a fused head", 0.95),
+    ("skip",): ("of any kind", 0),
+    ("prefix",): ("of any kind", 0),
+    ("skip", "prefix"): ("of any kind", 0.8),
 }
 
 
@@ -88,7 +105,8 @@ def foretold(file, trainer, model, folder):
     pins = {trainer: Version(importlib.metadata.version(trainer))}
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
     job = check_file(load(file, variables(file), []), pins, model=config and read_model(config)).verdicts[-1].job
-    return {name: decision.state.value for name, decision in forecast(job).items()}
+    states = {name: decision.state.value for name, decision in forecast(job).items() if name != "verify"}
+    return {"states": states, "is": [kind for kind, holds in KINDS.items() if known(lambda holds=holds: holds(job))]}
 
 
 def work(queue, trainer, folder, arguments):
@@ -130,8 +148,8 @@ def sweep(checkout, folder, arguments):
     print(f"{checkout.name}: {len(scripts)} scripts; this part took {(time.monotonic() - began) / 60:.1f} minutes")
 
 
-def wrong_forecasts(folder, result):
-    for name, state in json.loads((folder / f"{result['script']}.forecast.json").read_text()).items():
+def wrong_forecasts(result):
+    for name, state in result["forecast"]["states"].items():
         if state != (seen := result["patches"][name])["state"]:
             yield f"{result['script']}: {name} was foretold as {state}, and is {seen['state']}: {seen['reason']}"
 
@@ -139,21 +157,39 @@ def wrong_forecasts(folder, result):
 def report(folder):
     files = sorted(folder.glob("*/*.result.json"))
     results = [json.loads(file.read_text()) | {"script": f"{file.parent.name}/{file.name[:-12]}"} for file in files]
+    for result in results:
+        result["forecast"] = json.loads((folder / f"{result['script']}.forecast.json").read_text())
     equal = [result for result in results if result["verdict"] == "equal"]
     print(*(line(result) for result in results if result["verdict"] != "equal"), sep="\n")
     print(f"{len(results)} scripts: {dict(Counter(result['verdict'] for result in results))}")
     gap = max((each["gap"] for each in equal), default=0)
     print(f"{len(equal) / len(results):.0%} are equal; the largest gap is {gap:.1e}")
     print(f"{sum('repeats' in each for each in results)} shrank to the same job as another")
-    wrong = [text for result in equal for text in wrong_forecasts(folder, result)]
+    wrong = [text for result in equal for text in wrong_forecasts(result)]
     print(
         *wrong,
-        f"`check` foretold {len(wrong)} of {sum(len(each['patches']) for each in equal)} states wrongly",
+        f"`check` foretold {len(wrong)} of {sum(len(each['forecast']['states']) for each in equal)} states wrongly",
         sep="\n",
     )
-    acts = Counter(name for each in equal for name, patch in each["patches"].items() if patch["state"] == "applied")
-    print(f"Scripts on which each patch acted: {dict(acts)}")
-    return not wrong and all(each["verdict"] in ("equal", "stock_fails") or each["corrects"] for each in results)
+    are_met = [acts_often_enough(equal, names, *target) for names, target in TARGETS.items()]
+    verified = Counter(each["patches"]["verify"]["reason"].partition(":")[0] for each in equal)
+    print(f"`verify` said: {dict(verified)}")
+    peaks = [each["peak_bytes"] for each in equal if all(each["peak_bytes"].values())]
+    if ratios := sorted(each["patched"] / each["stock"] for each in peaks):
+        print(
+            f"Peak memory over stock's, on {len(ratios)}: median {ratios[len(ratios) // 2]:.3f}, most {ratios[-1]:.3f}"
+        )
+    are_sound = all(each["verdict"] in ("equal", "stock_fails") or each["corrects"] for each in results)
+    return not wrong and are_sound and all(are_met) and "differs" not in verified
+
+
+def acts_often_enough(results, names, kind, target):
+    among = [each for each in results if kind in each["forecast"]["is"]]
+    acting = sum(any(each["patches"][name]["state"] == "applied" for name in names) for each in among)
+    print(
+        f"{' or '.join(names)} acted on {acting} of the {len(among)} scripts {kind} ({acting / max(len(among), 1):.0%})"
+    )
+    return acting >= target * len(among)
 
 
 if __name__ == "__main__":
@@ -163,9 +199,11 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="")
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=2)
-    for flag in ("--bf16", "--memory", "--again", "--report"):
+    for flag in ("--bf16", "--memory", "--verify", "--again", "--report"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
+    # Megatron's own buckets are larger than these models.
+    os.environ.update(RLPATCH_OVERLAP_BUCKET_SIZE="10000", RLPATCH_VERIFY=str(given.verify))
     if given.checkout:
         sweep(given.checkout.resolve(), given.dir.resolve() / given.checkout.resolve().name, given)
     if given.report:

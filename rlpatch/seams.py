@@ -3,7 +3,7 @@
 A seam means the same in every trainer and release. `rlpatch.trainers` maps it to upstream's functions.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -56,6 +56,7 @@ class Rank:
     notes: Mapping[str, Any] = field(default_factory=dict)  # from the driver: see `Setup.note`
     replicas: "Callable[[], Replicas | None]" = lambda: None  # the policy, once it has loaded
     is_random: Callable[[], bool] = lambda: False  # whether it then draws random numbers in training, as for dropout
+    trials: "Callable[[], Trials | None]" = lambda: None
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,25 @@ class Replicas(Protocol):
 
     def agree(self, checksums: Any) -> bool:
         """Whether all hold the same weights. This is a collective."""
+
+
+class Trials(Protocol):
+    """A trained model, for runs that must leave no trace."""
+
+    @property
+    def obstacle(self) -> str | None: ...
+
+    def gradients(self) -> Iterable[Any]:
+        """This rank's part of them, as the optimizer is about to step."""
+
+    def saved_buffers(self) -> Callable[[], None]:
+        """Gives what puts them back."""
+
+    def saved_random_state(self) -> Callable[[], None]: ...
+
+    def without_own_overlap(self) -> AbstractContextManager[None]: ...
+
+    def rounding_otherwise(self, seed: int) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -255,8 +275,8 @@ class SharableModel(Protocol):
     def is_16_bit(self) -> bool: ...
 
     @property
-    def splits_rows(self) -> bool:
-        """Among ranks, so that equal tokens may not meet."""
+    def context_ranks(self) -> int:
+        """That each row is split among, so that equal tokens may not meet."""
 
     def sharer(self, padding: Padding, scorer: "Scorer | None", shared_memory: float) -> "Sharer":
         """`shared_memory` is the largest of any rank, since all must share or not alike."""
@@ -293,8 +313,26 @@ class Batch(Protocol):
     def score_now(self, rows: list[int]) -> None:
         """Compute these rows' old log-probs, and put them in the batch."""
 
-    def proceed(self) -> object:
-        """Run the call, with the batch as it now is."""
+    def proceed(self, metrics: Mapping[str, float]) -> object:
+        """Run the call, with the batch as it now is, and add to the trainer's metrics."""
+
+
+class Trial(Protocol):
+    """A batch that is about to be trained on, in the driver. An order says which row to put at each position."""
+
+    @property
+    def job(self) -> Job: ...
+
+    def ask_workers(self, question: Callable[[object], Any]) -> list[Any]: ...
+
+    def ask_all(self, question: Callable[[object], Any]) -> list[Any]:
+        """Also the processes that hold the reference model."""
+
+    def train_on_copy(self, order: list[int] | None) -> None:
+        """Compute its log-probs again, and update the policy. The batch and the trainer's metrics stay as they are."""
+
+    def score_again(self, order: list[int] | None) -> None:
+        """Compute its log-probs again, for the real update."""
 
 
 @dataclass(frozen=True)
@@ -303,7 +341,7 @@ class Driver:
 
     notes: Mapping[str, Any]
     drop_reference: Callable[[], None]
-    # Before verl 0.7, OLD_LOG_PROBS and UPDATE_POLICY are attributes of an object. This wraps them with the function.
+    # Before verl 0.7, the seams of a batch are attributes of an object. This wraps them with the function.
     wrap_late: "Callable[[Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]], None]"
 
 
@@ -420,6 +458,7 @@ PIPELINE: Seam[None] = Seam("pipeline")
 GRAD_SYNC: Seam[None] = Seam("grad_sync")
 GRAD_NORM: Seam[None] = Seam("grad_norm")
 OPTIMIZER: Seam[Callable[[], None] | None] = Seam("optimizer")  # gives what readies new weights to be gathered
+LEARNING_RATE: Seam[None] = Seam("learning_rate")  # its schedule moves on
 WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
 CLEANUP: Seam[None] = Seam("cleanup")
@@ -449,6 +488,7 @@ BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
 OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
 MISMATCH: Seam[Callable[[], object]] = Seam("mismatch")  # against the rollout's; gives what runs it on the scored rows
 UPDATE_POLICY: Seam[Batch] = Seam("update_policy")
+TRIAL: Seam[Trial | None] = Seam("trial")  # just before that; None for a critic's update
 # Gives what runs the call so that the loss takes its old log-probs from a function of the old, the new and the live.
 POLICY_LOSS: Seam[Callable[[Callable[[Any, Any, Callable[[], Any]], Any]], object]] = Seam("policy_loss")
 
@@ -471,6 +511,6 @@ NESTING: tuple[Seam[Any], ...] = (
     *(MICRO_BATCH, LOGITS),
     *(SPLIT, BUDGET),  # rows are packed to the budget that autotune has chosen
     *(SCHEDULE, SHARE, REGROUP, REBUDGET),
-    *(DEAL, BEGIN_BATCH, OLD_LOG_PROBS, UPDATE_POLICY),
+    *(DEAL, BEGIN_BATCH, OLD_LOG_PROBS, UPDATE_POLICY, TRIAL),
     *(CONFIGURE, READ_CONFIG),  # the rules see the config before any patch has changed it
 )

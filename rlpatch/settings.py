@@ -25,7 +25,7 @@ GENERAL = {
 }
 # Every flag by its dotted name: "timing" is a switch, and "timing.logger" is an option.
 FLAGS: dict[str, Option] = {
-    **{patch.name: Option(True, patch.summary) for patch in PATCHES},
+    **{patch.name: Option(patch.is_default, patch.summary) for patch in PATCHES},
     **{f"{patch.name}.{key}": option for patch in PATCHES for key, option in patch.options.items()},
     **GENERAL,
 }
@@ -56,7 +56,9 @@ class Settings:
     def required(self, patch: str) -> bool:
         return self.strict or (self.mode == "on" and patch in self.named)
 
-    def why_disabled(self) -> str:
+    def why_disabled(self, patch: str = "") -> str:
+        if patch and self.mode == "on" and not FLAGS[patch].default:
+            return f"off unless {variable_of(patch)}=1"
         return "turned off by its flag" if self.mode == "on" else f"{PREFIX}={self.mode}"
 
     def options(self, patch: str) -> dict[str, Value]:
@@ -88,9 +90,9 @@ def resolve(arguments: Mapping[str, object], environ: Mapping[str, str]) -> Sett
     if mode == "off":  # backing out must work even when a flag is wrong
         return Settings(_defaults(), mode=mode)
     given = dict(_from_variables(environ)) | dict(_from_arguments(arguments))
-    values = _defaults() | given
-    values["dir"] = _folder(str(values["dir"]))
     asked = {name.partition(".")[0] for name in given}
+    values = _defaults() | {patch.name: True for patch in PATCHES if patch.name in asked} | given
+    values["dir"] = _folder(str(values["dir"]))
     return Settings(values, tuple(patch.name for patch in PATCHES if patch.name in asked and values[patch.name]), mode)
 
 

@@ -48,7 +48,7 @@ class Session:
             if settings.enabled(patch.name)
         ]
         for each in live:
-            each.votes = Votes(each.patch.name, find_peers)
+            each.votes, each.is_strict = Votes(each.patch.name, find_peers), settings.strict
         self._patches = {each.patch.name: each for each in live}
         self._plumbing = [LivePatch(plumbing, required=True)] if plumbing else []
         self.engine = Engine([*live, *self._plumbing], UPSTREAMS, NESTING)
@@ -57,8 +57,8 @@ class Session:
         self._owns_collector = False
 
     def outcomes(self) -> dict[str, Outcome]:
-        disabled = Outcome(State.DISABLED, self.settings.why_disabled())
-        return {p.name: self._patches[p.name].outcome() if p.name in self._patches else disabled for p in PATCHES}
+        disabled = {each.name: Outcome(State.DISABLED, self.settings.why_disabled(each.name)) for each in PATCHES}
+        return disabled | {name: live.outcome() for name, live in self._patches.items()}
 
     def check(self) -> None:
         """Warn about what cannot apply, or raise if it must."""

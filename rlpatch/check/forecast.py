@@ -32,7 +32,7 @@ def forecast(job: Job) -> dict[str, Decision]:
 
 def _decision(patch: Patch[Any], job: Job, settings: Settings) -> Decision:
     if not settings.enabled(patch.name):
-        return Disabled(settings.why_disabled())
+        return Disabled(settings.why_disabled(patch.name))
     if (decide := patch.decide) is None:
         return Act(patch.summary)
     options = settings.options(patch.name)

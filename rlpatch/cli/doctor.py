@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _readiness(patch: Patch[Any], settings: Settings, releases: list[InstalledRelease]) -> Outcome:
     """From source alone, so that it works on a login node. A job's config may still make a patch stand down."""
     if not settings.enabled(patch.name):
-        return Outcome(State.DISABLED, settings.why_disabled())
+        return Outcome(State.DISABLED, settings.why_disabled(patch.name))
     sites = [
         (release, site)
         for release in releases

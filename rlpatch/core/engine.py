@@ -118,7 +118,7 @@ class Engine:
     def stop(self) -> None:
         self._waiting.clear()
         # A wrapper that someone else has wrapped cannot be removed, so it only passes calls on.
-        for hook in self._hooks:
+        for hook in (*self._hooks, *(each for live in self.patches for each in live.late_hooks)):
             hook.active = False
         _rebind([_Binding(each.owner, each.name, each.wrapper, each.original) for each in self._bindings])
         for live in self.patches:

@@ -41,7 +41,7 @@ class Hook:
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if (bypass is not None and bypass()) or not self.active:
+            if (bypass is not None and bypass()) or not self.active or self.live.is_paused:
                 return function(*args, **kwargs)
             return (run if self.live.why_off is None else self._without_patch)(function, args, kwargs)
 
@@ -126,14 +126,22 @@ class Hook:
         self.active = self.live.patch.together  # such a patch is off as a whole, but for its rescues
 
 
+def wrap_late(live: LivePatch[Any], seam: Seam[Any], site: Site[Any], function: AnyFunction) -> AnyFunction:
+    """For a function of one batch that exists only as an object's attribute. Each site is wrapped once."""
+    if seam not in live.patch.seams or any(
+        (each.seam, each.site.target) == (seam, site.target) for each in live.late_hooks
+    ):
+        return function
+    live.late_hooks.append(hook := Hook(live, seam, site, Parameters({"batch": 0}, frozenset({"batch"}))))
+    return hook.wrap(function)
+
+
 def give_up(live: LivePatch[Any], where: str, error: Exception) -> None:
     # Only one rank may have run out of memory: it must stop, not turn to other collectives than its peers'.
     if isinstance(error, RlpatchError) or is_out_of_memory(error):
         raise error
     reason = str(error) if isinstance(error, RefusedError) else f"{type(error).__name__} at {where}: {error}"
-    live.sites[where] = Outcome(State.FAILED, reason)
-    if live.patch.together:
-        live.turn_off(reason)
+    live.fail(where, reason)
     name, extent = live.patch.name, "" if live.patch.together else " at that function"
     warn_once(f"{name} failed", f"{name} failed and is off{extent}; training goes on ({reason})")
 

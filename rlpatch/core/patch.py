@@ -55,6 +55,7 @@ class Patch(Generic[Own]):
     # For seams at which upstream's code alone would be wrong once the patch is off. Like `wraps` functions, these
     # call `Call.proceed()`. Their errors are raised.
     rescue: Mapping[Seam[Any], Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
+    is_default: bool = True
 
     @property
     def seams(self) -> set[Seam[Any]]:
@@ -74,6 +75,9 @@ class LivePatch(Generic[Own]):
     folder: str = "."  # for what a patch keeps between runs
     votes: Votes = field(default_factory=Votes)
     why_off: str | None = None  # set when a `together` patch goes off
+    is_strict: bool = False
+    is_paused: bool = False  # `verify` runs a batch without it, on every rank
+    late_hooks: list[Any] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if self.patch.state:
@@ -82,6 +86,11 @@ class LivePatch(Generic[Own]):
     def turn_off(self, reason: str) -> None:
         self.why_off = self.why_off or reason
         self.votes.refuse(self.why_off)
+
+    def fail(self, where: str, reason: str) -> None:
+        self.sites[where] = Outcome(State.FAILED, reason)
+        if self.patch.together:
+            self.turn_off(reason)
 
     def unusable_sites(self) -> str:
         return ", ".join(sorted(where for where, site in self.sites.items() if site.state in TROUBLE))

@@ -3,10 +3,23 @@
 from typing import Any
 
 from rlpatch.core import Patch
-from rlpatch.patches import allocator, autograd_leak, autotune, balance, gc, logits, overlap, pack, prefix, skip, timing
+from rlpatch.patches import (
+    allocator,
+    autograd_leak,
+    autotune,
+    balance,
+    gc,
+    logits,
+    overlap,
+    pack,
+    prefix,
+    skip,
+    timing,
+    verify,
+)
 
 # At a shared seam the last one is outermost, so `timing` also measures the others.
 PATCHES: tuple[Patch[Any], ...] = tuple(
     each.PATCH
-    for each in (autograd_leak, overlap, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
+    for each in (autograd_leak, overlap, verify, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
 )

@@ -35,6 +35,7 @@ class Dealt:
     decision: Decision | None = None  # why it last left a batch alone
     before: float = 0.0
     after: float = 0.0
+    undo: list[int] | None = None  # the order that puts the last batch back as the trainer had it
     traded: str = ""  # what the workers last did in training
 
     def note(self, report: regrouping.Report) -> None:
@@ -88,6 +89,7 @@ def deal(call: Call[Deal | None, Dealt]) -> object:
     if (dealing := call.facts) is None:
         return call.proceed()
     dealt = call.state
+    dealt.undo = None
     if not isinstance(dealing.job.ask(_in_driver, call.live.options), Act):
         decision = dealing.job.ask(decide, call.live.options)
         if isinstance(decision, StandDown) or (dealing.training and not isinstance(decision, Act)):
@@ -98,6 +100,7 @@ def deal(call: Call[Deal | None, Dealt]) -> object:
     costs = list(map(float, batch.lengths)) if by_tokens else cost.work(batch.lengths, crossover)
     order = steps.reorder(costs, batch.steps, dealing.whole_passes)
     if dealing.training:
+        dealt.undo = sorted(range(len(order)), key=order.__getitem__)
         dealt.before, dealt.after = (steps.imbalance(costs, batch.steps, each) for each in (range(len(costs)), order))
         dealing.add_metrics({"rlpatch/imbalance/before": dealt.before, "rlpatch/imbalance/after": dealt.after})
     return call.answer(batch.reorder(order))

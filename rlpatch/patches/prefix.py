@@ -80,14 +80,14 @@ def model_pass(call: Call[Packing, Sharing]) -> Iterator[None]:
         return
     # Micro-batches may grow by what is saved only once that is proven, and if logits are made for scored tokens alone.
     counts_on_it = (
-        known.gap is not None and not rules.model.splits_rows and _scorer() and rules.job.reads_only_responses
+        known.gap is not None and rules.model.context_ranks == 1 and _scorer() and rules.job.reads_only_responses
     )
     moves = not rules.job.why_weights_fall_short
     memory = known.shared_memory if counts_on_it else 1.0
     wish = regrouping.Wish(regroups=True, recounts=True, shares=True, shared_memory=memory)
     outer, state.rules = state.rules, rules
     try:
-        with regrouping.wishing("prefix", rules, wish) if moves else contextlib.nullcontext():
+        with regrouping.wishing("prefix", rules, wish if moves else regrouping.Wish()):
             yield
     finally:
         state.rules = outer
@@ -134,8 +134,10 @@ def share(call: Call[MicroBatches, Sharing]) -> object:
             result = call.answer(call.facts.run_telling(lambda each: sharer.expect(*foreseen[id(each)])))
     chunks = call.facts.pipeline.chunks
     state.tokens, state.computed = state.tokens + sharer.tokens, state.computed + sharer.computed
-    name = "shared_tokens" if rules.training else "log_prob_shared_tokens"
-    recorder.current().timeline.count(name, (sharer.tokens - sharer.computed) // chunks)
+    shared = (sharer.tokens - sharer.computed) // chunks * rules.model.context_ranks
+    recorder.current().timeline.count("shared_tokens" if rules.training else "log_prob_shared_tokens", shared)
+    if request := regrouping.current():
+        request.shared_tokens = shared
     return result
 
 

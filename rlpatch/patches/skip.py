@@ -25,19 +25,16 @@ from rlpatch.core import (
     Options,
     Outcome,
     Patch,
-    Seam,
-    Site,
     StandDown,
     State,
 )
-from rlpatch.core.call import Parameters
 from rlpatch.core.errors import UnsupportedError
-from rlpatch.core.hook import Hook, running
+from rlpatch.core.hook import running, wrap_late
 from rlpatch.core.messages import tell
 from rlpatch.job import Job
 from rlpatch.planning.sampling import sample
 from rlpatch.seams import Batch, Packing
-from rlpatch.telemetry import recorder
+from rlpatch.telemetry import recorder, savings
 
 NO_REFERENCE = "no_reference"  # a note in the config
 FOR_MEGATRON = NotNeeded("it is for Megatron, without dynamic context parallelism")
@@ -50,10 +47,8 @@ class Skipping:
     old_log_probs: Decision | None = None
     is_deferred: bool = False  # some of the current batch's old log-probs are NaN
     is_scoring: bool = False
-    metrics: dict[str, float] = field(default_factory=dict)
     kl_dilution: float = 1.0
     batches: int = 0
-    late_hooks: list[Hook] = field(default_factory=list)
     # In a rank
     is_random: bool = False
     rows: Decision | None = None
@@ -115,14 +110,9 @@ def configure(call: Call[seams.Setup | None, Skipping]) -> object:
 
 
 def begin_batch(call: Call[seams.Driver, Skipping]) -> None:
-    def wrap(seam: Seam[Any], site: Site[Any], function: Callable[..., Any]) -> Callable[..., Any]:
-        call.state.late_hooks.append(Hook(call.live, seam, site, Parameters({"batch": 0}, frozenset({"batch"}))))
-        return call.state.late_hooks[-1].wrap(function)
-
     if NO_REFERENCE in call.facts.notes:
         call.facts.drop_reference()
-    if not call.state.late_hooks:
-        call.facts.wrap_late(wrap)
+    call.facts.wrap_late(functools.partial(wrap_late, call.live))
 
 
 def defer_old_log_probs(call: Call[Batch | None, Skipping]) -> object:
@@ -163,7 +153,8 @@ def score_what_is_read(call: Call[Batch, Skipping]) -> object:
     with call.bound():
         batch = call.facts
         (is_live, counted), unscored, lengths = batch.liveness(), batch.unscored(), batch.lengths
-        later = {row for step in batch.steps()[1:] for row in step}
+        steps = batch.steps()
+        later = {row for step in steps[1:] for row in step}
         needed = {row for row in later if unscored[row] and is_live[row] and batch.job.loss_reads_old_log_probs}
         spare = sorted(set(range(len(lengths))) - needed, key=lengths.__getitem__)
         rows = sorted(needed.union(spare[: -len(needed) % batch.unit]))
@@ -174,12 +165,13 @@ def score_what_is_read(call: Call[Batch, Skipping]) -> object:
             finally:
                 state.is_scoring = False
         left_out = {row for row, is_missing in enumerate(unscored) if is_missing} - set(rows)
-        state.metrics = {"rlpatch/skipped/old_log_prob_tokens": sum(lengths[row] for row in left_out) / sum(lengths)}
         scored = sum(counted[row] for row in later - left_out)
         keeps_dead_rows = not isinstance(batch.job.ask(_for_rows, call.live.options), Act)
         state.kl_dilution = scored / sum(counted[row] for row in later) if scored and keeps_dead_rows else 1.0
         state.is_deferred = False
-        return call.answer(batch.proceed())
+        share = sum(lengths[row] for row in left_out) / sum(lengths)
+        epochs = max(round(sum(map(len, steps)) / len(lengths)), 1)
+        return call.answer(batch.proceed({savings.OLD_LOG_PROBS: share, savings.EPOCHS: epochs}))
 
 
 def on_scored_rows(call: Call[Callable[[], object], Skipping]) -> object:
@@ -190,10 +182,11 @@ def on_scored_rows(call: Call[Callable[[], object], Skipping]) -> object:
 def log_metrics(call: Call[seams.LoggedStep | None, Skipping]) -> object:
     """A dead row whose old log-probs are its own adds nothing to the logged KL, but counts in its mean."""
     state, step = call.state, call.facts
-    if step and state.metrics:
-        undiluted = {name: value / state.kl_dilution for name, value in step.metrics.items() if name.endswith("ppo_kl")}
-        step.add_metrics(state.metrics | undiluted)
-        state.metrics = {}
+    if step and state.kl_dilution != 1:
+        step.add_metrics(
+            {name: value / state.kl_dilution for name, value in step.metrics.items() if name.endswith("ppo_kl")}
+        )
+        state.kl_dilution = 1.0
     return call.proceed()
 
 
@@ -256,11 +249,6 @@ def own_log_probs_for_missing(
         return call.answer(call.facts(complete))
 
 
-def stop(live: LivePatch[Skipping]) -> None:
-    for hook in live.state.late_hooks:
-        hook.active = False
-
-
 def describe(live: LivePatch[Skipping], applied: Outcome) -> Outcome:
     state = live.state
     parts = list(
@@ -303,7 +291,6 @@ PATCH = Patch(
     around=seams.BEGIN_BATCH.to(begin_batch) | seams.PACKED_PASS.to(model_pass),
     decide=decide,
     state=Skipping,
-    stop=stop,
     describe=describe,
     together=True,
     rescue=EVEN_IF_OFF,

@@ -28,6 +28,7 @@ class Outline:
     counted: int = 0  # those of them that the loss counts
     is_dead: bool = False  # all its advantages are zero
     patches: int = 0  # of its images
+    mass: float = 0.0  # in proportion to its weight in the logged entropy
     is_wanted: bool = True
     marks: bytes = b""  # see `prefixes.marks_of`
 
@@ -66,6 +67,7 @@ class Arrangement:
     sizes: list[list[int]]  # each micro-batch's memory, in tokens
     costs: list[list[float]]
     is_whole: bool  # every micro-batch is one of stock's
+    unshared: float = 0.0  # the work of all its rows, if each were computed whole
 
     def loads(self) -> list[float]:
         return [sum(each) for each in self.costs]
@@ -279,7 +281,11 @@ class _Planner:
         sizes = [self.padded.sizes(plan) for plan in rows]
         if not is_whole and self._saves_memory:
             sizes = [[*map(self._shared_size, *each)] for each in zip(plans, sizes, strict=True)]
-        return Arrangement(rows, sizes, [list(map(self._cost, plan)) for plan in plans], is_whole)
+        costs = [list(map(self._cost, plan)) for plan in plans]
+        shared = sum(
+            sum(self.costs[row] for row in each.rows) - each.cost for plan in plans for own in plan for each in own
+        )
+        return Arrangement(rows, sizes, costs, is_whole, sum(map(sum, costs)) + shared)
 
     def _shared_size(self, bundles: list[_Bundle], whole: int) -> int:
         return min(whole, _rounded_up(sum(each.size for each in bundles), self.padded.total_multiple))

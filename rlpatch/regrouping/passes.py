@@ -4,6 +4,7 @@ import functools
 import itertools
 import pickle
 import random
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -16,6 +17,7 @@ from rlpatch.planning.packing import Plan
 from rlpatch.planning.padding import PaddedRows
 from rlpatch.planning.regrouping import Outline, Rules, rearrange
 from rlpatch.planning.sampling import sample
+from rlpatch.regrouping.gains import count_savings
 from rlpatch.regrouping.peers import Peers, packed
 from rlpatch.regrouping.wishes import Report, Request, current
 from rlpatch.seams import Format, MicroBatches, Row
@@ -34,9 +36,11 @@ def regroup(call: Call[MicroBatches, Any]) -> object:
     except Exception:
         del request.wishes[name]  # the next patch inside this one takes over
         raise
-    request.is_taken = True
+    request.is_taken, began = True, time.perf_counter()
     with call.bound():
-        return call.answer(run())
+        result = call.answer(run())
+    count_savings(request, time.perf_counter() - began)
+    return result
 
 
 def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> Callable[[], object]:
@@ -48,6 +52,7 @@ def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> C
     allowed |= {"budget": budget, "room": room, "shared_memory": 1 - saved_percent / 100}
     if not has_peers:
         return call.proceed
+    began = time.perf_counter()  # every rank is here now, so none waits for another's earlier work
     peers, skips, skips_masked = Peers(given.peers), allowed.pop("skips"), allowed.pop("skips_masked")
     outlines = [form.outline(each) for each in given.stock]
     rows = [
@@ -67,6 +72,11 @@ def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> C
         rows, stands_for = _without_dead_rows(rows, max(wish.sampled for wish in wishes))
     rules = replace(_rules(request, given, max(width for _, _, width in shares)), **allowed)
     report = Report(peers.rank, rows, *rearrange(rows, stock, rules), given.pipeline, request.packing.training)
+    own = [rows[row] for each in report.chosen.plans[peers.rank] for row in each]
+    work = sum(cost.work((row.length for row in own), rules.crossover)) + rules.patch_cost * sum(
+        row.patches for row in own
+    )
+    report = replace(report, own_work=work)
     digest = zlib.crc32(repr(report.chosen.plans).encode())
     if sum(call.vote(digest, -digest)):
         raise ValueError("ranks that hold the same rows made different plans")
@@ -74,17 +84,18 @@ def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> C
 
     def tell_and_run() -> object:
         _tell(request, report)
+        request.report, request.planning_s = report, time.perf_counter() - began
         return run()
 
     return tell_and_run
 
 
 def _without_dead_rows(rows: list[Outline], sampled: float) -> tuple[list[Outline], dict[int, float]]:
-    """And how many tokens each token of a sampled dead row stands for."""
+    """And how many times over each dead row counts in logged means."""
     dead = [number for number, row in enumerate(rows) if row.is_dead and row.counted]
     draw = random.Random(sum(row.length * number for number, row in enumerate(rows)))  # the same on every rank
     kept = [dead[each] for each in sample([rows[number].counted for number in dead], sampled, draw)]
-    factor = sum(rows[number].counted for number in dead) / max(sum(rows[number].counted for number in kept), 1)
+    factor = sum(rows[number].mass for number in dead) / (sum(rows[number].mass for number in kept) or 1)
     stands_for = dict.fromkeys(dead, 0.0) | dict.fromkeys(kept, factor) if kept else {}
     rows = [
         replace(row, is_wanted=False) if row.is_dead and not stands_for.get(n) else row for n, row in enumerate(rows)

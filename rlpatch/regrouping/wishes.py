@@ -17,6 +17,7 @@ class Report:
     chosen: Arrangement
     pipeline: Pipeline
     training: bool
+    own_work: float = 0.0  # of the rows that this rank runs, if each were computed whole
 
     @property
     def changed(self) -> bool:
@@ -47,6 +48,9 @@ class Request:
     room: int = 0  # tokens that are known to fit, even where stock has fewer
     is_taken: bool = False
     sizes: list[int] | None = None  # afterwards: this rank's micro-batches, in tokens
+    report: Report | None = None
+    shared_tokens: int = 0  # that this rank did not compute again
+    planning_s: float = 0.0
 
 
 _requests: list[Request] = []

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from rlpatch.telemetry import savings
 from rlpatch.telemetry.run import Process, Run, Usage
 
 
@@ -18,6 +19,10 @@ def status_of(run: Run) -> dict[str, Any]:
         "unknown_rows": run.unknown_rows,
         "dropped_rows": sum(process.dropped for process in run.processes.values()),
         "patches": {name: outcome.as_dict() | _states(run, name) for name, outcome in run.patches().items()},
+        "verify": savings.verdict_of(run.events),
+        "saved": savings.priced(
+            savings.total(savings.of_step(run.processes, step) for step in run.steps), savings.gpus(run.processes)
+        ),
         "ranks": [_rank(process, run.per_step(name)) for name, process in in_order],
     }
 

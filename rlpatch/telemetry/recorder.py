@@ -118,6 +118,8 @@ class Recorder:
         row: Row = {"kind": "step", "process": self._name, "step": step.step, "seconds": step.seconds}
         row |= {"began": now - step.seconds - step.seconds_after, "ended": now, "memory": device.memory()}
         row |= {"phases": _finite(step.phases), "timers": self._gc_timer(), "metrics": _finite(step.metrics)}
+        if not_finite := [str(name) for name, value in step.metrics.items() if _is_not_finite(value)]:
+            row["not_finite"] = not_finite  # JSON has no NaN
         self._reporter.speaks |= self.speaks_once_driving
         if step.seconds < short_step_s and self._reporter.summary:
             self._reporter.send(row)  # the round trip would be a measurable part of the step
@@ -194,6 +196,10 @@ def _changes(old: Row, new: Row) -> Row:
         for key, value in new.items()
         if old.get(key) != value
     }
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, (float, numbers.Real)) and not math.isfinite(value)
 
 
 def _finite(values: Mapping[str, object]) -> dict[str, float]:

@@ -169,6 +169,7 @@ class Run:
     def _add_step(self, row: Row) -> None:
         began, ended, seconds = (_number(row[key]) for key in ("began", "ended", "seconds"))
         step = Step(int(_number(row["step"])), began, ended, seconds, _numbers(row, "metrics"))
+        step.metrics |= dict.fromkeys(map(str, row.get("not_finite", ())), math.nan)
         driver, own = str(row["process"]), Usage.of(row)
         step.driver, step.phases = driver, dict(own.phases)
         if self.steps:

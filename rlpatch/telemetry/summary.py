@@ -2,9 +2,15 @@
 
 from collections import defaultdict
 
+from rlpatch.telemetry import savings
 from rlpatch.telemetry.run import Run, Step
 
 GIB = 1 << 30
+SHARES = {  # each count, and those whose sum stock would have computed
+    "skipped/rows": ("skipped_rows", ("rows",)),
+    "skipped/tokens": ("skipped_tokens", ("tokens", "skipped_tokens")),
+    "shared/tokens": ("shared_tokens", ("tokens",)),
+}
 
 
 def summarise(run: Run, step: Step) -> dict[str, float]:
@@ -15,7 +21,8 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
         if process.role == "driver":  # the trainer logs its own timers already
             figures = {f"{timer}_s": seconds for timer, seconds in usage.timers.items() if timer != "gc"}
         else:
-            figures = {f"{phase}_s": seconds for phase, seconds in usage.seconds.items()} | usage.counts
+            figures = {f"{phase}_s": seconds for phase, seconds in usage.seconds.items()}
+            figures |= {name: count for name, count in usage.counts.items() if not name.endswith(savings.UNIT)}
             figures |= {f"{kind}_gib": size / GIB for kind, size in usage.memory.items()}
             if usage.phases:
                 figures |= {"work_s": usage.work_s, "wait_s": usage.wait_s}
@@ -29,4 +36,11 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
     for figure, values in sorted(samples.items()):
         summary[f"rlpatch/{figure}/mean"] = sum(values) / len(values)
         summary[f"rlpatch/{figure}/max"] = float(max(values))
-    return summary
+    for name, (part, others) in SHARES.items():
+        if whole := sum(sum(samples.get(each, ())) for each in others) if part in samples else 0:
+            summary[f"rlpatch/{name}"] = sum(samples[part]) / whole
+    saved = savings.of_step(run.processes, step)
+    summary |= {f"rlpatch/saved_s/{name}": seconds for name, seconds in saved.items()}
+    return summary | {
+        f"rlpatch/saved_gpu_hours/{name}": each * savings.gpus(run.processes) / 3600 for name, each in saved.items()
+    }

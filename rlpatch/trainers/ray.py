@@ -5,7 +5,7 @@ clashes with `ray job submit`, and `RAY_RUNTIME_ENV_HOOK` is skipped under `uv r
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlpatch import seams
@@ -63,3 +63,8 @@ RAY = Upstream(
         ),
     },
 )
+
+
+def ask(actors: Sequence[Any], question: Callable[[object], Any]) -> list[Any]:
+    """Call a function in each actor's process. Ray gives every actor a method for that."""
+    return list(sys.modules["ray"].get([actor.__ray_call__.remote(question) for actor in actors]))

@@ -75,6 +75,13 @@ SMOOTH = setting(
 )
 
 
+BF16 = (
+    tuple(for_actor_and_ref("megatron.dtype=bfloat16")) * (not OLDEST)
+    if TRAINER == "verl"
+    else ("trainer.bf16=true", "trainer.policy.megatron_config.optimizer_config_kwargs.bf16=true")
+)
+
+
 def token_budget(tokens):
     return setting(f"actor.ppo_max_token_len_per_gpu={tokens}", f"max_tokens_per_microbatch={tokens}")
 

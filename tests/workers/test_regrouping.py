@@ -137,12 +137,9 @@ def test_single_rows_are_packed_within_the_tokens_that_stock_held_at_once(train,
 @pytest.mark.parametrize("shape", [{}, {"pp": 2}], ids=str)
 def test_packing_single_rows_raises_no_stages_peak(train, shape):
     options = {"batches": [make_rollouts(1, longest=400)], "device": 1 << 32, "after": note_peak}
-    stock, patched = (
-        train(layout(FROZEN, *by_rows(1), **shape), each, **options)
-        for each in (None, ALL_THE_WORK | {"logits": False})
-    )
+    stock, patched = (train(layout(FROZEN, *by_rows(1), **shape), each, **options) for each in (None, ALL_THE_WORK))
     for before, after in zip(stock.ranks, patched.ranks, strict=True):
-        assert after.extra <= 1.01 * before.extra
+        assert after.extra <= before.extra
 
 
 @slow

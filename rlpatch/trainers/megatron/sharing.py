@@ -81,8 +81,8 @@ class MegatronModel:
         return bool(self._models[0].config.bf16 or self._models[0].config.fp16)
 
     @property
-    def splits_rows(self) -> bool:
-        return bool(self._models[0].config.context_parallel_size > 1)
+    def context_ranks(self) -> int:
+        return int(self._models[0].config.context_parallel_size)
 
     def sharer(self, padding: Padding, scorer: Scorer | None, shared_memory: float) -> "_Sharer":
         return _Sharer(self._models, padding, scorer, shared_memory)

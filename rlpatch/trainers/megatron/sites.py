@@ -2,16 +2,18 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
-from rlpatch.seams import Position, Schedule
+from rlpatch.seams import Position, Rank, Schedule
 from rlpatch.trainers.megatron.checkpoints import STATE_SITES
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import LOGITS_SITES
 from rlpatch.trainers.megatron.schedule import MICRO_BATCH_SITES, SCHEDULES, schedule_sites
+from rlpatch.trainers.megatron.sharing import is_random
+from rlpatch.trainers.megatron.trials import MegatronTrials
 from rlpatch.trainers.torch import C10D, is_compiling
 
 P2P = "megatron.core.pipeline_parallel.p2p_communication"
@@ -35,6 +37,15 @@ def dp_size() -> int:
 
 def chunks_of(model: Any) -> list[Any]:
     return list(model) if isinstance(model, list | tuple) else [model]
+
+
+def rank_of(role: str, where: Callable[[], Position], notes: Mapping[str, Any], policy: Callable[[], Any]) -> Rank:
+    """`policy` gives the model once it has loaded, or None in a worker without one."""
+
+    def of_policy(make: Callable[[list[Any]], Any]) -> Callable[[], Any]:
+        return lambda: make(chunks_of(policy()))
+
+    return Rank(role, where, None, notes, *map(of_policy, (MegatronReplicas.of, is_random, MegatronTrials.of)))
 
 
 def replicas(call: UpstreamCall) -> MegatronReplicas | None:
@@ -84,6 +95,7 @@ MEGATRON = Upstream(
             Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"),
             Site("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", takes="parameters"),
         ),
+        **seams.LEARNING_RATE.at(Site("megatron.core.optimizer_param_scheduler:OptimizerParamScheduler.step")),
         **seams.OPTIMIZER.at(
             *(
                 Site(f"{OPTIMIZER}:{kind}Optimizer.step", read=_staging)

@@ -36,7 +36,10 @@ class Dicts:
         mask = micro_batch["loss_mask"] != 0
         dead = (~(mask & (micro_batch["advantages"] != 0)).any(-1)).tolist()
         scored = (mask.cumsum(-1) > 0).sum(-1).tolist()
-        return list(map(Outline, lengths, scored, mask.sum(-1).tolist(), dead, patches))
+        counted = mask.sum(-1).tolist()
+        return list(
+            map(Outline, lengths, scored, counted, dead, patches, (each / (sum(counted) or 1) for each in counted))
+        )
 
     def tokens(self, micro_batch: Any) -> list[Any]:
         ids, attended = (micro_batch[key].cpu().numpy() for key in ("sequences", "attention_mask"))

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +10,12 @@ from rlpatch import seams
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.core.bindings import swapped
 from rlpatch.job import Observed
+from rlpatch.trainers import ray
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
 from rlpatch.trainers.skyrl.micro_batches import WRAPPER
 from rlpatch.trainers.skyrl.planning import TRAINER, dp_size, rows_of
 
-OLD, FORWARD_KEYS = "action_log_probs", "rlpatch_forward_keys"
+OLD, REFERENCE, FORWARD_KEYS = "action_log_probs", "base_action_log_probs", "rlpatch_forward_keys"
 MISMATCH = "policy/rollout_train_logprobs_abs_diff_"
 # The methods between the log-prob pass and the update. SkyRL's examples often have a trainer that replaces others.
 BETWEEN = (
@@ -47,8 +47,11 @@ class _Batch:
         return self.job.dp * (1 if self.job.by_tokens else self.job.size("trainer.micro_forward_batch_size_per_gpu"))
 
     def ask_workers(self, question: Callable[..., Any]) -> list[Any]:
-        handles = self.trainer.dispatch._actor_groups["policy"]._actor_handlers
-        return list(sys.modules["ray"].get([each.__ray_call__.remote(question) for each in handles]))
+        return ray.ask(self.trainer.dispatch._actor_groups["policy"]._actor_handlers, question)
+
+    def ask_all(self, question: Callable[..., Any]) -> list[Any]:
+        groups = filter(None, map(self.trainer.dispatch._actor_groups.get, ("policy", "ref")))
+        return ray.ask([each for group in groups for each in group._actor_handlers], question)
 
     def score_only(self, rows: list[int]) -> object:
         vars(self.trainer)[FORWARD_KEYS] = list(self.rows.keys()), list(self.rows.metadata)
@@ -74,8 +77,25 @@ class _Batch:
         some = rows_of(self.rows.select(*vars(self.trainer)[FORWARD_KEYS]), rows)
         self.rows[OLD][rows] = self.trainer._execute_forward_pass("policy", some, "logprobs", None)[: len(rows)]
 
-    def proceed(self) -> object:
+    def proceed(self, metrics: Mapping[str, float]) -> object:
+        self.trainer.all_metrics.update(metrics)
         return self.rows
+
+    def _score(self, rows: Any) -> Any:
+        """Only a reference model's log-probs are replaced: without one, the batch may still have some."""
+        kept = rows.get(REFERENCE)
+        if self.job.observed.has_known_loop:
+            self.trainer.fwd_logprobs_values_reward(rows)
+            rows[REFERENCE] = kept if rows.get(REFERENCE) is None else rows[REFERENCE]
+        return rows
+
+    def train_on_copy(self, order: list[int] | None) -> None:
+        """SkyRL deals the rows inside this call, so there is no order to undo."""
+        with swapped(self.trainer, "all_metrics", {}):
+            self.trainer._execute_training_step("policy", self._score(rows_of(self.rows, list(range(len(self.rows))))))
+
+    def score_again(self, order: list[int] | None) -> None:
+        self._score(self.rows)
 
 
 def _to_score(call: UpstreamCall) -> _Batch | None:
@@ -85,6 +105,10 @@ def _to_score(call: UpstreamCall) -> _Batch | None:
 def _to_train(call: UpstreamCall) -> _Batch:
     """After the advantages are normalised, which can bring a dead row to life."""
     return _Batch(call, call.proceed())
+
+
+def _to_try(call: UpstreamCall) -> _Batch | None:
+    return _Batch(call, call.argument("data")) if call.argument("model") == "policy" else None
 
 
 def _on_scored_rows(call: UpstreamCall) -> Callable[[], object]:
@@ -121,6 +145,7 @@ OLD_LOG_PROB_SITES = {
     **seams.UPDATE_POLICY.at(
         Site(f"{TRAINER}._normalize_advantages", takes="data mini_batch_boundaries", read=_to_train)
     ),
+    **seams.TRIAL.at(Site(f"{TRAINER}._execute_training_step", takes="model data", read=_to_try)),
     **seams.MISMATCH.at(Site(f"{TRAINER}.fwd_logprobs_values_reward", read=_on_scored_rows)),
     **seams.POLICY_LOSS.at(Site(f"{WRAPPER}:MegatronModelWrapper.forward_backward_mini_batch", read=_policy_loss)),
 }

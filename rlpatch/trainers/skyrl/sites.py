@@ -1,6 +1,7 @@
 """SkyRL's Megatron backend. Its only rollout engine is vLLM, behind an HTTP client."""
 
 import sys
+from dataclasses import replace
 
 from rlpatch import seams
 from rlpatch.config.model import read_model
@@ -10,9 +11,8 @@ from rlpatch.seams import BudgetSetting, Packing, Pass, Rank
 from rlpatch.trainers import padding
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
-from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import handing_over
-from rlpatch.trainers.megatron.sharing import MegatronModel, is_random
+from rlpatch.trainers.megatron.sharing import MegatronModel
 from rlpatch.trainers.skyrl import logits
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
 from rlpatch.trainers.skyrl.micro_batches import Dicts
@@ -32,14 +32,8 @@ CLIENT = f"{BACKEND}.inference_servers.remote_inference_client:RemoteInferenceCl
 def _policy(call: UpstreamCall) -> Rank:
     guarded = getattr(sys.modules["torch.distributed"], "_skyrl_broadcast_no_grad_patched", False)
     guard, worker = "SkyRL runs dist.broadcast under no_grad itself" if guarded else None, call.args[0]
-    return Rank(
-        "policy",
-        megatron.position,
-        guard,
-        notes_of(worker.cfg),
-        lambda: MegatronReplicas.of(worker.actor_module),
-        lambda: is_random(worker.actor_module),
-    )
+    rank = megatron.rank_of("policy", megatron.position, notes_of(worker.cfg), lambda: worker.actor_module)
+    return replace(rank, leak_guard=guard)
 
 
 def _reference(_: UpstreamCall) -> Rank:

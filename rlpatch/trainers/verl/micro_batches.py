@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpatch.core.bindings import swapped
@@ -30,7 +30,7 @@ def _outlines(lengths: list[int], scored: list[int], masks: Any, micro_batch: An
         counted = [int(mask.count_nonzero()) for mask in masks]
         dead = [not (each * mask).any() for each, mask in zip(advantages, masks, strict=True)]
     patches = [0] * len(lengths) if images is None else list(map(image_patches, images))
-    return list(map(Outline, lengths, scored, counted, dead, patches))
+    return list(map(Outline, lengths, scored, counted, dead, patches, counted))
 
 
 @contextlib.contextmanager
@@ -143,6 +143,7 @@ class Nested:
 
     training: bool
     context_ranks: int
+    means_each_row: bool = False
 
     def outline(self, micro_batch: Any) -> list[Outline]:
         lengths = micro_batch["input_ids"].offsets().diff().tolist()
@@ -155,7 +156,8 @@ class Nested:
             scored = micro_batch["attention_mask"][:, -responses.shape[1] :].sum(-1).tolist()
         masks = micro_batch.get("response_mask", None) if self.training else None
         images = micro_batch.get(IMAGES, None)
-        return _outlines(lengths, scored, masks, micro_batch, None if images is None else images.tolist())
+        rows = _outlines(lengths, scored, masks, micro_batch, None if images is None else images.tolist())
+        return [replace(row, mass=1.0) for row in rows] if self.means_each_row else rows
 
     def tokens(self, micro_batch: Any) -> list[Any]:
         rows, images = _rows_of(micro_batch["input_ids"].cpu()), micro_batch.get(IMAGES, None)

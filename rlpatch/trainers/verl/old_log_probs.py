@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,12 @@ from rlpatch import seams
 from rlpatch.core import Seam, Site, UpstreamCall
 from rlpatch.job import Observed
 from rlpatch.seams import Driver
+from rlpatch.trainers import ray
 from rlpatch.trainers.verl.job import ACTOR, MEGATRON, ROLLOUT, WORKERS, VerlJob, live_job
 from rlpatch.trainers.verl.planning import TRAINERS, dp_size, steps_of
 from rlpatch.trainers.verl.setup import NOTES
 
-OLD = "old_log_probs"
+OLD, REFERENCE = "old_log_probs", "ref_log_prob"
 SCORE, UPDATE = "_compute_old_log_prob", "_update_actor"
 KNOWN_LOOPS = ("verl.", "recipe.dapo.", "dapo.", "abc", "builtins")
 
@@ -56,15 +57,20 @@ class _Batch:
         return int(job.dp * by_rows * (job.size(f"{MEGATRON}.pipeline_model_parallel_size") if is_virtual else 1))
 
     def ask_workers(self, question: Callable[..., Any]) -> list[Any]:
-        handles = self.trainer.actor_rollout_wg._workers
-        return list(sys.modules["ray"].get([each.__ray_call__.remote(question) for each in handles]))
+        return ray.ask(self.trainer.actor_rollout_wg._workers, question)
+
+    def ask_all(self, question: Callable[..., Any]) -> list[Any]:
+        groups = (self.trainer.actor_rollout_wg, getattr(self.trainer, "ref_policy_wg", None))
+        return ray.ask([each for group in groups if group is not None for each in group._workers], question)
+
+    @property
+    def _scores_old(self) -> bool:
+        """Where it may have been done with other weights, or not at all, the old log-probs are an input."""
+        return self.job.has_known_loop and not self.job.get("algorithm.rollout_correction.bypass_mode")
 
     def steps(self) -> list[list[int]]:
         steps = steps_of(self.trainer.config, self.job.uses_engines, len(self.rows), self.job.dp)
         return [[row for share in step for row in share] for step in steps]
-
-    def proceed(self) -> object:
-        return self.call.proceed()
 
 
 class _Tensors(_Batch):
@@ -107,13 +113,37 @@ class _Tensors(_Batch):
     def unscored(self) -> list[bool]:
         return list(self.rows.batch[OLD].isnan().any(-1).tolist())
 
-    def score_now(self, rows: list[int]) -> None:
-        some = self._only(rows)
+    def _old_log_probs(self, rows: Any) -> Any:
         if hasattr(self.trainer, SCORE):
-            scored = getattr(self.trainer, SCORE)(some)[0]
-        else:
-            scored = self.trainer.actor_rollout_wg.compute_log_prob(some)
-        self.rows.batch[OLD][rows] = scored.batch[OLD]
+            return getattr(self.trainer, SCORE)(rows)[0].batch[OLD]
+        return self.trainer.actor_rollout_wg.compute_log_prob(rows).batch[OLD]
+
+    def score_now(self, rows: list[int]) -> None:
+        self.rows.batch[OLD][rows] = self._old_log_probs(self._only(rows))
+
+    def proceed(self, metrics: Mapping[str, float]) -> object:
+        result = self.call.proceed()
+        result.meta_info["metrics"].update({name: [value] for name, value in metrics.items()})
+        return result
+
+    def _score(self, rows: Any) -> None:
+        trainer = self.trainer
+        if self._scores_old:
+            rows.batch[OLD] = self._old_log_probs(rows)
+        if REFERENCE in rows.batch:
+            group = trainer.actor_rollout_wg if trainer.ref_in_actor else trainer.ref_policy_wg
+            score = getattr(trainer, "_compute_ref_log_prob", None) or group.compute_ref_log_prob
+            rows.batch[REFERENCE] = score(rows).batch[REFERENCE]
+
+    def train_on_copy(self, order: list[int] | None) -> None:
+        rows = self._only(order or list(range(len(self.rows))))
+        self._score(rows)
+        (getattr(self.trainer, UPDATE, None) or self.trainer.actor_rollout_wg.update_actor)(rows)
+
+    def score_again(self, order: list[int] | None) -> None:
+        if order:
+            self.rows.reorder(sys.modules["torch"].tensor(order))
+        self._score(self.rows)
 
 
 class _Keys(_Batch):
@@ -154,6 +184,33 @@ class _Keys(_Batch):
     def score_now(self, rows: list[int]) -> None:
         getattr(self.trainer, SCORE)(self._only(rows), {})
 
+    def proceed(self, metrics: Mapping[str, float]) -> object:
+        self.call.argument("metrics").update(metrics)
+        return self.call.proceed()
+
+    def _score(self, rows: Any) -> Any:
+        fields = rows.fields
+        if self._scores_old:
+            getattr(self.trainer, SCORE)(rows, {})
+        if self.trainer.use_reference_policy:
+            self.trainer._compute_ref_log_prob(rows, {})
+        rows.fields = fields
+        return rows
+
+    def train_on_copy(self, order: list[int] | None) -> None:
+        """The queue has one copy of each row, so its log-probs are put back afterwards."""
+        queue, where = sys.modules["transfer_queue"], (self.rows.keys, self.rows.partition_id)
+        kept = queue.kv_batch_get(*where, select_fields=[OLD, *[REFERENCE] * self.trainer.use_reference_policy])
+        try:
+            getattr(self.trainer, UPDATE)(self._score(self._only(order or list(range(len(self.rows))))), {})
+        finally:
+            queue.kv_batch_put(*where, fields=kept)
+
+    def score_again(self, order: list[int] | None) -> None:
+        if order:
+            self.rows.reorder(order)
+        self._score(self._only(list(range(len(self.rows)))))
+
 
 def _batch(call: UpstreamCall) -> _Tensors | _Keys:
     return (_Keys if hasattr(call.argument("batch"), "tags") else _Tensors)(call, call.args[0])
@@ -167,7 +224,8 @@ def _driver(call: UpstreamCall) -> Driver:
 
     def wrap_late(wrap: Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]) -> None:
         group = trainer.actor_rollout_wg
-        for seam, name in ((seams.OLD_LOG_PROBS, "compute_log_prob"), (seams.UPDATE_POLICY, "update_actor")):
+        late: dict[Seam[Any], str] = {seams.OLD_LOG_PROBS: "compute_log_prob"}
+        for seam, name in {**late, seams.UPDATE_POLICY: "update_actor", seams.TRIAL: "update_actor"}.items():
             if not hasattr(trainer, SCORE):
                 site = Site(f"verl.single_controller:WorkerGroup.{name}", read=lambda inner: _Tensors(inner, trainer))
                 setattr(group, name, wrap(seam, site, getattr(group, name)))
@@ -214,6 +272,7 @@ OLD_LOG_PROB_SITES = {
     **seams.BEGIN_BATCH.at(*(Site(f"{name}._balance_batch", releases, read=_driver) for name, releases in TRAINERS)),
     **seams.OLD_LOG_PROBS.at(*_in_trainers(SCORE)),
     **seams.UPDATE_POLICY.at(*_in_trainers(UPDATE)),
+    **seams.TRIAL.at(*_in_trainers(UPDATE)),
     **seams.MISMATCH.at(
         *(
             Site(target, releases, name, functools.partial(_on_scored_rows, name))

@@ -124,6 +124,7 @@ def of_megatron_engine(call: UpstreamCall) -> Packing:
         or not data["input_ids"].is_nested
     )
     transformer = _transformer(config, getattr(engine.model_config, "mtp", None))
-    form = None if stays else Nested(training, ranks)
+    loss = getattr(call.argument("loss_function"), "keywords", {}).get("config")
+    form = None if stays else Nested(training, ranks, getattr(loss, "loss_agg_mode", "") == "seq-mean-token-mean")
     packing = _of_engine(call, ranks, added, form, tokens, transformer=transformer, by_tokens=tokens is not None)
     return replace(packing, model=MegatronModel(engine.module))

@@ -8,9 +8,7 @@ from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.seams import Pass, Position, Rank
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
-from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import handing_over
-from rlpatch.trainers.megatron.sharing import is_random
 from rlpatch.trainers.torch import data_parallel_position, is_compiling
 from rlpatch.trainers.verl import logits, packings
 from rlpatch.trainers.verl.old_log_probs import OLD_LOG_PROB_SITES
@@ -33,11 +31,7 @@ ENGINE_PASS = "data loss_function forward_only"
 
 
 def _rank(worker: Any, position: Callable[[], Position], policy: Callable[[], Any]) -> Rank:
-    def chunks() -> list[Any]:
-        return megatron.chunks_of(policy())
-
-    notes = dict(worker.config.get(NOTES) or {})
-    return Rank(worker.role, position, None, notes, lambda: MegatronReplicas.of(chunks()), lambda: is_random(chunks()))
+    return megatron.rank_of(worker.role, position, dict(worker.config.get(NOTES) or {}), policy)
 
 
 def _legacy_megatron_rank(call: UpstreamCall) -> Rank:

@@ -1,0 +1,32 @@
+"""A few thousand numbers that keep the lengths of, and the angles between, gradients of any size."""
+
+import random
+
+import torch
+from torch import Tensor
+
+WIDTH = 4099  # a prime, so that no layer's width is in step with it; lengths come out within about 1%
+ROWS = 256
+
+
+class Sketch:
+    """Each element is added to one of the sums with a random sign. Equal seeds and shapes draw equal signs."""
+
+    def __init__(self, seed: int) -> None:
+        self._offsets, self._seed = random.Random(seed), seed
+        self._signs: Tensor | None = None
+        self.sums = torch.zeros(WIDTH, dtype=torch.float64)
+
+    def add(self, values: Tensor) -> None:
+        size = WIDTH * ROWS
+        if self._signs is None:
+            drawn = torch.randint(2, (2 * size,), dtype=torch.int8, generator=torch.Generator().manual_seed(self._seed))
+            self._signs = (2 * drawn - 1).to(values.device)
+        sums = values.new_zeros(WIDTH, dtype=torch.float64)
+        for part in values.detach().view(-1).split(size):
+            start = self._offsets.randrange(size)
+            signed = part.float() * self._signs[start : start + len(part)]
+            whole = len(signed) // WIDTH * WIDTH
+            sums += signed[:whole].view(-1, WIDTH).sum(0)
+            sums[: len(signed) - whole] += signed[whole:]
+        self.sums += sums.cpu()
