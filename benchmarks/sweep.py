@@ -46,6 +46,7 @@ KINDS = {
     "without a fused head": lambda job: not job.fused_head,
     "of any kind": lambda _: True,
 }
+IDLE = re.compile(r"0\.0% of the tokens|(\d+) micro-batches that were set by rows ran as \1$")
 TARGETS = {
     ("balance",): ("with several DP ranks", 0.9),
     ("overlap",): ("with several DP ranks", 0.75),
@@ -185,10 +186,17 @@ def report(folder):
 
 def acts_often_enough(results, names, kind, target):
     among = [each for each in results if kind in each["forecast"]["is"]]
-    acting = sum(any(each["patches"][name]["state"] == "applied" for name in names) for each in among)
+    reasons = [
+        [each["patches"][name] for name in names if each["patches"][name]["state"] == "applied"] for each in among
+    ]
+    acting, idle = (
+        sum(map(bool, reasons)),
+        sum(all(IDLE.match(each["reason"]) for each in own) for own in reasons if own),
+    )
     print(
         f"{' or '.join(names)} acted on {acting} of the {len(among)} scripts {kind} ({acting / max(len(among), 1):.0%})"
     )
+    print(f"    on {idle} of those, it found nothing to gain in the shrunken batch\n" * bool(idle), end="")
     return acting >= target * len(among)
 
 

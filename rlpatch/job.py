@@ -229,6 +229,11 @@ class Job(Config):
         raise NotImplementedError
 
     @property
+    def shows_each_batch(self) -> bool:
+        """Whether the driver comes to a site with its batch, before the log-prob passes."""
+        return True
+
+    @property
     def loss_reads_old_log_probs(self) -> bool:
         return True
 

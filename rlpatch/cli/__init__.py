@@ -5,7 +5,21 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rlpatch.cli import check, demo, diagnose, doctor, launch, recipe, rehearse, report, status, streams, top, trace
+from rlpatch.cli import (
+    check,
+    demo,
+    diagnose,
+    doctor,
+    launch,
+    recipe,
+    rehearse,
+    report,
+    status,
+    streams,
+    top,
+    trace,
+    verify,
+)
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.core.paths import working_folder
@@ -14,6 +28,7 @@ from rlpatch.version import __version__
 
 COMMANDS = {
     "run": launch,
+    "verify": verify,
     "status": status,
     "diagnose": diagnose,
     "report": report,

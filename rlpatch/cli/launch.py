@@ -30,29 +30,42 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def describe_options(parser: argparse.ArgumentParser) -> None:
+def describe_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disable", action="append", default=[], metavar="P", help="turn a patch off")
     parser.add_argument("--set", action="append", default=[], metavar="P.KEY=V", help="set any flag")
+
+
+def describe_options(parser: argparse.ArgumentParser) -> None:
+    describe_flags(parser)
     parser.add_argument("--dir", metavar="D", help="the folder for run records (default: rlpatch-runs)")
     parser.add_argument("--log", metavar="F", help="also append the output to F, in place of `| tee`")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return launch(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command, arguments)
+    return launch(without_dashes(arguments.command), arguments)
 
 
-def launch(command: list[str], arguments: argparse.Namespace) -> int:
-    """`arguments` holds what `describe_options` added."""
-    environment, settings = dict(os.environ), settings_of(arguments)
+def without_dashes(command: list[str]) -> list[str]:
+    return command[1:] if command[:1] == ["--"] else command
+
+
+def prepared(command: list[str], settings: Settings, subcommand: str = "run") -> tuple[list[str], dict[str, str]]:
+    """The command, and the environment in which its processes apply rlpatch."""
+    environment = dict(os.environ)
     if not command:
-        raise RlpatchError("no command to run: rlpatch run -- COMMAND...")
+        raise RlpatchError(f"no command to run: rlpatch {subcommand} -- COMMAND...")
     if not command[0]:
         raise RlpatchError("the command's name is empty: is a variable in it not set?")
     if settings.mode != "off":
         environment = {name: value for name, value in environment.items() if not name.startswith("RLPATCH_")}
         environment |= settings.as_variables() | {BOOT_VARIABLE: BOOT}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT, environment.get("PYTHONPATH"))))
-    command = _with_interpreter(command)
+    return _with_interpreter(command), environment
+
+
+def launch(command: list[str], arguments: argparse.Namespace) -> int:
+    """`arguments` holds what `describe_options` added."""
+    command, environment = prepared(command, settings_of(arguments))
     try:
         if arguments.log is not None:
             return run_with_log(command, environment, user_path(arguments.log))

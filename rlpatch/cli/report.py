@@ -1,6 +1,7 @@
 """Write one HTML file with a run's findings and plots. Given two runs, it compares them."""
 
 import argparse
+import json
 from pathlib import Path
 
 from rlpatch.cli.diagnose import SOURCE_HELP, describe_facts, diagnosis_of
@@ -14,10 +15,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", default="rlpatch-report.html", metavar="F.html", help="default: %(default)s")
     describe_facts(parser)
     parser.add_argument("--other-run", metavar="NAME", help="which run of OTHER, if it is a CSV file")
+    parser.add_argument("--json", action="store_true", help="print the findings and the comparison as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from rlpatch.diagnose.comparison import compare
     from rlpatch.report.findings import verdict_text
+    from rlpatch.report.gains import show_comparison
     from rlpatch.report.output import replacing
     from rlpatch.report.page import render
 
@@ -30,6 +34,15 @@ def run(arguments: argparse.Namespace) -> int:
     output = user_path(arguments.output)
     with replacing(output, sources) as file:
         file.write(render(diagnoses, names))
+    comparison = compare(*(each.steps for each in diagnoses)) if len(diagnoses) == 2 else None
+    if arguments.json:
+        runs = [
+            each.as_dict() | {"name": name, **each.steps.gains} for each, name in zip(diagnoses, names, strict=True)
+        ]
+        print(json.dumps({"output": str(output), "runs": runs, "comparison": comparison}, indent=2))
+        return 0
+    if comparison:
+        show_comparison(comparison, names)
     verdicts = "; ".join(verdict_text(diagnosis.as_dict()).lower() for diagnosis in diagnoses)
     print(printable(f"Wrote {output} ({verdicts})."))
     return 0

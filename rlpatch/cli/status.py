@@ -1,4 +1,4 @@
-"""Show each patch's state, and the per-rank phase table."""
+"""Show each patch's state, the per-rank phase table, what was saved, and what `verify` found."""
 
 import argparse
 import json
@@ -18,7 +18,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(status, indent=2))
     else:
-        from rlpatch.report.terminal import show_status  # rich is slow to import, and `run` does without
+        from rlpatch.report.gains import show_gains  # rich is slow to import, and `run` does without
+        from rlpatch.report.terminal import show_status
 
         show_status(status)
+        show_gains(status)
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +72,8 @@ class Steps:
     timers_cover_step: bool = True  # they are meant to, unlike a user's own timers or a choice of columns
     leak_warning: bool = False  # torch warned of a collective without an autograd kernel
     notes: list[str] = field(default_factory=list)
+    learning: dict[str, Column] = field(default_factory=dict)  # infinite where NaN or infinity was logged
+    gains: dict[str, Any] = field(default_factory=dict)  # a record's `verify` and `saved`, as `status` gives them
 
     def __len__(self) -> int:
         return len(self.number)

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlpatch.diagnose.detectors import (
     creep,
+    diverged,
     length_collapse,
     length_growth,
     memory_growth,
@@ -34,6 +35,7 @@ DETECTORS: tuple[Callable[[Steps], Iterable[Finding | Doubt]], ...] = tuple(
         outlier,
         length_growth,
         length_collapse,
+        diverged,
     )
 )
 
@@ -86,7 +88,7 @@ class Diagnosis:
 def diagnose(steps: Steps) -> Diagnosis:
     if not steps.steady.any():
         reason = "no step after warm-up has a time" if steps.timed else "no step has a time"
-        return Diagnosis(steps, [], [Doubt("speed", reason)])
+        return Diagnosis(steps, list(diverged.detect(steps)), [Doubt("speed", reason)])
     with np.errstate(all="ignore"):  # NaN stands for what was not logged
         results = [result for detect in DETECTORS for result in detect(steps)]
     findings = [result for result in results if isinstance(result, Finding)]

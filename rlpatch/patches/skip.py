@@ -75,8 +75,8 @@ class Skipping:
 def decide(job: Job, options: Options) -> Decision:
     if not job.regroups:
         return FOR_MEGATRON
-    rows = _for_rows(job, options)
-    parts = [each.reason for each in (rows, _for_old_log_probs(job, options)) if isinstance(each, Act)]
+    rows = job.ask(_for_rows, options)
+    parts = [each.reason for each in (rows, job.ask(_for_old_log_probs, options)) if isinstance(each, Act)]
     parts += ["the reference pass"] * bool(options["reference"] and job.has_unread_reference)
     return Act(_leaves_out(parts), doubt=job.router_doubt) if parts else rows
 

@@ -11,6 +11,7 @@ from rlpatch.diagnose import phases
 from rlpatch.diagnose.fitting import line, trend
 from rlpatch.diagnose.table import Column, Steps, median
 from rlpatch.diagnose.verdict import Diagnosis
+from rlpatch.report.gains import LEARNING
 from rlpatch.telemetry.rows import printable
 
 MOST_POINTS, MOST_HEAT_COLUMNS, MOST_HEAT_CELLS = 1500, 300, 150_000
@@ -63,6 +64,21 @@ def compared(runs: Sequence[Steps], names: Sequence[str]) -> list[Chart]:
         with np.errstate(all="ignore"):
             per_token = [1e6 * each / steps.figures["tokens"] for each, steps in zip(training, runs, strict=True)]  # type: ignore[operator]
         charts.append(Chart("Training time per token", caption, "µs", lines(per_token), wide=False))
+    colours = (COLOURS[1], COLOURS[0])
+    for name, title in LEARNING.items():
+        each = zip(runs, names, colours, strict=True)
+        if traces := [
+            _line(steps, steps.learning[name], own, colour) for steps, own, colour in each if name in steps.learning
+        ]:
+            charts.append(
+                Chart(
+                    title,
+                    "Two runs differ even with one seed. A line ends where it stops being a number.",
+                    "",
+                    traces,
+                    wide=False,
+                )
+            )
     return charts
 
 

@@ -11,10 +11,11 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from rlpatch.diagnose import phases
+from rlpatch.diagnose.comparison import compare
 from rlpatch.diagnose.finding import duration
 from rlpatch.diagnose.table import Column, Steps, median
 from rlpatch.diagnose.verdict import Diagnosis
-from rlpatch.report import findings
+from rlpatch.report import findings, gains
 from rlpatch.report.charts import charts_of, compared
 from rlpatch.telemetry.rows import printable
 from rlpatch.version import __version__
@@ -25,16 +26,22 @@ def render(diagnoses: Sequence[Diagnosis], names: Sequence[str]) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_shown
     )
     environment.filters.update(code=_with_code, duration=duration, span=findings.span)
-    environment.globals.update(words=findings, asdict=asdict, version=__version__)
+    environment.globals.update(words=findings, gains=gains, asdict=asdict, version=__version__)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     runs = [
-        diagnosis.as_dict() | {"name": name, "charts": charts_of(diagnosis), "patches": diagnosis.steps.patches}
+        diagnosis.as_dict()
+        | {
+            "name": name,
+            "charts": charts_of(diagnosis),
+            "patches": diagnosis.steps.patches,
+            "gains": diagnosis.steps.gains,
+        }
         for diagnosis, name in zip(diagnoses, names, strict=True)
     ]
     tables = [diagnosis.steps for diagnosis in diagnoses]
     comparison = None
     if len(runs) == 2 and all(steps.timed for steps in tables):
-        comparison = {"rows": list(_comparison(*tables)), "charts": compared(tables, names)}
+        comparison = {"rows": list(_comparison(*tables)), "charts": compared(tables, names), **compare(*tables)}
     return template.render(runs=runs, comparison=comparison, plotly=Markup(get_plotlyjs()))
 
 

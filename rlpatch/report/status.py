@@ -20,9 +20,7 @@ def status_of(run: Run) -> dict[str, Any]:
         "dropped_rows": sum(process.dropped for process in run.processes.values()),
         "patches": {name: outcome.as_dict() | _states(run, name) for name, outcome in run.patches().items()},
         "verify": savings.verdict_of(run.events),
-        "saved": savings.priced(
-            savings.total(savings.of_step(run.processes, step) for step in run.steps), savings.gpus(run.processes)
-        ),
+        "saved": savings.Ledger(run.processes, run.steps).priced(),
         "ranks": [_rank(process, run.per_step(name)) for name, process in in_order],
     }
 

@@ -36,7 +36,7 @@ class Gauges:
         gauges["step_seconds"].set(step.seconds)
         for name, seconds in summary.items():
             phase, timed, stat = name.removeprefix("rlpatch/").rpartition("_s/")
-            if timed:
+            if timed and stat in ("mean", "max"):
                 gauges["phase_seconds"].set(seconds, {"phase": phase, "stat": stat})
         for name, usage in step.usage.items():
             process = run.processes[name]

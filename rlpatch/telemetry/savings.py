@@ -2,16 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from statistics import fmean
+from dataclasses import dataclass, field
 from typing import Any
 
-from rlpatch.telemetry.run import Event, Process, Step
+from rlpatch.telemetry.run import Event, Process, Step, Usage
 
 UNIT = "_us"  # counts are whole numbers
 OWN, STOCK_TRAINING = "rlpatch", "stock_training"
 MEASURED = (OWN, "verify")
 OLD_LOG_PROBS = "rlpatch/skipped/old_log_prob_tokens"
 EPOCHS = "rlpatch/epochs"
+FROM_DRIVER = ("rlpatch/imbalance/before", "rlpatch/imbalance/after", OLD_LOG_PROBS, EPOCHS)
+PASSES = ("forward", "backward")
 VERIFIED = ("gap", "noise", "stock_s", "patched_s")
 
 
@@ -19,52 +21,70 @@ def count_name(name: str) -> str:
     return f"{name}{UNIT}" if name == STOCK_TRAINING else f"saved_{name}{UNIT}"
 
 
-def gpus(processes: Mapping[str, Process]) -> int:
-    """Workers of different roles take turns, usually on the same GPUs."""
-    return max(Counter(each.role for each in processes.values() if each.position).values(), default=0)
+@dataclass
+class _Entry:
+    metrics: dict[str, float]
+    sums: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))  # by role and figure
 
 
-def of_step(processes: Mapping[str, Process], step: Step) -> dict[str, float]:
-    """Seconds by patch. What rlpatch itself cost is negative."""
-    by_role: dict[str, list[Any]] = defaultdict(list)
-    for name, usage in step.usage.items():
-        if processes[name].position:
-            by_role[processes[name].role].append(usage)
-    saved: dict[str, float] = defaultdict(float)
-    for usages in by_role.values():
-        for name in {name for each in usages for name in each.counts if name.endswith(UNIT)}:
-            seconds = fmean(each.counts.get(name, 0) for each in usages) / 1e6
-            saved[name.removeprefix("saved_").removesuffix(UNIT)] += seconds
-    if training := saved.pop(STOCK_TRAINING, 0):
-        before, after = (step.metrics.get(f"rlpatch/imbalance/{when}", 1) for when in ("before", "after"))
-        if before != after > 0:  # the driver dealt the rows before the ranks saw them
-            saved["balance"] += training * (before / after - 1)
-        forward, backward = (
-            sum(each.phases.get(name, 0) for each in step.usage.values()) for name in ("forward", "backward")
-        )
-        if forward and (share := step.metrics.get(OLD_LOG_PROBS)):
-            saved["skip"] += share * training * forward / (forward + backward) / step.metrics.get(EPOCHS, 1)
-    for event in (each for each in step.events if each.name == "verify"):
-        saved["verify"] -= event.ended - event.began
-    return dict(sorted(saved.items()))
+class Ledger:
+    """It keeps a few sums for each step, however many ranks there are. What rlpatch itself cost is negative."""
 
+    def __init__(self, processes: Mapping[str, Process], steps: Iterable[Step] = ()) -> None:
+        self._processes = processes
+        self._entries: list[_Entry] = []
+        for step in steps:
+            self.open(step)
 
-def total(steps: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    seconds: dict[str, float] = defaultdict(float)
-    for name, amount in (pair for step in steps for pair in step.items()):
-        seconds[name] += amount
-    return dict(sorted(seconds.items(), key=lambda pair: -pair[1]))
+    def open(self, step: Step) -> None:
+        self._entries.append(_Entry({name: step.metrics[name] for name in FROM_DRIVER if name in step.metrics}))
+        for process, usage in step.usage.items():
+            self.credit(-1, process, usage)
+        for event in step.events:
+            self.credit(-1, event.process, event)
 
+    def credit(self, step: int, process: str, item: Usage | Event) -> None:
+        sums, known = self._entries[step].sums, self._processes.get(process)
+        if isinstance(item, Event):
+            if item.name == "verify":
+                sums["", "verify"] -= item.ended - item.began
+        elif known and known.position:
+            for name, amount in item.counts.items():
+                if name.endswith(UNIT):
+                    sums[known.role, name.removeprefix("saved_").removesuffix(UNIT)] += amount / 1e6
+            for name in item.phases.keys() & PASSES:
+                sums["", name] += item.phases[name]
 
-def priced(saved: Mapping[str, float], devices: int) -> dict[str, dict[str, Any]]:
-    return {
-        name: {
-            "seconds": each,
-            "gpu_hours": each * devices / 3600,
-            "basis": "measured" if name in MEASURED else "estimated",
+    def seconds(self) -> dict[str, float]:
+        """By patch, the largest first. Workers of different roles take turns, usually on the same GPUs."""
+        ranks, saved = self._ranks(), defaultdict[str, float](float)
+        for entry in self._entries:
+            own = defaultdict[str, float](float)
+            for (role, name), amount in entry.sums.items():
+                own[name] += amount / (ranks[role] or 1)
+            forward, backward, training = (own.pop(name, 0) for name in (*PASSES, STOCK_TRAINING))
+            before, after, left_out, epochs = (entry.metrics.get(name) for name in FROM_DRIVER)
+            if training and before and after:  # the driver dealt the rows before the ranks saw them
+                own["balance"] += training * (before / after - 1)
+            if training and left_out and forward > 0 <= backward:
+                own["skip"] += left_out * training / (epochs or 1) * forward / (forward + backward)
+            for name, amount in own.items():
+                saved[name] += amount
+        return dict(sorted(saved.items(), key=lambda pair: -pair[1]))
+
+    def priced(self) -> dict[str, dict[str, Any]]:
+        gpus = max(self._ranks().values(), default=0)
+        return {
+            name: {
+                "seconds": each,
+                "gpu_hours": each * gpus / 3600,
+                "basis": "measured" if name in MEASURED else "estimated",
+            }
+            for name, each in self.seconds().items()
         }
-        for name, each in saved.items()
-    }
+
+    def _ranks(self) -> Counter[str]:
+        return Counter(each.role for each in self._processes.values() if each.position)
 
 
 def verdict_of(events: Iterable[Event]) -> dict[str, Any]:

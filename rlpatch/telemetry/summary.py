@@ -39,8 +39,6 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
     for name, (part, others) in SHARES.items():
         if whole := sum(sum(samples.get(each, ())) for each in others) if part in samples else 0:
             summary[f"rlpatch/{name}"] = sum(samples[part]) / whole
-    saved = savings.of_step(run.processes, step)
-    summary |= {f"rlpatch/saved_s/{name}": seconds for name, seconds in saved.items()}
-    return summary | {
-        f"rlpatch/saved_gpu_hours/{name}": each * savings.gpus(run.processes) / 3600 for name, each in saved.items()
-    }
+    for name, saved in savings.Ledger(run.processes, [step]).priced().items():
+        summary |= {f"rlpatch/saved_s/{name}": saved["seconds"], f"rlpatch/saved_gpu_hours/{name}": saved["gpu_hours"]}
+    return summary

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from rlpatch.rehearsal.rollouts import make_rollouts
+from rlpatch.rehearsal.rollouts import Rollouts, make_rollouts
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     ALL_THE_WORK,
@@ -23,14 +23,30 @@ from tests.workers.checks import (
     setting,
     token_budget,
 )
-from tests.workers.micro_batches import both, trained_on
+from tests.workers.micro_batches import both, trained_on, watch_micro_batches
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
 slow = pytest.mark.slow
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 only_skyrl = pytest.mark.skipif(TRAINER != "skyrl", reason="a setting of SkyRL's")
 only_legacy = pytest.mark.skipif(not LEGACY, reason="verl's workers before 0.8")
-UNEVEN = [make_rollouts(1)]
+
+
+def longest_first(rollouts):
+    order = sorted(range(len(rollouts)), key=lambda row: -len(rollouts.responses[row]))
+    return Rollouts(
+        *([each[row] for row in order] for each in (rollouts.prompts, rollouts.responses)), rollouts.advantages
+    )
+
+
+def as_they_come():
+    """Without verl's own balancing, which would leave little to gain on so few rows."""
+    if TRAINER == "verl":
+        importlib.import_module("rlpatch.rehearsal.verl.workers").Trainer._balance = lambda *_: {}
+    watch_micro_batches()
+
+
+UNEVEN = [longest_first(make_rollouts(1))]
 SKYRL_KL = ("trainer.algorithm.use_kl_loss=true", "trainer.algorithm.kl_loss_coef=1")
 SKYRL_ENTROPY = ("trainer.algorithm.use_entropy_loss=true", "trainer.algorithm.entropy_loss_coef=1")
 
@@ -47,6 +63,7 @@ def router(*settings):
 
 
 def without_weights():
+    as_they_come()
     formats = importlib.import_module(f"rlpatch.trainers.{TRAINER}.micro_batches")
     (formats.Padded if LEGACY else formats.Dicts).weighing = lambda *_: contextlib.nullcontext()
 
@@ -68,7 +85,7 @@ WEIGHED = [
 @pytest.mark.parametrize("overrides", WEIGHED)
 def test_rows_that_move_keep_the_weights_that_stock_gave_them(train, overrides):
     shape = layout(FROZEN, *BASE, *overrides, dp=2)
-    stock, patched = both(train, shape, batches=UNEVEN)
+    stock, patched = both(train, shape, batches=UNEVEN, before=as_they_come)
     assert_same_learning(stock, patched)
     assert patched.losses == pytest.approx(stock.losses, rel=10 * TOLERANCE, abs=1e-7)
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
@@ -98,7 +115,7 @@ WHOLE = [
 @pytest.mark.parametrize(("overrides", "experts", "reason"), WHOLE, ids=["kl_cov", "moe"])
 def test_where_no_weight_would_do_micro_batches_move_whole(train, overrides, experts, reason, batching):
     shape = layout(*BASE, *batching, *overrides, *[FROZEN] * bool(experts), dp=2)
-    options = {"experts": experts, "batches": UNEVEN}
+    options = {"experts": experts, "batches": UNEVEN, "before": as_they_come}
     stock, patched = both(train, shape, {"logits": False, "overlap": False}, **options)
     assert gradient_gap(stock, patched) < (TOLERANCE if experts else max(TOLERANCE, 1e-3))  # kl_cov needs a real step
     before, after = (sorted(each for rank in run.ranks for each in trained_on(rank)) for run in (stock, patched))
@@ -121,7 +138,7 @@ def note_peak(*_):
     ids=str,
 )
 def test_single_rows_are_packed_within_the_tokens_that_stock_held_at_once(train, shape):
-    stock, patched = both(train, layout(FROZEN, *BASE, *by_rows(1), **shape), batches=UNEVEN)
+    stock, patched = both(train, layout(FROZEN, *BASE, *by_rows(1), **shape), batches=[make_rollouts(1)])
     assert_same_learning(stock, patched)
     assert len(trained_on(patched.ranks[0])) < (0.9 if "pp" in shape else 0.7) * len(trained_on(stock.ranks[0]))
 
@@ -146,26 +163,16 @@ def test_packing_single_rows_raises_no_stages_peak(train, shape):
 @pytest.mark.skipif(str(RELEASE) != "verl 0.9.1", reason="one release is enough")
 def test_single_rows_are_packed_for_a_virtual_pipeline(train):
     virtual = for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2")
-    stock, patched = both(train, layout(FROZEN, *by_rows(1), *virtual, pp=2), batches=UNEVEN)
+    stock, patched = both(train, layout(FROZEN, *by_rows(1), *virtual, pp=2), batches=[make_rollouts(1)])
     assert_same_learning(stock, patched)
     assert len(trained_on(patched.ranks[0])) < len(trained_on(stock.ranks[0]))
 
 
 @slow
 @only_verl
-@pytest.mark.parametrize("obstacle", ["trainer.balance_batch=False", "algorithm.adv_estimator=gae"])
-def test_the_workers_trade_where_the_driver_cannot_deal(train, obstacle):
-    def as_it_comes():
-        from rlpatch.rehearsal.verl import workers
-
-        balance = workers.Trainer._balance
-        workers.Trainer._balance = lambda self, batch: {} if "balance" in obstacle else balance(self, batch)
-        workers.RayPPOTrainer.use_critic = property(lambda _: "gae" in obstacle)
-
+def test_the_workers_trade_where_the_driver_has_not_dealt(train):
     shape = layout(FROZEN, *BASE, *by_rows(2), dp=2)
-    stock, patched = (
-        train(shape, flags, batches=UNEVEN, before=as_it_comes) for flags in (None, ALL_THE_WORK | {"pack": False})
-    )
+    stock, patched = both(train, shape, {"pack": False}, batches=UNEVEN, before=as_they_come)
     assert_same_learning(stock, patched)
     after, before = map(float, re.findall(r"\d\.\d+", patched.ranks[0].patches["balance"].reason))
     assert after < before

@@ -8,6 +8,7 @@ from rlpatch.diagnose import phases
 
 GIB = 1 << 30
 SECONDS = "seconds"
+LEARNING = "learning/"
 STEP_AGAIN = "figure/step_again"
 FIXED_STEP = "figure/fixed_step"  # the step time of a trainer whose config sets the size of every step
 _COLUMNS: dict[str, tuple[str, float]] = {
@@ -22,6 +23,12 @@ _COLUMNS: dict[str, tuple[str, float]] = {
     **dict.fromkeys(("generate/batch_num_seq", "batch-size", "global_batch_size"), ("figure/sequences", 1)),
     **{f"{role}perf/max_memory_allocated_gb": ("memory/device_peak", GIB) for role in ("", "actor/")},
     **{f"{role}perf/cpu_memory_used_gb": ("memory/node", GIB) for role in ("", "actor/")},
+    **dict.fromkeys(("critic/score/mean", "reward/avg_raw_reward"), (f"{LEARNING}reward", 1)),
+    **dict.fromkeys(("actor/pg_loss", "policy/policy_loss", "lm loss"), (f"{LEARNING}loss", 1)),
+    **dict.fromkeys(
+        ("actor/grad_norm", "policy/grad_norm", "policy/raw_grad_norm", "grad-norm"), (f"{LEARNING}grad_norm", 1)
+    ),
+    **dict.fromkeys(("actor/entropy", "policy/policy_entropy"), (f"{LEARNING}entropy", 1)),
     "mem-allocated-bytes": ("memory/device_allocated", 1),
     "mem-max-allocated-bytes": ("memory/device_peak", 1),
 }
@@ -48,7 +55,7 @@ def timer_column(timer: str) -> str | None:
 
 
 def row_of(metrics: dict[str, object]) -> dict[str, float]:
-    """Nulls, words and metrics that say nothing about speed are left out."""
+    """Nulls, words and metrics that have no column are left out."""
     row = {}
     for metric, value in metrics.items():
         if (column := column_of(metric)) and isinstance(value, (int, float, str)):

@@ -9,6 +9,7 @@ from rlpatch.diagnose import phases
 from rlpatch.diagnose.packed_steps import PackedStep
 from rlpatch.diagnose.readers.rows import LARGEST, Rows, add_timers
 from rlpatch.diagnose.table import Column, Ranks, Steps, across_ranks
+from rlpatch.telemetry import savings
 from rlpatch.telemetry.record import read_into
 from rlpatch.telemetry.rows import Row
 from rlpatch.telemetry.run import Event, Process, Run, Usage
@@ -23,19 +24,24 @@ class PackedRun(Run):
         super().__init__()
         self.packed: list[PackedStep] = []
         self.places: dict[str, int] = {}
+        self.verified: list[Event] = []
+        self.ledger = savings.Ledger(self.processes)
 
     def add(self, row: Row) -> None:
         super().add(row)
+        self.verified += (each for each in self.events if each.name == "verify")
         self.events.clear()
         self._fold()
 
     def _fold(self) -> None:
         for step in self.steps[len(self.packed) :]:
             self.packed.append(PackedStep(step, self.places))
+            self.ledger.open(step)
             step.usage, step.metrics, step.phases = {}, {}, {}
 
     def _credit(self, index: int, process: str, item: Usage | Event) -> None:
         self._fold()
+        self.ledger.credit(index, process, item)
         if isinstance(item, Event):
             self.packed[index].add_event(item)
         else:
@@ -47,6 +53,7 @@ def read_run(text: Iterable[str], name: str) -> Steps:
     read_into(run, text, name)
     steps = table_of(run.packed, run.places, run.processes, run.patches())
     steps.unused_lines = run.damaged_lines + run.unknown_rows
+    steps.gains = {"verify": savings.verdict_of(run.verified), "saved": run.ledger.priced()}
     if dropped := sum(process.dropped for process in run.processes.values()):
         steps.notes.append(f"Ranks dropped {dropped:,} reports while the collector was slow.")
     return steps

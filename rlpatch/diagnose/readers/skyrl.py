@@ -14,7 +14,7 @@ _FIGURE = re.compile(rf"(avg_response_length|batch_num_seq): ({NUMBER})")
 _FIGURES = {"avg_response_length": "figure/response_length", "batch_num_seq": "figure/sequences"}
 _STARTING = "Started: 'init_weight_sync_state'"
 _HEADING = re.compile(r"\bStep (\d{1,15}): *(?:\{|\\n|$)")  # not a model's answer, `Step 2: add ...`
-_ENTRY = re.compile(rf"'([^'\s]{{1,200}})': (?:'|[\w.]{{1,20}}\()?({NUMBER})['),}}]")
+_ENTRY = re.compile(rf"'([^'\s]{{1,200}})': (?:'|[\w.]{{1,20}}\()?({NUMBER}|nan|-?inf)['),}}]")
 
 
 class _Skyrl:
@@ -78,7 +78,7 @@ class SkyrlConsole(_Skyrl):
     _number: int | None = None
 
     def feed(self, text: str) -> None:
-        for line in self._lines(text, "Step ", "'timing/", "'generate/"):
+        for line in self._lines(text, "Step ", "'timing/", "'generate/", "'policy/", "'reward/"):
             if _STARTING in line:
                 self.rows.restart()
             elif (heading := _HEADING.search(line)) and int(heading[1]) != self._number:

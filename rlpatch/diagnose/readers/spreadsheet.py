@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import math
 import re
 import unicodedata
 from bisect import bisect_left
@@ -13,7 +14,7 @@ import numpy as np
 
 from rlpatch.core.errors import RecordError
 from rlpatch.diagnose import phases
-from rlpatch.diagnose.readers.names import FIXED_STEP, SECONDS, STEP_AGAIN, column_of
+from rlpatch.diagnose.readers.names import FIXED_STEP, LEARNING, SECONDS, STEP_AGAIN, column_of
 from rlpatch.diagnose.readers.rows import LARGEST, Rows
 from rlpatch.diagnose.table import Steps
 
@@ -108,7 +109,7 @@ def _gather(records: Iterable[list[str]], header: Header, decimal: str, only: st
             continue
         for _, run in by_last_place[: bisect_left(by_last_place, (len(cells), ""))]:
             try:
-                values = ((column, _number(cells[place], decimal)) for place, column in header.runs[run].items())
+                values = ((column, _value(cells[at], column[0], decimal)) for at, column in header.runs[run].items())
                 row = {column: value * factor for (column, factor), value in values if value is not None}
             except ValueError:
                 continue
@@ -139,6 +140,11 @@ def _decimal_mark(cells: list[str], header: Header) -> str:
             return mark
     marks = {mark for mark in ",." for number in numbers if number.count(mark) == 1}
     return marks.pop() if len(marks) == 1 else "," if header.delimiter == ";" else "."
+
+
+def _value(cell: str, column: str, decimal: str) -> float | None:
+    """W&B leaves a missing loss empty, so NaN there is what was logged."""
+    return math.nan if column.startswith(LEARNING) and cell.strip() == "NaN" else _number(cell, decimal)
 
 
 def _number(cell: str, decimal: str) -> float | None:

@@ -8,7 +8,7 @@ from rlpatch.diagnose.readers.text import NUMBER, GpuCount
 from rlpatch.diagnose.table import Steps
 
 _STEP = re.compile(r"step:(?<![A-Za-z_/]step:)(\d{1,15}) - (?=[^\s:]{1,200}:)")
-_VALUE = re.compile(rf"(?:[\w.]{{1,20}}\()?({NUMBER})")
+_VALUE = re.compile(rf"(?:[\w.]{{1,20}}\()?({NUMBER}|nan\b|-?inf\b)")
 _PID = re.compile(r"pid=\d+")
 # What a terminal wrapped onto later lines, and the separator once the spaces at a line's end are lost.
 _PART = r"[\w/@:.+() -]"

@@ -36,6 +36,7 @@ from rlpatch.telemetry import recorder
 
 SUSPECTS = ("prefix", "skip", "logits", "overlap", "balance", "pack", "autotune")
 NOISE_TRIALS = 3  # before a difference is believed
+NO_GRADIENT = "stock's gradient on this batch was zero, or not finite"
 ENDED = "verify has ended the job, as asked:"
 
 
@@ -70,6 +71,8 @@ class Verifying:
 def decide(job: Job, _: Options) -> Decision:
     if not job.megatron or job.shards_weights:
         return NotNeeded("it is for Megatron's own DDP")
+    if not job.shows_each_batch:
+        return StandDown("before verl 0.7 it needs balance_batch", "trainer.balance_batch=True", cause=Cause.SETTINGS)
     return Act("it runs the first batch both stock and patched")
 
 
@@ -113,7 +116,7 @@ class _Comparison:
         (stock_way, note), acting = found, {name for each in self.results for name in each.acting}
         nudged, stock = self.run(replace(stock_way, nudge=1)), self.run(stock_way)
         if not can_be_compared(stock):
-            return Verdict("not_run", "stock's gradient was zero, or not finite; the next batch is tried")
+            return Verdict("not_run", NO_GRADIENT)
         stock_s, noises = self.seconds, [Difference.between(stock, nudged)]
         difference, patched_s = Difference.between(stock, self.run(Way())), self.seconds
         while not difference.is_within(noises) and len(noises) < NOISE_TRIALS:
@@ -133,6 +136,14 @@ class _Comparison:
         return replace(verdict, verdict="differs", patches=(culprit,) if culprit else tuple(suspects))
 
 
+def configure(call: Call[seams.Setup | None, Verifying]) -> None:
+    """A job that is to be stopped must not train on because `verify` never gets its turn."""
+    if call.facts and call.live.options["stop"]:
+        decision = call.facts.job.ask(decide, call.live.options)
+        if isinstance(decision, NotNeeded | StandDown):
+            _announce(call, Verdict("not_run", decision.reason), time.time())
+
+
 def verify(call: Call[seams.Trial | None, Verifying]) -> object:
     state, options = call.state, call.live.options
     if state.is_under_way or (batch := call.facts) is None:
@@ -141,8 +152,13 @@ def verify(call: Call[seams.Trial | None, Verifying]) -> object:
     state.batches += 1
     if state.is_due:
         began = time.time()
-        state.last = verdict = _compare(call, batch)
-        state.is_due = "next batch" in verdict.reason
+        try:
+            state.last = verdict = _compare(call, batch)
+        except Exception as error:
+            if options["stop"]:  # going on would train, and save
+                _announce(call, Verdict("not_run", f"{type(error).__name__}: {error}"[-2000:]), began)
+            raise
+        state.is_due = verdict.reason == NO_GRADIENT
         _announce(call, verdict, began)
     return call.proceed()
 
@@ -174,7 +190,8 @@ def _announce(call: Call[object, Verifying], verdict: Verdict, began: float) -> 
     figures = {name: value for name, value in asdict(verdict).items() if isinstance(value, float)}
     recorder.current().event("verify", " ".join((verdict.verdict, *verdict.patches)), began, figures)
     tell(f"verify: {_in_words(verdict)}")
-    if call.live.options["stop"] and not call.state.is_due:
+    if call.live.options["stop"]:
+        tell(f"{ENDED} {json.dumps(asdict(verdict))}")  # a training loop may swallow the error
         raise JobEndedError(f"{ENDED} {json.dumps(asdict(verdict))}")
     if verdict.patches and call.live.is_strict:
         raise DiffersError(f"verify: {_in_words(verdict)}. strict stops the job.")
@@ -210,7 +227,7 @@ PATCH = Patch(
         **seams.OPTIMIZER.to(ranks.sketch_in_place_of_step),
         **seams.LEARNING_RATE.to(ranks.hold_schedule),
     },
-    around=seams.BEGIN_BATCH.to(begin_batch) | seams.PACKED_PASS.to(ranks.watch_sizes),
+    around=seams.CONFIGURE.to(configure) | seams.BEGIN_BATCH.to(begin_batch) | seams.PACKED_PASS.to(ranks.watch_sizes),
     decide=decide,
     state=Verifying,
     describe=describe,

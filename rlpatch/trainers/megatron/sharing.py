@@ -30,6 +30,15 @@ def is_random(chunks: Sequence[Any]) -> bool:
     return has_dropout or any(getattr(each.config, name, None) for each in modules[:1] for name in RANDOM)
 
 
+def _kind(module: Any) -> str:
+    """Its class's name, or that of the nearest base that has any code."""
+    return str(
+        next(
+            each for each in type(module).__mro__ if each.__name__ in LAYERS or any(map(callable, vars(each).values()))
+        ).__name__
+    )
+
+
 def _mixers(model: Any) -> list[Any]:
     found = (layer._modules.get(name) for layer in model.decoder.layers for name in ("self_attention", "mixer"))
     return [each for each in found if each is not None and type(each).__name__ != "IdentityOp"]
@@ -59,8 +68,8 @@ class MegatronModel:
         if None in self._models:
             return "the model has no decoder of Megatron's"
         config = self._models[0].config
-        kinds = {type(model.decoder).__name__ for model in self._models} - {*DECODERS}
-        kinds |= {type(layer).__name__ for model in self._models for layer in model.decoder.layers} - {*LAYERS}
+        kinds = {_kind(model.decoder) for model in self._models} - {*DECODERS}
+        kinds |= {_kind(layer) for model in self._models for layer in model.decoder.layers} - {*LAYERS}
         if kinds:
             return f"rlpatch does not know how {min(kinds)} mixes its tokens"
         if getattr(config, "cuda_graph_impl", None) not in (None, "none"):

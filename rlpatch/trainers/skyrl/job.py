@@ -178,11 +178,12 @@ class SkyrlJob(Job):
     @property
     def why_old_log_probs_matter(self) -> Decision | None:
         rewards_kl = self.get(f"{ALGORITHM}.use_kl_in_reward") and self.get(f"{ALGORITHM}.kl_loss_coef")
-        corrects = any(self.get(f"{ALGORITHM}.off_policy_correction.{name}") is not None for name in CORRECTIONS)
-        policy = self.get(f"{ALGORITHM}.policy_loss_type")
-        by_rollout = policy in ROLLOUT_LOSSES or (policy, self.get(f"{ALGORITHM}.cispo.cispo_anchor")) == (
-            "cispo",
-            "rollout",
+        # Only for a launch: in a running job, SkyRL itself does not make the call.
+        policy, chosen = self.get(f"{ALGORITHM}.policy_loss_type"), self.launch.settings
+        corrections = (f"{ALGORITHM}.off_policy_correction.{name}" for name in CORRECTIONS)
+        corrects = any(key in chosen and self.get(key) is not None for key in corrections)
+        by_rollout = policy in ROLLOUT_LOSSES or (
+            policy == "cispo" and self.text(f"{ALGORITHM}.cispo.cispo_anchor") == "rollout"
         )
         if by_rollout and not (rewards_kl or corrects) and self.launch.live is None:
             return NotNeeded("SkyRL computes no old log-probs for this loss")

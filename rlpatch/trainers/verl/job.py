@@ -331,7 +331,7 @@ class VerlJob(Job):
             (self.get(f"{ACTOR}.calculate_sum_pi_squared"), "the variance proxy reads them"),
             ("R2" in replay, "their pass records the router's routes"),
             (unseeded, "the workers shuffle their mini-batches without a seed"),
-            (self.is_release("<0.7") and not self.get("trainer.balance_batch"), "rlpatch needs balance_batch here"),
+            (not self.shows_each_batch, "rlpatch needs balance_batch here"),
             (self.policy_loss == "dro", "the dro policy loss reads them for dead rows"),
         ):
             if holds:
@@ -344,6 +344,10 @@ class VerlJob(Job):
         if self.observed.has_known_loop is not None:
             return self.observed.has_known_loop
         return self.stock or bool(KNOWN_ENTRIES.search(self.launch.entry))
+
+    @property
+    def shows_each_batch(self) -> bool:
+        return self.is_release(">=0.7") or bool(self.get("trainer.balance_batch"))
 
     @property
     def loss_reads_old_log_probs(self) -> bool:
