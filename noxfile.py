@@ -25,11 +25,16 @@ BENCHMARKS = {
     "flat_memory": ("verl-0.9.1",),
     "gc_stalls": ("verl-0.9.1+deepspeed", "40"),
     "gc_time": ("verl-0.7.1",),
+    "less_work": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "logged_metrics": ("verl-0.9.1",),
     "logits": ("verl-0.9.1", "32"),
     "planning": ("verl-0.9.1",),
+    "planted_faults": ("verl-0.9.1",),
     "reading": ("verl-0.9.1", "20"),
+    "regrouping": ("verl-0.7.1", "--width=64", "--repeats=1"),
+    "regrouping_cost": ("verl-0.9.1", "256"),
     "rehearse": ("verl-0.9.1",),
+    "slow_link": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "timing_cost": ("verl-0.9.1",),
     "update_time": ("verl-0.9.1",),
 }
@@ -146,7 +151,13 @@ def verl_lora(session):
 @nox.session(tags=["all"])
 def install(session):
     """The demo from a wheel and from a git URL, outside the checkout."""
-    pytest(session, NEWEST[0], "tests/install")
+    pytest(session, NEWEST[0], "tests/install/test_install.py")
+
+
+@nox.session(tags=["all", "rest"])
+def gpu_bundle(session):
+    """`scripts/gpu`, small on the CPU, from its bundle."""
+    pytest(session, "skyrl-0.5.0", "tests/install/test_gpu_bundle.py")  # this environment has Python 3.12
 
 
 @nox.session(tags=["all"])

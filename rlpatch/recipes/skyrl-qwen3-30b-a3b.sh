@@ -5,17 +5,17 @@
 # Engines:  vllm
 # Hardware: 4x8 GPUs of 80 GB
 # Layout:   TP 4 x DP 8, with EP 8 inside each node. Eight rollout engines of TP 4 share those GPUs.
-# Memory:   About 52 GB a GPU in training: 36 of model state, 2 of activations, and up to 14 of logits. Offloading
-#           takes about 160 GB of each node's RAM.
+# Memory:   About 44 GB a GPU in training: 36 of model state, 2 of activations, and 5.3 of logits, or 1.5 with rlpatch.
+#           Offloading takes about 160 GB of each node's RAM.
 # Data:     rlpatch recipe data dapo-math
-# Verified: Passes SkyRL's config checks and `rlpatch check`. On 0.4.0, shrunk to a tiny model, trains two steps on a
-#           CPU. Never run on a GPU or with vLLM. The memory is worked out, not measured.
+# Verified: Passes the trainer's config checks, `rlpatch check` and `rlpatch rehearse`. Never run on a GPU or with
+#           vLLM. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(
   trainer.strategy=megatron  # the default is FSDP, which has no expert parallelism
   trainer.policy.model.path=Qwen/Qwen3-30B-A3B  # has 40,960 positions, enough for these lengths
-  trainer.algorithm.use_kl_loss=false  # saves a second 30B model, and lets `balance` and `pack` on under a token budget
+  trainer.algorithm.use_kl_loss=false  # saves a second 30B model, and lets `skip` leave out groups with equal rewards
   trainer.algorithm.off_policy_correction.tis_ratio_type=token  # vLLM and Megatron route some tokens differently
 
   data.train_data="['$HOME/data/rlpatch/dapo-math/train.parquet']"  # see Data, above

@@ -5,10 +5,10 @@
 # Engines:  vllm
 # Hardware: 1x8 GPUs of 80 GB
 # Layout:   DP 8. Eight rollout engines share those GPUs.
-# Memory:   About 52 GB a GPU in training: 12 of model state, 2 of activations, and up to 38 of logits.
+# Memory:   About 29 GB a GPU in training: 12 of model state, 2 of activations, and 14.9 of logits, or 4.1 with rlpatch.
 # Data:     rlpatch recipe data gsm8k
-# Verified: Passes SkyRL's config checks and `rlpatch check`. On 0.4.0, shrunk to a tiny model, trains two steps on a
-#           CPU. Never run on a GPU or with vLLM. The memory is worked out, not measured.
+# Verified: Passes the trainer's config checks, `rlpatch check` and `rlpatch rehearse`. Never run on a GPU or with
+#           vLLM. The memory is worked out, not measured.
 set -euo pipefail
 
 # The model, GRPO with a KL loss, five responses to a prompt, and the GSM8K reward are SkyRL's defaults.
@@ -21,9 +21,8 @@ settings=(
 
   trainer.placement.policy_num_gpus_per_node=8  # see Hardware, above
   trainer.placement.ref_num_gpus_per_node=8  # the same GPUs, in turn
-  trainer.micro_train_batch_size_per_gpu=8  # not a token budget, under which the KL loss would depend on the packing
+  trainer.micro_train_batch_size_per_gpu=8  # room for `prefix` to keep a prompt's five rows together
   trainer.micro_forward_batch_size_per_gpu=8  # the same, so that old and new log-probs round alike
-  trainer.policy.megatron_config.dist_ckpt_optim_fully_reshardable=true  # lets `overlap` on in a job that saves
 
   generator.inference_engine.num_engines=8  # shared GPUs must each hold a part of an engine
   generator.batched=true  # one turn, so a whole batch can be one request

@@ -5,11 +5,11 @@
 # Engines:  sglang, vllm
 # Hardware: 2x8 GPUs of 80 GB
 # Layout:   DP 16, with EP 8 inside each node. Eight rollout engines of TP 2 share those GPUs.
-# Memory:   About 50 GB a GPU in training: 31 of model state, 2 of activations, and up to 17 of logits. Offloading
-#           takes about 200 GB of each node's RAM.
+# Memory:   About 40 GB a GPU in training: 31 of model state, 2 of activations, and 6.7 of logits, or 1.8 with rlpatch.
+#           Offloading takes about 200 GB of each node's RAM.
 # Data:     rlpatch recipe data gsm8k
-# Verified: Passes verl's config checks and `rlpatch check`. Has not trained, even shrunk on a CPU.
-#           Never run on a GPU or with either engine. The memory is worked out, not measured.
+# Verified: Passes the trainer's config checks, `rlpatch check` and `rlpatch rehearse`. Never run on a GPU or with
+#           either engine. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(

@@ -7,8 +7,8 @@
 # Layout:   FSDP over all 16. Sixteen rollout engines share those GPUs.
 # Memory:   About 13 GB a GPU in training: 4 of model state and 9 of activations. The logits are never held whole.
 # Data:     rlpatch recipe data dapo-math
-# Verified: Passes verl's config checks and `rlpatch check`. On 0.9.1, shrunk to a tiny model, trains two steps on a
-#           CPU. Never run on a GPU or with either engine. The memory is worked out, not measured.
+# Verified: Passes the trainer's config checks, `rlpatch check` and `rlpatch rehearse`. Never run on a GPU or with
+#           either engine. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(

@@ -5,10 +5,10 @@
 # Engines:  vllm, sglang
 # Hardware: 2x8 GPUs of 80 GB
 # Layout:   TP 2 x DP 8. Sixteen rollout engines share those GPUs.
-# Memory:   About 45 GB a GPU in training: 15 of model state, 3 of activations, and up to 27 of logits.
+# Memory:   About 29 GB a GPU in training: 15 of model state, 3 of activations, and 10.6 of logits, or 2.9 with rlpatch.
 # Data:     rlpatch recipe data dapo-math
-# Verified: Passes verl's config checks and `rlpatch check`. On 0.9.1, shrunk to a tiny model, trains two steps on a
-#           CPU. Never run on a GPU or with either engine. The memory is worked out, not measured.
+# Verified: Passes the trainer's config checks, `rlpatch check` and `rlpatch rehearse`. Never run on a GPU or with
+#           either engine. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(
@@ -29,7 +29,6 @@ settings=(
   actor_rollout_ref.actor.megatron.override_transformer_config.recompute_granularity=full  # saves 26 GB
   actor_rollout_ref.actor.megatron.override_transformer_config.recompute_method=uniform  # full needs a method
   actor_rollout_ref.actor.megatron.override_transformer_config.recompute_num_layers=1  # keeps one layer's at a time
-  actor_rollout_ref.actor.megatron.dist_ckpt_optim_fully_reshardable=True  # lets `overlap` on in a job that saves
 
   actor_rollout_ref.rollout.name=vllm  # has no default
   actor_rollout_ref.rollout.n=5  # GRPO compares several responses to each prompt

@@ -5,10 +5,10 @@
 # Engines:  vllm, sglang
 # Hardware: 1x8 GPUs of 80 GB
 # Layout:   DP 8. Eight rollout engines share those GPUs.
-# Memory:   About 57 GB a GPU in training: 15 of model state, 17 of activations, and up to 25 of logits.
+# Memory:   About 42 GB a GPU in training: 15 of model state, 17 of activations, and 10 of logits, or 2.7 with rlpatch.
 # Data:     rlpatch recipe data gsm8k
-# Verified: Passes verl's config checks and `rlpatch check`. On 0.9.1, shrunk to a tiny model, trains two steps on a
-#           CPU. Never run on a GPU or with either engine. The memory is worked out, not measured.
+# Verified: Passes the trainer's config checks, `rlpatch check` and `rlpatch rehearse`. Never run on a GPU or with
+#           either engine. The memory is worked out, not measured.
 set -euo pipefail
 
 settings=(
@@ -24,7 +24,6 @@ settings=(
   actor_rollout_ref.actor.use_kl_loss=True  # holds the policy near its start
   actor_rollout_ref.actor.use_dynamic_bsz=True  # sizes micro-batches in tokens, which is what memory follows
   actor_rollout_ref.actor.ppo_max_token_len_per_gpu=8192  # few enough that activations need no recomputing
-  actor_rollout_ref.actor.megatron.dist_ckpt_optim_fully_reshardable=True  # lets `overlap` on in a job that saves
 
   actor_rollout_ref.rollout.name=vllm  # has no default
   actor_rollout_ref.rollout.n=5  # GRPO compares several responses to each prompt

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlpatch.cli import main
-from tests.check.launches import ACTOR, MEGATRON, MODEL, POLICY, script
+from tests.check.launches import ACTOR, MEGATRON, MODEL, script
 
 VERL, LEGACY, SKYRL = "--trainer=verl==0.9.1", "--trainer=verl==0.6.1", "--trainer=skyrl==0.5.0"
 ENGINE, BUDGET = "model_engine=megatron", f"{ACTOR}.use_dynamic_bsz=True"
@@ -16,6 +16,8 @@ MODELS = {
     "mamba": {"model_type": "nemotron_h", "mamba_num_heads": 8},
     "deepstack": {"model_type": "qwen3_vl", "vision_config": {"deepstack_visual_indexes": [8]}},
 }
+PADDED = f"{MODEL}.use_remove_padding=False"
+DROPOUT = f"+{MEGATRON}.override_transformer_config.hidden_dropout=0.1"
 SPLIT = f"{BUDGET} {MEGATRON}.tensor_model_parallel_size=2"
 FROZEN = " ".join(f"+{MEGATRON}.override_transformer_config.freeze_vision_{x}=True" for x in ("model", "projection"))
 
@@ -34,21 +36,12 @@ def checked(check, tmp_path):
 
 # A launch on which a patch does not act, why, and a change that lets it.
 HELD_BACK = [
-    (VERL, "", "pack", None, BUDGET),
-    (VERL, "", "autotune", None, BUDGET),
-    (VERL, "trainer.save_freq=5", "overlap", "changes_results", f"{MEGATRON}.dist_ckpt_optim_fully_reshardable=True"),
-    (VERL, "trainer.use_v1=False trainer.balance_batch=False", "balance", "settings", "trainer.balance_batch=True"),
-    (
-        VERL,
-        f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm",
-        "balance",
-        "changes_results",
-        f"{ACTOR}.loss_scale_factor=9",
-    ),
-    (VERL, f"{ACTOR}.loss_agg_mode=mine", "balance", "unknown_code", "RLPATCH_BALANCE_FORCE=1"),
-    (SKYRL, "", "pack", None, "trainer.max_tokens_per_microbatch=4096 trainer.algorithm.use_kl_loss=false"),
-    (SKYRL, "trainer.algorithm.use_entropy_loss=true", "balance", "changes_results", "RLPATCH_BALANCE_FORCE=1"),
-    (SKYRL, "", "overlap", "changes_results", f"{POLICY}.dist_ckpt_optim_fully_reshardable=true"),
+    (VERL, PADDED, "pack", None, f"{MODEL}.use_remove_padding=True"),
+    (VERL, PADDED, "autotune", None, f"{MODEL}.use_remove_padding=True"),
+    (VERL, PADDED, "prefix", "settings", f"{MODEL}.use_remove_padding=True"),
+    (VERL, f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "pack", "changes_results", f"{ACTOR}.loss_scale_factor=9"),
+    (VERL, f"{ACTOR}.loss_agg_mode=mine", "pack", "unknown_code", "RLPATCH_PACK_FORCE=1"),
+    (SKYRL, "trainer.remove_microbatch_padding=false", "pack", None, "trainer.remove_microbatch_padding=true"),
 ]
 
 
@@ -63,25 +56,32 @@ def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch
 @pytest.mark.parametrize(
     ("pin", "changes", "model", "states"),
     [
-        (VERL, BUDGET, "dense", "applied applied applied applied"),
-        (VERL, f"{BUDGET} {MEGATRON}.vanilla_mbridge=True", "moe", "unsupported unsupported unsupported applied"),
-        (VERL, BUDGET, "mamba", "applied unsupported unsupported applied"),
-        (VERL, f"{BUDGET} {MODEL}.use_remove_padding=False", "mamba", "applied applied applied applied"),
-        (VERL, SPLIT, "deepstack", "applied unsupported unsupported applied"),
-        (VERL, BUDGET, "deepstack", "applied applied applied applied"),
-        (VERL, f"{SPLIT} {FROZEN}", "deepstack", "applied applied applied applied"),
-        (VERL, f"{SPLIT} {MEGATRON}.sequence_parallel=False", "deepstack", "applied applied applied applied"),
-        (VERL, f"{MODEL}.use_fused_kernels=True trainer.n_gpus_per_node=1", "dense", "not_needed " * 4),
-        (VERL, f"{MEGATRON}.context_parallel_size=8", "dense", "applied not_needed not_needed applied"),
-        (VERL, f"{MEGATRON}.use_megatron_fsdp=True", "dense", "not_needed applied not_needed applied"),
-        (VERL, f"{DDP}.use_custom_fsdp=True", "dense", "not_needed applied not_needed applied"),
-        (VERL, "RLPATCH=observe", "dense", "disabled " * 4),
-        (LEGACY, BUDGET, "dense", "applied unsupported unsupported applied"),
+        (VERL, BUDGET, "dense", "++++++"),
+        (VERL, "trainer.save_freq=5 trainer.use_v1=False trainer.balance_batch=False", "dense", "++++++"),
+        (VERL, f"{BUDGET} {MEGATRON}.vanilla_mbridge=True", "moe", "++x++x"),  # its old log-probs can still be skipped
+        (VERL, BUDGET, "mamba", "++x+xx"),
+        (VERL, f"{BUDGET} {PADDED}", "mamba", "+++++x"),
+        (VERL, SPLIT, "deepstack", "++x++x"),
+        (VERL, BUDGET, "deepstack", "+++++x"),
+        (VERL, f"{SPLIT} {FROZEN}", "deepstack", "+++++x"),
+        (VERL, f"{SPLIT} {MEGATRON}.sequence_parallel=False", "deepstack", "+++++x"),
+        (VERL, f"{MODEL}.use_fused_kernels=True trainer.n_gpus_per_node=1", "dense", "--+-++"),
+        (VERL, f"{MEGATRON}.context_parallel_size=8", "dense", "+-++++"),
+        (VERL, f"{MEGATRON}.use_megatron_fsdp=True", "dense", "-+++++"),
+        (VERL, f"{DDP}.use_custom_fsdp=True", "dense", "-+++++"),
+        (VERL, f"{ACTOR}.loss_agg_mode=mine {ACTOR}.policy_loss.loss_mode=mine", "dense", "++x+x+"),
+        (VERL, DROPOUT, "dense", "+++++x"),
+        (VERL, "RLPATCH=observe", "dense", "oooooo"),
+        (LEGACY, BUDGET, "dense", "++++++"),
+        (SKYRL, "trainer.algorithm.use_entropy_loss=true", "dense", "++++x+"),
+        (SKYRL, "trainer.algorithm.use_kl_loss=false", "dense", "++++++"),
     ],
 )
 def test_each_patch_has_its_state(checked, pin, changes, model, states):
     patches = checked(pin, changes, model=model).data["patches"]
-    assert [patches[name]["state"] for name in ("overlap", "balance", "pack", "logits")] == states.split()
+    signs = {"applied": "+", "not_needed": "-", "unsupported": "x", "disabled": "o"}
+    names = ("overlap", "balance", "pack", "logits", "skip", "prefix")
+    assert "".join(signs[patches[name]["state"]] for name in names) == states
 
 
 @pytest.mark.parametrize(
@@ -99,12 +99,9 @@ def test_logits_acts_where_verl_does_not_fuse_the_head_that_was_asked_for(checke
 
 def test_it_says_where_only_the_model_can_tell(checked):
     unseen = checked(VERL, f"{MODEL}.path=org/Secret-7B", model=None).data["patches"]
-    assert (unseen["overlap"]["state"], "--model" in unseen["overlap"]["doubt"]) == ("applied", True)
-    assert unseen["logits"]["doubt"] == checked(VERL).data["patches"]["overlap"]["doubt"] == ""
-    assert (
-        checked(VERL, f"{MODEL}.path=org/Secret-30B-A3B", model=None).data["patches"]["overlap"]["state"]
-        == "unsupported"
-    )
+    assert (unseen["prefix"]["state"], "--model" in unseen["prefix"]["doubt"]) == ("applied", True)
+    assert unseen["logits"]["doubt"] == unseen["overlap"]["doubt"] == ""
+    assert checked(VERL).data["patches"]["prefix"]["doubt"] == ""
     assert "router" in checked(VERL, BUDGET, model="moe").data["patches"]["pack"]["doubt"]
 
 
@@ -115,11 +112,11 @@ def test_a_value_that_the_script_leaves_open_is_named(check):
 
 
 def test_the_text_tells_a_change_of_results_from_unknown_code(tmp_path, capsys):
-    (tmp_path / "a.sh").write_text(script("fsdp", f"{ENGINE} {ACTOR}.loss_agg_mode=mine trainer.save_freq=5"))
+    (tmp_path / "a.sh").write_text(script("fsdp", f"{ENGINE} {ACTOR}.loss_agg_mode=mine {DROPOUT}"))
     main(["check", "a.sh", VERL])
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    assert "upstream's code is unknown" in lines["balance"]
-    assert "would change your results" in lines["overlap"]
+    assert "upstream's code is unknown" in lines["pack"]
+    assert "would change your results" in lines["prefix"]
 
 
 def test_a_model_folder_without_a_config_is_refused(check):
@@ -143,6 +140,8 @@ def test_values_are_judged_by_hydras_own_grammar(checked, value, rules):
     assert checked(VERL, f'"data.train_files={value}"').rules("error") == rules
 
 
-def test_a_critics_loss_holds_back_pack_but_not_the_policys_budget(checked):
-    patches = checked(VERL, f"{BUDGET} algorithm.adv_estimator=gae critic.use_dynamic_bsz=True").data["patches"]
-    assert (patches["pack"]["state"], patches["autotune"]["state"]) == ("unsupported", "applied")
+@pytest.mark.parametrize(("release", "pack"), [("0.8.0", "unsupported"), ("0.9.1", "applied")])
+def test_a_critics_older_loss_holds_back_pack_but_not_the_policys_budget(checked, release, pack):
+    changes = f"{BUDGET} algorithm.adv_estimator=gae critic.use_dynamic_bsz=True"
+    patches = checked(VERL, changes, f"--trainer=verl=={release}").data["patches"]
+    assert (patches["pack"]["state"], patches["autotune"]["state"]) == (pack, "applied")

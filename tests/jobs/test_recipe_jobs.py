@@ -1,6 +1,9 @@
 """`rlpatch recipe run`, whole. Overrides shrink the job and stand in for the GPU, and the rest is the recipe's."""
 
+import json
 import os
+import re
+import runpy
 
 import pytest
 
@@ -12,12 +15,7 @@ from tests.recipes.sources import prepare_all
 from tests.support import RELEASE, ROOT, TRAINER, status, with_model
 
 pytestmark = pytest.mark.slow
-# The rehearsal has no latent attention, which DeepSeek needs.
-RECIPES = [
-    each
-    for each in all_recipes()
-    if f"{each.trainer} {each.releases[0]}" == str(RELEASE) and each.name != "verl-deepseek-16b"
-]
+RECIPES = [each for each in all_recipes() if f"{each.trainer} {each.releases[0]}" == str(RELEASE)]
 QWEN_MOE = "skyrl-qwen3-30b-a3b"
 
 
@@ -75,6 +73,21 @@ def shrink_skyrl(recipe, model):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+def test_unedited_it_passes_rehearse(recipe, shell):
+    name = re.search(r"model\.path=\S+/(\S+)", " ".join(recipe.settings()))[1]
+    model = runpy.run_path(str(ROOT / "benchmarks/sweep_models.py"))["write"]([name], shell.folder / "model")
+    done = shell.rlpatch("rehearse", str(recipe.file), f"--model={model}", "--steps=1", "--json", timeout=900)
+    result = json.loads(done.stdout)
+    assert (result["verdict"], result["gap"] < 1e-5) == ("equal", True)
+    acting = {name for name, each in result["patches"].items() if each["state"] == "applied"}
+    on_megatron = {"overlap", "logits", "prefix"} if "fsdp" not in recipe.name else set()
+    assert {"balance", "pack", *on_megatron} <= acting
+
+
+# The task's model has no latent attention, which that recipe's settings need.
+@pytest.mark.parametrize(
+    "recipe", [each for each in RECIPES if "deepseek" not in each.name], ids=lambda each: each.name
+)
 def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     prepare_all(tmp_path / "home")
     model = task.Task(tmp_path).write(experts=4 if recipe.name == QWEN_MOE else 0).model
@@ -96,4 +109,4 @@ def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     assert any(key.startswith(("val-core/", "eval/")) for key in job.metrics()[-1])
     assert list(tmp_path.glob(f"home/ckpts/{recipe.name}/global_step_*"))
     standing_down = {name for name, each in report["patches"].items() if each["state"] in ("unsupported", "failed")}
-    assert standing_down == ({"overlap"} if recipe.name == QWEN_MOE else set())
+    assert standing_down == ({"skip"} if recipe.name == "skyrl-starter" else set())  # its KL loss acts on every row

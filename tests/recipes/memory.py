@@ -12,7 +12,6 @@ class Model:
     ffn: int  # of all the experts that one token meets
     kv_heads: int
     positions: int
-    vocabulary: int = 151_936
     experts: int = 1
     expert_parameters: float = 0
 
@@ -24,7 +23,7 @@ MODELS = {
         30.5e9, 48, 2048, 8 * 768, kv_heads=4, positions=40_960, experts=128, expert_parameters=29.0e9
     ),
     "deepseek-ai/DeepSeek-V2-Lite-Chat": Model(
-        15.7e9, 27, 2048, 8 * 1408, 16, positions=163_840, vocabulary=102_400, experts=64, expert_parameters=14.4e9
+        15.7e9, 27, 2048, 8 * 1408, 16, positions=163_840, experts=64, expert_parameters=14.4e9
     ),
 }
 
@@ -43,16 +42,14 @@ class Shape:
     recomputes: bool
     reference_stays: bool
     fsdp: bool = False
-    fused_head: bool = False
 
 
 def training_gb(shape):
-    """Model state, activations and, unless the head is fused, logits. Each is rounded up."""
+    """Model state and activations, each rounded up."""
     model, gpus = MODELS[shape.model], shape.nodes * shape.gpus_per_node
     dense = (model.parameters - model.expert_parameters) / (gpus if shape.fsdp else shape.tp)
     held = dense + model.expert_parameters / shape.ep
     state = held * (8 if shape.reference_stays else 6) + 12 * model.parameters / gpus
     layer, tokens = 12 * model.hidden + 6 * model.ffn, shape.budget / shape.tp
     activations = tokens * (2 * model.hidden * model.layers + layer if shape.recomputes else layer * model.layers)
-    logits = [] if shape.fused_head else [20 * tokens * model.vocabulary]
-    return [math.ceil(size / 1e9) for size in (state, activations, *logits)]
+    return [math.ceil(size / 1e9) for size in (state, activations)]

@@ -12,8 +12,8 @@ def test_importing_and_applying_import_nothing_heavy(shell):
     shell.python(
         """
         import sys, rlpatch, rlpatch.cli
-        states = {outcome.state for outcome in rlpatch.apply().values()}
-        assert states == {"pending"}, states
+        states = {name: outcome.state for name, outcome in rlpatch.apply().items() if outcome.state != "pending"}
+        assert states == {"verify": "disabled"}, states
         heavy = {"torch", "ray", "verl", "skyrl", "megatron", "numpy", "rlpatch.rehearsal"} & set(sys.modules)
         assert not heavy, heavy
         """

@@ -4,11 +4,14 @@ import copy
 import dataclasses
 import functools
 import importlib
+import json
+import math
 import re
 from pathlib import Path
 
 import pytest
 
+from rlpatch import cli
 from rlpatch.recipes import all_recipes
 from rlpatch.rehearsal.task import Task
 from tests.recipes.memory import MODELS, Shape, training_gb
@@ -65,7 +68,6 @@ class Verl:
             ),
             reference_stays=bool(megatron) and actor.use_kl_loss and not megatron.param_offload,
             fsdp=not megatron,
-            fused_head=config.actor_rollout_ref.model.use_fused_kernels,
         )
 
     @staticmethod
@@ -175,10 +177,13 @@ def test_its_layout_fits_the_model_and_the_stated_hardware(recipe):
 
 
 @each_recipe
-def test_its_header_gives_the_memory_that_the_manuals_terms_give(recipe):
+def test_its_header_gives_the_memory_that_check_and_the_manuals_terms_give(recipe, capsys):
+    cli.main(["check", "--json", str(recipe.file)])
+    figures = json.loads(capsys.readouterr().out)["launches"][0]["meaning"]
+    logits = [figures[name]["value"] for name in ("logits_peak_gb", "logits_peak_patched_gb") if name in figures]
     terms = training_gb(trainer.shape(compose(recipe.settings())))
-    stated = re.findall(r"\d+", recipe.memory.partition(". ")[0])
-    assert list(map(int, stated)) == [sum(terms), *terms]
+    stated = re.findall(r"[\d.]*\d", recipe.memory.partition(". ")[0])
+    assert list(map(float, stated)) == [math.ceil(sum(terms + logits[:1])), *terms, *logits]
 
 
 @each_recipe

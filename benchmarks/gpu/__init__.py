@@ -1,0 +1,1 @@
+"""The checks that need a GPU, on megatron-core alone. `scripts/gpu` runs them, and bundles them."""

@@ -1,0 +1,175 @@
+"""Each check returns its figures, with `passed` among them."""
+
+import functools
+import importlib.util
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.gpu import model as models
+from benchmarks.gpu import passes
+from rlpatch.ops import backend, benchmark, logprob_entropy
+from rlpatch.ops.sketch import Sketch
+from rlpatch.patches import allocator
+from rlpatch.patches.verify.judging import Difference
+from rlpatch.rehearsal.rollouts import make_groups
+from rlpatch.telemetry.clocks import EventClock
+from rlpatch.trainers.megatron.trials import MegatronTrials
+
+Figures = dict[str, Any]
+GIB = 1 << 30
+ALL: dict[str, dict[str, Any]] = {"logits": {}, "skip": {}, "prefix": {}, "pack": {}}
+
+
+@dataclass(frozen=True)
+class Reading:
+    seconds: float
+    peak_gib: float
+    sketch: list[float]
+
+
+@dataclass
+class Bench:
+    size: models.Size
+    dtype: torch.dtype
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return models.build(self.size, self.dtype)
+
+    @functools.cached_property
+    def samples(self) -> list[passes.Sample]:
+        """Eight for each prompt, which is four times as long as they are. Half the groups are dead."""
+        made = make_groups(0, 4 * self.size.response, self.size.response, 0.5, self.size.groups, 8)
+        scored = sum(map(len, made.responses))
+        rows = zip(made.prompts, made.responses, made.advantages.tolist(), strict=True)
+        return [passes.Sample(torch.cat([prompt, own]), len(own), weight / scored) for prompt, own, weight in rows]
+
+    def train(self) -> float:
+        return seconds_of(lambda: passes.train(self.model, self.samples))
+
+    def read(self, warm_ups: int = 2, repeats: int = 0) -> Reading:
+        """`prefix` checks itself in its first pass, and plans on the outcome from its second."""
+        for _ in range(warm_ups):
+            self.train()
+        torch.cuda.reset_peak_memory_stats()
+        seconds, sketch = median(self.train() for _ in range(repeats or self.size.repeats)), Sketch(0)
+        peak = torch.cuda.max_memory_allocated()
+        for gradient in MegatronTrials([self.model]).gradients():
+            sketch.add(gradient)
+        return Reading(seconds, peak / GIB, sketch.sums.tolist())
+
+    @functools.cached_property
+    def stock(self) -> Reading:
+        return self.read(1)
+
+    @functools.cached_property
+    def noise(self) -> Difference:
+        """As `verify` measures it."""
+        stock = self.stock
+        with MegatronTrials([self.model]).rounding_otherwise(1):
+            return Difference.between(stock.sketch, self.read(0, 1).sketch)
+
+    def beside_stock(self, **options: Mapping[str, Any]) -> Figures:
+        stock, noise = self.stock, self.noise
+        with tempfile.TemporaryDirectory() as folder, passes.patched(folder, **options) as patches:
+            ours, outcomes = self.read(), {each.patch.name: each.outcome() for each in patches}
+        difference, acted = Difference.between(stock.sketch, ours.sketch), {each.state for each in outcomes.values()}
+        return {
+            "passed": difference.is_within([noise]) and acted == {"applied"} and ours.peak_gib <= 1.01 * stock.peak_gib,
+            "stock_s": stock.seconds,
+            "patched_s": ours.seconds,
+            "faster": stock.seconds / ours.seconds,
+            "stock_gib": stock.peak_gib,
+            "patched_gib": ours.peak_gib,
+            "gap": difference.gap,
+            "noise": noise.gap,
+            "patches": {name: f"{each.state}: {each.reason}" for name, each in outcomes.items()},
+        }
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def kernel(bench: Bench) -> Figures:
+    device = torch.empty(0).cuda().device
+    paths: dict[str, benchmark.Score] = {
+        "rlpatch": logprob_entropy,
+        "megatron": lambda logits, labels: (passes.log_probs(logits.float(), labels), None),
+        "torch": benchmark.unfused,
+    }
+    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        paths["liger"] = benchmark.liger
+    rows, refusal = 16 * bench.size.response, backend.refusal(device) if device.type == "cuda" else None
+    results = benchmark.measure(paths, rows, torch.bfloat16, device, bench.size.repeats)
+    passed = not refusal and results["rlpatch"].error <= 1e-5 and results["rlpatch"].extra < results["megatron"].extra
+    return {
+        "passed": passed,
+        "rows": rows,
+        "refusal": refusal,
+        **{name: asdict(each) for name, each in results.items()},
+    }
+
+
+def in_fp32(bench: Bench) -> Figures:
+    """Where rounding cannot hide a fault."""
+    small = replace(bench.size, layers=2, vocabulary=min(bench.size.vocabulary, 8192), groups=4, repeats=1)
+    figures = Bench(small, torch.float32).beside_stock(**ALL)
+    return figures | {"passed": figures["passed"] and figures["gap"] < 1e-5}
+
+
+def autotune(bench: Bench) -> Figures:
+    """The target leaves room for 60% of what stock's pass adds."""
+    free, total = (each / GIB for each in torch.cuda.mem_get_info())
+    outside, held = total - free - torch.cuda.memory_reserved() / GIB, torch.cuda.memory_allocated() / GIB
+    allowed = held + 0.6 * (bench.stock.peak_gib - held)
+    figures = bench.beside_stock(autotune={"target": (outside + allowed) / total})
+    return figures | {"passed": figures["passed"] and figures["patched_gib"] <= allowed, "allowed_gib": allowed}
+
+
+def cleanup(bench: Bench) -> Figures:
+    usual, freed = bench.train(), {}
+    seconds = seconds_of(lambda: freed.update(allocator.release()))
+    figures = {"freed_gib": freed["device_freed"] / GIB, "cleanup_s": seconds}
+    return {"passed": freed["device_freed"] > 0, **figures, "usual_pass_s": usual, "next_pass_s": bench.train()}
+
+
+def event_clock(bench: Bench) -> Figures:
+    """It switches at both ends of every layer, far more often than in a job. The host's clock is the reference."""
+    layers = [each for each in bench.model.modules() if type(each).__name__ == "TransformerLayer"]
+    usual, began = bench.read(1).seconds, time.perf_counter()
+    clock = EventClock("rest", torch.cuda, [])
+    hooks = [each.register_forward_pre_hook(lambda *_: clock.switch("layers")) for each in layers]
+    hooks += [each.register_forward_hook(lambda *_: clock.switch("rest")) for each in layers]
+    clocked = median(bench.train() for _ in range(bench.size.repeats))
+    clock.switch("after")
+    torch.cuda.synchronize()
+    by_host, seconds = time.perf_counter() - began, clock.finish()
+    for each in hooks:
+        each.remove()
+    by_events = seconds["layers"] + seconds["rest"]
+    passed = abs(by_events - by_host) < 0.02 * by_host if torch.cuda.is_available() else None  # a CPU has no events
+    return {"passed": passed, "by_events_s": by_events, "by_host_s": by_host, "stock_s": usual, "clocked_s": clocked}
+
+
+CHECKS: dict[str, Callable[[Bench], Figures]] = {
+    "kernel": kernel,
+    "fp32": in_fp32,
+    "logits": lambda bench: bench.beside_stock(logits={}),
+    "skip": lambda bench: bench.beside_stock(skip={}),
+    "prefix": lambda bench: bench.beside_stock(prefix={}),
+    "together": lambda bench: bench.beside_stock(**ALL),
+    "autotune": autotune,
+    "allocator": cleanup,
+    "event clock": event_clock,
+}

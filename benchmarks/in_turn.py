@@ -1,0 +1,164 @@
+"""Several jobs of two real DP ranks each, with a core for each rank. They take turns, so a drift slows all alike."""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import rlpatch
+from rlpatch.bootstrap.session import RUN_VARIABLE
+from rlpatch.core.source import find_release
+from rlpatch.patches import PATCHES
+from rlpatch.rehearsal import platform
+from rlpatch.rehearsal.cpu import memory
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import fork_ranks, prepare_to_fork
+from rlpatch.rehearsal.task import GROUP_SIZE, Task
+from rlpatch.telemetry.record import find_record, read_record
+from rlpatch.telemetry.savings import Ledger
+from rlpatch.trainers import SKYRL, VERL
+
+RELEASE = find_release(SKYRL) or find_release(VERL)
+TRAINER = RELEASE.upstream.distribution
+WARM_UPS = 1
+Flags = dict[str, Any] | None  # None is stock: rlpatch is never applied
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Of the steps after warm-up."""
+
+    seconds: list[float]  # of the log-prob passes and the update
+    counts: Counter[str]  # over both ranks: see `_count`
+    peak_mib: float
+    estimated_s: dict[str, float]  # what rlpatch says that it saved
+
+
+def faster(stock: Measured, patched: Measured) -> float:
+    return median(before / after for before, after in zip(stock.seconds, patched.seconds, strict=True))
+
+
+def only(*names: str) -> dict[str, bool]:
+    return {patch.name: patch.name in (*names, "timing") for patch in PATCHES}
+
+
+def setting(verl: str, skyrl: str) -> str:
+    return f"++actor_rollout_ref.{verl}" if TRAINER == "verl" else f"trainer.{skyrl}"
+
+
+def batching(rows: int, mini_batches: int, kl: bool) -> list[str]:
+    prompts, size = rows // GROUP_SIZE, rows // GROUP_SIZE // mini_batches
+    return [
+        f"{'data' if TRAINER == 'verl' else 'trainer'}.train_batch_size={prompts}",
+        setting(f"actor.ppo_mini_batch_size={size}", f"policy_mini_batch_size={size}"),
+        setting(f"actor.use_kl_loss={kl}", f"algorithm.use_kl_loss={kl}"),
+        setting("actor.optim.lr=1e-7", "policy.optimizer_config.lr=1e-7"),
+    ]
+
+
+def by_tokens(budget: int) -> str:
+    return setting(f"actor.ppo_max_token_len_per_gpu={budget}", f"max_tokens_per_microbatch={budget}")
+
+
+def begin(usage: str | None, width: int, repeats: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--width", type=int, default=width, help="of the four-layer model")
+    parser.add_argument("--repeats", type=int, default=repeats)
+    parser.add_argument("--only", type=re.compile, default="", help="a pattern for the cases' names")
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    warnings.simplefilter("ignore")
+    platform.install()
+    importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+    prepare_to_fork()
+    return parser.parse_args()
+
+
+def in_turn(
+    width: int, overrides: Sequence[str], batches: Sequence[Any], ways: Sequence[Flags], counts_bytes: bool = False
+) -> list[Measured]:
+    """Counting bytes slows every operation, so the times of such a run mean nothing."""
+    turns = [[multiprocessing.Semaphore(way == 0) for _ in range(2)] for way in range(len(ways))]
+    ready = multiprocessing.Barrier(2 * len(ways))
+
+    def job() -> Measured:
+        way = int(os.environ["RANK"])
+        own = Path(folder, str(way))
+
+        def in_its_turns() -> Iterator[Any]:
+            rank = int(os.environ["RANK"])
+            ready.wait()
+            for batch in (*batches[:1] * WARM_UPS, *batches):
+                turns[way][rank].acquire()
+                yield batch
+                turns[(way + 1) % len(ways)][rank].release()
+
+        flags = ways[way] if ways[way] is None else ways[way] | {"dir": own}
+        seconds, counts, peaks = zip(*fork_ranks(2, lambda: rank(flags, in_its_turns()), 3600), strict=True)
+        run = flags and read_record(find_record(own))
+        estimated = Ledger(run.processes, run.steps[WARM_UPS:]).seconds() if run else {}
+        return Measured(list(map(max, *seconds)), sum(counts, Counter()), max(peaks) / (1 << 20), estimated)
+
+    def rank(flags: Flags, own_batches: Iterator[Any]) -> tuple[list[float], Counter[str], int]:
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        os.environ[RUN_VARIABLE] = "run-0-benchmark"
+        if counts_bytes:
+            os.environ[memory.SIZE_VARIABLE] = str(1 << 36)
+            memory.count_in_this_thread()
+        counts, seconds = _count(), []
+        if flags is not None:
+            rlpatch.apply(**flags)
+        workers = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+        trainer, log = workers.Trainer(task, Layout(dp=2, overrides=tuple(overrides))), _logger()
+        for step, batch in enumerate(own_batches):
+            if step == WARM_UPS:
+                counts.clear()
+            result = trainer.step(batch)
+            seconds.append(result.seconds)
+            log(result.metrics | {"timing_s/step": result.seconds, "timing/step": result.seconds}, step + 1)
+        return seconds[WARM_UPS:], counts, memory.counter().peak if counts_bytes else 0
+
+    with tempfile.TemporaryDirectory() as folder:
+        task = Task(Path(folder)).write(width=width)
+        return fork_ranks(len(ways), job, 3600)
+
+
+def _logger() -> Callable[[dict[str, Any], int], object]:
+    if os.environ["RANK"] != "0":
+        return lambda *_: None
+    module = importlib.import_module("verl.utils.tracking" if TRAINER == "verl" else "skyrl.train.utils.tracking")
+    return module.Tracking("benchmark", "benchmark", "console").log
+
+
+def _count() -> Counter[str]:
+    """The tokens that reach the first MLP, the micro-batches, and the microseconds spent waiting for gradients."""
+    from megatron.core.distributed import DistributedDataParallel
+    from megatron.core.models.gpt import GPTModel
+
+    counts, init, finish = Counter[str](), GPTModel.__init__, DistributedDataParallel.finish_grad_sync
+
+    def note(mlp: Any, given: Any) -> None:
+        kind = "training" if mlp.training else "log_prob"
+        counts.update({kind: len(given[0]), f"{kind} micro-batches": 1})
+
+    def counting(model: Any, *args: Any, **kwargs: Any) -> None:
+        init(model, *args, **kwargs)
+        model.decoder.layers[0].mlp.register_forward_pre_hook(note)
+
+    def timed(*args: Any, **kwargs: Any) -> None:
+        began = time.perf_counter()
+        finish(*args, **kwargs)
+        counts["grad_sync_us"] += round(1e6 * (time.perf_counter() - began))
+
+    GPTModel.__init__, DistributedDataParallel.finish_grad_sync = counting, timed
+    return counts

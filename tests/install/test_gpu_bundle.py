@@ -1,0 +1,41 @@
+"""`scripts/gpu`, from its bundle, beside nothing but torch and what torch itself requires."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+import tarfile
+
+from packaging.requirements import Requirement
+
+from tests.support import ROOT
+
+
+def with_requirements(name):
+    distribution = importlib.metadata.distribution(name)
+    yield distribution
+    for each in map(Requirement, distribution.requires or ()):
+        if not each.marker or each.marker.evaluate({"extra": ""}):
+            yield from with_requirements(each.name)
+
+
+def test_the_bundle_runs_every_check_and_says_that_it_had_no_gpu(tmp_path):
+    archive, venv = tmp_path / "bundle.tar.gz", tmp_path / "venv"
+    subprocess.run([sys.executable, ROOT / "scripts/gpu", "bundle", "-o", archive], check=True)
+    assert archive.stat().st_size < 64 << 20
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    tops = {each.locate_file(file.parts[0]) for each in with_requirements("torch") for file in each.files}
+    for top in (each for each in tops if each.name not in ("..", "__pycache__")):
+        (packages / top.name).symlink_to(top)
+
+    command = [venv / "bin/python", "rlpatch-gpu/scripts/gpu"]
+    done = subprocess.run(command, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "It has NOT run on a GPU" in done.stdout
+    result = json.loads((tmp_path / "rlpatch-gpu.json").read_text())
+    assert result["ran_on_a_gpu"] is False
+    assert [name for name, each in result["checks"].items() if not each["passed"]] == ["event clock"]
+    assert result["checks"]["together"]["patched_gib"] < result["checks"]["together"]["stock_gib"]
