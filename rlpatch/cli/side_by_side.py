@@ -1,7 +1,7 @@
 """The demo's two runs, and the table that compares them."""
 
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -12,13 +12,18 @@ from rlpatch.diagnose.readers.any_file import read_steps
 from rlpatch.diagnose.verdict import diagnose
 from rlpatch.rehearsal.job import DemoJob, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
+from rlpatch.report.gains import show_gains
 from rlpatch.report.output import replacing
 from rlpatch.report.page import render
 from rlpatch.report.status import status_of
 from rlpatch.report.terminal import console, plain, show_status, table
 from rlpatch.telemetry.record import find_record, read_record
 
-LAYOUT = Layout(dp=2)
+WIDTH = 512  # enough for the model's work to outweigh the trainer's
+SETTINGS = {
+    "verl": ("++actor_rollout_ref.actor.optim.lr=1e-4",),
+    "skyrl": ("trainer.policy.optimizer_config.lr=1e-4",),
+}
 EXPORTS_PER_SYNC = {"verl": 40, "skyrl": 1}
 ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums differ in their last digits
 
@@ -26,18 +31,24 @@ ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums 
 def compare(release: InstalledRelease, folder: Path, steps: int) -> int:
     out, trainer = console(), release.upstream.distribution
     exports = EXPORTS_PER_SYNC[trainer]
-    out.print(f"GRPO on {release}: a tiny model on two ranks, on the CPU. This takes a few minutes.")
+    out.print(f"GRPO on {release}: a small model on two ranks, on the CPU. This takes a few minutes.")
     if exports > 1:
         out.print(f"Each step repeats its weight sync {exports} times, to show the creep of {exports * steps} steps.")
-    stock = DemoJob(trainer, folder / "stock", LAYOUT, steps, (), exports)
-    patched = DemoJob(trainer, folder / "patched", LAYOUT, steps, under_rlpatch(folder), exports)
+    layout, launcher = Layout(dp=2, overrides=SETTINGS[trainer]), under_rlpatch(folder, "--set=verify=1")
+    stock = DemoJob(trainer, folder / "stock", layout, steps, (), exports, width=WIDTH)
+    patched = DemoJob(trainer, folder / "patched", layout, steps, launcher, exports, width=WIDTH)
     _run(out, stock)
     _run(out, patched)
 
     out.print()
     out.print(_steps_table(stock, patched))
     record = find_record(folder)
-    show_status({"record": str(record), **status_of(read_record(record))})
+    status = {"record": str(record), **status_of(read_record(record))}
+    show_status(status)
+    show_gains(status)
+    if steps > 1:  # the first step warms up, and `verify` trains on it several times
+        before, after = (median(job.training_seconds()[1:]) for job in (stock, patched))
+        out.print(f"Log-probs and the update took {before:.2f} s a step, and {after:.2f} s with rlpatch.")
     gap = max(abs(a - b) for a, b in zip(_learning(stock), _learning(patched), strict=True))
     verdict = "The two runs learned the same" if gap < ROUNDING else "THE TWO RUNS DIFFER"
     out.print(f"{verdict}: losses, gradient norms and rewards are at most {gap:.1e} apart.")
@@ -68,11 +79,13 @@ def _learning(job: DemoJob) -> list[float]:
 
 def _steps_table(stock: DemoJob, patched: DemoJob) -> Table:
     columns = {}
-    for figure in ("leaked hooks", "backward ms", "loss", "reward"):
+    for figure in ("leaked hooks", "training s", "loss", "reward"):
         for name, job in (("stock", stock), ("patched", patched)):
             columns[f"{figure}, {name}"] = _column(job, figure)
     rows = ((step + 1, *cells) for step, cells in enumerate(zip(*columns.values(), strict=True)))
-    built = table("Stock beside patched (backward: CPU time per micro-batch)", ("step", *columns), rows, numbers=True)
+    built = table(
+        "Stock beside patched (training: the log-prob passes and the update)", ("step", *columns), rows, numbers=True
+    )
     for column in built.columns:
         column.max_width = 8
     built.padding = (0, 0)
@@ -83,6 +96,6 @@ def _column(job: DemoJob, figure: str) -> list[str]:
     by_step = list(zip(*job.readings(), strict=True))
     if figure == "leaked hooks":
         return [f"{sum(rank.hooks for rank in ranks):,}" for ranks in by_step]
-    if figure == "backward ms":
-        return [f"{fmean(rank.backward_ms for rank in ranks):.1f}" for ranks in by_step]
+    if figure == "training s":
+        return [f"{seconds:.2f}" for seconds in job.training_seconds()]
     return [f"{round(value, 4) + 0:.4f}" for value in job.series(figure)]

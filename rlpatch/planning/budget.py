@@ -10,7 +10,7 @@ UNLIMITED = 1 << 40
 SPREAD = 1.25  # readings closer together than this give no slope
 NEAR = 1.1  # a limit this close to the largest reading counts as measured
 MARGIN = 0.98  # lowered a little further, so that noise does not lower it again
-TRUST = 0.95
+TRUST = 0.94
 WORTH_RAISING = 1.03
 MOST_GROWTH = 2  # times the largest reading
 

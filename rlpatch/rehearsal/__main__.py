@@ -11,5 +11,5 @@ from rlpatch.rehearsal.task import Task
 
 trainer, request = sys.argv[1], json.loads(sys.argv[2])
 platform.install_in_driver()
-task = Task(Path(request["folder"])).write()
+task = Task(Path(request["folder"])).write(width=request.get("width", 64))
 importlib.import_module(f"rlpatch.rehearsal.{trainer}.launch").main(task, Layout(**request["layout"]), request["steps"])

@@ -23,6 +23,10 @@ METRIC_NAMES = {
     "verl": {"loss": "actor/pg_loss", "grad_norm": "actor/grad_norm", "reward": "critic/score/mean"},
     "skyrl": {"loss": "policy/policy_loss", "grad_norm": "policy/grad_norm", "reward": "reward/avg_raw_reward"},
 }
+TRAINING_TIMERS = (
+    *(f"timing_s/{name}" for name in ("old_log_prob", "ref", "update_actor")),
+    *(f"timing/{name}" for name in ("fwd_logprobs_values_reward", "train_critic_and_policy")),
+)
 
 
 class JobFailedError(RlpatchError):
@@ -38,6 +42,7 @@ class DemoJob:
     launcher: Sequence[str] = ()  # goes before `python`; see `under_rlpatch`
     exports_per_sync: int = 1
     driver: Sequence[str] = ()  # Python's arguments, to start another driver than the rehearsal's own
+    width: int = 64  # of the model
 
     @property
     def log(self) -> Path:
@@ -51,6 +56,10 @@ class DemoJob:
     def series(self, figure: str) -> list[float]:
         return [step[METRIC_NAMES[self.trainer][figure]] for step in self.metrics()]
 
+    def training_seconds(self) -> list[float]:
+        """Of each step's log-prob passes and update."""
+        return [sum(step.get(name, 0) for name in TRAINING_TIMERS) for step in self.metrics()]
+
     def readings(self) -> list[list[probe.HookCount]]:
         return probe.read(self.folder)
 
@@ -61,7 +70,8 @@ class DemoJob:
             REPEATS_VARIABLE: str(self.exports_per_sync),
             "PYTHONWARNINGS": "ignore",
         }
-        request = json.dumps({"folder": str(self.folder), "layout": asdict(self.layout), "steps": self.steps})
+        sizes = {"steps": self.steps, "width": self.width}
+        request = json.dumps({"folder": str(self.folder), "layout": asdict(self.layout), **sizes})
         command = [*self.launcher, sys.executable, *(self.driver or ("-m", "rlpatch.rehearsal", self.trainer, request))]
         deadline = time.monotonic() + timeout_s
         with self.log.open("ab") as log:

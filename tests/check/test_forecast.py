@@ -98,7 +98,7 @@ def test_logits_acts_where_verl_does_not_fuse_the_head_that_was_asked_for(checke
 
 
 def test_it_says_where_only_the_model_can_tell(checked):
-    unseen = checked(VERL, f"{MODEL}.path=org/Secret-7B", model=None).data["patches"]
+    unseen = checked(VERL, f"{MODEL}.path=org/Secret-7B {MEGATRON}.vanilla_mbridge=True", model=None).data["patches"]
     assert (unseen["prefix"]["state"], "--model" in unseen["prefix"]["doubt"]) == ("applied", True)
     assert unseen["logits"]["doubt"] == unseen["overlap"]["doubt"] == ""
     assert checked(VERL).data["patches"]["prefix"]["doubt"] == ""

@@ -33,6 +33,7 @@ def test_it_installs_and_runs_the_demo(shell, source):
     out = shell.run("rlpatch", "demo", "--steps", "2", timeout=1200).stdout
     assert "repeats its weight sync" in out
     assert "The two runs learned the same" in out
+    assert "verify: equal" in out
     (page,) = shell.folder.glob("rlpatch-runs/demo-*/report.html")
     assert str(page) in out
     assert "Time per token" in page.read_text()

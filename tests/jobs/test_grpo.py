@@ -54,12 +54,13 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     assert all(WORKER_PHASES - set(rank["per_step"]["phases"]) == skipped for rank in ranks)
     (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
     assert driver["phases"]["rollout"] > 0
-    # The legacy workers' default loss depends on how rows are packed, so there `pack` stands down, and says so.
-    standing_down = ["pack"] if str(RELEASE) == "verl 0.7.1" else []
+    assert report["patches"].pop("verify")["state"] == "disabled"
+    # With no old log-probs and a KL loss, nothing is left for `skip`.
+    standing_down = ["skip"] if skipped else []
     for name, outcome in report["patches"].items():
         assert outcome["state"] in (("unsupported",) if name in standing_down else ("applied", "not_needed")), name
         assert outcome["calls"] > 0
-    assert pipelined.log.read_text().count("rlpatch: warning") == len(standing_down)
+    assert "rlpatch: warning" not in pipelined.log.read_text()
 
 
 @pytest.mark.skipif(TRAINER != "skyrl", reason="verl's reference model lives in the same workers")
@@ -73,6 +74,9 @@ def test_every_steps_summary_reaches_the_trainers_logger(pipelined):
         assert step["rlpatch/backward_s/max"] >= step["rlpatch/backward_s/mean"] > 0
         if TRAINER == "verl":
             assert step["rlpatch/tokens/max"] == step["perf/total_num_tokens"]
+            assert step["rlpatch/saved_s/skip"] > 0 < step["rlpatch/skipped/old_log_prob_tokens"]
+        assert step["rlpatch/saved_s/prefix"] > 0 > step["rlpatch/saved_s/rlpatch"]
+        assert 0.1 < step["rlpatch/shared/tokens"] < 0.75
 
 
 def test_the_reward_rises_and_no_hook_leaks(pipelined):

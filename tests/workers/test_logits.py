@@ -41,10 +41,10 @@ def watch_the_head():
     torch.nn.modules.module.register_module_forward_hook(on_output)
 
 
-def compare(train, *overrides, **shape):
+def compare(train, *overrides, watch=watch_the_head, **shape):
     """Stock and patched, each with its worst extra memory in logits tensors."""
     layout = Layout(**shape, overrides=(FROZEN, ENTROPY, WARM, token_budget(2048), *overrides))
-    options = {"steps": 1, "vocabulary": VOCABULARY, "device": 1 << 40, "before": watch_the_head}
+    options = {"steps": 1, "vocabulary": VOCABULARY, "device": 1 << 40, "before": watch}
     runs = [train(layout, flags, after=lambda *_: extras, **options) for flags in (None, ONLY_LOGITS)]
     before, after = (max(extra for rank in run.ranks for extra in rank.extra) for run in runs)
     print(f"{RELEASE} {shape} {overrides}: extra {before:.2f} -> {after:.3f}, gap {gradient_gap(*runs):.1e}")
@@ -58,6 +58,25 @@ def test_megatron_needs_no_copy_and_learns_the_same(train, tp):
     assert after < 0.1
     assert_same_learning(stock, patched)
     assert patched.report["patches"]["logits"]["state"] == "applied"
+
+
+@pytest.mark.slow
+def test_a_model_with_a_forward_of_its_own_hands_over_its_logits_too(train):
+    def bypass_the_patched_forward():
+        from megatron.core.models.gpt import GPTModel
+
+        init, forward = GPTModel.__init__, GPTModel.forward
+
+        def with_own_forward(self, *args, **kwargs):
+            init(self, *args, **kwargs)
+            self.forward = forward.__get__(self)
+
+        GPTModel.__init__ = with_own_forward
+        watch_the_head()
+
+    stock, patched, before, after = compare(train, watch=bypass_the_patched_forward)
+    assert after < 0.1 < 1.9 < before
+    assert_same_learning(stock, patched)
 
 
 @pytest.mark.slow

@@ -1,0 +1,52 @@
+"""`rlpatch verify` around commands that are no trainer, and the arithmetic of its verdict."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from rlpatch.ops.sketch import Sketch
+from rlpatch.patches.verify import ENDED
+from rlpatch.patches.verify.judging import Difference, can_be_compared
+
+
+def test_a_command_that_never_trains_is_not_called_equal(shell):
+    done = shell.rlpatch("verify", "--json", "--", sys.executable, "-c", "print('hello'); exit(3)", status=2)
+    assert json.loads(done.stdout)["verdict"] == "not_run"
+    assert "status 3 before its first update" in done.stdout
+    assert "hello" in done.stderr
+
+
+def test_a_difference_exits_with_1_and_names_the_patch(shell):
+    verdict = json.dumps({"verdict": "differs", "reason": "far apart", "patches": ["prefix"]})
+    shell.write("job.py", f"import time\nprint('(Task pid=1)', {ENDED!r}, {verdict!r})\ntime.sleep(600)")
+    done = shell.rlpatch("verify", "--", sys.executable, "job.py", status=1, timeout=100)
+    assert done.stdout == "Differs: far apart. The patches at fault: prefix.\n"
+
+
+@pytest.mark.parametrize("mode", ["off", "observe"])
+def test_it_refuses_to_start_a_job_that_would_train_on(shell, mode):
+    assert "train and save as usual" in shell.rlpatch("verify", "--", "touch", "ran", status=2, RLPATCH=mode).stderr
+    assert not (shell.folder / "ran").exists()
+
+
+def sketch_of(gradient):
+    sketch = Sketch(3)
+    for part in gradient.split(1_500_001):
+        sketch.add(part)
+    return sketch.sums.tolist()
+
+
+def test_sketches_keep_the_gap_and_the_scale_of_two_gradients():
+    gradient, change = torch.randn(2, 4_000_000, generator=torch.Generator().manual_seed(0))
+    found = Difference.between(sketch_of(gradient), sketch_of(1.03 * gradient + 0.04 * change))
+    assert (found.gap, found.scale) == pytest.approx((0.05, 0.03), rel=0.06)
+
+
+def test_a_wrong_scale_is_found_even_below_the_noise():
+    noise = Difference(gap=0.05, scale=0.001)
+    assert Difference(gap=0.06, scale=0.002).is_within([noise])
+    assert not Difference(gap=0.06, scale=0.03).is_within([noise])
+    assert not Difference.between([1.0], [float("nan")]).is_within([noise])
+    assert not can_be_compared([0.0, 0.0])
