@@ -28,6 +28,7 @@ BENCHMARKS = {
     "less_work": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "logged_metrics": ("verl-0.9.1",),
     "logits": ("verl-0.9.1", "32"),
+    "memory_estimate": ("verl-0.9.1",),
     "planning": ("verl-0.9.1",),
     "planted_faults": ("verl-0.9.1",),
     "reading": ("verl-0.9.1", "20"),

@@ -64,6 +64,8 @@ class Job(Config):
     transformer_key: ClassVar[str]
     sets_token_budget: ClassVar[str]  # the setting that turns it on
     packing_key: ClassVar[str] = ""
+    engine_split_key: ClassVar[str]  # the rollout engine's TP
+    eager_key: ClassVar[str]
 
     def ask(self, decide: Callable[["Job", Options], Decision], options: Options) -> Decision:
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from rlpatch.check import readers, releases
 from rlpatch.check.judge import Verdict, judge
+from rlpatch.check.memory.estimate import device_named_in
 from rlpatch.check.readers.source import Source
 from rlpatch.config.launch import SEVERITIES, Finding, Form, Launch
 from rlpatch.config.lookup import Pins
@@ -29,12 +30,15 @@ def check_file(
     ignore: Collection[str] = (),
     patches: frozenset[str] = frozenset(),
     model: Model | None = None,
+    gpu_gb: float | None = None,
 ) -> Checked:
+    size = gpu_gb or device_named_in(source.text)
+
     def judged(launches: list[Launch]) -> Iterator[Verdict]:
         for launch in launches:
             if launch.trainer:  # a log comes from a release that need not be the one installed here
                 options = releases.candidates(launch.trainer, pins, source.path, launch.form is not Form.RESOLVED)
-                yield judge(replace(launch, patches=launch.patches | patches), options, pins, model)
+                yield judge(replace(launch, patches=launch.patches | patches, gpu_gb=size), options, pins, model)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's parser comments on the expressions that it is given

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpatch.check.releases import is_confirmed
-from rlpatch.check.rules import common, keys
+from rlpatch.check.rules import common, hardware, keys
 from rlpatch.config.launch import Finding, Form, Launch
 from rlpatch.config.lookup import Pins, Release, UnknownError
 from rlpatch.config.model import Model
@@ -18,12 +18,12 @@ from rlpatch.trainers.verl import rules as verl
 from rlpatch.trainers.verl import size_rules, unread_rules
 
 CHECKS: dict[str | None, Sequence[Callable[[Any], Iterator[Finding]]]] = {
-    "verl": (*keys.CHECKS, *common.CHECKS, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS),
-    "skyrl": (*keys.CHECKS, *common.CHECKS, *skyrl.CHECKS),
+    "verl": (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS),
+    "skyrl": (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *skyrl.CHECKS),
     "megatron": (*common.LAYOUT_CHECKS, *megatron.CHECKS),
     "nemo": (megatron.nemo_batch,),
 }
-_ARITHMETIC = ("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline")
+_ARITHMETIC = ("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline", "too-big")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,17 @@ def _findings(job: Job) -> Iterator[Finding]:
         with contextlib.suppress(UnknownError):
             for finding in check(job):
                 placed = replace(finding, line=finding.line or job.line_of(finding.keys))
-                yield _with_patches(placed if check in keys.CHECKS else _qualified(placed, job), job.launch)
+                placed = placed if check in keys.CHECKS else _qualified(placed, job)
+                yield _with_patches(_unless_another_release(placed, job), job.launch)
+
+
+def _unless_another_release(finding: Finding, job: Job) -> Finding:
+    if job.launch.is_old_verl and job.release.origin in ("installed", "assumed"):
+        return _doubted(finding, "But these keys are from a verl before 0.3, which rlpatch does not know.")
+    takes_hydra = finding.rule == "bad-argument" and job.launch.trainer == "skyrl"
+    if finding.severity == "error" and (job.used_defaults or takes_hydra) and keys.looks_like_a_fork(job):
+        return _doubted(finding, "That is so upstream, but this looks like a fork.")
+    return finding
 
 
 def _qualified(finding: Finding, job: Job) -> Finding:
@@ -74,7 +84,7 @@ def _qualified(finding: Finding, job: Job) -> Finding:
 def _needs_stock_loop(finding: Finding, job: Job) -> bool:
     """SkyRL's other entry points share its checks and defaults. verl's bring their own, and cut their own batches."""
     if job.launch.trainer == "skyrl":
-        return "skyrl_train" in job.launch.entry and job.used_defaults  # the package from before 0.3
+        return job.launch.is_old_skyrl and job.used_defaults
     return finding.rule in ("batch-sizes", "virtual-pipeline") or not all(key in job.given for key in finding.keys)
 
 

@@ -8,7 +8,9 @@ from rlpatch.check.figures import explain
 from rlpatch.check.files import Checked
 from rlpatch.check.forecast import forecast
 from rlpatch.check.judge import Verdict
+from rlpatch.check.memory.estimate import estimate
 from rlpatch.config.launch import SEVERITIES, UNKNOWN, Finding, Launch
+from rlpatch.config.lookup import known
 from rlpatch.core import Decision
 from rlpatch.core.outcome import label_of
 from rlpatch.trainers.tested import untested
@@ -23,6 +25,7 @@ def as_json(results: Mapping[str, Checked]) -> Json:
         "settings": {key: value for launch in launches for key, value in launch["settings"].items()},
         "findings": [asdict(each) | {"file": file} for file, checked in results.items() for each in checked.findings],
         "patches": next((launch["patches"] for launch in reversed(launches) if launch["patches"]), {}),
+        "memory": next((launch["memory"] for launch in reversed(launches) if launch["memory"]), None),
         "launches": launches,
         "remarks": [{"file": file, "text": text} for file, texts in _remarks(results).items() for text in texts],
     }
@@ -53,6 +56,7 @@ def _launch(file: str, verdict: Verdict) -> Json:
         "unknown": _unknown(launch),
         "meaning": {name: asdict(figure) for name, figure in explain(verdict.job).items()},
         "patches": {name: _decision(decision) for name, decision in forecast(verdict.job).items()},
+        "memory": known(lambda: estimate(verdict.job).as_dict()),
     }
 
 
@@ -79,6 +83,8 @@ def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
         for lines in explained.values():
             yield from (*lines, "")
         yield from (f"{file}: {remark}" for remark in remarks[file])
+    if not any(checked.verdicts or checked.findings for checked in results.values()):
+        return
     found = [finding.severity for checked in results.values() for finding in checked.findings]
     yield ", ".join(f"{found.count(each)} {each}{'s' * (found.count(each) != 1)}" for each in SEVERITIES)
 
@@ -99,6 +105,12 @@ def _summary(file: str, verdict: Verdict) -> Iterator[str]:
     yield from (f"  {figure.value:>9,}  {figure.label:<{width}}  {figure.how}" for figure in figures)
     if unknown := _unknown(job.launch):
         yield f"  unknown: {', '.join(unknown[:8])}{f' and {len(unknown) - 8} more' if unknown[8:] else ''}"
+    if memory := known(lambda: estimate(job).as_dict()):
+        basis = "at least, without activations" if memory["is_floor"] else "with rows of full length"
+        yield f"  GB on the fullest GPU, {basis}:"
+        for name, phase in memory["phases"].items():
+            parts = ", ".join(f"{part} {size:,.1f}" for part, size in phase["parts"].items() if size >= 0.05)
+            yield f"    {name:<9}{phase['peak_gb']:>8,.1f}  {parts}"
     decisions = forecast(job)
     yield from ["  with rlpatch:"] * bool(decisions)
     for name, decision in decisions.items():

@@ -1,7 +1,7 @@
 """Find faults in a launch script or config, before it is queued, and say which patches will act.
 
 Reads shell scripts, YAML, bare overrides and the config at the top of a log, and runs nothing in them.
-Exits with 1 if there is an error, and with 2 if a file cannot be used.
+Exits with 1 if there is an error, and with 2 if a file cannot be used, or has no launch that can be followed.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from rlpatch.cli.diagnose import amount
 from rlpatch.config.model import read_model
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
@@ -19,6 +20,7 @@ from rlpatch.settings import check_flag, rule_names
 from rlpatch.telemetry.rows import printable
 
 _PINNED = ("verl", "skyrl", "megatron-core", "megatron-bridge", "vllm")
+NOT_FOLLOWED = "no verl, SkyRL or Megatron-LM launch in it could be followed, so no setting was checked"
 _OTHER_NAMES = {"megatron": "megatron-core", "megatron-lm": "megatron-core"}
 
 
@@ -31,6 +33,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     repeated("--ignore", "RULE", "leave a rule out")
     describe_script(parser)
     parser.add_argument("--model", metavar="DIR", help="a folder with the model's config.json")
+    parser.add_argument(
+        "--gpu-memory", type=amount, metavar="GB", help="each GPU's memory, to tell whether the job fits"
+    )
     parser.add_argument("--patched", action="store_true", help="the job will run with rlpatch applied")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -58,7 +63,10 @@ def run(arguments: argparse.Namespace) -> int:
     results, unusable = {}, False
     for name in arguments.files:
         try:
-            results[name] = files.check_file(load(Path(name), variables, given), pins, ignore, patches, model)
+            source = load(Path(name), variables, given)
+            results[name] = files.check_file(source, pins, ignore, patches, model, arguments.gpu_memory)
+            if not results[name].verdicts:
+                raise RlpatchError(NOT_FOLLOWED)
         except RlpatchError as error:
             tell(printable(f"error: {name}: {error}"))
             unusable = True

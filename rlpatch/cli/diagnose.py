@@ -1,4 +1,4 @@
-"""Say what is wrong with a run, what it costs, and the fix.
+"""Say why a run died, where its time goes, what is wrong with it, and the fix.
 
 It reads a run record or a log that you already have. It exits with 1 if it finds a fault.
 """

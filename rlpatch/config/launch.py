@@ -57,6 +57,21 @@ class Launch:
     patches: frozenset[str] = frozenset()  # those that it is known to run with
     flags: dict[str, str] = field(default_factory=dict)  # rlpatch's own, as variables
     live: object = None  # a running job's own config object, which is then read in place of `settings`
+    gpu_gb: float | None = None  # each GPU's memory, if the user or a Slurm header says
+    slurm_gpus: int | None = None  # on each node, by that header
+    installs_own: bool = False  # the script installs a package from a folder or a repository first
+
+    @property
+    def is_old_verl(self) -> bool:
+        """From before 0.3, which had this key and checked few sizes."""
+        return self.trainer == "verl" and any(key.endswith("fsdp_config.grad_offload") for key in self.settings)
+
+    @property
+    def is_old_skyrl(self) -> bool:
+        """The package from before 0.3, which has other keys and defaults."""
+        return self.trainer == "skyrl" and (
+            "skyrl_train" in self.entry or "generator.num_inference_engines" in self.settings
+        )
 
 
 @dataclass(frozen=True)

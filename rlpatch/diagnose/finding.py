@@ -23,6 +23,7 @@ class Finding:
     period: int | None = None
     steps_left: int | None = None
     at: Sequence[int] = ()  # the steps in which it happened
+    share: float | None = None  # of the run, for a finding that is about one of its parts
 
 
 @dataclass(frozen=True)

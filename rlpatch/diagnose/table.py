@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpatch.core.outcome import Outcome
+from rlpatch.diagnose.crash import Crash, Error
 from rlpatch.telemetry.run import Event, Process
 
 Column = NDArray[np.float64]
@@ -74,6 +76,18 @@ class Steps:
     notes: list[str] = field(default_factory=list)
     learning: dict[str, Column] = field(default_factory=dict)  # infinite where NaN or infinity was logged
     gains: dict[str, Any] = field(default_factory=dict)  # a record's `verify` and `saved`, as `status` gives them
+    signed: dict[str, Column] = field(default_factory=dict)  # the extremes of scores and advantages
+    settings: dict[str, str] = field(default_factory=dict)  # a few, by the last part of their keys
+    crash: Crash | None = None
+    last_error: Error | None = None  # that the job may have survived
+
+    def setting(self, name: str) -> float | None:
+        """A switch is 0 or 1."""
+        text = self.settings.get(name, "").lower()
+        with contextlib.suppress(ValueError):
+            value = float({"true": "1", "false": "0"}.get(text, text))
+            return value if 0 <= value < 1e9 else None
+        return None
 
     def __len__(self) -> int:
         return len(self.number)
@@ -122,8 +136,23 @@ class Steps:
         return median(self.busy[self.steady])
 
     @cached_property
+    def whole(self) -> Column:
+        """Step time with validation and checkpoints."""
+        return np.fmax(self.busy + total(list(self.pauses.values()), self.seconds), self.seconds)
+
+    @cached_property
     def run_s(self) -> float:
-        return float(np.nansum(self.seconds)) * self.stride
+        return float(np.nansum(self.whole)) * self.stride
+
+    @cached_property
+    def breakdown(self) -> dict[str, float]:
+        """Shares of the whole run, the largest first."""
+        is_timed, columns = np.isfinite(self.whole), self.phases | self.pauses
+        parts = {name: float(np.nansum(column[is_timed])) for name, column in columns.items()}
+        rest = "other" if parts else "step"
+        parts[rest] = parts.get(rest, 0) + max(float(np.nansum(self.whole)) - sum(parts.values()), 0)
+        whole = sum(parts.values())
+        return {name: parts[name] / whole for name in sorted(parts, key=lambda name: -parts[name]) if parts[name]}
 
     @cached_property
     def load(self) -> Column | None:

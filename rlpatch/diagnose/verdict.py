@@ -9,6 +9,7 @@ import numpy as np
 
 from rlpatch.diagnose.detectors import (
     creep,
+    died,
     diverged,
     length_collapse,
     length_growth,
@@ -16,10 +17,12 @@ from rlpatch.diagnose.detectors import (
     memory_spike,
     outlier,
     periodic_stall,
+    shares,
     straggler,
     untimed,
 )
 from rlpatch.diagnose.finding import Doubt, Finding
+from rlpatch.diagnose.potential import could_save
 from rlpatch.diagnose.table import Steps, median
 
 MOST_STEPS_LISTED = 200
@@ -35,15 +38,15 @@ DETECTORS: tuple[Callable[[Steps], Iterable[Finding | Doubt]], ...] = tuple(
         outlier,
         length_growth,
         length_collapse,
-        diverged,
     )
 )
+WITH_FEW_STEPS = (died.detect, diverged.detect, shares.detect)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     steps: Steps
-    findings: list[Finding]  # faults first, and the dearest of them first
+    findings: list[Finding]  # a crash, then the other faults, and the dearest of them first
     doubts: list[Doubt]
 
     @property
@@ -64,10 +67,13 @@ class Diagnosis:
             "gpus": steps.gpus,
             "restarts": steps.restarts,
             "unused_lines": steps.unused_lines,
+            "breakdown": steps.breakdown,
             "findings": [self._priced(finding) for finding in self.findings],
             "cannot_tell": [asdict(doubt) for doubt in self.doubts],
             "notes": steps.notes,
         }
+        with np.errstate(all="ignore"):
+            summary["could_save"] = could_save(steps, self.findings) if steps.run_s else None
         plain: dict[str, Any] = _plain(summary)
         return plain
 
@@ -86,14 +92,14 @@ class Diagnosis:
 
 
 def diagnose(steps: Steps) -> Diagnosis:
-    if not steps.steady.any():
-        reason = "no step after warm-up has a time" if steps.timed else "no step has a time"
-        return Diagnosis(steps, list(diverged.detect(steps)), [Doubt("speed", reason)])
+    detectors = (*DETECTORS * bool(steps.steady.any()), *WITH_FEW_STEPS)
     with np.errstate(all="ignore"):  # NaN stands for what was not logged
-        results = [result for detect in DETECTORS for result in detect(steps)]
+        results = [result for detect in detectors for result in detect(steps)]
+    if not steps.steady.any():
+        results.append(Doubt("speed", "no step after warm-up has a time" if steps.timed else "no step has a time"))
     findings = [result for result in results if isinstance(result, Finding)]
     findings = [finding for finding in findings if not _part_of_a_stall(finding, findings)]
-    findings.sort(key=lambda finding: (not finding.fault, -(finding.lost_s or 0)))
+    findings.sort(key=lambda finding: (finding.kind != "crash", not finding.fault, -(finding.lost_s or 0)))
     return Diagnosis(steps, findings, list(dict.fromkeys(result for result in results if isinstance(result, Doubt))))
 
 

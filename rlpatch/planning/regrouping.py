@@ -56,6 +56,7 @@ class Rules:
     shares: bool = False  # a micro-batch computes its rows' common prefixes once
     shared_memory: float = 1.0  # of a token that is then not computed, against any other; 1 counts on no saving
     budget: int = UNLIMITED  # which stock's micro-batches may exceed
+    configured: int = UNLIMITED  # the trainer's own budget
     room: int = 0  # tokens that are known to fit, whatever stock used
     crossover: float = cost.USUAL_CROSSOVER
     patch_cost: float = 0.0  # in tokens
@@ -114,7 +115,10 @@ class _Planner:
         self.in_flight = rules.pipeline.in_flight if rules.training else 1
         self.peaks = _peaks(self.stock.sizes, self.in_flight)
         self.patch_peaks = self._patch_peaks(stock)
-        self.room = min(max(self.peaks[0], rules.room), rules.budget)
+        # One row that is over the trainer's budget is no reason to let several together be.
+        each = zip(itertools.chain(*stock), itertools.chain(*self.stock.sizes), strict=True)
+        usual = max([rules.configured, *(size for micro_batch, size in each if len(micro_batch) > 1)])
+        self.room = min(max(min(self.peaks[0], usual), rules.room), rules.budget)
         self._saves_memory = False
 
     def candidates(self, may_keep_stocks: bool) -> Iterator[Arrangement]:

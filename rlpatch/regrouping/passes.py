@@ -110,6 +110,7 @@ def _rules(request: Request, given: MicroBatches, least_width: int) -> Rules:
         replace(PaddedRows((), **asdict(packing.padding)), least_width=least_width),
         given.pipeline,
         packing.training,
+        configured=packing.tokens or UNLIMITED,
         crossover=UNLIMITED if by_tokens else cost.crossover_of(config) or cost.USUAL_CROSSOVER,
         patch_cost=cost.patch_cost_of(config),
     )

@@ -4,10 +4,12 @@ import textwrap
 from typing import Any
 
 from rlpatch.diagnose.finding import duration
-from rlpatch.report.terminal import console, plain
+from rlpatch.report.terminal import console, plain, table
 from rlpatch.telemetry.rows import printable
 
 VERDICTS = {"faults": "red", "cannot_tell": "yellow", "healthy": "green"}
+MOST_PARTS = 8
+COULD_SAVE = ("rlpatch would save", "of the run", "because")
 Plain = dict[str, Any]
 
 
@@ -16,6 +18,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def verdict_text(diagnosis: Plain) -> str:
+    if any(finding["kind"] == "crash" for finding in diagnosis["findings"]):
+        return "Died"
     faults = sum(finding["fault"] for finding in diagnosis["findings"])
     return {"faults": counted(faults, "fault"), "cannot_tell": "Cannot tell", "healthy": "Healthy"}[
         diagnosis["verdict"]
@@ -23,10 +27,13 @@ def verdict_text(diagnosis: Plain) -> str:
 
 
 def title(finding: Plain) -> str:
-    kind = finding["kind"].replace("_", " ").capitalize()
+    kind: str = finding["kind"].replace("_", " ").capitalize()
     if finding["kind"] == "straggler":
         return f"{kind}: rank {finding['rank']}, {'likely ' * finding['likely']}{finding['cause']}"
-    return {"untimed": "Untimed work"}.get(finding["kind"]) or (
+    if finding["kind"] == "crash":
+        where = "" if finding["phase"] == "step" else f", in {finding['phase']}"
+        return f"{kind}: {finding['cause'].replace('_', ' ')}{where}"
+    return {"untimed": "Untimed work", "validation": kind, "reward_time": kind}.get(finding["kind"]) or (
         kind if finding["phase"] == "step" else f"{kind}: {finding['phase']}"
     )
 
@@ -53,6 +60,23 @@ def cost_text(finding: Plain) -> str:
     return f"{cost['share']:.1%} of the run: {span(cost['seconds'])}{gpu_hours}"
 
 
+def largest_parts(diagnosis: Plain) -> dict[str, float]:
+    shares = diagnosis["breakdown"]
+    large = {name: share for name, share in list(shares.items())[:MOST_PARTS] if share >= 0.005}
+    rest = 1 - sum(large.values())
+    return large | {"the rest": rest} if shares and rest >= 0.005 else large
+
+
+def could_save_rows(found: Plain) -> list[tuple[str, ...]]:
+    def shown(each: Plain) -> str:
+        ends = dict.fromkeys(f"{each[end] or 0:.0%}" for end in ("low", "high"))
+        return "cannot tell" if each["high"] is None else " to ".join(ends)
+
+    faster = " to ".join(dict.fromkeys(f"{each:.2f}" for each in found["step"]["faster"]))
+    whole = ("in all", shown(found["step"]), f"{faster} times as fast, without what the log cannot tell")
+    return [*((name, shown(each), each["why"]) for name, each in found["patches"].items()), whole]
+
+
 def remarks(diagnosis: Plain) -> list[str]:
     lines = [
         f"Cannot tell about {doubt['kind'].replace('_', ' ')}: {doubt['reason']}." for doubt in diagnosis["cannot_tell"]
@@ -73,6 +97,9 @@ def show_diagnosis(diagnosis: Plain) -> None:
     facts += [f"median {duration(diagnosis['median_step_s'])}"] if diagnosis["median_step_s"] else []
     facts += [counted(diagnosis["gpus"], "GPU")] if diagnosis["gpus"] else []
     out.print(plain(f"{diagnosis['source']}: {', '.join(facts)}"), soft_wrap=True)
+    if parts := largest_parts(diagnosis):
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in parts.items())
+        out.print(plain(f"Time: {shares}, of {span(diagnosis['run_s'])}"), soft_wrap=True)
     out.print(plain(f"Verdict: {verdict_text(diagnosis).lower()}", f"bold {VERDICTS[diagnosis['verdict']]}"))
     for finding in diagnosis["findings"]:
         heading = f"{'FAULT' if finding['fault'] else 'note'}  {title(finding)}"
@@ -81,6 +108,9 @@ def show_diagnosis(diagnosis: Plain) -> None:
         for label, text in (("evidence", finding["message"]), ("cost", cost_text(finding)), ("fix", finding["fix"])):
             for index, line in enumerate(textwrap.wrap(printable(text), width - 12, break_on_hyphens=False)):
                 out.print(plain(f"  {'' if index else label:9}", "dim"), plain(line), soft_wrap=True)
+    if diagnosis["could_save"]:
+        out.print()
+        out.print(table("Estimated from the log", COULD_SAVE, could_save_rows(diagnosis["could_save"])))
     if lines := remarks(diagnosis):
         out.print()
         for line in lines:

@@ -22,12 +22,23 @@ _STOCK_ENTRIES = {name: job.entry_point for name, job in JOBS.items() if job.ent
 _OWN_KEYS = {name: job.own_keys for name, job in JOBS.items() if hasattr(job, "own_keys")}
 _NO_TRAINING = re.compile(r"verl\.trainer\.main_(generation|eval)|sft|main_generate|entrypoints\.serve")
 _TRAINS = re.compile(r"(^|/)(torchrun|deepspeed)$|^torch\.distributed\.|^(verl|skyrl)\.train|train\w*\.py$")
-_RUNS = re.compile(rf"(^|/)(python[\d.]*|uv|torchrun|deepspeed|accelerate|srun|mpirun|ray|rlpatch|{HOLE})$")
+_RUNS = re.compile(rf"(^|/|{HOLE})(python[\d.]*|uv|torchrun|deepspeed|accelerate|srun|mpirun|ray|rlpatch|{HOLE})$")
 _TORCHRUN = ("--nproc-per-node", "--nnodes")
 
 
 def is_launch(words: Sequence[str]) -> bool:
-    if not any(map(_RUNS.search, words)) or words[0] in ("pkill", "pgrep", "grep", "which", "command", "log", "pip"):
+    by_module = (
+        any(pattern.search(word) for pattern in _STOCK_ENTRIES.values() for word in words[2:3]) and "-m" in words
+    )
+    if not (by_module or any(map(_RUNS.search, words))) or words[0] in (
+        "pkill",
+        "pgrep",
+        "grep",
+        "which",
+        "command",
+        "log",
+        "pip",
+    ):
         return False
     start = _entry_index(words)
     if start is None:
@@ -107,7 +118,7 @@ def _entry_index(words: Sequence[str]) -> int | None:
     for index, word in enumerate(words):
         if found is not None and any(own.match(word.lstrip("+")) for own in _OWN_KEYS.values()):
             break
-        after_python = index and re.search(r"(^|/)python[\d.]*$", words[index - 1]) and word == HOLE
+        after_python = index and re.search(rf"(^|/|{HOLE})python[\d.]*$", words[index - 1]) and word == HOLE
         named = (index and words[index - 1] == "-m") or (word.endswith(".py") and "=" not in word) or after_python
         if named and (found is None or re.match(r"rlpatch$|torch\.distributed|\w+$|.*launch", words[found])):
             found = index

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PROCESS = re.compile(r"\(\w[\w.]* pid=\d+[^)]*\) ")
 _SKYRL_START = re.compile(r" - (\w+):$")
 _MEGATRON_ROW = re.compile(r"(\w+) \.+ (.*)")
+_LITERALS = re.compile(
+    r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\d][-+.\de]*|None|True|False|-?inf|nan|[][{}():, ])+"""
+)
+_PROGRESS = re.compile(r" *\d+%| +[\d.]+ [A-Za-z]")
 _LONGEST = 5000  # lines
 
 
@@ -32,16 +37,21 @@ def read_log(text: str) -> Launch | None:
 
 def _same_process(lines: list[str], start: int, width: int) -> list[tuple[int, str]]:
     """Numbered lines without their prefix. Other processes may have written in between."""
-    process = _PROCESS.search(lines[start][:width])
+    process = [None, *_PROCESS.finditer(lines[start][:width])][-1]
     numbered = list(enumerate(lines[start : start + _LONGEST], start + 1))
     if process is None:
         return [(number, line[width:]) for number, line in numbered]
-    return [(number, line.partition(process[0])[2]) for number, line in numbered if process[0] in line]
+    # Output that comes between a line and its newline is glued on, behind a prefix of its own.
+    own = ((number, each) for number, line in numbered for each in line.split(process[0])[1:])
+    return [(number, _PROCESS.split(each, maxsplit=1)[0]) for number, each in own]
 
 
 def _verl(rows: list[tuple[int, str]]) -> Launch:
     """A pretty-printed dict. Only its last line ends with a brace."""
-    rows = [rows[0], *(row for row in rows[1:] if re.match(r" +\S", row[1]))]
+    rows = list(itertools.dropwhile(lambda row: WORKERS not in row[1], rows))
+    rows[0] = rows[0][0], rows[0][1][rows[0][1].index(f"{{'{WORKERS}") :]
+    cleaned = ((number, _printed_part(line)) for number, line in rows)
+    rows = [row for index, row in enumerate(cleaned) if not index or row[1].startswith(" ")]
     count = next((count for count, (_, line) in enumerate(rows, 1) if line.rstrip().endswith("}")), 0)
     try:
         printed = ast.parse("\n".join(line for _, line in rows[:count]), mode="eval").body
@@ -49,6 +59,16 @@ def _verl(rows: list[tuple[int, str]]) -> Launch:
         raise CheckError(f"line {rows[0][0]}: the config that verl printed here is cut short or garbled") from None
     settings = {key: Setting(value, rows[row - 1][0]) for key, value, row in _entries(printed, "", 1)}
     return Launch("verl", Form.RESOLVED, rows[0][0], settings)
+
+
+def _printed_part(line: str) -> str:
+    """What of a line belongs to the dict, without other output that follows it. That may be nothing."""
+    tokens = _LITERALS.match(line)
+    text = tokens[0].rstrip() if tokens else ""
+    if text.endswith(":") and (odd := re.search(r"[]}]*,?$", line.rstrip())) and odd[0]:  # a value that is no literal
+        return f"{text} ...{odd[0]}"
+    is_wrapped_text = text.endswith(("'", '"')) and len(text) == len(line.rstrip())
+    return text if is_wrapped_text else text[: max(text.rfind(","), text.rfind("}")) + 1] * (not _PROGRESS.match(line))
 
 
 def _entries(node: ast.expr, key: str, row: int) -> Iterator[tuple[str, object, int]]:

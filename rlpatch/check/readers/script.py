@@ -20,6 +20,7 @@ from rlpatch.config.launch import HOLE, UNKNOWN, CheckError, Contents, Launch, S
 MOST_LAUNCHES = 40
 MOST_SWITCHES = 16
 _PLACEHOLDER = re.compile(r"(?<=[=/])<[A-Za-z_][^<>\n]*>( \(e\.g.*\))?")
+_INSTALLS = re.compile(r"^[^#\n]{0,80}pip3? install[^\n]{0,80}( -e | --editable | git\+| \.$)", re.M)
 _ON = {"0": "1", "false": "true", "False": "True"}
 
 
@@ -56,6 +57,8 @@ class _Script:
         self._read: dict[object, Launch] = {}
         nodes = re.search(r"^#SBATCH +(?:--nodes[= ]|-N ?)(\d+)\s", text, re.M)
         self._slurm = dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), nodes[1]) if nodes else {}
+        gpus = re.search(r"^#SBATCH +(?:--gres[= ]gpu:|--gpus-per-node[= ])(?:[\w.-]+:)?(\d{1,3})\s", text, re.M)
+        self._about = {"slurm_gpus": gpus and int(gpus[1]), "installs_own": bool(_INSTALLS.search(text))}
         self._first_line = re.match(r"#!\S*sh +-\w*e", text)
         self._takes_more = source.arguments is None and bool(re.search(r"\$\{?[@*]", text))
 
@@ -86,7 +89,7 @@ class _Script:
         key = tuple(command.words), tuple(sorted(command.environment.items())), command.guessed
         if key not in self._read:
             self._read[key] = read_command(command.words, command.environment, self._source)
-            self._read[key].takes_more, self._read[key].guessed = self._takes_more, command.guessed
+            vars(self._read[key]).update(self._about, takes_more=self._takes_more, guessed=command.guessed)
         return self._read[key]
 
 

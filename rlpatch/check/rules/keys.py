@@ -1,8 +1,10 @@
 """Keys and values that verl or SkyRL rejects, or accepts and never reads."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rlpatch.check.releases import tables
 from rlpatch.config.launch import HOLE, UNKNOWN, Finding, Form, Severity, sections_of
@@ -15,6 +17,7 @@ _SKYRL = "skyrl/train/config/config.py, from_cli_overrides"
 _LAUNCHERS = re.compile(r"hydra[./]|.*[@/]|trainer\.(use_sample_packing|override_entrypoint)$|.*\.async_engine$")
 _ENGINES = {"megatron": "Megatron", "dp": "FSDP"}
 MOST_KEYS = 60  # each search for the nearest key takes a while
+KEYS_OF_A_FORK = 3
 
 
 def misfits(job: Job) -> list[str]:
@@ -45,10 +48,35 @@ def _added_twice(job: Job) -> Iterator[str]:
             yield key
 
 
+def _is_slip(job: Job, key: str) -> bool:
+    return bool((nearest := _nearest(job, key)) and _slips(key, nearest) <= 2)
+
+
+def _foreign(job: Job) -> list[str]:
+    unknown = (key for key in _unknown(job) if not tables.releases_with(job.release.trainer, key))
+    return [key for key in itertools.islice(unknown, MOST_KEYS) if not _is_slip(job, key)]
+
+
+def looks_like_a_fork(job: Job) -> bool:
+    """Nobody mistypes several keys beyond recognition. A release that was named, or is around the file, is believed."""
+    if job.launch.form is Form.RESOLVED or not job.defaults or job.release.origin not in ("installed", "assumed"):
+        return False
+    return len(_foreign(job)) >= (1 if job.launch.installs_own else KEYS_OF_A_FORK)
+
+
 def unknown_keys(job: Job) -> Iterator[Finding]:
-    if job.launch.form is Form.RESOLVED or not job.defaults or job.release.keys_from:
+    if job.launch.form is Form.RESOLVED or not job.defaults or job.release.keys_from or job.launch.is_old_skyrl:
         return
     rejected = list(_unknown(job))
+    if looks_like_a_fork(job):
+        foreign = _foreign(job)
+        listed = ", ".join(foreign[:3]) + f" and {len(foreign) - 3} more" * (len(foreign) > 3)
+        message = f"No release that rlpatch knows has {listed}, so this looks like a fork or an older release."
+        fix = "Run `rlpatch check` where that trainer is installed, or inside its checkout, to check them."
+        yield Finding("unknown-key", "warning", tuple(foreign), message, fix, _HYDRA)
+        slips = (key for key in rejected[:MOST_KEYS] if _is_slip(job, key))
+        yield from (replace(each, severity="warning") for key in slips for each in _unknown_key(job, key))
+        return
     for engine in _ENGINES if isinstance(job, VerlJob) else ():
         theirs = tuple(key for key in rejected if key in (job.release.defaults(engine) or {}))
         rejected = [key for key in rejected if key not in theirs]
@@ -137,8 +165,8 @@ def _slips(key: str, other: str) -> int:
 
 
 def added_keys(job: Job) -> Iterator[Finding]:
-    severity: Severity = "error" if job.release.exact else "warning"
     for key in _added_twice(job) if job.stock and not job.release.keys_from else ():
+        severity: Severity = "error" if job.release.exact and not looks_like_a_fork(job) else "warning"
         message = f"{job.release} already has {key}, so Hydra refuses to add it and the job stops at start."
         yield Finding("key-exists", severity, (key,), message, "Remove the +, or write ++.", _HYDRA)
 

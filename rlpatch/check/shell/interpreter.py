@@ -15,7 +15,7 @@ from rlpatch.check.shell.lexer import ASSIGNMENT, LexError
 from rlpatch.check.shell.paths import Command, Path
 from rlpatch.check.shell.syntax import ShellSyntaxError, Tree, parse
 from rlpatch.check.shell.text import Text
-from rlpatch.check.shell.words import Scope, fields, whole
+from rlpatch.check.shell.words import Scope, document, fields, whole
 from rlpatch.config.launch import HOLE
 
 MOST_STEPS = 30_000
@@ -23,6 +23,7 @@ MOST_ROUNDS = 200
 DEEPEST = 12
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = re.compile(r"(.*/)?(ba|z|da)?sh")
+_RUNS_SCRIPTS = re.compile(rf"{_SHELLS.pattern}|sbatch|qsub|bsub|ssh")
 _SETTING = re.compile(r"\+{0,2}\w+(\.\w+)+=|--\w")
 _TOOL_SETUP = re.compile(r"(activate|conda\.sh|shrc|profile|set_env\.sh)$")  # these hold no job's settings
 _parse = functools.lru_cache(maxsize=32)(parse)
@@ -113,7 +114,7 @@ class Shell:
         parts = node.named_children
         match node.type:
             case "command":
-                return self._command(tree.words(node))
+                return self._command_with_input(tree, node)
             case "list":
                 joint = next(child.type for child in node.children if not child.is_named)
                 return (
@@ -218,6 +219,24 @@ class Shell:
             return [0, *(self._until(("continue",), lambda: self._block(tree, body)) for _ in rounds)][-1]
 
         return self._until(("break",), run)
+
+    def _command_with_input(self, tree: Tree, node: Node) -> int | None:
+        """A here-document is a script if it goes to a shell, to `sbatch` or to `ssh`, or into a file that is run."""
+        words, given = tree.words(node), tree.input_of(node)
+        if given is None or given.body is None:
+            return self._command(words)
+        body, names = document(given.body, given.expands, self.scope), [word.chars for word in words]
+        following = node.parent and node.parent.type == "pipeline" and node.next_named_sibling
+        readers = [word.chars for word in tree.words(following)] if following and names[0] == "cat" else names
+        if "read" in names[:2]:
+            self.scope.set(names[-1], body)
+        elif given.file and names[0] == "cat":
+            self.path.written[whole(given.file, self.scope).chars] = body
+        elif any(_RUNS_SCRIPTS.fullmatch(name) for name in readers) and "-c" not in readers:
+            return self._child([Text.on(body.line, "-c"), body])
+        else:
+            return self._command(words)
+        return 0
 
     def _command(self, words: list[Text]) -> int | None:
         if not words:
@@ -340,7 +359,7 @@ class Shell:
             self.path.strays += [each for each in arguments if _SETTING.match(each.chars)]
             return None
         for index, word in enumerate(words):
-            if _SHELLS.fullmatch(word) or (index == 0 and word.endswith(".sh")):
+            if _SHELLS.fullmatch(word) or word == "sbatch" or (index == 0 and word.endswith(".sh")):
                 launches = len(self.path.launches)
                 status = self._child(arguments[index + (not word.endswith(".sh")) :])
                 if len(self.path.launches) > launches:
@@ -363,12 +382,14 @@ class Shell:
         """`bash -c TEXT` or `bash FILE ARGUMENT...`, given what follows the shell's name."""
         count = next((i for i, each in enumerate(arguments) if not re.match("-|pipefail$", each.chars)), len(arguments))
         flags, rest = arguments[:count], arguments[count:]
-        if not rest:
-            return None
         scope = self.scope.copy()
         scope.values = {name: items for name, items in scope.values.items() if name in scope.exported}
         scope.arguments = rest[1:]
         shell = Shell(self.world, self.path, scope, detached=self.detached, depth=self.depth)
         shell._set_options([flag for flag in flags if not flag.chars.startswith("--")])
-        source = rest[0] if "c" in shell.options else self._read(rest[0])
+        if wrapped := next((flag[len("--wrap=") :] for flag in flags if flag.chars.startswith("--wrap=")), None):
+            rest, shell.options = [wrapped], {"c"}
+        if not rest:
+            return None
+        source = rest[0] if "c" in shell.options else self.path.written.get(rest[0].chars) or self._read(rest[0])
         return self._until(("exit", "return", "break", "continue"), lambda: shell._inline(source))

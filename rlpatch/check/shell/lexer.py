@@ -20,13 +20,13 @@ class LexError(Exception):
 
 
 class Token(NamedTuple):
-    kind: str  # word, operator or redirect
+    kind: str  # word, operator, redirect or document
     start: int
     end: int
 
 
 def scan(source: str, at: int = 0) -> Iterator[Token]:
-    """Leaves out comments and the bodies of here-documents."""
+    """Leaves out comments. Here-documents come after the end of their line, in order."""
     delimiters: list[str] = []
     while (at := _end(_BLANK, source, at)) < len(source):
         if source.startswith("((", at) and source.endswith("))", 0, end := _end_of_pair(source, at)):
@@ -44,6 +44,7 @@ def scan(source: str, at: int = 0) -> Iterator[Token]:
         at = token.end
         while delimiters and source[token.start] == "\n":
             last_line = re.compile(rf"^\t*{re.escape(delimiters.pop(0))}$\n?", re.M).search(source, at)
+            yield Token("document", at, last_line.start() if last_line else len(source))
             at = last_line.end() if last_line else len(source)
 
 
@@ -103,7 +104,7 @@ def _end_of_pair(source: str, start: int) -> int:
 def _end_of_commands(source: str, start: int) -> int:
     depth = cases = 0
     for token in scan(source, start + 1):
-        text = source[token.start : token.end]
+        text = source[token.start : token.end] * (token.kind != "document")
         cases += (text == "case" and "esac" in source[token.end :]) - (text == "esac")
         if text == ")" and not depth and cases <= 0:
             return token.end

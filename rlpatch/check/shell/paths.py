@@ -32,6 +32,7 @@ class Path:
     launches: list[Command] = field(default_factory=list)
     strays: list[Text] = field(default_factory=list)  # settings that stand where a command should
     unread: list[Text] = field(default_factory=list)  # files that it sources or runs, but that were not found
+    written: dict[str, Text] = field(default_factory=dict)  # files that it makes from here-documents
     defaults: dict[str, str] = field(default_factory=dict)
     sure_defaults: int | None = None  # how many came before the first sourced file that was not found
     may_crash: bool = True

@@ -23,10 +23,24 @@ class ShellSyntaxError(Exception):
         super().__init__(f"line {line}: shell syntax error: {reason}")
 
 
+@dataclass
+class Input:
+    """A command's here-document, and the file that the command writes to."""
+
+    body: Text | None = None
+    expands: bool = True
+    file: Text | None = None
+
+
 @dataclass(frozen=True)
 class Tree:
     root: Node
     all_words: list[Text]
+    inputs: dict[int, Input]  # by the number of the word that each follows
+
+    def input_of(self, node: Node) -> Input | None:
+        numbers = (int(name[1:]) for name in (node.text or b"").split() if name[1:].isdigit())
+        return next((self.inputs[number] for number in numbers if number in self.inputs), None)
 
     def words(self, node: Node) -> list[Text]:
         names = (node.text or b"").split()
@@ -35,10 +49,10 @@ class Tree:
 
 def parse(source: Text) -> Tree:
     try:
-        outline, words = _outline(source)
+        outline, words, inputs = _outline(source)
     except LexError as error:
         raise ShellSyntaxError(source.lines[error.offset], str(error)) from None
-    tree = Tree(Parser(_BASH).parse(outline.chars.encode()).root_node, words)
+    tree = Tree(Parser(_BASH).parse(outline.chars.encode()).root_node, words, inputs)
     if mistake := _first_mistake(tree.root):
         unclosed = mistake.parent if mistake.is_missing and mistake.type in _CLOSERS else None
         start = min((unclosed or mistake).start_byte, len(outline.chars) - 1)
@@ -56,23 +70,32 @@ def _first_mistake(node: Node) -> Node | None:
     return next(filter(None, map(_first_mistake, node.children)), None)
 
 
-def _outline(source: Text) -> tuple[Text, list[Text]]:
+def _outline(source: Text) -> tuple[Text, list[Text], dict[int, Input]]:
     shown: list[Text] = []
     words: list[Text] = []
-    starts_command, in_test, skip = True, False, False
+    inputs: dict[int, Input] = {}
+    awaited: list[Input] = []
+    starts_command, in_test, skip = True, False, ""
     for token in scan(source.chars):
         word = source[token.start : token.end]
         text = word.chars.replace("\\\n", "")
         before = [each.chars for each in shown[-2:]]
+        if token.kind == "document":
+            (awaited.pop(0) if awaited else Input()).body = word
+            continue
         if skip and token.kind == "word":  # a redirection's target
-            skip = False
+            own = inputs.setdefault(len(words) - 1, Input())
+            if skip in ("<<", "<<-"):
+                own.expands = not {*text} & {*"'\"\\"}
+                awaited.append(own)
+            own.file, skip = word if skip == ">" else own.file, ""
             continue
         if skip:
             raise ShellSyntaxError(word.line, "a `<` or `>` has no file after it")
         if in_test and text == "\n":
             continue
         if token.kind == "redirect" and not in_test:
-            skip = True
+            skip = text
             if not starts_command or (before and before[-1] in {*_CLOSERS, ")"}):
                 continue
             text, starts_command = ":", False
@@ -89,4 +112,4 @@ def _outline(source: Text) -> tuple[Text, list[Text]]:
             text, starts_command = f"w{len(words)}", text.startswith("((") or text == "]]"
             words.append(word)
         shown.append(Text.on(word.line, text))
-    return Text.join([*shown, Text.on(source.lines[-1] if shown else 1, "\n")], " "), words
+    return Text.join([*shown, Text.on(source.lines[-1] if shown else 1, "\n")], " "), words, inputs

@@ -16,6 +16,8 @@ LONGEST = 100_000  # characters in a value, so that `a=$a$a` cannot fill the mem
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])")
 _PARAMETER = re.compile(r"(#(?=.))?([A-Za-z_]\w*|\d+|[@*#?])(?:\[([^]]*)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:|$)")
 _LITERAL = re.compile(r"""[^\\'"`$]+""")
+_IN_DOCUMENT = re.compile(r"(?:[^\\`$]|\\[^\\`$\n]|\$(?![\w{(@*#?$!-]))+")
+_CAT = re.compile(r"\s*cat +<<-? *(?P<mark>\S+)[ \t]*\n")
 _CUT = re.compile(
     r"""(?P<echo>\s*echo [^|]*)\| *cut(?: +-d *["']?(?P<mark>[^\s"'\\])["']?| +-f *(?P<field>[1-9])){2}\s*"""
 )
@@ -83,6 +85,21 @@ def fields(word: Text, scope: Scope) -> list[Text]:
 def whole(word: Text, scope: Scope) -> Text:
     """A word that is not split, as in an assignment."""
     return Text.join(_Expansion(scope, split=False).of(word), " ")
+
+
+def document(body: Text, expands: bool, scope: Scope) -> Text:
+    """A here-document. It is expanded as a quoted word is, but its own quotes are plain text."""
+    if not expands:
+        return body
+    parts, at = [], 0
+    while at < len(body.chars):
+        plain = _IN_DOCUMENT.match(body.chars, at)
+        simple = plain or _NAME.match(body.chars, at)
+        end = simple.end() if simple else end_of_part(body.chars, at, quoted=True)
+        quote = Text.on(body.lines[at], '"')
+        parts.append(body[at:end] if plain else whole(Text.join([quote, body[at:end], quote]), scope))
+        at = end
+    return Text.join(parts)
 
 
 def words_in(text: Text) -> list[Text]:
@@ -162,7 +179,13 @@ class _Expansion:
         return Text.on(line, HOLE if value is None else str(value))
 
     def _output_of(self, command: Text) -> Text:
-        """Only `expr`, `echo` and `echo | cut` are worked out."""
+        """Only `expr`, `echo`, `echo | cut` and `cat` of a here-document are worked out."""
+        if cat := _CAT.match(command.chars):
+            body = next(
+                (command[each.start : each.end] for each in scan(command.chars) if each.kind == "document"), Text()
+            )
+            text = document(body, not {*cat["mark"]} & {*"'\"\\"}, self._scope)
+            return text[: len(text.chars.rstrip("\n"))]
         if (cut := _CUT.fullmatch(command.chars)) and cut["mark"] and cut["field"]:
             pieces = self._output_of(command[: cut.end("echo")]).chars.split(cut["mark"])
             piece = "".join(pieces[int(cut["field"]) - 1 :][:1]) if pieces[1:] else pieces[0]

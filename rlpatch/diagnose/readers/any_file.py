@@ -8,9 +8,11 @@ from pathlib import Path
 
 from rlpatch.core.errors import RecordError
 from rlpatch.diagnose.readers.deepspeed import DeepSpeedThroughput, DeepSpeedTimers
+from rlpatch.diagnose.readers.errors import ErrorLines
 from rlpatch.diagnose.readers.jsonl import JsonLines
 from rlpatch.diagnose.readers.megatron import Megatron
 from rlpatch.diagnose.readers.nemo import Nemo
+from rlpatch.diagnose.readers.printed_settings import PrintedSettings
 from rlpatch.diagnose.readers.record import read_run
 from rlpatch.diagnose.readers.skyrl import SkyrlConsole, SkyrlTimers
 from rlpatch.diagnose.readers.spreadsheet import find_header, read_spreadsheet
@@ -45,7 +47,7 @@ def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
         steps = _read_text(file, run)
     if run is not None and steps.format != "wandb-csv":
         raise RecordError(f"--run chooses among the runs of a CSV file, and {file.name} is not one")
-    if not len(steps) and steps.format != "rlpatch-record":
+    if not (len(steps) or steps.crash) and steps.format != "rlpatch-record":
         raise _refusal(file, "has no training steps")
     steps.source = str(first.parent) if others else file.name if first == STANDARD_INPUT else str(first)
     if file.cut_short:
@@ -95,9 +97,11 @@ def _without_colour(text: Iterable[str]) -> Iterator[str]:
 
 def _read_log(text: Iterable[str]) -> Steps:
     readers: list[LogReader] = [kind() for kind in LOG_READERS]
-    warned = False
+    warned, errors, settings = False, ErrorLines(), PrintedSettings()
     for piece in text:
         warned = warned or _LEAK_WARNING in piece
+        errors.feed(piece)
+        settings.feed(piece)
         for reader in readers:
             reader.feed(piece)
         if any(len(reader.rows) >= SURE_AFTER for reader in readers):
@@ -107,7 +111,9 @@ def _read_log(text: Iterable[str]) -> Steps:
     most = max(table.timed for table in tables)
     enough = [table for table in tables if table.timed >= min(most / 2, SURE_AFTER / 5) and len(table)]
     steps = (enough or tables)[0]
-    steps.leak_warning = warned
+    steps.leak_warning, steps.settings = warned, settings.values
+    steps.crash, steps.last_error = errors.crash(), errors.last_unexplained()
+    steps.format = steps.format if len(steps) else "log"
     return steps
 
 

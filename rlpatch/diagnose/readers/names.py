@@ -9,6 +9,7 @@ from rlpatch.diagnose import phases
 GIB = 1 << 30
 SECONDS = "seconds"
 LEARNING = "learning/"
+SIGNED = "signed/"  # figures that may be negative
 STEP_AGAIN = "figure/step_again"
 FIXED_STEP = "figure/fixed_step"  # the step time of a trainer whose config sets the size of every step
 _COLUMNS: dict[str, tuple[str, float]] = {
@@ -29,12 +30,21 @@ _COLUMNS: dict[str, tuple[str, float]] = {
         ("actor/grad_norm", "policy/grad_norm", "policy/raw_grad_norm", "grad-norm"), (f"{LEARNING}grad_norm", 1)
     ),
     **dict.fromkeys(("actor/entropy", "policy/policy_entropy"), (f"{LEARNING}entropy", 1)),
+    **{f"critic/score/{end}": (f"{SIGNED}score_{end}", 1) for end in ("min", "max")},
+    **{f"critic/advantages/{end}": (f"{SIGNED}advantage_{end}", 1) for end in ("min", "max")},
+    **dict.fromkeys(("actor/kl_loss", "policy/policy_kl"), ("figure/kl_loss", 1)),
+    "fully_async/trainer/idle_ratio": ("figure/trainer_idle", 1),
+    "fully_async/rollouter/idle_ratio": ("figure/rollout_idle", 1),
+    "global_seqlen/balanced_max": ("figure/busiest_load", 1),
+    "global_seqlen/mean": ("figure/mean_load", 1),
+    "rlpatch/skipped/rows": ("figure/skipped_rows", 1),
+    "rlpatch/saved_s/rlpatch": (f"{SIGNED}patched", 1),
     "mem-allocated-bytes": ("memory/device_allocated", 1),
     "mem-max-allocated-bytes": ("memory/device_peak", 1),
 }
 _MEGATRON_TIMERS = {f"{name}-time": name for name in ("forward-backward", "forward-compute", "backward-compute")}
 _MEGATRON_TIMERS["optimizer-time"] = "optimizer"
-_TIMER = re.compile(r"(?:timing(?:_s)?/){1,2}([^/]+)")  # verl's asynchronous trainer doubles the prefix
+_TIMER = re.compile(r"(?:timing(?:_s)?/){1,2}(.+)")  # verl's asynchronous trainer doubles the prefix
 _BY_LOWER_CASE = {name.lower(): name for name in _COLUMNS}
 
 
@@ -43,12 +53,16 @@ def column_of(metric: str) -> tuple[str, float] | None:
     """The column, and the factor that gives its unit."""
     if known := _BY_LOWER_CASE.get(metric.lower()):
         return _COLUMNS[known]
+    if metric.startswith("reward/avg_pass_at_"):
+        return "figure/pass_at_n", 1
     timer = _TIMER.fullmatch(metric)
     column = timer_column(timer[1] if timer else _MEGATRON_TIMERS.get(metric, ""))
     return (column, 1) if column else None
 
 
 def timer_column(timer: str) -> str | None:
+    if timer in phases.INSIDE_GENERATION:
+        return f"figure/{phases.INSIDE_GENERATION[timer]}"
     if not timer or "/" in timer or timer in phases.LEFT_OUT or timer.startswith(phases.LEFT_OUT_PREFIXES):
         return None
     return f"phase/{timer}"

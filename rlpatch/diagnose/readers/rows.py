@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from rlpatch.diagnose import phases
-from rlpatch.diagnose.readers.names import LEARNING, SECONDS
+from rlpatch.diagnose.readers.names import LEARNING, SECONDS, SIGNED
 from rlpatch.diagnose.table import Column, Indices, Steps, median, total
 
 MOST_COLUMNS = 96
@@ -61,7 +61,7 @@ class Rows:
         timers = _named(columns, "phase/")
         steps = Steps(format_name, number, age, columns.get(SECONDS, np.full(len(number), np.nan)))
         steps.figures, steps.memory = _named(columns, "figure/"), _named(columns, "memory/")
-        steps.learning = _named(columns, LEARNING)
+        steps.learning, steps.signed = _named(columns, LEARNING), _named(columns, SIGNED)
         steps.unused_lines, steps.restarts = self.unused_lines, int(starts[1:-1].sum()) * in_order
         add_timers(steps, timers)
         _complete(steps, SECONDS in columns)
@@ -81,7 +81,8 @@ class Rows:
                 if name.startswith(LEARNING):
                     columns[name][places[wanted]] = np.where(np.isfinite(logged), logged, np.inf)[wanted]
                 elif name in columns:
-                    columns[name][places[wanted]] = np.where((logged >= 0) & (logged < LARGEST), logged, np.nan)[wanted]
+                    is_sound = (abs(logged) < LARGEST) & ((logged >= 0) | name.startswith(SIGNED))
+                    columns[name][places[wanted]] = np.where(is_sound, logged, np.nan)[wanted]
         return {name: column for name, column in columns.items() if not np.isnan(column).all()}
 
 

@@ -10,8 +10,10 @@ from rlpatch.diagnose.readers.text import NUMBER, GpuCount, marked_lines
 from rlpatch.diagnose.table import Steps
 
 _FINISHED = re.compile(rf"Finished: '([^']{{1,200}})', time cost: ({NUMBER})s")
-_FIGURE = re.compile(rf"(avg_response_length|batch_num_seq): ({NUMBER})")
 _FIGURES = {"avg_response_length": "figure/response_length", "batch_num_seq": "figure/sequences"}
+_FIGURES |= {"reward/avg_pass_at_": "figure/pass_at_n", "reward/avg_raw_reward": "learning/reward"}
+_FIGURE = re.compile(rf"({'|'.join(_FIGURES)})\d*: ({NUMBER})")
+_FIGURE_MARKS = ("avg_response_length: ", "batch_num_seq: ", "reward/avg_raw_reward: ")
 _STARTING = "Started: 'init_weight_sync_state'"
 _HEADING = re.compile(r"\bStep (\d{1,15}): *(?:\{|\\n|$)")  # not a model's answer, `Step 2: add ...`
 _ENTRY = re.compile(rf"'([^'\s]{{1,200}})': (?:'|[\w.]{{1,20}}\()?({NUMBER}|nan|-?inf)['),}}]")
@@ -43,11 +45,11 @@ class SkyrlTimers(_Skyrl):
     _between_steps = _resampling = False
 
     def feed(self, text: str) -> None:
-        for line in self._lines(text, "Finished: '", "Started: 'step'", *(f"{name}: " for name in _FIGURES)):
+        for line in self._lines(text, "Finished: '", "Started: 'step'", *_FIGURE_MARKS):
             if finished := _FINISHED.search(line):
                 self._finish(finished[1], float(finished[2]))
-            elif figure := _FIGURE.search(line):
-                self._row[_FIGURES[figure[1]]] = float(figure[2])
+            elif figures := _FIGURE.findall(line):
+                self._row |= {_FIGURES[name]: float(value) for name, value in figures}
             elif _STARTING in line:
                 self.rows.restart()
                 self._row, self._between_steps, self._resampling = {}, False, False

@@ -62,6 +62,8 @@ class VerlConsole:
         if SECONDS in row or (not self._has_step_time and "phase/update_actor" in row):
             self._has_step_time, self._has_time = self._has_step_time or SECONDS in row, True
             self.rows.add(number, row)
+        elif "figure/rollout_idle" in row:  # the asynchronous trainer logs it on a line of its own
+            self.rows.add(number, row)
         elif self._has_time:
             self.rows.unused_lines += bool(row) or not line.startswith("val")
         elif row or not line.startswith("val"):  # some runs log no time, or not all of it

@@ -58,6 +58,8 @@ class SkyrlJob(Job):
     transformer_key = f"{MEGATRON}.transformer_config_kwargs"
     sets_token_budget = f"{budget_key}=TOKENS"
     packing_key = "trainer.remove_microbatch_padding"
+    engine_split_key = "generator.inference_engine.tensor_parallel_size"
+    eager_key = "generator.inference_engine.enforce_eager"
     role = "policy"  # or "ref": whose model the rows go through
 
     @property

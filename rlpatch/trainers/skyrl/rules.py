@@ -41,12 +41,29 @@ def reference_divides(job: SkyrlJob) -> Iterator[Finding]:
 def colocation(job: SkyrlJob) -> Iterator[Finding]:
     names = ("num_engines", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
     keys = tuple(f"{ENGINE}.{name}" for name in names)
-    if job.launch.form is Form.FRAGMENT and not job.chosen(keys[0]):
+    if job.launch.is_old_skyrl and not job.chosen(keys[0]):
+        keys = ("generator.num_inference_engines", *(f"generator.inference_engine_{name}" for name in names[1:]))
+    if (job.launch.form is Form.FRAGMENT or job.launch.is_old_skyrl) and not job.chosen(keys[0]):
         return
-    if job.get("trainer.placement.colocate_all") and (rollout := job.product(keys)) != job.gpus:
+    if job.get("trainer.placement.colocate_all") and (rollout := job.product(keys, 1)) != job.gpus:
         message = f"Under colocate_all, the policy has {job.gpus} GPUs but the engines have {rollout}, so {_STOPS}."
         fix = f"Make num_engines times each engine's GPUs {job.gpus}, or set trainer.placement.colocate_all=false."
         yield Finding("parallel-sizes", "error", (keys[0], job.gpu_keys[0]), message, fix, _VALIDATE)
+
+
+def colocated_models(job: SkyrlJob) -> Iterator[Finding]:
+    has_reference = job.get("trainer.algorithm.use_kl_loss") or job.get("trainer.algorithm.use_kl_in_reward")
+    all_share = job.get("trainer.placement.colocate_all")
+    beside_policy = {
+        "ref": has_reference and (all_share or job.get("trainer.placement.colocate_policy_ref")),
+        "critic": all_share and job.text("trainer.critic.model.path"),
+    }
+    for role in (role for role, shares in beside_policy.items() if shares):
+        keys = tuple(key.replace("policy", role) for key in job.gpu_keys)
+        if (gpus := job.product(keys)) != job.gpus:
+            message = f"The {role} model shares the policy's {job.gpus} GPUs, but is given {gpus}, so {_STOPS}."
+            fix = "Set " + " ".join(f"{key}={job.size(own)}" for key, own in zip(keys, job.gpu_keys, strict=True)) + "."
+            yield Finding("parallel-sizes", "error", keys, message, fix, "skyrl/train/trainer.py, build_models")
 
 
 def conflicts(job: SkyrlJob) -> Iterator[Finding]:
@@ -107,6 +124,6 @@ def expandable_segments(job: SkyrlJob) -> Iterator[Finding]:
 
 
 CHECKS = (
-    *(reference_divides, colocation, mini_batch_fits, mini_batch_divides, conflicts, unread),
+    *(reference_divides, colocation, colocated_models, mini_batch_fits, mini_batch_divides, conflicts, unread),
     *(overlap_gradients, overlap_with_per_token_loss, expandable_segments),
 )

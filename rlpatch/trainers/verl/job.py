@@ -48,6 +48,8 @@ class VerlJob(Job):
     transformer_key = TRANSFORMER
     sets_token_budget = f"{ACTOR}.use_dynamic_bsz=True"
     packing_key = f"{MODEL}.use_remove_padding"
+    engine_split_key = f"{ROLLOUT}.tensor_model_parallel_size"
+    eager_key = f"{ROLLOUT}.enforce_eager"
 
     @functools.cached_property
     def model_engine(self) -> str:

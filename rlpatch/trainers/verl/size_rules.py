@@ -135,6 +135,20 @@ def token_budgets(job: VerlJob) -> Iterator[Finding]:
         return  # the other budgets follow this one by default
 
 
+def prefill_budget(job: VerlJob) -> Iterator[Finding]:
+    is_sync = job.get(f"{ROLLOUT}.name") == "vllm" and job.get(f"{ROLLOUT}.mode", "sync") == "sync"
+    if job.is_release("<0.7") and is_sync and job.get(f"{ROLLOUT}.enable_chunked_prefill"):
+        key = f"{ROLLOUT}.max_num_batched_tokens"
+        if job.size(key) < (longest := job.size(f"{ROLLOUT}.max_model_len", job.longest)):
+            message = (
+                f"With chunked prefill, {job.release} wants {key} to hold a row of {longest:,} tokens, so {_EARLY}."
+            )
+            source = "verl/workers/rollout/vllm_rollout/vllm_rollout_spmd.py"
+            yield Finding(
+                "token-budget", "error", (key, "data.max_response_length"), message, f"Set {key}={longest}.", source
+            )
+
+
 def virtual_pipeline(job: VerlJob) -> Iterator[Finding]:
     key = f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size"
     if job.megatron and job.size(key, 1) > 1 and _trains(job):
@@ -142,6 +156,6 @@ def virtual_pipeline(job: VerlJob) -> Iterator[Finding]:
 
 
 CHECKS = (
-    *(required, rollout_divides),
+    *(required, rollout_divides, prefill_budget),
     *(mini_batch_fits, batch_divides, mini_batch_divides, log_prob_divides, token_budgets, virtual_pipeline),
 )

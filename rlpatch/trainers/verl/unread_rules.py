@@ -76,6 +76,25 @@ def unread_on_megatron(job: VerlJob) -> Iterator[Finding]:
         yield Finding("unread-setting", severity, (key,), message, fix, "verl/workers/engine/fsdp and fsdp_workers.py")
 
 
+def other_backends_lora(job: VerlJob) -> Iterator[Finding]:
+    unread, read = (f"{MODEL}.lora_rank", f"{MODEL}.lora.rank")[:: 1 if job.megatron else -1]
+    if job.has_known_workers and job.is_positive(unread) and not job.is_positive(read):
+        message = (
+            f"{'Megatron' if job.megatron else 'FSDP'} does not read {unread}, so it builds no adapter, "
+            "and all the weights are trained at the learning rate that was meant for one."
+        )
+        fix = f"Write {read}, and likewise for its alpha." if read in job.defaults else "Use verl 0.7 or later."
+        yield Finding("unread-setting", "warning", (unread,), message, fix, "verl/workers/config/megatron_peft.py")
+
+
+def unread_filter(job: VerlJob) -> Iterator[Finding]:
+    key = "algorithm.filter_groups.enable"
+    if job.stock and job.get(key) and not (job.is_release(">=0.9") and job.get("trainer.use_v1")):
+        message = f"This training loop of {job.release} never reads algorithm.filter_groups, so no group is dropped."
+        fix = "Use the DAPO recipe's entry point, or verl 0.9's default trainer."
+        yield Finding("unread-setting", "warning", (key,), message, fix, "verl/trainer/ppo/ray_trainer.py")
+
+
 def unread_sizes(job: VerlJob) -> Iterator[Finding]:
     if not job.by_tokens and job.chosen(job.budget_key):
         message = f"{job.budget_key} does nothing without use_dynamic_bsz."
@@ -87,4 +106,4 @@ def unread_sizes(job: VerlJob) -> Iterator[Finding]:
         yield Finding("unread-setting", "note", (job.micro_key,), message, fix, "verl/trainer/config/actor")
 
 
-CHECKS = (old_reward_keys, unread_by_release, unread_on_megatron, unread_sizes)
+CHECKS = (old_reward_keys, unread_by_release, unread_on_megatron, other_backends_lora, unread_filter, unread_sizes)

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
+from torch.utils.checkpoint import checkpoint
+
+from rlpatch.rehearsal.cpu import memory
 
 _dummy_wgrads: dict[object, Tensor] = {}  # verl empties this cache as it offloads
 
@@ -47,7 +50,14 @@ def _split_along(dimension: int) -> dict[str, object]:
     return {"tensor_model_parallel": True, "partition_dim": dimension, "partition_stride": 1}
 
 
-def _normalize(hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool) -> Tensor:
+def _normalize(*arguments: Any) -> Tensor:
+    """Transformer Engine keeps only the input for backward. That costs time here, so only where bytes are counted."""
+    if memory.counter() and torch.is_grad_enabled():
+        return checkpoint(_in_fp32, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return _in_fp32(*arguments)
+
+
+def _in_fp32(hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool) -> Tensor:
     scale = weight.float() + 1 if zero_centered else weight.float()
     if bias is None:
         return functional.rms_norm(hidden.float(), scale.shape, scale, eps).to(hidden.dtype)
@@ -109,10 +119,31 @@ class _Projection(TransformerEngineBaseModule):
             return mappings.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
         return mappings.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
 
+    def _keeping_own_tokens(self, spread: Tensor) -> contextlib.AbstractContextManager[object]:
+        """Under sequence parallelism, Transformer Engine gathers the tokens again for backward."""
+        if not (self.parallel_mode == "column" and self.sequence_parallel and memory.counter()):
+            return contextlib.nullcontext()
+        address = spread.data_ptr()
+        group: Any = self.tp_group
+
+        def keep(saved: Tensor) -> Any:
+            return [saved.chunk(group.size())[group.rank()].clone()] if saved.data_ptr() == address else saved
+
+        def gather(kept: Any) -> Tensor:
+            if not isinstance(kept, list):
+                return kept
+            parts = [torch.empty_like(kept[0]) for _ in range(group.size())]
+            torch.distributed.all_gather(parts, kept[0], group=group)
+            return torch.cat(parts)
+
+        hooks: contextlib.AbstractContextManager[object] = torch.autograd.graph.saved_tensors_hooks(keep, gather)
+        return hooks
+
     def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         from megatron.core.tensor_parallel import mappings
 
-        output = functional.linear(hidden, self.weight)
+        with self._keeping_own_tokens(hidden):
+            output = functional.linear(hidden, self.weight)
         if self.parallel_mode == "row" and self.sequence_parallel:
             output = mappings.reduce_scatter_to_sequence_parallel_region(output, group=self.tp_group)
         elif self.parallel_mode == "row" and self.tp_size > 1:

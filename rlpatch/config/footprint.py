@@ -1,0 +1,44 @@
+"""The settings that decide what a job keeps on each GPU, in terms that both trainers have."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Footprint:
+    megatron: bool  # otherwise FSDP
+    nodes: int
+    gpus_per_node: int
+    tokens: int  # on one GPU, in the fullest micro-batch of training. With 0 they are not known
+    log_prob_tokens: int
+    micro_batches: int = 1 << 20  # in an optimizer step
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1  # or Ulysses
+    ep: int = 1
+    expert_tp: int | None = None  # None follows `tp`
+    chunks: int = 1  # of the model, in each pipeline stage
+    sequence_parallel: bool = True
+    shards: int | None = None  # the GPUs that FSDP divides its state among; None is all
+    weight_bytes: int = 2  # as they are kept
+    compute_bytes: int = 2
+    gradient_bytes: int = 4
+    optimizer_bytes: float = 12  # on the GPU, with any master weights
+    shards_optimizer: bool = True
+    lora_rank: int = 0
+    recomputed: float = 0.0  # the share of the layers that keep only their input
+    logits_copies: float = 0.0  # 0 for a fused head
+    log_prob_copies: float = 0.0
+    streams_state: bool = False  # FSDP keeps all its shards on the host, also while it trains
+    offloads_weights: bool = False  # between phases, with their gradients
+    offloads_optimizer: bool = False
+    reference: str = ""  # "stays" on these GPUs, "visits" them, or is not there
+    has_critic: bool = False  # that stays on these GPUs
+    engine_share: float = 0.0  # of each GPU; 0 if the engine has GPUs of its own
+    engine_tp: int = 1
+    engine_sleeps: bool = True
+    keys: Mapping[str, str] = field(default_factory=dict)  # the trainer's setting for each field that may be advised
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
