@@ -6,6 +6,7 @@
 Rows have their full length. `resting` is what stays on the device for the rollout, without the engine.
 """
 
+import gc
 import importlib
 import os
 import sys
@@ -39,7 +40,7 @@ def cases() -> dict[str, tuple[dict[str, int], list[str], int]]:
     full = model("recompute_granularity=full", "recompute_method=uniform", "recompute_num_layers=1")
     stored = model("recompute_granularity=null", "recompute_method=null", "recompute_num_layers=null")
     ep = [setting(*(f"{each}.expert_model_parallel_size=2" for each in ("actor.megatron", "policy.megatron_config")))]
-    fsdp = for_actor_and_ref("strategy=fsdp2")
+    fsdp = [*for_actor_and_ref("strategy=fsdp2"), setting("actor.use_kl_loss=False", "")]
     found = {
         "one rank": ({}, stored, 0),
         "DP 2": ({"dp": 2}, stored, 0),
@@ -65,6 +66,9 @@ def measure(task: Task, layout: Layout) -> tuple[int, int, float, float]:
     trainer = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers").Trainer(task, layout)
     texts = (list(torch.randint(1, 257, (ROWS, length))) for length in (PROMPT, RESPONSE))
     batch, device = Rollouts(*texts, torch.ones(ROWS)), memory.counter()
+    if TRAINER == "verl" and not trainer.config.actor_rollout_ref.actor.use_kl_loss:
+        trainer.worker.ref = None  # FSDP keeps it on the host, which the rehearsed device cannot tell
+        gc.collect()
     trainer.step(batch)  # Adam makes its state in the first step
     device.peak = device.allocated
     trainer.step(batch)

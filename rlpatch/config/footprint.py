@@ -29,6 +29,8 @@ class Footprint:
     recomputed: float = 0.0  # the share of the layers that keep only their input
     logits_copies: float = 0.0  # 0 for a fused head
     log_prob_copies: float = 0.0
+    entropy_scratch: float = 0.0  # the most bytes that an entropy which is only logged adds to those copies
+    fuses_activation: bool = False
     streams_state: bool = False  # FSDP keeps all its shards on the host, also while it trains
     offloads_weights: bool = False  # between phases, with their gradients
     offloads_optimizer: bool = False

@@ -31,7 +31,7 @@ ECHO = re.compile(
     r"|Engine core initialization failed|EngineCore encountered an issue|Connection (closed|reset) by|ncclRemoteError"
     r"|NCCL communicator was aborted|BrokenPipeError|CalledProcessError|RayTaskError|SystemExit|CancelledError"
     r"|Job '[^']*' failed|Error executing job|^Killed$|WorkerProc (initialization )?failed"
-    r"|failed to get register_center_actor"
+    r"|failed to get register_center_actor|The actor with name \w+ failed to import"
 )
 CANCELLED = re.compile(r"slurmstepd.* JOB .*CANCELLED AT|slurmstepd.*CANCELLED AT .* DUE TO")
 _TRAINING = r"update_(actor|critic|policy)|train_(mini_)?batch|ppo_train|forward_backward|train_step|training_step"
@@ -61,7 +61,7 @@ _FORWARD = re.compile(r":\w*forward(_step|_micro_batch)?$")
 
 @dataclass(frozen=True)
 class Error:
-    line: int
+    line: int  # it tells equal errors apart
     text: str
     frames: tuple[str, ...] = ()  # outermost first
     rank: int | None = None

@@ -64,7 +64,7 @@ def estimate(job: Job) -> Estimate:
         footprint = _FOOTPRINTS[job.launch.trainer](job)
         if "logits" in job.launch.patches and job.has_known_workers:
             lean = {name: min(getattr(footprint, name), WITH_PATCH) for name in ("logits_copies", "log_prob_copies")}
-            footprint = replace(footprint, **lean)  # type: ignore[arg-type]
+            footprint = replace(footprint, entropy_scratch=0, **lean)  # type: ignore[arg-type]
         found = Estimate(
             footprint, known(lambda: architecture_of(job.model)) or least_parameters(job.model), job.launch.gpu_gb
         )

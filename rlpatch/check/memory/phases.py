@@ -8,6 +8,7 @@ from rlpatch.config.footprint import Footprint
 Parts = dict[str, float]
 STATE = ("weights", "gradients", "optimizer")
 PARTS = (*STATE, "reference", "critic", "activations", "logits", "rollout")
+ENTROPY_COPIES = 4  # two in fp32
 LORA_MATRICES = 7  # in a layer
 
 
@@ -88,7 +89,7 @@ def _layer(job: Footprint, model: Architecture) -> float:
     if not job.megatron:  # Hugging Face's norms work in fp32, and its activation is not fused
         return job.compute_bytes * (8 * model.hidden + 4 * queries + 4 * width + 2 * model.chosen * model.hidden)
     around = (4 + 2 * model.chosen) * model.hidden / (job.tp if job.sequence_parallel else 1)
-    return job.compute_bytes * (around + (3 * queries + 4 * keys + 3 * width) / job.tp)
+    return job.compute_bytes * (around + (3 * queries + 4 * keys + (3 if job.fuses_activation else 5) * width) / job.tp)
 
 
 def _logits(job: Footprint, model: Architecture, stage: _Stage, tokens: int, copies: float) -> float:
@@ -117,5 +118,6 @@ def _with_training(job: Footprint, model: Architecture, stage: _Stage, parts: Pa
         stage.layers * (job.recomputed * hidden + (1 - job.recomputed) * layer) + 2 * hidden * stage.is_last
     )
     logits, working = _logits(job, model, stage, job.tokens, job.logits_copies), layer * (0.5 + job.recomputed)
+    logits += min(job.entropy_scratch, _logits(job, model, stage, job.tokens, ENTROPY_COPIES))
     busiest = {"activations": kept, "logits": logits} if logits > working else {"activations": kept + working}
     return parts | busiest | {"weights": parts["weights"] + _gathered(job, model)}

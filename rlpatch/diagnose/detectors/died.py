@@ -63,12 +63,12 @@ UNEXPLAINED = "A process died without saying why. Look for the OOM killer in its
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
     if crash := steps.crash:
         error = crash.first
-        evidence = {"error": error.text, "line": error.line, "after_step": crash.after_step, "process": error.process}
+        evidence = {"error": error.text, "after_step": crash.after_step, "process": error.process}
         evidence |= {"other_errors": crash.echoes, "restarted": crash.was_restarted}
         where = {"cause": error.cause, "likely": False, "rank": error.rank}
         yield Finding("crash", True, crash.phase or "step", _message(crash), _fix(crash), evidence, **where)  # type: ignore[arg-type]
     elif last := steps.last_error:
-        yield Doubt("crash", f"no step follows the error on line {last.line:,}: {last.text[:LONGEST_QUOTE]}")
+        yield Doubt("crash", f"no step follows this error: {last.text[:LONGEST_QUOTE]}")
 
 
 def _message(crash: Crash) -> str:
@@ -83,7 +83,7 @@ def _message(crash: Crash) -> str:
     who = f"on rank {error.rank}" if error.rank is not None else f"({error.process})" if error.process else ""
     words = " ".join(filter(None, ("The job", WHAT[error.cause], WHERE.get(crash.phase or ""), who, when)))
     quote = error.text[:LONGEST_QUOTE] + "..." * (len(error.text) > LONGEST_QUOTE)
-    return f"{words}{', and was restarted' * crash.was_restarted}. Line {error.line:,}: {quote}"
+    return f"{words}{', and was restarted' * crash.was_restarted}. The first error: {quote}"
 
 
 def _fix(crash: Crash) -> str:

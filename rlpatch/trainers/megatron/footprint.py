@@ -30,6 +30,7 @@ def with_megatrons_settings(
         gradient_bytes=4 if job.get(f"{job.ddp_key}.grad_reduce_in_fp32", True) else footprint.weight_bytes,
         optimizer_bytes=_optimizer_bytes(job, optimizer, footprint.weight_bytes),
         recomputed=float(is_full),
+        fuses_activation=bool(job.get(f"{model}.bias_activation_fusion")),
         keys={
             **footprint.keys,
             "tp": tp,

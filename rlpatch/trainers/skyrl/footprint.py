@@ -39,7 +39,9 @@ def footprint_of(job: SkyrlJob) -> Footprint:
     )
     if job.megatron:
         width = 2 if job.get("trainer.bf16", True) else 4
-        own = replace(common, weight_bytes=width, compute_bytes=width)
+        is_logged_only = has_logits and not job.get(f"{ALGORITHM}.use_entropy_loss")
+        scratch = job.size("trainer.vocab_entropy_chunk_memory_mb", 512) * (1 << 20) / 2 * is_logged_only
+        own = replace(common, weight_bytes=width, compute_bytes=width, entropy_scratch=scratch)
         return with_megatrons_settings(
             own, job, MEGATRON, job.transformer_key, f"{MEGATRON}.optimizer_config_kwargs", "full"
         )
