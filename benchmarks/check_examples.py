@@ -1,18 +1,27 @@
 """`rlpatch check` on every script in other people's checkouts: the counts, and each error, to be judged by reading.
 
 Usage: python benchmarks/check_examples.py CHECKOUT...
-A script inside a checkout of verl or SkyRL is checked against that checkout's own config.
+A script inside a checkout of verl or SkyRL is checked against that checkout's own config. One that names
+a GPU, in its path or its comments, is checked for the largest that it names, and must not be called too big.
 """
 
+import re
 import sys
 import time
 from collections import Counter
 from pathlib import Path
 
 from rlpatch.check.files import check_file
+from rlpatch.check.memory.estimate import DEVICES
 from rlpatch.check.output import as_json
 from rlpatch.check.readers.source import load
 from rlpatch.core.errors import RlpatchError
+
+
+def named_gpu(file):
+    words = " ".join([file.name, *re.findall("#.*", file.read_text(errors="replace"))]).lower()
+    sizes = [size for name, size in DEVICES.items() if re.search(rf"(?<![a-wyz]){name}(?![a-z\d])", words)]
+    return max(sizes + list(map(int, re.findall(r"(?<!\d)(80|96|141) ?gb", words))), default=None)
 
 
 def survey(checkout):
@@ -21,7 +30,7 @@ def survey(checkout):
         counts["scripts"] += 1
         began = time.process_time()
         try:
-            report = as_json({str(file): check_file(load(file), {})})
+            report = as_json({str(file): check_file(load(file), {}, gpu_gb=named_gpu(file))})
         except RlpatchError as error:
             counts["refused"] += 1
             print(f"  {file}: {error}")
@@ -29,7 +38,10 @@ def survey(checkout):
         slowest = max(slowest, time.process_time() - began)
         errors = [each for each in report["findings"] if each["severity"] == "error"]
         counts.update({"with a launch": bool(report["launches"]), "with an error": bool(errors)})
-        for each in errors:
+        too_big = [each for each in report["findings"] if each["rule"] == "too-big" and each not in errors]
+        counts["with an estimate for a GPU that they name"] += bool(report["memory"] and named_gpu(file))
+        counts["too big"] += any(each["rule"] == "too-big" for each in report["findings"])
+        for each in errors + too_big:
             print(f"  {file}:{each['line']}: {each['message']} [{each['rule']}]")
     print(f"{checkout}: {', '.join(f'{count} {what}' for what, count in counts.items())}; slowest {slowest:.1f} s")
 

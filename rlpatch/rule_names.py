@@ -4,7 +4,7 @@ RULES = (
     *("unknown-key", "key-exists", "bad-argument", "bad-value", "missing-setting", "conflicting-settings"),
     *("unread-setting", "fused-kernels", "megatron-fsdp", "group-size"),
     *("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline"),
-    *("too-big", "too-few-gpus", "small-micro-batches", "eager-rollout"),
+    *("too-big", "crowded-rollout", "too-few-gpus", "small-micro-batches", "eager-rollout"),
     *("stale-weights", "overlap-gradients", "param-gather", "tp-comm-overlap"),
     *("logits-memory", "entropy-chunking", "expandable-segments", "max-connections", "fsdp-fusion"),
     *("autograd-leak", "budget-overrun", "offload-host-peak", "moe-recompute", "micro-batch-hang"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 EXPERT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts", "num_experts_per_tok")
+PARTS = ("text_config", "vision_config", "llm_config", "thinker_config")
 WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h")
 
 
@@ -57,6 +58,7 @@ def read_model(name: str) -> Model:
             from huggingface_hub import try_to_load_from_cache
 
             file = Path(str(try_to_load_from_cache(name, "config.json")))
-        return Model(name, dict(json.loads(file.read_bytes())) if name else {})
+        config = dict(json.loads(file.read_bytes())) if name else {}
+        return Model(name, {key: each for key, each in config.items() if key not in PARTS or isinstance(each, dict)})
     except (ImportError, OSError, ValueError, TypeError, RecursionError):
         return Model(name, {})

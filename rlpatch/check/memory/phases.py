@@ -104,9 +104,7 @@ def _gathered(job: Footprint, model: Architecture) -> float:
 
 def _with_log_probs(job: Footprint, model: Architecture, stage: _Stage, parts: Parts) -> Parts:
     logits, layer = _logits(job, model, stage, job.log_prob_tokens, job.log_prob_copies), _layer(job, model)
-    busiest = (
-        {"logits": logits} if logits > layer * job.log_prob_tokens else {"activations": layer * job.log_prob_tokens}
-    )
+    busiest = {"activations": max(layer * job.log_prob_tokens - logits, 0), "logits": logits}
     return parts | busiest | {"weights": parts["weights"] + _gathered(job, model)}
 
 
@@ -119,5 +117,5 @@ def _with_training(job: Footprint, model: Architecture, stage: _Stage, parts: Pa
     )
     logits, working = _logits(job, model, stage, job.tokens, job.logits_copies), layer * (0.5 + job.recomputed)
     logits += min(job.entropy_scratch, _logits(job, model, stage, job.tokens, ENTROPY_COPIES))
-    busiest = {"activations": kept, "logits": logits} if logits > working else {"activations": kept + working}
+    busiest = {"activations": kept + max(working - logits, 0), "logits": logits}
     return parts | busiest | {"weights": parts["weights"] + _gathered(job, model)}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rlpatch.check.logits import GB
-from rlpatch.check.memory.estimate import DEVICES, GIB, estimate, nearest_that_fits
+from rlpatch.check.memory.estimate import DEVICES, GIB, Estimate, estimate, nearest_that_fits
 from rlpatch.check.memory.phases import PARTS, total
 from rlpatch.config.architecture import architecture_of, least_parameters
 from rlpatch.config.launch import Finding, Form, Severity
@@ -16,6 +16,24 @@ MANY_PASSES, FEW_TOKENS, SMALL_MODEL = 32, 2048, 15e9
 WHEN = {"training": "training", "log_prob": "the log-prob passes", "rollout": "the rollout"}
 
 
+def _beside_no_cache(found: Estimate) -> Estimate:
+    return replace(found, device_gb=None)
+
+
+def engine_has_room(job: Job) -> Iterator[Finding]:
+    """Engines differ in whether their share includes what others hold, so this may only shrink their cache."""
+    found = estimate(job)
+    parts, size = found.phases["rollout"], (found.device_gb or 0) * GIB
+    if total(_beside_no_cache(found).peak[1]) <= size < total(parts) and job.launch.form is not Form.FRAGMENT:
+        keys = tuple(filter(None, map(found.footprint.keys.get, ("offloads_weights", "offloads_optimizer"))))
+        message = (
+            f"The trainer keeps {(total(parts) - parts['rollout']) / GB:,.0f} GB on each GPU during the rollout, and "
+            f"the engine asks for {parts['rollout'] / GB:,.0f} GB more. It may run out of memory as it wakes up."
+        )
+        fix = "Offload the parameters and the optimizer, or lower gpu_memory_utilization."
+        yield Finding("crowded-rollout", "note", keys, message, fix, "docs/memory.md")
+
+
 def fits(job: Job) -> Iterator[Finding]:
     """What cannot be avoided is an error. Rows may never reach their full length, so the rest is a warning."""
     if job.launch.form is Form.FRAGMENT:
@@ -23,7 +41,7 @@ def fits(job: Job) -> Iterator[Finding]:
     found = estimate(job)
     (phase, parts), size = found.least, found.device_gb
     is_certain = total(parts) > (size or max(DEVICES.values())) * GIB
-    phase, parts = (phase, parts) if is_certain or not size else found.peak
+    phase, parts = (phase, parts) if is_certain or not size else _beside_no_cache(found).peak
     if total(parts) <= (size or LARGE_GB) * GIB:
         return
     listed = ", ".join(f"{name} {parts[name] / GB:,.0f}" for name in PARTS if parts.get(name, 0) >= GB / 2)
@@ -100,4 +118,4 @@ def eager_rollout(job: Job) -> Iterator[Finding]:
         yield Finding("eager-rollout", "note", (key,), message, fix, "https://github.com/volcengine/verl/issues/3660")
 
 
-CHECKS = (fits, visible_gpus, heads_divide, small_micro_batches, eager_rollout)
+CHECKS = (fits, engine_has_room, visible_gpus, heads_divide, small_micro_batches, eager_rollout)
