@@ -75,6 +75,8 @@ def measure(task: Task, layout: Layout) -> tuple[int, int, float, float]:
     peak = device.peak
     with memory.on_host():
         trainer.sync_weights()
+    if TRAINER == "skyrl":  # the rehearsal's workers are told so apart from their config
+        trainer.config.trainer.placement.colocate_all = layout.offload
     job = importlib.import_module(f"rlpatch.trainers.{TRAINER}.job").live_job(trainer.config, Observed())
     phases = estimate(job).phases
     resting = total(phases.pop("rollout") | {"rollout": 0})

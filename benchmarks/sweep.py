@@ -151,7 +151,7 @@ def sweep(checkout, folder, arguments):
 
 def wrong_forecasts(result):
     for name, state in result["forecast"]["states"].items():
-        if state != (seen := result["patches"][name])["state"]:
+        if state not in ("pending", (seen := result["patches"][name])["state"]):
             yield f"{result['script']}: {name} was foretold as {state}, and is {seen['state']}: {seen['reason']}"
 
 
@@ -172,6 +172,7 @@ def report(folder):
         f"`check` foretold {len(wrong)} of {sum(len(each['forecast']['states']) for each in equal)} states wrongly",
         sep="\n",
     )
+    print(f"It could not tell {sum([*each['forecast']['states'].values()].count('pending') for each in equal)}")
     are_met = [acts_often_enough(equal, names, *target) for names, target in TARGETS.items()]
     verified = Counter(each["patches"]["verify"]["reason"].partition(":")[0] for each in equal)
     print(f"`verify` said: {dict(verified)}")

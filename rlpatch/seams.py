@@ -458,6 +458,7 @@ PIPELINE: Seam[None] = Seam("pipeline")
 GRAD_SYNC: Seam[None] = Seam("grad_sync")
 GRAD_NORM: Seam[None] = Seam("grad_norm")
 OPTIMIZER: Seam[Callable[[], None] | None] = Seam("optimizer")  # gives what readies new weights to be gathered
+PREPARE_GRADIENTS: Seam[None] = Seam("prepare_gradients")  # every optimizer step begins so, even a trainer's own
 LEARNING_RATE: Seam[None] = Seam("learning_rate")  # its schedule moves on
 WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
@@ -486,6 +487,7 @@ PARTITION: Seam[Callable[[], None]] = Seam("partition")  # verl's planner; gives
 # Old log-probs
 BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
 OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
+MEND_ROWS: Seam[Callable[[], None]] = Seam("mend_rows")  # gives what lets a rank take rows that are all equally long
 MISMATCH: Seam[Callable[[], object]] = Seam("mismatch")  # against the rollout's; gives what runs it on the scored rows
 UPDATE_POLICY: Seam[Batch] = Seam("update_policy")
 TRIAL: Seam[Trial | None] = Seam("trial")  # just before that; None for a critic's update

@@ -221,7 +221,7 @@ def test_the_near_miss_does_not(check, case):
 
 
 def test_every_rule_has_a_case_and_is_documented():
-    assert {case.rule for case in CASES} | SHELL_RULES == set(RULES)
+    assert {case.rule for case in CASES} | SHELL_RULES == set(RULES) - {"crowded-rollout"}  # in test_memory.py
     assert set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/rules.md").read_text(), re.M)) == set(RULES)
 
 

@@ -298,6 +298,28 @@ def test_a_live_row_that_meets_later_weights_without_its_old_log_probs_stops_the
         train(layout(NO_KL), {}, batches=HALF_DEAD, before=foresee_wrongly)
 
 
+@pytest.mark.skipif(TRAINER != "verl" or RELEASE.version.release < (0, 8), reason="verl's nested rows")
+@pytest.mark.usefixtures("workers")
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_vision_models_rows_may_all_be_equally_long(count):
+    from tensordict import TensorDict
+    from verl.utils import tensordict_utils
+
+    import rlpatch
+
+    def positions_of_each_row():
+        fields = {"input_ids": [torch.arange(7)] * count, "position_ids": rows}
+        data = TensorDict({k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in fields.items()}, count)
+        tensordict_utils.maybe_fix_3d_position_ids(data)
+        return list(data["position_ids"].unbind())
+
+    rows = list(torch.arange(count * 28).view(count, 4, 7))
+    with pytest.raises((RuntimeError, AssertionError)):
+        torch.testing.assert_close(positions_of_each_row(), rows)
+    rlpatch.apply(timing=False)
+    torch.testing.assert_close(positions_of_each_row(), rows)
+
+
 RECOMPUTE = model("recompute_granularity=full", "recompute_method=uniform", "recompute_num_layers=1")
 VIRTUAL = for_actor_and_ref("megatron.virtual_pipeline_model_parallel_size=2")
 FEATURES = [

@@ -28,7 +28,7 @@ ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 OUT_OF_REACH = {
     *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH"),
     *("GENERATE", "ROLLOUT_WAKE", "ROLLOUT_SLEEP", "WEIGHT_TRANSFER"),
-    *(("HOOK_UP", "PARTITION") if TRAINER == "skyrl" else ()),
+    *(("HOOK_UP", "PARTITION", "MEND_ROWS") if TRAINER == "skyrl" else ()),
 }
 
 

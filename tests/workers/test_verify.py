@@ -65,6 +65,32 @@ def test_in_bf16_it_names_the_faulty_patch_and_every_rank_turns_that_off(train, 
     assert run.ranks[0].steps[0].grad_norm == pytest.approx(stock.ranks[0].steps[0].grad_norm, rel=0.03)
 
 
+def with_own_step(prepares):
+    """As SkyRL has for an MTP head. It is set on the object, so that no wrapper on the class sees it."""
+    from megatron.core.optimizer.optimizer import ChainedOptimizer
+
+    def step(self):
+        if prepares and self.prepare_grads():
+            return True, 0.0, 0  # verl would raise on a step that is skipped
+        return all(each.prepare_grads() or each.step_with_ready_grads() for each in self.chained_optimizers), 1.0, 0
+
+    def init(self, *args, own=ChainedOptimizer.__init__, **kwargs):
+        own(self, *args, **kwargs)
+        self.step = step.__get__(self)
+
+    return lambda: setattr(ChainedOptimizer, "__init__", init)
+
+
+@slow
+def test_a_trainers_own_optimizer_step_never_changes_the_weights_in_a_trial(train):
+    options = {"batches": BATCHES[:1], "before": with_own_step(True)}
+    plain, verified = (train(layout(*JOB), {"verify": on}, **options) for on in (False, True))
+    assert verified.report["verify"]["verdict"] == "equal"
+    torch.testing.assert_close(verified.ranks[0].weights, plain.ranks[0].weights, rtol=0, atol=0)
+    with pytest.raises(RankFailedError, match="verify cannot hold back"):
+        train(layout(*JOB), {"verify": {"stop": True}}, batches=BATCHES[:1], before=with_own_step(False))
+
+
 @slow
 def test_strict_stops_the_job_on_a_difference(train):
     with pytest.raises(RankFailedError, match=r"turned off skip. strict stops the job"):

@@ -225,6 +225,7 @@ PATCH = Patch(
         **seams.TRIAL.to(verify),
         **seams.LOAD_MODEL.to(ranks.load_model),
         **seams.OPTIMIZER.to(ranks.sketch_in_place_of_step),
+        **seams.PREPARE_GRADIENTS.to(ranks.sketch_and_refuse_step),
         **seams.LEARNING_RATE.to(ranks.hold_schedule),
     },
     around=seams.CONFIGURE.to(configure) | seams.BEGIN_BATCH.to(begin_batch) | seams.PACKED_PASS.to(ranks.watch_sizes),

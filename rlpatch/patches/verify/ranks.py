@@ -9,6 +9,7 @@ from typing import Any
 
 from rlpatch import regrouping, seams
 from rlpatch.core import Call
+from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.hook import running
 from rlpatch.telemetry import device, process_group
 
@@ -84,6 +85,8 @@ def begin(way: Way, _worker: object = None) -> None:
         undo.callback(setattr, live, "is_paused", False)
     if trials.model:
         trials.sketch = importlib.import_module("rlpatch.ops.sketch").Sketch(process_group.rank())
+        hooks = importlib.import_module("torch.optim.optimizer")
+        undo.callback(hooks.register_optimizer_step_pre_hook(_refuse_to_step).remove)
         if "overlap" in way.paused:
             undo.enter_context(trials.model.without_own_overlap())
         if way.nudge:
@@ -135,6 +138,18 @@ def watch_sizes(call: Call[seams.Packing, Any]) -> contextlib.AbstractContextMan
 
 
 def sketch_in_place_of_step(call: Call[object, Any]) -> object:
+    return _sketch(call, (True, 0.0, 0))  # it succeeded, with this norm and this many zeros
+
+
+def sketch_and_refuse_step(call: Call[object, Any]) -> object:
+    return _sketch(call, True)  # the gradients overflowed
+
+
+def _refuse_to_step(*_: object) -> None:
+    raise UnsupportedError("this trainer steps its optimizer in a way that verify cannot hold back. Turn verify off.")
+
+
+def _sketch(call: Call[object, Any], answer: object) -> object:
     trials = _here()
     if trials.undo is None or trials.model is None:
         return call.proceed()
@@ -142,7 +157,7 @@ def sketch_in_place_of_step(call: Call[object, Any]) -> object:
         trials.held = device.counted().get("device_allocated", 0)
         for gradient in trials.model.gradients():
             trials.sketch.add(gradient)
-        return call.answer((True, 0.0, 0))  # it succeeded, with this norm and this many zeros
+        return call.answer(answer)
 
 
 def hold_schedule(call: Call[None, Any]) -> object:

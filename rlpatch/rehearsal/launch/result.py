@@ -9,6 +9,7 @@ from rlpatch.rehearsal.launch.reading import Command
 from rlpatch.rehearsal.launch.runs import Attempt
 
 TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
+ONLY_ROUNDING = 1e-7  # of the run's largest gradient: a step of dead rows has that from a KL term that should be zero
 LOST_HOOKS = "Only parameters whose gradient hooks stock has lost differ. `autograd_leak` keeps those hooks."
 
 
@@ -47,7 +48,9 @@ def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
     if not all(map(math.isfinite, largest.values())) or not any(largest.values()):
         error = "its gradients are not finite, or all zero, so nothing was compared. More --steps may help."
         return {"verdict": "stock_fails", "error": error}
-    scaled = [(entry, largest[step] or max(largest.values())) for step, entries in steps.items() for entry in entries]
+    most = max(largest.values())
+    scales = {step: each if each > ONLY_ROUNDING * most else most for step, each in largest.items()}
+    scaled = [(entry, scales[step]) for step, entries in steps.items() for entry in entries]
     gap, parameter = max((entry["difference"] / scale, entry["parameter"]) for entry, scale in scaled)
     unexplained, tolerance = max(entry["unexplained"] / scale for entry, scale in scaled), TOLERANCE[stock.plan.bf16]
     return {

@@ -73,8 +73,14 @@ def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[
     return settings | {"context_parallel_size": job.sequence_split}
 
 
+def _has_experts(settings: Mapping[str, Any]) -> bool:
+    """Bridges give a hybrid model a number of experts even if none of its layers has any."""
+    layers = settings.get("hybrid_layer_pattern") or settings.get("hybrid_override_pattern") or "E"
+    return bool(settings.get("num_moe_experts")) and "E" in str(layers)
+
+
 def why_micro_batches_cannot_move(settings: Mapping[str, Any]) -> StandDown | None:
-    if settings.get("num_moe_experts") and "global_aux_loss" in str(settings.get("moe_router_load_balancing_type")):
+    if _has_experts(settings) and "global_aux_loss" in str(settings.get("moe_router_load_balancing_type")):
         return StandDown("the MoE router's global_aux_loss couples the micro-batches that run at the same time")
     return None
 
@@ -82,7 +88,7 @@ def why_micro_batches_cannot_move(settings: Mapping[str, Any]) -> StandDown | No
 def every_token_counts(settings: Mapping[str, Any]) -> StandDown | None:
     """In training, also one that is not in the loss, or that is a copy of another."""
     has_bias, rate = map(settings.get, BIAS)
-    if settings.get("num_moe_experts") and has_bias and rate != 0:
+    if _has_experts(settings) and has_bias and rate != 0:
         return StandDown("the MoE router's bias is updated from the count of every token", f"{BIAS[1]}=0")
     return None
 
@@ -108,7 +114,7 @@ def model_grouping(settings: Mapping[str, Any], training: bool, joins_rows: bool
     """
     if joins_rows and settings.get("is_hybrid_model"):
         return StandDown("this trainer lets Mamba's state run on from one packed row into the next")
-    has_experts = settings.get("num_moe_experts")
+    has_experts = _has_experts(settings)
     capacity, balancing, weight, z_weight = map(settings.get, ROUTER)
     if has_experts and capacity is not None:
         return StandDown("an expert capacity drops tokens by micro-batch")

@@ -19,6 +19,7 @@ from rlpatch.trainers.megatron.settings import RANDOM
 
 DECODERS = ("TransformerBlock", "MambaStack", "HybridStack")
 LAYERS = ("TransformerLayer", "MoETransformerLayer", "MLPLayer", "MambaLayer")
+NOT_IN_A_PASS = {"__init__", "sharded_state_dict", "get_layer_static_inputs"}
 # It rides on the packed sequence parameters, since recomputation calls the layers again after other micro-batches.
 PLAN = "rlpatch_sharing"
 MOST_SCORED = 0.9  # of the tokens; with more, the head is given them all
@@ -31,12 +32,12 @@ def is_random(chunks: Sequence[Any]) -> bool:
 
 
 def _kind(module: Any) -> str:
-    """Its class's name, or that of the nearest base that has any code."""
-    return str(
-        next(
-            each for each in type(module).__mro__ if each.__name__ in LAYERS or any(map(callable, vars(each).values()))
-        ).__name__
-    )
+    """Its class's name, or that of the nearest base that has code which a pass may run."""
+    for kind in type(module).__mro__:
+        methods = {name for name, each in vars(kind).items() if callable(each)}
+        if kind.__name__ in (*LAYERS, *DECODERS) or methods - NOT_IN_A_PASS:
+            break
+    return str(kind.__name__)
 
 
 def _mixers(model: Any) -> list[Any]:

@@ -100,8 +100,11 @@ MEGATRON = Upstream(
             *(
                 Site(f"{OPTIMIZER}:{kind}Optimizer.step", read=_staging)
                 for kind in ("Chained", "MixedPrecision", "FP32")
-            )
+            ),
+            # With an MTP head, SkyRL has a step of its own, which calls this.
+            Site(f"{OPTIMIZER}:ChainedOptimizer.step_with_ready_grads", read=_staging),
         ),
+        **seams.PREPARE_GRADIENTS.at(Site(f"{OPTIMIZER}:ChainedOptimizer.prepare_grads")),
     },
     bypass=is_compiling,
 )
