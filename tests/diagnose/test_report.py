@@ -100,7 +100,7 @@ def test_the_terminal_shows_evidence_cost_and_fix(tmp_path, capsys):
     assert main(["diagnose", "log", "--gpus", "512"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].endswith("512 GPUs")
-    assert lines[1:4] == ["Verdict: 1 fault", "", "FAULT  Creep: update_actor"]
+    assert lines[2:5] == ["Verdict: 1 fault", "", "FAULT  Creep: update_actor"]
     assert [line.split()[0] for line in lines[4:7]] == ["evidence", "cost", "fix"]
     assert "GPU-hours" in lines[5]
     assert lines[-1].startswith("Could not use 1 line")

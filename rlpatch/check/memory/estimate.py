@@ -88,7 +88,10 @@ def nearest_that_fits(found: Estimate, job: Job) -> list[str] | None:
     """The settings to change: for the fewest GPUs, the fewest of them, and the least splitting."""
     room = HEADROOM[not found.is_floor] * (found.device_gb or 0) * GIB
     before = found.footprint
-    for machines in _machines(before):
+    parameters = found.model.parameters if isinstance(found.model, Architecture) else found.model
+    trained = (before.gradient_bytes + before.optimizer_bytes) * (not before.lora_rank)
+    state = parameters * (before.weight_bytes + trained) * (not before.streams_state)
+    for machines in (each for each in _machines(before) if state <= room * replace(before, **each).gpus):
         for changes in sorted(_layouts(replace(before, **machines), found.model, job), key=_effort):
             after = replace(found, footprint=replace(before, **machines | changes))
             if total(after.least[1]) <= room and total(after.peak[1]) <= max(room, _engine(after)):
@@ -122,7 +125,7 @@ def _layouts(job: Footprint, model: Architecture | float, launch: Job) -> Iterat
         own = getattr(job, name)
         return [own, *(size for size in (2, 4, 8, 16, 32, 64) if own < size <= most)]
 
-    shape = model if isinstance(model, Architecture) else None
+    shape, rows = model if isinstance(model, Architecture) else None, known(lambda: launch.step) or 0
     has_experts = shape.experts if shape else job.ep > 1 or launch.model.is_named_as_moe
     choices: dict[str, list[Any]] = {
         "tp": from_own("tp", min(job.gpus_per_node, shape.kv_heads if shape else 4)),
@@ -138,7 +141,7 @@ def _layouts(job: Footprint, model: Architecture | float, launch: Job) -> Iterat
         new = replace(job, **changes)
         group = new.tp * new.pp * new.cp
         pairs = [(new.gpus, each) for each in (group, new.ep * (new.expert_tp or new.tp) * new.pp, new.engine_tp)]
-        pairs.append((known(lambda: launch.step) or 0, max(new.gpus // group, 1)))
+        pairs.append((rows, max(new.gpus // group, 1)))
         if shape:
             counts = {"tp": shape.kv_heads, "pp": shape.layers, "ep": shape.experts, "engine_tp": shape.heads}
             pairs += [(count, changes[name]) for name, count in counts.items() if name in changes]

@@ -42,7 +42,8 @@ def fits(job: Job) -> Iterator[Finding]:
     (phase, parts), size = found.least, found.device_gb
     is_certain = total(parts) > (size or max(DEVICES.values())) * GIB
     phase, parts = (phase, parts) if is_certain or not size else _beside_no_cache(found).peak
-    if total(parts) <= (size or LARGE_GB) * GIB:
+    has_started = job.launch.form is Form.RESOLVED and not (size or is_certain)  # on GPUs that may well be larger
+    if has_started or total(parts) <= (size or LARGE_GB) * GIB:
         return
     listed = ", ".join(f"{name} {parts[name] / GB:,.0f}" for name in PARTS if parts.get(name, 0) >= GB / 2)
     amount = "at least" if is_certain or found.is_floor or not size else "with rows of full length, about"
@@ -58,6 +59,8 @@ def fits(job: Job) -> Iterator[Finding]:
     fix = fix or "Put fewer tokens in a micro-batch, use more GPUs, or train a LoRA."
     if changes and not is_certain and {"activations", "logits"} & parts.keys():
         fix = f"Put fewer tokens in a micro-batch. {fix}"
+    if changes and job.launch.trainer == "skyrl":
+        fix = f"Keep the reference model's GPUs and the number of engines in step with the policy's. {fix}"
     severity: Severity = "error" if is_certain else "warning"
     yield Finding("too-big", severity, (job.model_key, *job.gpu_keys), message, fix, "docs/memory.md")
 

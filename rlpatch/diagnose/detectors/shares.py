@@ -42,13 +42,17 @@ def _sum(steps: Steps, names: tuple[str, ...]) -> Column:
     return total([steps.phases[name] for name in names if name in steps.phases], steps.seconds)
 
 
+def _is_async(steps: Steps) -> bool:
+    return "is_async" in steps.figures or steps.settings.get("trainer_mode") == "separate_async"
+
+
 def _generation(steps: Steps) -> str | None:
     """Its timer, unless that only waits for an asynchronous rollout."""
-    return None if "trainer_idle" in steps.figures else next((n for n in phases.ROLLOUT[:3] if n in steps.phases), None)
+    return None if _is_async(steps) else next((n for n in phases.ROLLOUT[:3] if n in steps.phases), None)
 
 
 def _idle_trainer(steps: Steps) -> Iterator[Finding]:
-    waits = phases.ROLLOUT if "trainer_idle" in steps.figures else phases.WAITS
+    waits = phases.ROLLOUT if _is_async(steps) else phases.WAITS
     if name := next((each for each in waits if each in steps.phases), None):
         fix = "Move GPUs from the trainer to the rollout: verl's `rollout.nnodes`, or SkyRL's `num_engines`."
         message = "The trainer's GPUs wait for samples for SHARE."

@@ -51,6 +51,7 @@ class _Traceback:
     errors: list[Error] = field(default_factory=list)  # several if they are chained
     worker: str = ""
     is_open: bool = True  # its exception is still to come
+    line: int = 0  # of its last frame
 
 
 class ErrorLines:
@@ -94,7 +95,11 @@ class ErrorLines:
             return True
         self._has_trained, self._step, self._stepper = True, int(step[1] or step[2] or 0) or None, process
         self._errors, self._fatal, self._named, self._is_lethal, self._has_ended = [], [], set(), False, False
-        self._by_process = {name: each for name, each in self._by_process.items() if each.is_open}
+        # A stack that was only printed never gets an exception.
+        recent = self._line - MOST_FRAMES
+        self._by_process = {
+            name: each for name, each in self._by_process.items() if each.is_open and each.line > recent
+        }
         return True
 
     def _read(self, line: str) -> None:
@@ -134,9 +139,11 @@ class ErrorLines:
                 trace.frames[MOST_FRAMES - 1 :] = [
                     f"{frame[1]}:{frame[2]}" if frame else f":{ray_frame and ray_frame[1]}"
                 ]
+            if trace:
+                trace.line = here.line
             if trace and ray_frame:
                 trace.worker = ray_frame[2]
-                self._named.add(ray_frame[2].partition(",")[0])
+                self._named.update([ray_frame[2].partition(",")[0]] * (len(self._named) < MOST_PROCESSES))
         elif trace and trace.is_open and _EXCEPTION.match(body.removeprefix("| ")):
             trace.is_open = False
             self._end(trace, replace(here, process=trace.worker or here.process), is_drivers=not here.process)

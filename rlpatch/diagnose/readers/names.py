@@ -33,7 +33,7 @@ _COLUMNS: dict[str, tuple[str, float]] = {
     **{f"critic/score/{end}": (f"{SIGNED}score_{end}", 1) for end in ("min", "max")},
     **{f"critic/advantages/{end}": (f"{SIGNED}advantage_{end}", 1) for end in ("min", "max")},
     **dict.fromkeys(("actor/kl_loss", "policy/policy_kl"), ("figure/kl_loss", 1)),
-    "fully_async/trainer/idle_ratio": ("figure/trainer_idle", 1),
+    **dict.fromkeys(("fully_async/trainer/idle_ratio", "fully_async/total_wait_time"), ("figure/is_async", 1)),
     "fully_async/rollouter/idle_ratio": ("figure/rollout_idle", 1),
     "global_seqlen/balanced_max": ("figure/busiest_load", 1),
     "global_seqlen/mean": ("figure/mean_load", 1),

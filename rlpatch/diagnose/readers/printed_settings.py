@@ -5,6 +5,7 @@ import re
 _NAMES = (
     *("n", "n_samples_per_prompt", "train_batch_size", "ppo_mini_batch_size", "policy_mini_batch_size"),
     *(
+        "trainer_mode",
         "use_kl_loss",
         "use_kl_in_reward",
         "entropy_coeff",
