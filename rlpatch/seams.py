@@ -487,7 +487,7 @@ PARTITION: Seam[Callable[[], None]] = Seam("partition")  # verl's planner; gives
 # Old log-probs
 BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
 OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
-MEND_ROWS: Seam[Callable[[], None]] = Seam("mend_rows")  # gives what lets a rank take rows that are all equally long
+MEND_ROWS: Seam[Callable[[], object]] = Seam("mend_rows")  # fails on a single row; gives what runs it so that it works
 MISMATCH: Seam[Callable[[], object]] = Seam("mismatch")  # against the rollout's; gives what runs it on the scored rows
 UPDATE_POLICY: Seam[Batch] = Seam("update_policy")
 TRIAL: Seam[Trial | None] = Seam("trial")  # just before that; None for a critic's update

@@ -139,7 +139,12 @@ PATCH = Patch(
         ),
         "force": Option(False, "balance even if the loss depends on how rows are grouped"),
     },
-    wraps={**seams.DEAL.to(deal), **seams.PARTITION.to(plan_on_plain_numbers), **seams.REGROUP.to(regrouping.regroup)},
+    wraps={
+        **seams.DEAL.to(deal),
+        **seams.PARTITION.to(plan_on_plain_numbers),
+        **seams.REGROUP.to(regrouping.regroup),
+        **seams.MEND_ROWS.to(regrouping.mend_rows),
+    },
     around=seams.CONFIGURE.to(configure) | seams.PACKED_PASS.to(trade),
     decide=decide,
     state=Dealt,

@@ -136,7 +136,7 @@ PATCH = Patch(
     "pack",
     "Micro-batches never exceed the token budget, and are as few as can be",
     options={"force": Option(False, "pack even if the loss depends on how rows are grouped")},
-    wraps=seams.SPLIT.to(split) | seams.REGROUP.to(regrouping.regroup),
+    wraps=seams.SPLIT.to(split) | seams.REGROUP.to(regrouping.regroup) | seams.MEND_ROWS.to(regrouping.mend_rows),
     around=seams.PACKED_PASS.to(note_rules),
     decide=decide,
     state=Packed,

@@ -205,7 +205,10 @@ PATCH = Patch(
     "prefix",
     "Tokens that rows share are computed once",
     options={"regroup": Option(False, "keep each prompt's rows in one mini-batch, which changes the optimizer steps")},
-    wraps=seams.SHARE.to(share) | seams.REGROUP.to(regrouping.regroup) | seams.DEAL.to(keep_prompts_together),
+    wraps=seams.SHARE.to(share)
+    | seams.REGROUP.to(regrouping.regroup)
+    | seams.MEND_ROWS.to(regrouping.mend_rows)
+    | seams.DEAL.to(keep_prompts_together),
     around=seams.PACKED_PASS.to(model_pass),
     decide=decide,
     state=Sharing,

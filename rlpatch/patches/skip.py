@@ -231,12 +231,6 @@ def model_pass(call: Call[Packing, Skipping]) -> contextlib.AbstractContextManag
     return regrouping.wishing("skip", rules, wish)
 
 
-def mend_rows(call: Call[Callable[[], None], Skipping]) -> object:
-    """Such rows are rare in a whole batch, but a sample often leaves a rank with a single one."""
-    call.facts()
-    return call.proceed()
-
-
 def own_log_probs_for_missing(
     call: Call[Callable[[Callable[[Any, Any, Callable[[], Any]], Any]], object], Skipping],
 ) -> object:
@@ -274,7 +268,7 @@ def describe(live: LivePatch[Skipping], applied: Outcome) -> Outcome:
 
 EVEN_IF_OFF = {
     **seams.UPDATE_POLICY.to(score_what_is_read),
-    **seams.MEND_ROWS.to(mend_rows),
+    **seams.MEND_ROWS.to(regrouping.mend_rows),
     **seams.MISMATCH.to(on_scored_rows),
     **seams.POLICY_LOSS.to(own_log_probs_for_missing),
 }

@@ -4,7 +4,7 @@ As a pass begins, `balance`, `pack`, `skip` and `prefix` each add a `Wish`. At M
 to come plans for all, and the trainer gets its results back as if nothing had moved.
 """
 
-from rlpatch.regrouping.passes import regroup
+from rlpatch.regrouping.passes import mend_rows, regroup
 from rlpatch.regrouping.wishes import Report, Request, Wish, current, wishing
 
-__all__ = ["Report", "Request", "Wish", "current", "regroup", "wishing"]
+__all__ = ["Report", "Request", "Wish", "current", "mend_rows", "regroup", "wishing"]

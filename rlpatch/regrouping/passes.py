@@ -43,6 +43,11 @@ def regroup(call: Call[MicroBatches, Any]) -> object:
     return result
 
 
+def mend_rows(call: Call[Callable[[], object], Any]) -> object:
+    """A row that is alone is rare in stock, and some of upstream's code fails on it. Moving rows makes it common."""
+    return call.answer(call.facts())
+
+
 def _prepare(call: Call[MicroBatches, Any], request: Request, form: Format) -> Callable[[], object]:
     given, wishes = call.facts, request.wishes.values()
     mine = [given.peers is not None, *(any(getattr(wish, each) for wish in wishes) for each in PERMISSIONS)]

@@ -101,8 +101,8 @@ def test_the_terminal_shows_evidence_cost_and_fix(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].endswith("512 GPUs")
     assert lines[2:5] == ["Verdict: 1 fault", "", "FAULT  Creep: update_actor"]
-    assert [line.split()[0] for line in lines[4:7]] == ["evidence", "cost", "fix"]
-    assert "GPU-hours" in lines[5]
+    assert [line.split()[0] for line in lines[5:8]] == ["evidence", "cost", "fix"]
+    assert "GPU-hours" in lines[6]
     assert lines[-1].startswith("Could not use 1 line")
 
 

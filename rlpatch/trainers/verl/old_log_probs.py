@@ -1,6 +1,5 @@
 """Where verl's trainers compute old log-probs, and where those are read."""
 
-import contextlib
 import copy
 import functools
 import math
@@ -265,25 +264,6 @@ def _policy_loss(call: UpstreamCall) -> Callable[[Callable[..., Any]], object]:
     return run
 
 
-def _mend_positions(call: UpstreamCall) -> Callable[[], None]:
-    """A vision model's positions have several axes. With equally long rows, torch takes those for ragged."""
-
-    def mend() -> None:
-        rows = call.argument("data")
-        positions, ids = rows.get("position_ids", None), rows.get("input_ids", None)
-        if positions is None or not (positions.is_nested and positions.dim() == 3 and getattr(ids, "is_nested", False)):
-            return
-        values, offsets = positions.values(), ids.offsets()
-        if positions.offsets()[-1] == len(values) and not positions.offsets().equal(offsets):
-            joined = values.unflatten(0, (len(offsets) - 1, -1)).transpose(0, 1).flatten(1)
-            with rows.unlock_() if rows.is_locked else contextlib.nullcontext():
-                rows["position_ids"] = sys.modules["torch"].nested.nested_tensor_from_jagged(
-                    joined, offsets, jagged_dim=2
-                )
-
-    return mend
-
-
 def _in_trainers(method: str) -> list[Site[Any]]:
     return [Site(f"{name}.{method}", releases or ">=0.7", "batch", _batch) for name, releases in TRAINERS]
 
@@ -293,9 +273,6 @@ OLD_LOG_PROB_SITES = {
     **seams.OLD_LOG_PROBS.at(*_in_trainers(SCORE)),
     **seams.UPDATE_POLICY.at(*_in_trainers(UPDATE)),
     **seams.TRIAL.at(*_in_trainers(UPDATE)),
-    **seams.MEND_ROWS.at(
-        Site("verl.utils.tensordict_utils:maybe_fix_3d_position_ids", ">=0.7.1", "data", _mend_positions)
-    ),
     **seams.MISMATCH.at(
         *(
             Site(target, releases, name, functools.partial(_on_scored_rows, name))
