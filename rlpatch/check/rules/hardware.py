@@ -88,7 +88,8 @@ def heads_divide(job: Job) -> Iterator[Finding]:
     splits = {
         job.split_keys[0]: "megatron/core/transformer/transformer_config.py" if job.megatron else "the Ulysses patch"
     }
-    splits[job.engine_split_key] = "the rollout engine's model loader"
+    if job.launch.form is not Form.RESOLVED:  # in a job that has started, the engine says so itself
+        splits[job.engine_split_key] = "the rollout engine's model loader"
     for key, source in splits.items():
         size = known(lambda: job.size(key, 1)) or 1  # noqa: B023 - called at once
         fitting = [

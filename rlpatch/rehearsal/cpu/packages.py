@@ -20,7 +20,7 @@ KERNELS = {
     **dict.fromkeys(("TransformerEngineBaseModule", "_dummy_wgrads"), "linear"),
     **dict.fromkeys(("FP8GlobalStateManager", "fp8_autocast", "activation_recompute_forward"), "fp8"),
     **dict.fromkeys(("causal_conv1d", "l2norm", "chunk_gated_delta_rule"), "recurrent"),
-    "DotProductAttention": "attention",
+    **dict.fromkeys(("DotProductAttention", "thd_get_partitioned_indices"), "attention"),
     "FusedAdam": "optimizers",
 }
 SUBMODULES = ("pytorch", "common", "distributed", "fp8", "module", "base", "optimizers", "ops")

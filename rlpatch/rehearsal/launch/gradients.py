@@ -153,6 +153,7 @@ def _watch_driver(tracking: Any) -> None:
 ADAPTERS = {
     "megatron.core.optimizer.optimizer": _watch_megatron,
     "torch.optim.optimizer": _watch_fsdp,
+    "rlpatch.ops.sketch": lambda module: _note_after(module.Sketch, "__init__"),  # each of verify's trials is progress
     "rlpatch.step_ends": lambda module: _note_after(module.StepCount, "advances"),
     **dict.fromkeys(("verl.utils.tracking", "skyrl.train.utils.tracking"), _watch_driver),
 }

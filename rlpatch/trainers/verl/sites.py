@@ -15,6 +15,7 @@ from rlpatch.trainers.verl.old_log_probs import OLD_LOG_PROB_SITES
 from rlpatch.trainers.verl.planning import PLANNING_SITES
 from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
 from rlpatch.trainers.verl.setup import NOTES, SETUP_SITES
+from rlpatch.trainers.verl.single_rows import SINGLE_ROW_SITES
 
 LEGACY, ENGINES, ENGINE_WORKERS = "<0.8", ">=0.6", ">=0.7"
 LEGACY_MEGATRON = "verl.workers.megatron_workers:ActorRolloutRefWorker"
@@ -184,7 +185,7 @@ SITES = {
 VERL = Upstream(
     "verl",
     "verl",
-    ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SETUP_SITES | SITES,
+    ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SINGLE_ROW_SITES | SETUP_SITES | SITES,
     "version/version",
     is_compiling,
 )

@@ -34,6 +34,14 @@ def _positions(length: int, ranks: int) -> Tensor:
     return torch.cat([parts[:ranks], parts[ranks:].flip(0)], dim=1)
 
 
+def thd_get_partitioned_indices(bounds: Tensor, total: int, ranks: int, rank: int) -> Tensor:
+    """The places of one rank's tokens among packed sequences."""
+    if total % (2 * ranks):
+        raise RuntimeError(f"{total} tokens cannot be cut into {2 * ranks} parts")
+    spans = zip(bounds[:-1].tolist(), bounds.diff().tolist(), strict=True)
+    return torch.cat([start + _positions(length // ranks, ranks)[rank] for start, length in spans]).int()
+
+
 class DotProductAttention(TransformerEngineBaseModule):
     def __init__(self, num_attention_heads: int, kv_channels: object, **options: Any) -> None:
         super().__init__()
