@@ -20,10 +20,6 @@ from rlpatch.report.terminal import console, plain, show_status, table
 from rlpatch.telemetry.record import find_record, read_record
 
 WIDTH = 512  # enough for the model's work to outweigh the trainer's
-SETTINGS = {
-    "verl": ("++actor_rollout_ref.actor.optim.lr=1e-4",),
-    "skyrl": ("trainer.policy.optimizer_config.lr=1e-4",),
-}
 EXPORTS_PER_SYNC = {"verl": 40, "skyrl": 1}
 ROUNDING = 1e-4  # verl orders a batch by which rollout finished first, so sums differ in their last digits
 
@@ -34,7 +30,7 @@ def compare(release: InstalledRelease, folder: Path, steps: int) -> int:
     out.print(f"GRPO on {release}: a small model on two ranks, on the CPU. This takes a few minutes.")
     if exports > 1:
         out.print(f"Each step repeats its weight sync {exports} times, to show the creep of {exports * steps} steps.")
-    layout, launcher = Layout(dp=2, overrides=SETTINGS[trainer]), under_rlpatch(folder, "--set=verify=1")
+    layout, launcher = Layout(dp=2, learning_rate=1e-4), under_rlpatch(folder, "--set=verify=1")
     stock = DemoJob(trainer, folder / "stock", layout, steps, (), exports, width=WIDTH)
     patched = DemoJob(trainer, folder / "patched", layout, steps, launcher, exports, width=WIDTH)
     _run(out, stock)

@@ -85,7 +85,7 @@ def rearrange(rows: Sequence[Outline], stock: list[Plan], rules: Rules) -> tuple
     planner = _Planner(rows, stock, rules)
     best, limit = planner.stock, WORTH_IT * planner.stock.duration(rules.pipeline)
     if rules.regroups and any(
-        size > rules.budget and len(micro_batch) > 1
+        size > rules.budget and planner.has_several_rows(micro_batch)
         for plan, sizes in zip(stock, best.sizes, strict=True)
         for micro_batch, size in zip(plan, sizes, strict=True)
     ):
@@ -117,9 +117,13 @@ class _Planner:
         self.patch_peaks = self._patch_peaks(stock)
         # One row that is over the trainer's budget is no reason to let several together be.
         each = zip(itertools.chain(*stock), itertools.chain(*self.stock.sizes), strict=True)
-        usual = max([rules.configured, *(size for micro_batch, size in each if len(micro_batch) > 1)])
+        usual = max([rules.configured, *(size for micro_batch, size in each if self.has_several_rows(micro_batch))])
         self.room = min(max(min(self.peaks[0], usual), rules.room), rules.budget)
         self._saves_memory = False
+
+    def has_several_rows(self, micro_batch: list[int]) -> bool:
+        """SkyRL fills micro-batches up with rows of one token."""
+        return sum(self.rows[row].length > 1 for row in micro_batch) > 1
 
     def candidates(self, may_keep_stocks: bool) -> Iterator[Arrangement]:
         """Those that need no more memory than stock's."""

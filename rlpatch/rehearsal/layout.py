@@ -11,6 +11,7 @@ class Layout:
     offload: bool = False  # parameters and optimizer state leave the device between phases
     second_trainer: bool = False  # verl 0.8 and 0.9 each ship another training loop
     overrides: tuple[str, ...] = ()  # in the trainer's own syntax
+    learning_rate: float = 3e-3
 
     @property
     def ranks(self) -> int:

@@ -202,7 +202,7 @@ def test_a_damaged_file_never_causes_a_traceback(check, name, damage):
         at = int(place * len(text))
         text = text[:at] + piece + text[at + 1 :]
     result = check(text.encode(), PIN, name=name)
-    assert result.status == (int(bool(result.rules("error"))) if result.data else 2)
+    assert result.status == (int(bool(result.rules("error"))) if result.data and result.data["launches"] else 2)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tests.workers.checks import (
     setting,
     token_budget,
 )
+from tests.workers.teacher import TEACHER, learn_from_a_teacher
 
 pytestmark = claimed("`skip` and `prefix`")
 slow = pytest.mark.slow
@@ -204,7 +205,11 @@ DEAD_ROWS_MATTER = [
             marks=[slow, only_verl, pytest.mark.skipif(RELEASE.version.release < least, reason="a later loss")],
             id=name,
         )
-        for name, option, least in (("kl_cov", "kl_cov_ratio=0.3", (0, 6)), ("dro", "dro_beta=1.0", (0, 9)))
+        for name, option, least in (
+            ("kl_cov", "kl_cov_ratio=0.3", (0, 6)),
+            ("clip_cov", "clip_cov_ratio=0.3", (0, 6)),
+            ("dro", "dro_beta=1.0", (0, 9)),
+        )
     ),
 ]
 
@@ -217,6 +222,18 @@ def test_dead_rows_are_kept_where_dropping_them_changes_the_gradient(train, over
     assert gradient_gap(stock, careful) < TOLERANCE
     assert gradient_gap(stock, forced) > max(TOLERANCE, 1e-4)
     assert reason in state(careful, "skip").reason
+
+
+@slow
+@pytest.mark.skipif(str(RELEASE) != "verl 0.9.1", reason="a feature of the newest verl's")
+def test_dead_rows_are_kept_for_distillation(train):
+    def run(flags, then=lambda: None):
+        shape = layout(FROZEN, NO_KL, *by_rows(8), *TEACHER)
+        return train(shape, flags, batches=HALF_DEAD[:1], before=lambda: (learn_from_a_teacher(), then()))
+
+    stock, careful, forced = run(None), run({"prefix": False}), run({"prefix": False}, forcing("why_dead_rows_matter"))
+    assert gradient_gap(stock, careful) < TOLERANCE < 1e-2 < gradient_gap(stock, forced)
+    assert "distillation" in state(careful, "skip").reason
 
 
 @slow

@@ -22,6 +22,7 @@ from tests.workers.checks import (
     gradient_gap,
     setting,
 )
+from tests.workers.teacher import TEACHER, learn_from_a_teacher
 from tests.workers.test_logits import ENTROPY, WARM
 
 pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
@@ -110,38 +111,11 @@ def test_a_hook_on_the_head_that_keeps_its_output_finds_no_gradient_in_it(train)
         assert torch.equal(after.sign(), before.sign())
 
 
-def learn_from_a_teacher():
-    """The teacher's server is replaced by its answers."""
-    from verl.utils.config import omega_conf_to_dataclass
-    from verl.workers.engine_workers import ActorRolloutRefWorker
-
-    from rlpatch.rehearsal.verl import workers
-
-    def start(trainer, *args, own=workers.Trainer._start):
-        settings = trainer.config.distillation
-        trainer.driver.distillation_config = omega_conf_to_dataclass(settings)
-        ActorRolloutRefWorker.__init__ = functools.partialmethod(
-            ActorRolloutRefWorker.__init__, distillation_config=settings
-        )
-        return own(trainer, *args)
-
-    def with_answers(rollouts, own=workers._as_batch):
-        batch = own(rollouts)
-        scores = torch.randn(*batch.batch["input_ids"].shape, 320, generator=torch.Generator().manual_seed(1))
-        batch.batch["teacher_logprobs"], batch.batch["teacher_ids"] = scores.mul(2).log_softmax(-1).topk(3)
-        return batch
-
-    workers.Trainer._start, workers._as_batch = start, with_answers
-
-
 @newest_verl
 @pytest.mark.slow
 @pytest.mark.parametrize("tp", [1, 2])
 def test_top_k_distillation_trains_as_stock(train, tp):
-    teacher = ("enabled=True", "nnodes=1", "n_gpus_per_node=2", "distillation_loss.loss_mode=forward_kl_topk")
-    teacher += ("distillation_loss.topk=3", "teacher_models.teacher_model.inference.name=vllm")
-    teacher += ("teacher_models.teacher_model.model_path=${actor_rollout_ref.model.path}",)
-    layout = Layout(tp=tp, overrides=(FROZEN, *(f"++distillation.{each}" for each in teacher)))
+    layout = Layout(tp=tp, overrides=(FROZEN, *TEACHER))
     stock, patched = (train(layout, flags, steps=1, before=learn_from_a_teacher) for flags in (None, {}))
     assert_same_learning(stock, patched)
     assert "in training passes (by _VocabParallelKLDivergence)" in patched.ranks[0].patches["logits"].reason

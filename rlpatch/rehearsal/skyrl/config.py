@@ -18,7 +18,7 @@ def overrides(task: Task, layout: Layout, steps: int, server_url: str | None = N
         "micro_train_batch_size_per_gpu": 4,
         "micro_forward_batch_size_per_gpu": 4,
         "policy.model.path": str(task.model),
-        "policy.optimizer_config.lr": 3e-3,
+        "policy.optimizer_config.lr": layout.learning_rate,
         "policy.megatron_config.optimizer_config_kwargs.bf16": False,
         "policy.megatron_config.optimizer_config_kwargs.params_dtype": "float32",
         "algorithm.use_kl_loss": True,

@@ -23,7 +23,7 @@ def overrides(task: Task, layout: Layout, steps: int) -> list[str]:
     workers = {
         "model.path": task.model,
         "model.use_remove_padding": RELEASE >= (0, 7) or not is_fsdp(layout),
-        "actor.optim.lr": 3e-3,
+        "actor.optim.lr": layout.learning_rate,
         "actor.optim.total_training_steps": 1000,
         "actor.ppo_mini_batch_size": PROMPTS_PER_STEP,
         "actor.ppo_micro_batch_size_per_gpu": 2,
