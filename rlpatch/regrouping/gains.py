@@ -16,18 +16,20 @@ def count_savings(request: Request, seconds: float) -> None:
     if (report := request.report) is None:
         return
     stock, chosen = report.stock, report.chosen
-    shared = min(prefixes.SAVED_WORK * request.shared_tokens, prefixes.SAVED_WORK * report.own_work)
+    computed = report.own_work - prefixes.SAVED_WORK * min(request.shared_tokens, report.own_work)
+    kept, count, stocks = chosen.unshared / stock.unshared, len(chosen.plans[0]), len(stock.plans[0])
+    # A micro-batch has a cost of its own, which shrinks only with their number.
+    count_unshared = min(max(count, kept * stocks), count * report.own_work / computed)
+    unshared = report.own_work + cost.PER_MICRO_BATCH * count_unshared
+    with_dead_rows = report.own_work / kept + cost.PER_MICRO_BATCH * min(count_unshared / kept, stocks)
     factors = {
-        "prefix": report.own_work / (report.own_work - shared),
+        "prefix": unshared / (computed + cost.PER_MICRO_BATCH * count),
         "balance": _imbalance(stock) / _imbalance(chosen) if "balance" in request.wishes else 1.0,
-        "skip": stock.unshared / chosen.unshared if "skip" in request.wishes else 1.0,
+        "skip": max(with_dead_rows / unshared, 1.0) if "skip" in request.wishes else 1.0,
     }
     saved, without = {}, seconds
     for name, factor in factors.items():
         saved[name], without = without * (factor - 1), without * factor
-    if "pack" in request.wishes and not any(name != "balance" and factor > 1 for name, factor in factors.items()):
-        fewer = len(stock.plans[0]) - len(chosen.plans[0])
-        saved["pack"] = seconds * fewer * cost.PER_MICRO_BATCH / chosen.duration(report.pipeline)
     saved[savings.OWN] = -request.planning_s
     for name, amount in (saved | {savings.STOCK_TRAINING: without * report.training}).items():
         if amount:

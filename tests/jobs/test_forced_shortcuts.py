@@ -24,7 +24,7 @@ CASES = {
     "rollout correction": ("qwen3", CORRECTION, "old_log_probs", "rollout correction reads them"),
     "router replay": ("qwen3-a3b", [f"{ACTOR}.megatron.router_replay.mode=R2"], "old_log_probs", "router's routes"),
     "MTP": ("mimo", [*MTP, *on_megatron(vanilla_mbridge=True)], "dead_rows", "the MTP loss"),
-    "images": ("qwen2.5-vl", ["data.image_key=images"], "prefixes_whatever_the_images", ""),
+    "images": ("qwen2.5-vl", on_megatron(vanilla_mbridge=True), "prefixes_whatever_the_images", ""),
 }
 
 
@@ -49,7 +49,7 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
 
     careful = patched()
     assert careful["verdict"] == "equal", (careful["error"], careful["gap"])
-    assert reason in careful["patches"]["skip"]["reason"]
+    assert reason in (tmp_path / "rehearsal/patched/journal.jsonl").read_text()  # the driver's outcomes are there too
     forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=tests.jobs.forcing.{shortcut}")
     print(forced["verdict"], forced["gap"], forced["error"])
     assert forced["verdict"] == "differs"

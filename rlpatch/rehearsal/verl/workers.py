@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import time
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -122,8 +123,10 @@ class Trainer:
         trainer = kind.__new__(kind)
         vars(trainer).update(vars(self.driver), global_steps=1, tokenizer=SimpleNamespace(eos_token_id=0))
         tags = [{"seq_len": length} for length in batch.batch["attention_mask"].sum(-1).tolist()]
-        keys = KVBatchMeta(partition_id="train", keys=list(map(str, range(len(tags)))), tags=tags)
-        batch.reorder(torch.tensor(list(map(int, trainer._balance_batch(keys, metrics).keys))))
+        prompts = (zlib.crc32(each.tobytes()) for each in batch.batch["prompts"].numpy())
+        rows = {f"{prompt}_{row}_0": row for row, prompt in enumerate(prompts)}  # verl's are UID_SAMPLE_TURN
+        dealt = trainer._balance_batch(KVBatchMeta(partition_id="train", keys=list(rows), tags=tags), metrics)
+        batch.reorder(torch.tensor([rows[key] for key in dealt.keys]))
         return metrics
 
     def sync_weights(self) -> dict[str, torch.Tensor]:
