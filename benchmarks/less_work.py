@@ -3,7 +3,7 @@
     scripts/environments.py verl-0.9.1 python benchmarks/less_work.py
     scripts/environments.py skyrl-0.5.0 python benchmarks/less_work.py
 
-The tokens that were computed predict a time: a training token costs three times a log-prob token.
+The tokens that were computed predict a time: without recomputation, a training token costs three log-prob tokens.
 """
 
 import sys
@@ -16,6 +16,7 @@ import in_turn
 from in_turn import Measured
 
 ROWS, BUDGET, NEAR = 64, 1280, 0.15
+NO_RECOMPUTATION = ["trainer.gradient_checkpointing=false"] * (in_turn.TRAINER == "skyrl")  # verl's default
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def main() -> int:
     for name, case in cases().items():
         if given.only.search(name):
             overrides = [*in_turn.batching(ROWS, case.mini_batches, case.kl), in_turn.by_tokens(BUDGET)]
+            overrides += NO_RECOMPUTATION
             batches = list(map(case.batch, range(given.repeats)))
             stock, patched = in_turn.in_turn(given.width, overrides, batches, [None, case.flags])
             faster, predicted = in_turn.faster(stock, patched), work(stock) / work(patched)

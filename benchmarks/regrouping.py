@@ -13,6 +13,7 @@ import in_turn
 from in_turn import TRAINER, setting
 
 ROWS, LONGEST, NEAR = 32, 480, 0.15
+COUNTED_WIDTH = 128  # counting bytes is slow
 ONE_ROW = {
     "verl": [
         setting(each, "")
@@ -36,7 +37,7 @@ def main() -> int:
         if given.only.search(name):
             overrides, ways = [*in_turn.batching(ROWS, mini_batches, True), *micro_batches], [None, in_turn.only(name)]
             stock, patched = in_turn.in_turn(given.width, overrides, batches, ways)
-            peaks = [each.peak_mib for each in in_turn.in_turn(given.width, overrides, batches[:1], ways, True)]
+            peaks = [each.peak_mib for each in in_turn.in_turn(COUNTED_WIDTH, overrides, batches[:1], ways, True)]
             faster, counts = (
                 in_turn.faster(stock, patched),
                 [each.counts["training micro-batches"] for each in (stock, patched)],
@@ -45,7 +46,7 @@ def main() -> int:
             print(
                 f"{in_turn.RELEASE}, {name}: {median(stock.seconds):.2f} s to {median(patched.seconds):.2f} s, "
                 f"x{faster:.2f}; peak {peaks[0]:.1f} to {peaks[1]:.1f} MiB; {counts[0]} to {counts[1]} micro-batches; "
-                f"saved {saved:.1f} s, estimated {estimated:.1f} s",
+                f"saved {saved:.1f} s" + f", estimated {estimated:.1f} s" * (name == "balance"),
                 flush=True,
             )
             missed |= (
