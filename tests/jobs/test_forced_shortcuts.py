@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRAINER != "verl" or not NEWE
 BASE = [*VERL_BASE, *on_ranks(1), "algorithm.adv_estimator=grpo", "data.shuffle=False"]  # the first group is dead
 CORRECTION = ["actor_rollout_ref.rollout.calculate_log_probs=True", "++algorithm.rollout_correction.rollout_is=token"]
 MTP = under("actor_rollout_ref.model", "mtp.enable=True", "mtp.enable_train=True", "trust_remote_code=True")
+BY_TOKENS = under(ACTOR, "use_dynamic_bsz=True", "ppo_max_token_len_per_gpu=4096")
 # The model, the settings, what is forced, and the reason that `skip` gives.
 CASES = {
     "KL reward": ("qwen3", ["algorithm.use_kl_in_reward=True"], "old_log_probs", "the KL reward reads them"),
@@ -26,7 +27,7 @@ CASES = {
     "MTP": ("mimo", MTP, "dead_rows", "the MTP loss"),
     "images": (
         "qwen3.5",
-        under(ACTOR, "use_dynamic_bsz=True", "ppo_max_token_len_per_gpu=4096"),
+        BY_TOKENS,
         "prefixes_whatever_the_images",
         "",
     ),
