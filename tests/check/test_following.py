@@ -114,6 +114,7 @@ def test_a_printed_config_is_read_past_other_output_at_any_line(check, prefix, g
     lines = [prefix + line for line in pprint.pformat(CONFIG).split("\n")]
     clean = check("\n".join(lines), VERL, name="a.log")
     assert clean.rules("error").count("token-budget") == 1
+    assert check("\n".join(lines).replace(" ", "\xa0"), VERL, name="a.log").settings == clean.settings
     for place in (at for at, line in enumerate(lines) if prefix or line.endswith(",")):
         text = "\n".join([*lines[:place], lines[place] + glued, *lines[place + 1 :]])
         assert check(text, VERL, name="a.log").settings == clean.settings

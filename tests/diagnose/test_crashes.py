@@ -85,6 +85,11 @@ def test_ranks_that_write_their_tracebacks_at_once_are_told_apart(diagnosed):
     assert (crash["cause"], crash["phase"], crash["rank"]) == ("device_memory", "backward", 2)
 
 
+def test_a_log_copied_from_a_page_gives_the_same_crash(diagnosed):
+    text = STEPS + death(f"{UPDATE} t.py:backward", NO_ROOM)
+    assert crash_in(diagnosed(text.replace(" ", "\xa0"))) == crash_in(diagnosed(text))
+
+
 @pytest.mark.parametrize("prefix", ["0: ", "2026-01-05T10:00:00.1Z ", "gpu-node07: "])
 def test_a_launchers_prefix_changes_nothing(diagnosed, prefix):
     text = STEPS + death(f"{UPDATE} t.py:backward", NO_ROOM)

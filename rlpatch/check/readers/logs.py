@@ -24,7 +24,7 @@ _LONGEST = 5000  # lines
 
 
 def read_log(text: str) -> Launch | None:
-    lines = _COLOUR.sub("", text).split("\n")
+    lines = _COLOUR.sub("", text).replace("\xa0", " ").split("\n")  # as copied from a page
     for index, line in enumerate(lines):
         if (column := line.find(f"{{'{WORKERS}': ")) >= 0:
             return _verl(_same_process(lines, index, column))

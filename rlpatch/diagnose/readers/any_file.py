@@ -88,11 +88,12 @@ def _read_text(file: SavedFile, run: str | None) -> Steps:
         return read_run(whole, file.name)
     if header := find_header(start):
         return read_spreadsheet(header, whole, file.name, run)
-    return _read_log(_without_colour(whole))
+    return _read_log(_plain(whole))
 
 
-def _without_colour(text: Iterable[str]) -> Iterator[str]:
-    return (_COLOUR.sub("", piece) for piece in text)
+def _plain(text: Iterable[str]) -> Iterator[str]:
+    """A log that was copied from a page has no-break spaces."""
+    return (_COLOUR.sub("", piece).replace("\xa0", " ") for piece in text)
 
 
 def _read_log(text: Iterable[str]) -> Steps:
