@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from rlpatch.core.imports import after_import
-from rlpatch.rehearsal import probe
+from rlpatch.rehearsal import journal, probe
 from rlpatch.rehearsal.cpu import absent, cuda, megatron, offload, packages
 from rlpatch.rehearsal.skyrl import platform as skyrl
 from rlpatch.rehearsal.verl import platform as verl
@@ -30,6 +30,7 @@ def install() -> None:
     packages.install()
     absent.install()
     after_import("datasets.arrow_dataset", _filter_in_one_process)
+    after_import("ray.exceptions", _note_errors_of_tasks)
     for part in (cuda, megatron, verl, skyrl, offload, probe):
         for module, adapt in part.ADAPTERS.items():
             after_import(module, adapt)
@@ -39,6 +40,17 @@ def _filter_in_one_process(datasets: Any) -> None:
     """The trainers start up to eight processes for this, however few the prompts."""
     keep = datasets.Dataset.filter
     datasets.Dataset.filter = lambda *args, **kwargs: keep(*args, **kwargs | {"num_proc": None})
+
+
+def _note_errors_of_tasks(exceptions: Any) -> None:
+    """Ray shows one rank's error only once the others have ended, and they may wait for that rank for ever."""
+    init = exceptions.RayTaskError.__init__
+
+    def init_and_note(error: Any, *args: Any, **kwargs: Any) -> None:
+        init(error, *args, **kwargs)
+        journal.write("raised", text=f"{type(error.cause).__name__}: {error.cause}")
+
+    exceptions.RayTaskError.__init__ = init_and_note
 
 
 def install_in_driver() -> None:

@@ -127,7 +127,7 @@ def _wait(driver: subprocess.Popen[bytes], done: Attempt, progress: Progress) ->
         if psutil.virtual_memory().available < LEAST_FREE_BYTES:
             return "this machine ran out of memory, so the rehearsal was stopped"
         if time.monotonic() > heard + PATIENCE_S:
-            return f"it made no progress for {PATIENCE_S} s. {_last_error(done) or ''}".strip()
+            return f"it made no progress for {PATIENCE_S} s. {_stalled_by(done)}".strip()
         with contextlib.suppress(subprocess.TimeoutExpired):
             driver.wait(0.3)
     progress(done)
@@ -138,6 +138,11 @@ def _wait(driver: subprocess.Popen[bytes], done: Attempt, progress: Progress) ->
     if not (done.reported("gradients") or done.plan.only_shrink):
         return f"it ended without an optimizer step. {_last_error(done) or ''}".strip()
     return None
+
+
+def _stalled_by(done: Attempt) -> str:
+    raised = done.reported("raised")
+    return f"A worker had raised {raised[-1]['text']}" if raised else _last_error(done) or ""
 
 
 def _last_error(done: Attempt) -> str | None:

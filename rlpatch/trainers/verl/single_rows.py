@@ -1,9 +1,8 @@
-"""Two places where verl's vision models fail on a rank or a micro-batch that has a single row."""
+"""verl's vision models fail on a rank that has a single row."""
 
 import contextlib
 import functools
 import sys
-from typing import Any
 
 from rlpatch import seams
 from rlpatch.core import Site, UpstreamCall
@@ -23,22 +22,11 @@ def _with_ragged_tokens(call: UpstreamCall) -> object:
     return call.proceed()
 
 
-def _aligned(call: UpstreamCall) -> object:
-    """Megatron-Bridge takes a single row for a packed one, which must divide among the ranks. verl 0.9.1 pads it."""
-    (ids, mask), state = call.proceed(), sys.modules["megatron.core.parallel_state"]
-    ranks = state.get_context_parallel_world_size()
-    missing = -ids.shape[1] % (2 * ranks * state.get_tensor_model_parallel_world_size())
-    if len(ids) > 1 or ranks == 1 or mask is None or not missing:
-        return ids, mask
-    pad = sys.modules["torch"].nn.functional.pad
-    return pad(ids, (0, missing), value=call.argument("pad_token_id") or 0), pad(mask, (0, missing))
-
-
-def _site(target: str, releases: str, takes: str, run: Any) -> Site[Any]:
-    return Site(target, releases, takes, lambda call: functools.partial(run, call))
-
-
 SINGLE_ROW_SITES = seams.MEND_ROWS.at(
-    _site("verl.utils.tensordict_utils:maybe_fix_3d_position_ids", ">=0.7.1", "data", _with_ragged_tokens),
-    _site("verl.models.mcore.util:build_vlm_attn_mask_thd", ">=0.8", "input_ids pad_token_id", _aligned),
+    Site(
+        "verl.utils.tensordict_utils:maybe_fix_3d_position_ids",
+        ">=0.7.1",
+        "data",
+        lambda call: functools.partial(_with_ragged_tokens, call),
+    )
 )
