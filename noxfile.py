@@ -150,6 +150,12 @@ def verl_lora(session):
 
 
 @nox.session(tags=["all"])
+def newer_models(session):
+    """Whole jobs with images, MTP and router replay, and what goes wrong in them without rlpatch's care."""
+    pytest(session, "verl-0.9.0+vision", "tests/jobs/test_forced_shortcuts.py")
+
+
+@nox.session(tags=["all"])
 def install(session):
     """The demo from a wheel and from a git URL, outside the checkout."""
     pytest(session, NEWEST[0], "tests/install/test_install.py")

@@ -136,15 +136,17 @@ def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
     if replicas := _begin_schedule(call):
         if call.facts.training and replicas.overlaps_grad_reduce:
             replicas.reduce_only_after_last_micro_batch()
-        with call.commit():  # if the patch is off on any rank, all retreat here
+        # If the patch is off on any rank, all retreat here. A frozen stage learns of a reduction only from the others.
+        (none_has_begun,) = call.vote(not replicas.has_begun_to_reduce)
+        with call.bound():
             if replicas.overlaps_grad_reduce:
                 replicas.reduce_in_order()
-        _let_gradients_add_up(call, replicas)
+        _let_gradients_add_up(call, replicas, not none_has_begun)
 
 
-def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Replicas) -> None:
+def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Replicas, has_begun: bool) -> None:
     """Tinker's clients may make any number of passes before an optimizer step, and none is known to be the last."""
-    if call.facts.training and replicas.has_begun_to_reduce:
+    if call.facts.training and has_begun:
         with call.bound():
             replicas.take_back_reduction()
         warn_once_for_job("overlap passes", "overlap_grad_reduce is now off: an optimizer step has several passes")
@@ -153,7 +155,7 @@ def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Rep
 def retreat(call: Call[seams.Schedule, Overlapping]) -> None:
     """Overlap without the repairs would be wrong, so it ends with them."""
     if replicas := _begin_schedule(call):
-        _let_gradients_add_up(call, replicas)
+        _let_gradients_add_up(call, replicas, replicas.has_begun_to_reduce)
         replicas.stop_overlapping()
 
 

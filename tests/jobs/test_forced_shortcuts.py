@@ -11,11 +11,12 @@ from rlpatch.rehearsal.launch import host, runs
 from rlpatch.rehearsal.launch.plan import Plan
 from rlpatch.rehearsal.launch.reading import Command
 from rlpatch.rehearsal.launch.result import result_of
-from tests.jobs.matrix import ACTOR, VERL_BASE, on_ranks, under
-from tests.support import NEWEST, TRAINER
+from tests.jobs.matrix import ACTOR, VERL_BASE, on_megatron, on_ranks, under
+from tests.support import RELEASE, TRAINER
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRAINER != "verl" or not NEWEST, reason="one release is enough")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(str(RELEASE) != "verl 0.9.0", reason="the session newer_models")]
 BASE = [*VERL_BASE, *on_ranks(1), "algorithm.adv_estimator=grpo", "data.shuffle=False"]  # the first group is dead
+BASE += [*on_megatron(vanilla_mbridge=False), "actor_rollout_ref.rollout.tensor_model_parallel_size=1"]
 CORRECTION = ["actor_rollout_ref.rollout.calculate_log_probs=True", "++algorithm.rollout_correction.rollout_is=token"]
 MTP = under("actor_rollout_ref.model", "mtp.enable=True", "mtp.enable_train=True", "trust_remote_code=True")
 BY_TOKENS = under(ACTOR, "use_dynamic_bsz=True", "ppo_max_token_len_per_gpu=4096")
@@ -25,12 +26,7 @@ CASES = {
     "rollout correction": ("qwen3", CORRECTION, "old_log_probs", "rollout correction reads them"),
     "router replay": ("qwen3-a3b", [f"{ACTOR}.megatron.router_replay.mode=R2"], "old_log_probs", "router's routes"),
     "MTP": ("mimo", MTP, "dead_rows", "the MTP loss"),
-    "images": (
-        "qwen3.5",
-        BY_TOKENS,
-        "prefixes_whatever_the_images",
-        "",
-    ),
+    "images": ("qwen3.5", BY_TOKENS, "prefixes_whatever_the_images", ""),
 }
 
 
@@ -59,3 +55,16 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
     forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=forcing.{shortcut}")
     print(forced["verdict"], forced["gap"], forced["error"])
     assert forced["verdict"] == "differs"
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused head", "logits"])
+def test_a_vision_model_takes_a_lone_row_where_stock_fails(server, tmp_path, fused):
+    settings = [*on_ranks(2), *on_megatron(tensor_model_parallel_size=2), f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"]
+    settings += under("actor_rollout_ref", f"model.use_fused_kernels={fused}")
+    command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parent)
+    config = sweep_models.write(["qwen3-vl"], tmp_path / "model")
+    plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), steps=1, counts_memory=False, model=config)
+    stock, patched = (runs.run(server, command, replace(plan, patched=each), lambda _: None) for each in (False, True))
+    assert "divisible by tensor parallel size" in stock.error
+    assert stock.reported("raised")[0]["text"] == stock.error
+    assert patched.error is None

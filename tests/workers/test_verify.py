@@ -65,6 +65,25 @@ def test_in_bf16_it_names_the_faulty_patch_and_every_rank_turns_that_off(train, 
     assert run.ranks[0].steps[0].grad_norm == pytest.approx(stock.ranks[0].steps[0].grad_norm, rel=0.03)
 
 
+def freeze_the_last_stage():
+    """As Megatron-Bridge does by default to the language model of Qwen3-VL with experts."""
+    from megatron.core.models.gpt import GPTModel
+
+    def init(self, *args, own=GPTModel.__init__, **kwargs):
+        own(self, *args, **kwargs)
+        self.requires_grad_(not self.post_process)
+
+    GPTModel.__init__ = init
+
+
+@slow
+@pytest.mark.skipif(TRAINER != "verl" or LEGACY, reason="the others cannot train a stage without parameters")
+def test_a_pipeline_stage_may_be_frozen_whole(train):
+    run = train(layout(*JOB, dp=2, pp=2), VERIFY, batches=BATCHES[:1], before=freeze_the_last_stage)
+    assert run.report["verify"]["verdict"] == "equal"
+    assert [rank.patches["overlap"].state for rank in run.ranks] == ["applied"] * 4
+
+
 def with_own_step(prepares):
     """As SkyRL has for an MTP head. It is set on the object, so that no wrapper on the class sees it."""
     from megatron.core.optimizer.optimizer import ChainedOptimizer

@@ -16,7 +16,7 @@ from rlpatch.core import Site, UpstreamCall
 from rlpatch.core.bindings import swapped
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
-MARK = "rlpatch_made_buckets"  # an attribute of each buffer
+MARK = "rlpatch_made_buckets"  # an attribute of each model chunk, and of its buffers
 ALIGNMENT = 64  # of a parameter's start
 
 

@@ -35,11 +35,11 @@ class MegatronReplicas:
         return [each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)]
 
     def adopt_buckets(self) -> None:
-        for buffer in self._buffers:
-            setattr(buffer, MARK, True)
+        for each in (*self.chunks, *self._buffers):  # a pipeline stage that is all frozen has no buffers
+            setattr(each, MARK, True)
 
     def reduce_in_order(self) -> None:
-        if any(vars(buffer).get(MARK) for buffer in self._buffers):
+        if vars(self.chunks[0]).get(MARK):
             for chunk in self.chunks:
                 buckets.reduce_in_order(chunk)
 

@@ -88,7 +88,7 @@ class MegatronTrials:
     @contextlib.contextmanager
     def without_own_overlap(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for chunk in self.chunks if any(vars(buffer).get(MARK) for buffer in self._buffers) else ():
+            for chunk in self.chunks if vars(self.chunks[0]).get(MARK) else ():
                 stack.enter_context(swapped(chunk.ddp_config, "overlap_grad_reduce", False))
                 stack.enter_context(swapped(chunk.config, "grad_sync_func", None))
             yield
