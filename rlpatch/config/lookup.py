@@ -157,4 +157,7 @@ class Config:
 
 
 def _inside(section: Any, name: str) -> Any:
+    # OmegaConf raises inside `get` and `in`. Its errors are cycles, which keep every caller's tensors alive.
+    if type(section).__name__ == "DictConfig" and name not in iter(section):
+        return _ABSENT
     return section.get(name, _ABSENT) if isinstance(section, Mapping) else getattr(section, name, _ABSENT)

@@ -1,5 +1,7 @@
 """`skip` and `prefix`: the same gradients from fewer tokens, and no shortcut where it would change them."""
 
+import gc
+import inspect
 import os
 
 import pytest
@@ -196,7 +198,8 @@ DEAD_ROWS_MATTER = [
     pytest.param((NO_KL, *ENTROPY), 0, "entropy bonus", marks=slow, id="entropy"),
     pytest.param((NO_KL, *BALANCING), 4, "balancing", marks=slow, id="balancing"),
     pytest.param((NO_KL, *Z_LOSS), 4, "z-loss", marks=slow, id="z-loss"),
-    pytest.param((NO_KL, *CAPACITY), 4, "capacity", marks=slow, id="capacity"),
+    # A prompt's copies tie for an expert's last places, so once the weights move, rounding picks the ones to drop.
+    pytest.param((NO_KL, FROZEN, *CAPACITY), 4, "capacity", marks=slow, id="capacity"),
     *(
         pytest.param(
             (NO_KL, *(setting(f"actor.policy_loss.{each}", "") for each in (f"loss_mode={name}", option))),
@@ -414,10 +417,23 @@ def test_no_stages_peak_is_higher(train, shape, overrides):
         assert after.extra <= before.extra
 
 
+def left_in_cycles(*_):
+    """A frame keeps its callers' frames, and so their tensors."""
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    return {each.f_code.co_name if inspect.isframe(each) else type(each).__name__ for each in gc.garbage}
+
+
+def test_no_rows_wait_for_a_collection_to_be_freed(train):
+    options = {"before": lambda: (gc.collect(), gc.disable()), "after": left_in_cycles}
+    run = train(layout(NO_KL, ROOMY, *BASE, dp=2), {"gc": False}, batches=HALF_DEAD[:1], **options)
+    assert not run.ranks[0].extra & {"Row", "regroup", "ask"}
+
+
 @slow
 @only_verl
 def test_regroup_keeps_each_prompts_rows_in_one_optimizer_step(train):
-    shape = layout(FROZEN, *KL, ROOMY, *BASE, dp=2)
+    shape = layout(FROZEN, *KL, ROOMY, *BASE, setting("actor.ppo_mini_batch_size=2", ""), dp=2)
     scattered, together = (both(train, shape, {"prefix": {"regroup": each}}) for each in (False, True))
     assert gradient_gap(*scattered) < TOLERANCE < gradient_gap(*together)
     assert share_computed(*together, "training") < 0.9 * share_computed(*scattered, "training")

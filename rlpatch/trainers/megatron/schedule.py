@@ -1,10 +1,12 @@
 """Megatron's schedules, as a place where the trainer's micro-batches can be swapped for others."""
 
+import contextlib
 import copy
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from rlpatch.core import Site, UpstreamCall
@@ -42,19 +44,29 @@ def _run(call: UpstreamCall, micro_batches: list[Any], with_loss: Callable[[int,
         "data_iterator", [iter(micro_batches) for _ in given] if isinstance(given, list) else iter(micro_batches)
     )
     call.replace("num_microbatches", len(micro_batches))
+    with _forwarding(call, forward_step):
+        return call.proceed()
+
+
+@contextlib.contextmanager
+def _forwarding(call: UpstreamCall, forward_step: Callable[..., Any]) -> Iterator[None]:
+    """Only for the block: it refers to the call, and that cycle would keep the rows until the next collection."""
+    own = call.argument("forward_step_func")
     call.replace("forward_step_func", forward_step)
-    return call.proceed()
+    try:
+        yield
+    finally:
+        call.replace("forward_step_func", own)
 
 
-def _telling(call: UpstreamCall, tell: Callable[[Any], None]) -> UpstreamCall:
+def _telling(call: UpstreamCall, tell: Callable[[Any], None]) -> AbstractContextManager[None]:
     forward = call.argument("forward_step_func")
 
     def forward_step(iterator: Any, *args: Any, **kwargs: Any) -> Any:
         tell(next(copy.copy(iterator)))
         return forward(iterator, *args, **kwargs)
 
-    call.replace("forward_step_func", forward_step)
-    return call
+    return _forwarding(call, forward_step)
 
 
 def _micro_batches(call: UpstreamCall) -> MicroBatches:
@@ -66,15 +78,17 @@ def _micro_batches(call: UpstreamCall) -> MicroBatches:
         forward = other.argument("forward_step_func")
         other.replace("forward_step_func", getattr(forward, TRAINERS_OWN, forward))
         other.replace("forward_only", True)
-        with sys.modules["torch"].no_grad():
-            _run(_telling(other, tell), [micro_batch] * pipeline.multiple, with_loss)
+        with sys.modules["torch"].no_grad(), _telling(other, tell):
+            _run(other, [micro_batch] * pipeline.multiple, with_loss)
+
+    def watch(tell: Callable[[Any], None]) -> Any:
+        with _telling(call, tell):
+            return call.proceed()
 
     pipeline = _pipeline(call.argument("model"))
     # Megatron makes this group unless it is told not to. Using it costs no device memory, and waits for no device.
     peers = vars(sys.modules[STATE]).get("_DATA_PARALLEL_GROUP_GLOO")
-    return MicroBatches(
-        stock, pipeline, peers, functools.partial(_run, call), lambda tell: _telling(call, tell).proceed(), probe
-    )
+    return MicroBatches(stock, pipeline, peers, functools.partial(_run, call), watch, probe)
 
 
 MICRO_BATCH_SITES = schedule_sites(

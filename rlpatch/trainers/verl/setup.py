@@ -48,7 +48,7 @@ def _read(read: Callable[[Any], Facts], where: str, call: UpstreamCall) -> Facts
     config = call.argument("config") or call.args[0].config
     # Several patches may read the same call, each after the last has changed the config.
     last_config, last_call = _last_read.get(read.__name__, (None, None))
-    is_new = WORKERS in config and NOTES not in config[WORKERS] and last_config is not config
+    is_new = WORKERS in config and NOTES not in iter(config[WORKERS]) and last_config is not config
     if not (is_new or (last_config is config and last_call == where)):
         return None
     _last_read[read.__name__] = config, where
