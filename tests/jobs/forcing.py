@@ -9,16 +9,3 @@ def dead_rows():
 
 def old_log_probs():
     VerlJob.why_old_log_probs_matter = None
-
-
-def _without_the_check_on_first_use():
-    from rlpatch.patches import prefix
-
-    prefix._check = lambda *_: 0.0
-
-
-def prefixes_whatever_the_images():
-    from rlpatch.trainers.verl import micro_batches
-
-    _without_the_check_on_first_use()
-    micro_batches.with_images = lambda ids, _: ids

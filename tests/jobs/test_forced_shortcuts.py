@@ -18,15 +18,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(str(RELEASE) != "verl 0.9.0",
 BASE = [*VERL_BASE, *on_ranks(1), "algorithm.adv_estimator=grpo", "data.shuffle=False"]  # the first group is dead
 BASE += [*on_megatron(vanilla_mbridge=False), "actor_rollout_ref.rollout.tensor_model_parallel_size=1"]
 CORRECTION = ["actor_rollout_ref.rollout.calculate_log_probs=True", "++algorithm.rollout_correction.rollout_is=token"]
+CORRECTION += ["++algorithm.rollout_correction.rollout_is_threshold=0.5"]  # a rehearsal's weights are otherwise all 1
 MTP = under("actor_rollout_ref.model", "mtp.enable=True", "mtp.enable_train=True", "trust_remote_code=True")
-BY_TOKENS = under(ACTOR, "use_dynamic_bsz=True", "ppo_max_token_len_per_gpu=4096")
 # The model, the settings, what is forced, and the reason that `skip` gives.
 CASES = {
     "KL reward": ("qwen3", ["algorithm.use_kl_in_reward=True"], "old_log_probs", "the KL reward reads them"),
     "rollout correction": ("qwen3", CORRECTION, "old_log_probs", "rollout correction reads them"),
     "router replay": ("qwen3-a3b", [f"{ACTOR}.megatron.router_replay.mode=R2"], "old_log_probs", "router's routes"),
     "MTP": ("mimo", MTP, "dead_rows", "the MTP loss"),
-    "images": ("qwen3.5", BY_TOKENS, "prefixes_whatever_the_images", ""),
 }
 
 
@@ -53,8 +52,7 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
     assert careful["verdict"] == "equal", (careful["error"], careful["gap"])
     assert reason in (tmp_path / "rehearsal/patched/journal.jsonl").read_text()  # the driver's outcomes are there too
     forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=forcing.{shortcut}")
-    print(forced["verdict"], forced["gap"], forced["error"])
-    assert forced["verdict"] == "differs"
+    assert forced["verdict"] == ("patched_fails" if "routes" in reason else "differs")  # nothing recorded them
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused head", "logits"])

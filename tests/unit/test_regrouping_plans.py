@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from rlpatch.planning import prefixes
 from rlpatch.planning.padding import PaddedRows
 from rlpatch.planning.regrouping import Outline, Pipeline, Rules, rearrange
 from rlpatch.planning.sampling import sample
+from rlpatch.trainers.results import with_images
 
 PIPELINES = st.sampled_from([Pipeline(), Pipeline(2), Pipeline(4), Pipeline(2, 2, 2)])
 TOKENS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9).map(numpy.array), min_size=1, max_size=7)
@@ -86,6 +88,12 @@ def test_each_distinct_prefix_is_computed_once_and_spread_back_to_its_places(row
     assert len(found.computed) == len(set(at))
     assert [at[place] for place in found.computed[found.spread]] == at
     assert len(found.scored) == sum(len(row) // 2 for row in rows)
+
+
+@pytest.mark.parametrize(("shades", "computed"), [((1, 1), 6), ((1, 2), 12)], ids=["one image", "two images"])
+def test_equal_ids_are_shared_only_if_their_images_are_equal(shades, computed):
+    rows = [with_images(numpy.arange(6), {"pixel_values": torch.full((4, 3), shade)}) for shade in shades]
+    assert len(prefixes.sharing_of(rows, [6, 6], [0, 0]).computed) == computed
 
 
 def test_a_sample_gives_every_row_the_same_chance():

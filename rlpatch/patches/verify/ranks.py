@@ -91,8 +91,6 @@ def begin(way: Way, _worker: object = None) -> None:
             undo.enter_context(trials.model.without_own_overlap())
         if way.nudge:
             undo.enter_context(trials.model.rounding_otherwise(way.nudge))
-            random_numbers = importlib.import_module("torch")
-            random_numbers.manual_seed(way.nudge)  # a job with dropout is as noisy as its masks
 
 
 def end(_worker: object = None) -> Result:

@@ -16,6 +16,17 @@ def _random_tracker() -> Any:
     return sys.modules["megatron.core.tensor_parallel.random"].get_cuda_rng_tracker()
 
 
+def _draw_other_masks(draws: int) -> None:
+    """A job with dropout is as noisy as its masks. Each generator moves on, so ranks that drew alike still do."""
+    import torch
+
+    tracker = _random_tracker()
+    for stream in (contextlib.nullcontext(), *map(tracker.fork, tracker.get_states())):
+        with stream:
+            for _ in range(draws):
+                torch.rand(1, device=torch.cuda.current_device())
+
+
 @dataclass(frozen=True)
 class MegatronTrials:
     chunks: Sequence[Any]
@@ -99,6 +110,7 @@ class MegatronTrials:
         import torch
 
         generators: dict[Any, Any] = {}
+        _draw_other_masks(seed)
 
         def nudge(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             hidden = args[0] if args else kwargs["hidden_states"]
