@@ -427,7 +427,7 @@ def left_in_cycles(*_):
 def test_no_rows_wait_for_a_collection_to_be_freed(train):
     options = {"before": lambda: (gc.collect(), gc.disable()), "after": left_in_cycles}
     run = train(layout(NO_KL, ROOMY, *BASE, dp=2), {"gc": False}, batches=HALF_DEAD[:1], **options)
-    assert not run.ranks[0].extra & {"Row", "regroup", "ask"}
+    assert not run.ranks[0].extra & {"Outline", "regroup", "ask"}
 
 
 @slow
