@@ -70,10 +70,11 @@ def by_tokens(budget: int) -> str:
     return setting(f"actor.ppo_max_token_len_per_gpu={budget}", f"max_tokens_per_microbatch={budget}")
 
 
-def begin(usage: str | None, width: int, repeats: int) -> argparse.Namespace:
+def begin(usage: str | None, width: int, repeats: int, **sizes: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--width", type=int, default=width, help="of the four-layer model")
-    parser.add_argument("--repeats", type=int, default=repeats)
+    for name, size in (sizes | {"repeats": repeats}).items():
+        parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--only", type=re.compile, default="", help="a pattern for the cases' names")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")

@@ -15,7 +15,7 @@ from typing import Any
 import in_turn
 from in_turn import Measured
 
-ROWS, BUDGET, NEAR = 64, 1280, 0.15
+BUDGET, NEAR = 1280, 0.15
 NO_RECOMPUTATION = ["trainer.gradient_checkpointing=false"] * (in_turn.TRAINER == "skyrl")  # verl's default
 
 
@@ -28,11 +28,11 @@ class Case:
     flags: dict[str, Any] = field(default_factory=dict)
 
 
-def cases() -> dict[str, Case]:
+def cases(rows: int) -> dict[str, Case]:
     from rlpatch.rehearsal.rollouts import make_conversations, make_groups
 
     def groups(prompt: int, response: int, dead: float, samples: int = 8) -> Callable[[int], Any]:
-        return lambda seed: make_groups(seed, prompt, response, dead, ROWS // samples, samples)
+        return lambda seed: make_groups(seed, prompt, response, dead, rows // samples, samples)
 
     scattered = Case(groups(96, 24, 0), kl=True, mini_batches=4)
     return {
@@ -42,7 +42,7 @@ def cases() -> dict[str, Case]:
         "nothing to gain": Case(groups(4, 116, 0, samples=1), 0.99, kl=True, mini_batches=4),
         "four mini-batches": scattered,
         "four mini-batches, regroup": replace(scattered, flags={"prefix": {"regroup": True}}),
-        "conversations": Case(lambda seed: make_conversations(seed, 24, 4, ROWS // 4), kl=True),
+        "conversations": Case(lambda seed: make_conversations(seed, 24, 4, rows // 4), kl=True),
     }
 
 
@@ -51,10 +51,10 @@ def work(measured: Measured) -> int:
 
 
 def main() -> int:
-    given, missed = in_turn.begin(__doc__, width=512, repeats=3), False
-    for name, case in cases().items():
+    given, missed = in_turn.begin(__doc__, width=512, repeats=3, rows=64), False
+    for name, case in cases(given.rows).items():
         if given.only.search(name):
-            overrides = [*in_turn.batching(ROWS, case.mini_batches, case.kl), in_turn.by_tokens(BUDGET)]
+            overrides = [*in_turn.batching(given.rows, case.mini_batches, case.kl), in_turn.by_tokens(BUDGET)]
             overrides += NO_RECOMPUTATION
             batches = list(map(case.batch, range(given.repeats)))
             stock, patched = in_turn.in_turn(given.width, overrides, batches, [None, case.flags])
