@@ -74,7 +74,13 @@ def _keep_rows_on_host(passes: Any) -> None:
     passes._Moved.prepare = memory.on_host()(passes._Moved.prepare)
 
 
+def _keep_drivers_rows_on_host(planning: Any) -> None:
+    """Where workers are forked without Ray, the driver's code runs inside them."""
+    planning.rows_of = memory.on_host()(planning.rows_of)
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "rlpatch.trainers.skyrl.planning": _keep_drivers_rows_on_host,
     "rlpatch.regrouping.passes": _keep_rows_on_host,
     "verl.utils.device": _name_verls_device,
     "verl.utils.megatron_utils": _adapt_movers,
