@@ -109,6 +109,8 @@ MIMO = decoder("mimo", "MiMoForCausalLM", 4096, 11008, 36, 32, 8, 151680, head_d
 MIMO |= {"attention_bias": True, "use_sliding_window": False}
 MIMO["auto_map"] = {"AutoConfig": "modeling_mimo.MiMoConfig", "AutoModelForCausalLM": "modeling_mimo.MiMoForCausalLM"}
 # transformers has no MiMo. It is Qwen2, with one more layer that predicts the token after next.
+DEEPSEEK_V2_LITE = MOONLIGHT | {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
+DEEPSEEK_V2_LITE |= {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False}
 MIMO_CODE = """
 from torch import nn
 from transformers.models.qwen2 import Qwen2Config, modeling_qwen2 as qwen2
@@ -147,6 +149,7 @@ MODELS = {
     r"qwen2": QWEN2,
     r"deepseek.v4": DEEPSEEK_V4,
     r"deepseek.v3|671b": DEEPSEEK_V3,
+    r"deepseek-v2-lite": DEEPSEEK_V2_LITE,
     r"deepseek-llm": LLAMA,
     r"moonlight": MOONLIGHT,
     r"glm-4.7-flash": GLM_FLASH,

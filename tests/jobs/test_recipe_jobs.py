@@ -74,14 +74,15 @@ def shrink_skyrl(recipe, model):
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
 def test_unedited_it_passes_rehearse(recipe, shell):
-    name = re.search(r"model\.path=\S+/(\S+)", " ".join(recipe.settings()))[1]
-    model = runpy.run_path(str(ROOT / "benchmarks/sweep_models.py"))["write"]([name], shell.folder / "model")
+    names = [*re.findall(r"model\.path=\S+/(\S+)", " ".join(recipe.settings())), "qwen2"]  # SkyRL's default
+    model = runpy.run_path(str(ROOT / "benchmarks/sweep_models.py"))["write"](names[:1], shell.folder / "model")
     done = shell.rlpatch("rehearse", str(recipe.file), f"--model={model}", "--steps=1", "--json", timeout=900)
     result = json.loads(done.stdout)
     assert (result["verdict"], result["gap"] < 1e-5) == ("equal", True)
     acting = {name for name, each in result["patches"].items() if each["state"] == "applied"}
     on_megatron = {"overlap", "logits", "prefix"} if "fsdp" not in recipe.name else set()
     assert {"balance", "pack", *on_megatron} <= acting
+    assert "failed" not in {each["state"] for each in result["patches"].values()}
 
 
 # The task's model has no latent attention, which that recipe's settings need.

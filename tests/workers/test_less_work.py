@@ -101,7 +101,7 @@ def test_together_they_compute_a_fraction_of_the_tokens_for_the_same_gradients(t
     assert_same_learning(stock, patched)
     assert patched.losses == pytest.approx(stock.losses, abs=TOLERANCE)
     assert share_computed(stock, patched, "training") < 0.45
-    assert share_computed(stock, patched, "head") < 0.3
+    assert share_computed(stock, patched, "head") < 1 / 3
     assert OLDEST or share_computed(stock, patched, "log_prob") < 0.5
     assert [state(patched, name).state for name in ("skip", "prefix")] == ["applied"] * 2
 

@@ -46,4 +46,5 @@ def _can_probe(parameter: Any) -> bool:
 
     # A subclass such as DTensor might answer the probe with a collective.
     plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided and not parameter.is_meta
-    return bool(plain and parameter.requires_grad and parameter.is_leaf)
+    # FSDP swaps a flat parameter's data for a shard, while autograd still expects the whole.
+    return bool(plain and parameter.requires_grad and parameter.is_leaf and not hasattr(parameter, "_is_flat_param"))

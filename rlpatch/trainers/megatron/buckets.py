@@ -5,7 +5,6 @@ batch, an idle adapter or an untrained head breaks that, perhaps on one rank onl
 """
 
 import functools
-import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -83,7 +82,9 @@ def queues_of(chunk: Any) -> list[Queue]:
 def reduce_in_order(chunk: Any) -> None:
     if QUEUES in vars(chunk):
         return
-    model = sys.modules["megatron.core.utils"].unwrap_model(chunk)
+    model = chunk
+    while "module" in model._modules:  # Megatron's own `unwrap_model` came with 0.14
+        model = model.module
     # Whether a tower runs depends on each micro-batch, so one step says nothing about the next.
     towers = set(model.parameters()) - set((getattr(model, "language_model", None) or model).parameters())
     kinds = ((chunk.bucket_groups, chunk.buffers), (chunk.expert_parallel_bucket_groups, chunk.expert_parallel_buffers))
