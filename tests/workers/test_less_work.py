@@ -65,12 +65,15 @@ def count_tokens():
     def count(kind, hidden):
         tokens[kind] += len(hidden)
 
+    def is_training(mlp):
+        return torch.is_grad_enabled() if OLDEST else mlp.training  # 0.5.0 never leaves training mode
+
     init = GPTModel.__init__
 
     def counting(self, *args, **kwargs):
         init(self, *args, **kwargs)
         self.decoder.layers[0].mlp.register_forward_pre_hook(
-            lambda mlp, given: count("training" if mlp.training else "log_prob", given[0])
+            lambda mlp, given: count("training" if is_training(mlp) else "log_prob", given[0])
         )
         if self.post_process:
             self.output_layer.register_forward_hook(lambda *given: count("head", given[2][0]))

@@ -14,6 +14,7 @@ from tests.workers.checks import (
     BASE,
     FROZEN,
     LEGACY,
+    OLDEST,
     TOLERANCE,
     assert_same_learning,
     by_rows,
@@ -70,7 +71,11 @@ def without_weights():
 
 WEIGHED = [
     pytest.param((token_budget(250),), marks=only_legacy, id="token-mean"),
-    pytest.param((*by_rows(2), *actor("entropy_coeff=1", "kl_loss_coef=1")), marks=only_legacy, id="kl and entropy"),
+    pytest.param(
+        (*by_rows(2), *actor("entropy_coeff=1", "kl_loss_coef=1")),
+        marks=[only_legacy, pytest.mark.skipif(OLDEST, reason="stock 0.5.0 fails with an entropy bonus")],
+        id="kl and entropy",
+    ),
     pytest.param((token_budget(250), *actor("policy_loss.loss_mode=gpg")), marks=[only_legacy, slow], id="gpg"),
     *(
         pytest.param((token_budget(250), *actor(f"loss_agg_mode={mode}")), marks=[only_legacy, slow], id=mode)

@@ -1,6 +1,7 @@
 """verl's micro-batches: padded ones in the workers before 0.8, and nested ones in the engines."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -46,6 +47,15 @@ def _count_dead_rows_as_unclipped(metrics: dict[str, Any], share: float) -> None
         if "pg_clipfrac" in name and share < 1:
             values = each if isinstance(each, list) else each.values
             values[:] = [share * value for value in values]
+
+
+def _merged(metrics: list[dict[str, Any]]) -> dict[str, Any]:
+    """As one micro-batch's, in which each value may be inside a list."""
+    from verl.utils.metric import reduce_metrics
+
+    last = {name: value for each in metrics for name, value in each.items()}
+    merged = reduce_metrics({name: [each[name] for each in metrics if name in each] for name in last})
+    return {name: [float(value)] if isinstance(last[name], list) else float(value) for name, value in merged.items()}
 
 
 @dataclass(frozen=True)
@@ -134,7 +144,11 @@ class Padded:
             return tensors_as_stock(results[0], by_row)
         for result in results if not self.is_critic else ():
             _count_dead_rows_as_unclipped(result[0], share)
-        return results
+        if len(results) == len(by_row):
+            return results
+        # verl logs a mean over the micro-batches of all optimizer steps, so each step must bring as many as in stock.
+        merged = _merged(results if self.is_critic else [result[0] for result in results])
+        return [copy.deepcopy(merged) if self.is_critic else [copy.deepcopy(merged), *results[0][1:]] for _ in by_row]
 
 
 @dataclass(frozen=True)
