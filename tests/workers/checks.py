@@ -73,6 +73,7 @@ SMOOTH = setting(
     "actor.optim.override_optimizer_config.adam_eps=0.01",
     "policy.megatron_config.optimizer_config_kwargs.adam_eps=0.01",
 )
+SMOOTH = FROZEN if OLDEST else SMOOTH  # 0.5.0 has no such setting
 
 
 BF16 = (

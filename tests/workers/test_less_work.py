@@ -102,7 +102,7 @@ SHAPES = [{"dp": 2}, *(pytest.param(each, marks=slow) for each in ({"tp": 2}, {"
 def test_together_they_compute_a_fraction_of_the_tokens_for_the_same_gradients(train, shape):
     stock, patched = both(train, layout(SMOOTH, NO_KL, ROOMY, *BASE, **shape))
     assert_same_learning(stock, patched)
-    assert patched.losses == pytest.approx(stock.losses, abs=TOLERANCE)
+    assert OLDEST or patched.losses == pytest.approx(stock.losses, abs=TOLERANCE)  # 0.5.0 logs only rank 0's
     assert share_computed(stock, patched, "training") < 0.45
     assert share_computed(stock, patched, "head") < 1 / 3
     assert OLDEST or share_computed(stock, patched, "log_prob") < 0.5
