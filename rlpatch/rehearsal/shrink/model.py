@@ -19,6 +19,8 @@ from rlpatch.rehearsal.task import END, write_tokenizer
 
 MOST_PARAMETERS = 600_000_000  # over all ranks, for a model to be used as it is
 LARGEST_AS_IT_IS = 200_000_000
+# verl 0.9.1 generates nothing for these families unless their tokenizers have these.
+FAMILY_MARKS = {"deepseek": ["<\uff5cend\u2581of\u2581sentence\uff5c>"], "glm": ["<|observation|>", "<|user|>"]}
 CHAT = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -129,6 +131,7 @@ def _write(folder: Path, source: Path | None, config: Config, layers: int, tp: i
     import transformers
 
     marks = ["<|im_start|>", "<|im_end|>", *MARKS.values()]
+    marks += (mark for family, own in FAMILY_MARKS.items() if config["model_type"].startswith(family) for mark in own)
     tokenizer = write_tokenizer(folder, CHAT, marks)
     small = architecture.shrunk(config, layers, tp, {mark: tokenizer.convert_tokens_to_ids(mark) for mark in marks})
     if small["model_type"] in transformers.CONFIG_MAPPING:  # a model's own code often needs GPU packages
