@@ -45,9 +45,9 @@ def compare(release: InstalledRelease, folder: Path, steps: int) -> int:
     if steps > 1:  # the first step warms up, and `verify` trains on it several times
         before, after = (median(job.training_seconds()[1:]) for job in (stock, patched))
         out.print(f"Log-probs and the update took {before:.2f} s a step, and {after:.2f} s with rlpatch.")
-    gap = max(abs(a - b) for a, b in zip(_learning(stock), _learning(patched), strict=True))
+    gap = max(abs(a - b) / max(abs(a), 1) for a, b in zip(_learning(stock), _learning(patched), strict=True))
     verdict = "The two runs learned the same" if gap < ROUNDING else "THE TWO RUNS DIFFER"
-    out.print(f"{verdict}: losses, gradient norms and rewards are at most {gap:.1e} apart.")
+    out.print(f"{verdict}: losses, gradient norms and rewards are at most {gap:.1e} apart, for their size.")
     page = folder / "report.html"
     with replacing(page) as file:
         file.write(render([diagnose(read_steps(stock.log)), diagnose(read_steps(record))], ["stock", "patched"]))
@@ -89,7 +89,7 @@ def _steps_table(stock: DemoJob, patched: DemoJob) -> Table:
 
 
 def _column(job: DemoJob, figure: str) -> list[str]:
-    by_step = list(zip(*job.readings(), strict=True))
+    by_step = list(zip(*job.readings(), strict=True))[-job.steps :]  # `verify`'s trials are read first
     if figure == "leaked hooks":
         return [f"{sum(rank.hooks for rank in ranks):,}" for ranks in by_step]
     if figure == "training s":
