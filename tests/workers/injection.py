@@ -5,9 +5,10 @@ import itertools
 import os
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from rlpatch import seams
-from rlpatch.patches import PATCHES
+from rlpatch.patches import PATCHES, skip
 
 CULPRIT = "1"
 START = "start"
@@ -48,6 +49,9 @@ class Injector:
     fired: set = field(default_factory=set)
 
     def install(self):
+        # A real driver does not share its rank's failed sites, so it asks the workers, and every copy here must too.
+        driver = SimpleNamespace(live=SimpleNamespace(unusable_sites=str))
+        skip._ask_workers = lambda _, *args, ask=skip._ask_workers: ask(driver, *args)
         for patch in PATCHES:
             if patch.together and not any(self._is_in_driver(place) for place in self.faults if place[0] == patch.name):
                 # A real driver goes on as before when its patch fails in a rank.
