@@ -42,6 +42,8 @@ MOONLIGHT = decoder(
 )
 MOONLIGHT |= {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "q_lora_rank": None}
 MOONLIGHT |= {"routed_scaling_factor": 2.446, "aux_loss_alpha": 0.001, "seq_aux": True, "num_nextn_predict_layers": 0}
+DEEPSEEK_V2_LITE = MOONLIGHT | {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
+DEEPSEEK_V2_LITE |= {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False}
 YARN = {"type": "yarn", "factor": 40.0, "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 # verl's scripts tell their users to take out the prediction layer and the FP8 settings.
 DEEPSEEK_V3 = MOONLIGHT | {
@@ -109,8 +111,6 @@ MIMO = decoder("mimo", "MiMoForCausalLM", 4096, 11008, 36, 32, 8, 151680, head_d
 MIMO |= {"attention_bias": True, "use_sliding_window": False}
 MIMO["auto_map"] = {"AutoConfig": "modeling_mimo.MiMoConfig", "AutoModelForCausalLM": "modeling_mimo.MiMoForCausalLM"}
 # transformers has no MiMo. It is Qwen2, with one more layer that predicts the token after next.
-DEEPSEEK_V2_LITE = MOONLIGHT | {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
-DEEPSEEK_V2_LITE |= {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False}
 MIMO_CODE = """
 from torch import nn
 from transformers.models.qwen2 import Qwen2Config, modeling_qwen2 as qwen2

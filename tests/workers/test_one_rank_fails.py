@@ -26,9 +26,9 @@ OVERLAP = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
 ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 # Only a whole job under Ray, another backend or another training loop comes to these.
 OUT_OF_REACH = {
-    *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "MISMATCH"),
+    *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH"),
     *("GENERATE", "ROLLOUT_WAKE", "ROLLOUT_SLEEP", "WEIGHT_TRANSFER"),
-    *(("HOOK_UP", "PARTITION", "MEND_ROWS", "BEGIN_BATCH") if TRAINER == "skyrl" else ()),
+    *(("HOOK_UP", "PARTITION", "MEND_ROWS", "BEGIN_BATCH") if TRAINER == "skyrl" else ("MISMATCH",)),
 }
 
 
