@@ -1,11 +1,13 @@
 """Rehearse every Megatron example script of a trainer's repository, unedited.
 
-Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--verify] [--again]
+Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--again]
+                [--verify | --verify-alone]
        sweep.py --report [--dir D]
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
 was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
-`--verify` turns `verify` on in the patched runs. `--memory` counts their bytes, and means nothing beside that.
+`--memory` counts bytes. `--verify` turns `verify` on in the patched runs. `--verify-alone` takes its word for the verdict,
+and runs stock only where the patched run fails.
 """
 
 import argparse
@@ -32,7 +34,7 @@ from rlpatch.config.model import read_model
 from rlpatch.rehearsal.launch import host, runs
 from rlpatch.rehearsal.launch.plan import Plan
 from rlpatch.rehearsal.launch.reading import read_command
-from rlpatch.rehearsal.launch.result import result_of
+from rlpatch.rehearsal.launch.result import patches_in, result_of
 
 FOLDERS = ("examples", "recipe", "verl", "skyrl")
 # These scripts cannot start with their defaults. They get the variables that they offer for that.
@@ -94,11 +96,31 @@ def rehearse(server, file, model, folder, arguments):
     if twin.exists():
         return json.loads(twin.read_text()) | {"seconds": {"stock": trial.seconds}, "repeats": True}
     shutil.rmtree(plan.own)
-    result = result_of(command, runs.run_both(server, command, plan, lambda _: None))
-    result["seconds"]["stock"] += trial.seconds
+    result = verified(server, command, plan) if arguments.verify_alone else None
+    result = result or result_of(command, runs.run_both(server, command, plan, lambda _: None))
+    result["seconds"]["shrinking"] = trial.seconds
     if result["verdict"] == "equal":
         twin.write_text(json.dumps(result))
     return result
+
+
+def verified(server, command, plan):
+    """None if the job did not get as far as a verdict."""
+    run = runs.run(server, command, replace(plan, patched=True), lambda _: None)
+    runs.remove_bulk(plan)
+    patches = patches_in(run)
+    if run.error or patches["verify"]["state"] != "applied":
+        shutil.rmtree(run.plan.own)
+        return None
+    verdict, _, figures = patches["verify"]["reason"].partition(": ")
+    return {
+        "verdict": verdict,
+        "gap": float(re.search(r"are (\S+) apart", figures)[1]),
+        "corrects": None,
+        "patches": patches,
+        "peak_bytes": {"stock": None},
+        "seconds": {"patched": run.seconds},
+    }
 
 
 def foretold(file, trainer, model, folder):
@@ -208,11 +230,11 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="")
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=2)
-    for flag in ("--bf16", "--memory", "--verify", "--again", "--report"):
+    for flag in ("--bf16", "--memory", "--verify", "--verify-alone", "--again", "--report"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     # Megatron's own buckets are larger than these models.
-    os.environ.update(RLPATCH_OVERLAP_BUCKET_SIZE="10000", RLPATCH_VERIFY=str(given.verify))
+    os.environ.update(RLPATCH_OVERLAP_BUCKET_SIZE="10000", RLPATCH_VERIFY=str(given.verify or given.verify_alone))
     if given.checkout:
         sweep(given.checkout.resolve(), given.dir.resolve() / given.checkout.resolve().name, given)
     if given.report:

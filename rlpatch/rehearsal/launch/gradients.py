@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import rlpatch
 from rlpatch.rehearsal import journal
+from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.launch import plan
 
 _steps: Counter[int] = Counter()  # by optimizer, in the order of their first steps
@@ -71,7 +72,7 @@ def _at_step(optimizer: object, shards: dict[str, Shard], group: Any) -> None:
     _steps[id(optimizer)] += 1
     owner = min(dist.get_process_group_ranks(group)) if group else dist.get_rank()
     step, folder = f"{list(_steps).index(id(optimizer))}-{_steps[id(optimizer)]}", plan.current().shared
-    figures = {"step": step, "rank": dist.get_rank(), "peak": torch.cuda.max_memory_allocated()}
+    figures = {"step": step, "rank": dist.get_rank(), "peak": memory.counter().training_peak}
     with _disable_current_modes(), torch.no_grad():  # the rehearsed device must not count these copies
         if plan.current().patched:
             kept = [torch.load(file, mmap=True) for file in folder.glob(f"gradients-{step}-{owner}-*.pt")]
@@ -150,7 +151,25 @@ def _watch_driver(tracking: Any) -> None:
     _note_after(tracking.Tracking, "log")
 
 
+def _mark_trials(ranks: Any) -> None:
+    begin, end = ranks.begin, ranks.end
+
+    @functools.wraps(begin)
+    def mark_then_begin(*args: Any) -> None:
+        memory.counter().is_in_trial = True
+        begin(*args)
+
+    @functools.wraps(end)
+    def end_then_mark(*args: Any) -> Any:
+        result = end(*args)
+        memory.counter().is_in_trial = False
+        return result
+
+    ranks.begin, ranks.end = mark_then_begin, end_then_mark
+
+
 ADAPTERS = {
+    "rlpatch.patches.verify.ranks": _mark_trials,
     "megatron.core.optimizer.optimizer": _watch_megatron,
     "torch.optim.optimizer": _watch_fsdp,
     "rlpatch.ops.sketch": lambda module: _note_after(module.Sketch, "__init__"),  # each of verify's trials is progress

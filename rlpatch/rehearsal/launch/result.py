@@ -23,7 +23,7 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "corrects": None,
         "tolerance": TOLERANCE[stock.plan.bf16],
         "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
-        "patches": _patches(last),
+        "patches": patches_in(last),
         "shape": next(iter(stock.reported("shape")), {}).get("shape"),
         "peak_bytes": {run.plan.own.name: _peak(run) for run in runs},
         "seconds": {run.plan.own.name: round(run.seconds, 1) for run in runs},
@@ -62,7 +62,7 @@ def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
     }
 
 
-def _patches(run: Attempt) -> dict[str, dict[str, object]]:
+def patches_in(run: Attempt) -> dict[str, dict[str, object]]:
     by_name = defaultdict(list)
     for outcomes in {entry["process"]: entry["outcomes"] for entry in run.reported("patches")}.values():
         for name, each in outcomes.items():

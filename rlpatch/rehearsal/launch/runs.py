@@ -49,11 +49,15 @@ def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress
         stock = run(server, command, plan, progress)
         return [stock] if stock.error else [stock, run(server, command, replace(plan, patched=True), progress)]
     finally:
-        for bulky in Path(plan.folder).glob("*/*"):
-            if bulky.name.startswith(("gradients-", "batch-", "samples-")):
-                bulky.unlink()
-            elif bulky.name in ("checkpoints", "exports", "work", "tmp", "home"):
-                shutil.rmtree(bulky, ignore_errors=True)
+        remove_bulk(plan)
+
+
+def remove_bulk(plan: Plan) -> None:
+    for bulky in Path(plan.folder).glob("*/*"):
+        if bulky.name.startswith(("gradients-", "batch-", "samples-")):
+            bulky.unlink()
+        elif bulky.name in ("checkpoints", "exports", "work", "tmp", "home"):
+            shutil.rmtree(bulky, ignore_errors=True)
 
 
 def run(server: host.Host, command: Command, plan: Plan, progress: Progress) -> Attempt:
