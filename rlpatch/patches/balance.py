@@ -28,6 +28,7 @@ from rlpatch.core.messages import warn_once_for_job
 from rlpatch.job import Job
 from rlpatch.planning import cost, steps
 from rlpatch.seams import Deal
+from rlpatch.telemetry import savings
 
 
 @dataclass
@@ -99,10 +100,17 @@ def deal(call: Call[Deal | None, Dealt]) -> object:
     crossover = cost.crossover_of(dealing.job.model.config) or cost.USUAL_CROSSOVER
     costs = list(map(float, batch.lengths)) if by_tokens else cost.work(batch.lengths, crossover)
     order = steps.reorder(costs, batch.steps, dealing.whole_passes)
+
+    def logged(names: tuple[str, str], over: steps.Steps) -> list[float]:
+        imbalances = [steps.imbalance(costs, over, each) for each in (range(len(costs)), order)]
+        dealing.add_metrics(dict(zip(names, imbalances, strict=True)))
+        return imbalances
+
     if dealing.training:
         dealt.undo = sorted(range(len(order)), key=order.__getitem__)
-        dealt.before, dealt.after = (steps.imbalance(costs, batch.steps, each) for each in (range(len(costs)), order))
-        dealing.add_metrics({"rlpatch/imbalance/before": dealt.before, "rlpatch/imbalance/after": dealt.after})
+        dealt.before, dealt.after = logged(savings.DEALT[savings.TRAINING_WORK], batch.steps)
+    if dealing.whole_passes or not dealing.training:
+        logged(savings.DEALT[savings.LOG_PROB_WORK], steps.whole_pass(batch.steps) if dealing.training else batch.steps)
     return call.answer(batch.reorder(order))
 
 

@@ -47,13 +47,17 @@ def imbalance(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> flo
     return sum(map(max, loads)) / mean if mean else 1.0
 
 
+def whole_pass(steps: Steps) -> Steps:
+    """One step over each rank's whole share, as a log-prob pass is."""
+    return [[sorted({position for step in steps for position in step[rank]}) for rank in range(len(steps[0]))]]
+
+
 def _loads(costs: Sequence[float], steps: Steps, order: Sequence[int]) -> list[list[float]]:
     return [[sum(costs[order[position]] for position in share) for share in step] for step in steps]
 
 
 def _duration(costs: Sequence[float], steps: Steps, order: Sequence[int], whole_passes: int) -> float:
-    shares = [sorted({position for step in steps for position in step[rank]}) for rank in range(len(steps[0]))]
-    slowest = max(_loads(costs, [shares], order)[0])
+    slowest = max(_loads(costs, whole_pass(steps), order)[0])
     return TRAINING_PASSES * sum(map(max, _loads(costs, steps, order))) + whole_passes * slowest
 
 

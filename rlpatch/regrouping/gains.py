@@ -6,8 +6,8 @@ from rlpatch.regrouping.wishes import Request
 from rlpatch.telemetry import recorder, savings
 
 
-def _imbalance(arrangement: Arrangement) -> float:
-    loads = arrangement.loads()
+def _slowest_over_mean(arrangement: Arrangement) -> float:
+    loads = [sum(costs) + cost.PER_MICRO_BATCH * len(costs) for costs in arrangement.costs]
     return max(loads) * len(loads) / sum(loads)
 
 
@@ -24,13 +24,15 @@ def count_savings(request: Request, seconds: float) -> None:
     with_dead_rows = report.own_work / kept + cost.PER_MICRO_BATCH * min(count_unshared / kept, stocks)
     factors = {
         "prefix": unshared / (computed + cost.PER_MICRO_BATCH * count),
-        "balance": _imbalance(stock) / _imbalance(chosen) if "balance" in request.wishes else 1.0,
+        "balance": _slowest_over_mean(stock) / _slowest_over_mean(chosen) if "balance" in request.wishes else 1.0,
         "skip": max(with_dead_rows / unshared, 1.0) if "skip" in request.wishes else 1.0,
     }
     saved, without = {}, seconds
     for name, factor in factors.items():
         saved[name], without = without * (factor - 1), without * factor
     saved[savings.OWN] = -request.planning_s
-    for name, amount in (saved | {savings.STOCK_TRAINING: without * report.training}).items():
+    work = without * stock.unshared / (stock.unshared + cost.PER_MICRO_BATCH * stocks * len(stock.plans))
+    times = {savings.STOCK_TRAINING: without, savings.TRAINING_WORK: work}
+    for name, amount in (saved | (times if report.training else {savings.LOG_PROB_WORK: work})).items():
         if amount:
             recorder.current().timeline.count(savings.count_name(name), round(1e6 * amount))

@@ -12,13 +12,18 @@ OWN, STOCK_TRAINING = "rlpatch", "stock_training"
 MEASURED = (OWN, "verify")
 OLD_LOG_PROBS = "rlpatch/skipped/old_log_prob_tokens"
 EPOCHS = "rlpatch/epochs"
-FROM_DRIVER = ("rlpatch/imbalance/before", "rlpatch/imbalance/after", OLD_LOG_PROBS, EPOCHS)
+TRAINING_WORK, LOG_PROB_WORK = "training_work", "log_prob_work"  # the part of stock's time that grows with tokens
+DEALT = {
+    TRAINING_WORK: ("rlpatch/imbalance/before", "rlpatch/imbalance/after"),
+    LOG_PROB_WORK: ("rlpatch/imbalance/log_probs_before", "rlpatch/imbalance/log_probs_after"),
+}
+FROM_DRIVER = (*DEALT[TRAINING_WORK], *DEALT[LOG_PROB_WORK], OLD_LOG_PROBS, EPOCHS)
 PASSES = ("forward", "backward")
 VERIFIED = ("gap", "noise", "stock_s", "patched_s")
 
 
 def count_name(name: str) -> str:
-    return f"{name}{UNIT}" if name == STOCK_TRAINING else f"saved_{name}{UNIT}"
+    return f"{name}{UNIT}" if name in (STOCK_TRAINING, *DEALT) else f"saved_{name}{UNIT}"
 
 
 @dataclass
@@ -63,9 +68,12 @@ class Ledger:
             for (role, name), amount in entry.sums.items():
                 own[name] += amount / (ranks[role] or 1)
             forward, backward, training = (own.pop(name, 0) for name in (*PASSES, STOCK_TRAINING))
-            before, after, left_out, epochs = (entry.metrics.get(name) for name in FROM_DRIVER)
-            if training and before and after:  # the driver dealt the rows before the ranks saw them
-                own["balance"] += training * (before / after - 1)
+            own.setdefault(TRAINING_WORK, training)  # older records have only the whole time
+            for name, metrics in DEALT.items():  # the driver dealt the rows before the ranks saw them
+                work, (before, after) = own.pop(name, 0), map(entry.metrics.get, metrics)
+                if work and before and after:
+                    own["balance"] += work * (before / after - 1)
+            left_out, epochs = map(entry.metrics.get, (OLD_LOG_PROBS, EPOCHS))
             if training and left_out and forward > 0 <= backward:
                 own["skip"] += left_out * training / (epochs or 1) * forward / (forward + backward)
             for name, amount in own.items():

@@ -164,3 +164,17 @@ def test_the_page_draws_what_two_runs_learned(tmp_path):
         }
         assert lengths == {"Reward": [100, 100], "Loss": [100, 59], "Gradient norm": [100, 100], "Entropy": [100, 100]}
         assert "not finite" in page.inner_text(".learning")
+
+
+def test_the_drivers_deal_saves_only_time_that_grows_with_tokens_in_both_kinds_of_pass(tmp_path, capsys):
+    rows = [json.loads(line) for line in with_gains().splitlines()]
+    for row in rows:
+        if "stock_training_us" in row.get("counts", ()):
+            row["counts"] |= {"training_work_us": 5e6, "log_prob_work_us": 2e6}
+        elif row["kind"] == "step":
+            row["metrics"] |= {"rlpatch/imbalance/log_probs_before": 1.1, "rlpatch/imbalance/log_probs_after": 1.0}
+    (tmp_path / "run").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    main(["status", "run", "--json"])
+    saved = json.loads(capsys.readouterr().out)["saved"]
+    assert saved["balance"]["seconds"] == pytest.approx(10 * (5 * 0.2 + 2 * 0.1))
+    assert saved.keys() == {"prefix", "balance", "skip", "rlpatch", "verify"}

@@ -103,6 +103,7 @@ def test_each_step_keeps_its_rows_and_the_slowest_rank_gets_less(train, override
     gain = metrics["rlpatch/imbalance/before"] / metrics["rlpatch/imbalance/after"]
     assert gain == pytest.approx(slowest_ranks_tokens(stock) / slowest_ranks_tokens(patched))
     assert metrics["rlpatch/imbalance/after"] < 1.03
+    assert 1 <= metrics["rlpatch/imbalance/log_probs_after"] < 1.03
 
 
 @only_skyrl

@@ -80,7 +80,7 @@ def _deal_for_log_probs(call: UpstreamCall) -> Deal | None:
             raise UnsupportedError(f"cannot put log-probs back in order ({error}). Set balance=False.") from error
 
     batch = DealtBatch(data["attention_mask"].sum(-1).tolist(), _steps(boundaries, dp), reorder)
-    return Deal(_job(trainer, model, boundaries, paired), False, 0, lambda: batch, lambda _: None)
+    return Deal(_job(trainer, model, boundaries, paired), False, 0, lambda: batch, trainer.all_metrics.update)
 
 
 def _split(call: UpstreamCall) -> Split:
