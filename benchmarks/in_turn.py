@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, wraps
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -84,6 +85,11 @@ def begin(usage: str | None, width: int, repeats: int, **sizes: int) -> argparse
     return parser.parse_args()
 
 
+def silence() -> None:
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+
+
 def in_turn(
     width: int, overrides: Sequence[str], batches: Sequence[Any], ways: Sequence[Flags], counts_bytes: bool = False
 ) -> list[Measured]:
@@ -110,8 +116,7 @@ def in_turn(
         return Measured(list(map(max, *seconds)), sum(counts, Counter()), max(peaks) / (1 << 20), estimated)
 
     def rank(flags: Flags, own_batches: Iterator[Any]) -> tuple[list[float], Counter[str], int]:
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        silence()
         os.environ[RUN_VARIABLE] = "run-0-benchmark"
         if counts_bytes:
             os.environ[memory.SIZE_VARIABLE] = str(1 << 36)
@@ -142,24 +147,55 @@ def _logger() -> Callable[[dict[str, Any], int], object]:
 
 
 def _count() -> Counter[str]:
-    """The tokens that reach the first MLP, the micro-batches, and the microseconds spent waiting for gradients."""
+    """The tokens that reach the first MLP and the first attention kernel, the micro-batches, and some microseconds."""
     from megatron.core.distributed import DistributedDataParallel
     from megatron.core.models.gpt import GPTModel
+    from megatron.core.optimizer import ChainedOptimizer
 
-    counts, init, finish = Counter[str](), GPTModel.__init__, DistributedDataParallel.finish_grad_sync
+    counts, init = Counter[str](), GPTModel.__init__
 
-    def note(mlp: Any, given: Any) -> None:
-        kind = "training" if mlp.training else "log_prob"
+    def note(place: str, module: Any, given: Any) -> None:
+        kind = place + ("training" if module.training else "log_prob")
         counts.update({kind: len(given[0]), f"{kind} micro-batches": 1})
 
     def counting(model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
-        model.decoder.layers[0].mlp.register_forward_pre_hook(note)
+        first = model.decoder.layers[0]
+        first.mlp.register_forward_pre_hook(partial(note, ""))
+        first.self_attention.core_attention.register_forward_pre_hook(partial(note, "attention in "))
+        for layer in model.decoder.layers:
+            _time_between(layer.self_attention.linear_qkv, layer.self_attention.linear_proj, counts, "attention_us")
 
-    def timed(*args: Any, **kwargs: Any) -> None:
-        began = time.perf_counter()
-        finish(*args, **kwargs)
-        counts["grad_sync_us"] += round(1e6 * (time.perf_counter() - began))
-
-    GPTModel.__init__, DistributedDataParallel.finish_grad_sync = counting, timed
+    GPTModel.__init__ = counting
+    _time_method(DistributedDataParallel, "finish_grad_sync", counts, "grad_sync_us")
+    _time_method(ChainedOptimizer, "step", counts, "optimizer_us")
     return counts
+
+
+def _mark(counts: Counter[str], name: str, sign: int, *_: object) -> None:
+    counts[name] += sign * (time.perf_counter_ns() // 1000)
+
+
+def _time_method(kind: type, method: str, counts: Counter[str], name: str) -> None:
+    untimed = getattr(kind, method)
+
+    @wraps(untimed)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        _mark(counts, name, -1)
+        result = untimed(*args, **kwargs)
+        _mark(counts, name, 1)
+        return result
+
+    setattr(kind, method, timed)
+
+
+def _time_between(first: Any, second: Any, counts: Counter[str], name: str) -> None:
+    """From one module's output to the other's input, and back again with the gradient."""
+
+    def crossing(tensor: Any, sign: int) -> None:
+        _mark(counts, name, sign)
+        if tensor.requires_grad:
+            tensor.register_hook(partial(_mark, counts, name, -sign))
+
+    first.register_forward_hook(lambda _, __, output: crossing(output[0], -1))
+    second.register_forward_pre_hook(lambda _, given: crossing(given[0], 1))

@@ -6,8 +6,8 @@ Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
 was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
-`--memory` counts bytes. `--verify` turns `verify` on in the patched runs. `--verify-alone` takes its word for the verdict,
-and runs stock only where the patched run fails.
+`--memory` counts bytes. `--verify` turns `verify` on in the patched runs. `--verify-alone` takes its word for the
+verdict, and runs stock only where the patched run fails.
 """
 
 import argparse

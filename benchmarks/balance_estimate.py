@@ -1,0 +1,68 @@
+"""What `balance` says that it saved, beside what it did save, on real workers: two CPU ranks, a core each.
+
+    scripts/environments.py verl-0.9.1 python benchmarks/balance_estimate.py
+    scripts/environments.py skyrl-0.5.0 python benchmarks/balance_estimate.py
+
+A saving must stand out from a step's noise to be measured. So this takes the first batches on which the trainer's own
+deal has a modelled imbalance of 1.3 or more, and repeats them.
+"""
+
+import importlib
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import in_turn
+from regrouping import ONE_ROW
+
+import rlpatch
+from rlpatch.rehearsal.layout import Layout
+from rlpatch.rehearsal.ranks import fork_ranks
+from rlpatch.rehearsal.task import Task
+
+ROWS, MINI_BATCHES, LONGEST, BATCHES, UNEVEN, NEAR = 32, 2, 2000, 3, 1.3, 0.15
+BY_TOKENS = [*in_turn.batching(ROWS, MINI_BATCHES, False), in_turn.by_tokens(2 * LONGEST)]
+CASES = {"by tokens": BY_TOKENS, "one row, KL": [*in_turn.batching(ROWS, MINI_BATCHES, True), *ONE_ROW]}
+
+
+def uneven_seeds(task: Task) -> list[int]:
+    from rlpatch.rehearsal.rollouts import make_rollouts
+
+    in_turn.silence()
+    rlpatch.apply(**in_turn.only("balance") | {"timing": False, "balance": {"force": True}})
+    workers = importlib.import_module(f"rlpatch.rehearsal.{in_turn.TRAINER}.workers")
+    trainer = workers.Trainer(task, Layout(dp=2, overrides=tuple(BY_TOKENS)))
+    dealt = ((seed, trainer.deal(make_rollouts(seed, ROWS, LONGEST))) for seed in range(10_000))
+    return list(itertools.islice((seed for seed, each in dealt if each["rlpatch/imbalance/before"] >= UNEVEN), BATCHES))
+
+
+def usual_total(seconds: list[float]) -> float:
+    return sum(median(seconds[batch::BATCHES]) for batch in range(BATCHES))
+
+
+def main() -> int:
+    given, missed = in_turn.begin(__doc__, width=128, repeats=3), False
+    from rlpatch.rehearsal.rollouts import make_rollouts
+
+    with tempfile.TemporaryDirectory() as folder:
+        task = Task(Path(folder)).write(width=given.width)
+        seeds = fork_ranks(2, lambda: uneven_seeds(task), 600)[0]
+    batches = [make_rollouts(seed, ROWS, LONGEST) for seed in seeds] * given.repeats
+    for name, overrides in CASES.items():
+        if given.only.search(name):
+            stock, patched = in_turn.in_turn(given.width, overrides, batches, [None, in_turn.only("balance")])
+            before, after = usual_total(stock.seconds), usual_total(patched.seconds)
+            estimated = sum(patched.estimated_s.values()) / given.repeats
+            print(
+                f"{in_turn.RELEASE}, {name}: {before:.2f} s to {after:.2f} s; saved {before - after:.2f} s, "
+                f"estimated {estimated:.2f} s, x{estimated / (before - after):.2f}",
+                flush=True,
+            )
+            missed |= abs(estimated / (before - after) - 1) > NEAR
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
