@@ -20,12 +20,13 @@ BASE += [*on_megatron(vanilla_mbridge=False), "actor_rollout_ref.rollout.tensor_
 CORRECTION = ["actor_rollout_ref.rollout.calculate_log_probs=True", "++algorithm.rollout_correction.rollout_is=token"]
 CORRECTION += ["++algorithm.rollout_correction.rollout_is_threshold=0.5"]  # a rehearsal's weights are otherwise all 1
 MTP = under("actor_rollout_ref.model", "mtp.enable=True", "mtp.enable_train=True", "trust_remote_code=True")
-# The model, the settings, what is forced, and the reason that `skip` gives.
+KL_REWARD, REPLAY = ["algorithm.use_kl_in_reward=True"], [f"{ACTOR}.megatron.router_replay.mode=R2"]
+# The model, the settings, what is forced, the reason that `skip` gives, and what forcing leads to.
 CASES = {
-    "KL reward": ("qwen3", ["algorithm.use_kl_in_reward=True"], "old_log_probs", "the KL reward reads them"),
-    "rollout correction": ("qwen3", CORRECTION, "old_log_probs", "rollout correction reads them"),
-    "router replay": ("qwen3-a3b", [f"{ACTOR}.megatron.router_replay.mode=R2"], "old_log_probs", "router's routes"),
-    "MTP": ("mimo", MTP, "dead_rows", "the MTP loss"),
+    "KL reward": ("qwen3", KL_REWARD, "old_log_probs", "the KL reward reads them", "differs"),
+    "rollout correction": ("qwen3", CORRECTION, "old_log_probs", "rollout correction reads them", "differs"),
+    "router replay": ("qwen3-a3b", REPLAY, "old_log_probs", "router's routes", "patched_fails"),  # none were recorded
+    "MTP": ("mimo", MTP, "dead_rows", "the MTP loss", "differs"),
 }
 
 
@@ -35,8 +36,8 @@ def server(tmp_path_factory):
         yield started
 
 
-@pytest.mark.parametrize(("model", "settings", "shortcut", "reason"), CASES.values(), ids=CASES)
-def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model, settings, shortcut, reason):
+@pytest.mark.parametrize(("model", "settings", "shortcut", "reason", "end"), CASES.values(), ids=CASES)
+def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model, settings, shortcut, reason, end):
     command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parent)
     config = sweep_models.write([model], tmp_path / "model")
     plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), steps=1, counts_memory=False, model=config)
@@ -52,7 +53,7 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
     assert careful["verdict"] == "equal", (careful["error"], careful["gap"])
     assert reason in (tmp_path / "rehearsal/patched/journal.jsonl").read_text()  # the driver's outcomes are there too
     forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=forcing.{shortcut}")
-    assert forced["verdict"] == ("patched_fails" if "routes" in reason else "differs")  # nothing recorded them
+    assert forced["verdict"] == end
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused head", "logits"])

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlpatch.core.errors import UnsupportedError
+from rlpatch.trainers.megatron.logits import language_model
 
 QUEUES = "rlpatch_queues"  # an attribute of the model chunk
 
@@ -82,11 +83,8 @@ def queues_of(chunk: Any) -> list[Queue]:
 def reduce_in_order(chunk: Any) -> None:
     if QUEUES in vars(chunk):
         return
-    model = chunk
-    while "module" in model._modules:  # Megatron's own `unwrap_model` came with 0.14
-        model = model.module
     # Whether a tower runs depends on each micro-batch, so one step says nothing about the next.
-    towers = set(model.parameters()) - set((getattr(model, "language_model", None) or model).parameters())
+    towers = set(chunk.parameters()) - set((language_model(chunk) or chunk).parameters())
     kinds = ((chunk.bucket_groups, chunk.buffers), (chunk.expert_parallel_bucket_groups, chunk.expert_parallel_buffers))
     queues = [Queue(groups, buffers[0].data_parallel_group, towers) for groups, buffers in kinds if groups]
     vars(chunk).update(
