@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from rlpatch.rehearsal.cpu.kernels import attention, head, mamba, optimizers, recurrent
+from rlpatch.rehearsal.cpu.live_bytes import LiveBytes
 from rlpatch.rehearsal.ranks import fork_ranks
 
 
@@ -100,6 +101,13 @@ def test_the_fused_head_scores_a_vocabulary_that_is_split_over_ranks():
 
     for found, share in zip(on_two_ranks(score), gradient.chunk(2), strict=True):
         assert_close(found, (log_probs, entropy, share))
+
+
+def test_the_fused_head_never_holds_as_much_as_its_logits():
+    hidden, weight = random(256, 4).requires_grad_(), random(1024, 4, seed=1).requires_grad_()
+    with LiveBytes(1 << 30) as counted:
+        sum(head.linear_cross_entropy(hidden, weight, torch.arange(256))).sum().backward()
+    assert counted.peak < 256 * 1024 * 4
 
 
 @pytest.mark.parametrize(("kind", "decoupled"), [(torch.optim.AdamW, True), (torch.optim.Adam, False)])
