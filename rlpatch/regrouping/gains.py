@@ -1,14 +1,19 @@
 """Estimate what each patch took off a pass, from its measured time and the modelled work of both arrangements."""
 
+from statistics import fmean
+
 from rlpatch.planning import cost, prefixes
 from rlpatch.planning.regrouping import Arrangement
 from rlpatch.regrouping.wishes import Request
 from rlpatch.telemetry import recorder, savings
 
 
+def _loads(arrangement: Arrangement) -> list[float]:
+    return [sum(costs) + cost.PER_MICRO_BATCH * len(costs) for costs in arrangement.costs]
+
+
 def _slowest_over_mean(arrangement: Arrangement) -> float:
-    loads = [sum(costs) + cost.PER_MICRO_BATCH * len(costs) for costs in arrangement.costs]
-    return max(loads) * len(loads) / sum(loads)
+    return max(_loads(arrangement)) / fmean(_loads(arrangement))
 
 
 def count_savings(request: Request, seconds: float) -> None:
@@ -36,3 +41,6 @@ def count_savings(request: Request, seconds: float) -> None:
     for name, amount in (saved | (times if report.training else {savings.LOG_PROB_WORK: work})).items():
         if amount:
             recorder.current().timeline.count(savings.count_name(name), round(1e6 * amount))
+    loads = _loads(chosen)
+    ahead = seconds * (1 - loads[report.rank] / max(loads))
+    recorder.current().timeline.count(savings.count_name(savings.AHEAD), round(1e6 * ahead))

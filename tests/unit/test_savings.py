@@ -7,6 +7,8 @@ from rlpatch.planning.regrouping import Arrangement, Pipeline
 from rlpatch.regrouping.gains import count_savings
 from rlpatch.regrouping.wishes import Report, Request, Wish
 from rlpatch.telemetry import recorder
+from rlpatch.telemetry.run import Process, Step, Usage
+from rlpatch.telemetry.savings import OPEN_STEPS, Ledger
 
 
 def arranged(*ranks):
@@ -22,7 +24,7 @@ def counted(monkeypatch):
         monkeypatch.setattr(recorder, "current", lambda: SimpleNamespace(timeline=timeline))
         report = Report(0, [], stock, chosen, Pipeline(), training, chosen.loads()[0])
         count_savings(Request(None, dict.fromkeys(patches, Wish()), report=report), 1.0)
-        return counts
+        return +counts
 
     return count
 
@@ -42,3 +44,31 @@ def test_the_patches_savings_add_up_to_the_whole_difference(counted):
     counts = counted(arranged([1280, 1280], [256, 256]), arranged([768], [768]), ["balance", "skip"])
     assert counts["stock_training"] == pytest.approx((2560 + 512) / (768 + 256))
     assert counts["saved_balance"] + counts["saved_skip"] == pytest.approx(counts["stock_training"] - 1)
+
+
+def test_a_rank_with_less_work_says_how_long_it_should_wait(counted):
+    uneven = arranged([256], [768])
+    assert counted(uneven, uneven, ["balance"])["ahead"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("busy", "ahead", "stages", "saved"),
+    [
+        ((4, 4), 0, (0, 0), 1),
+        ((3.6, 4), 0, (0, 0), 0.75),
+        ((3.6, 4), 0.4, (0, 0), 1),
+        ((3.6, 4), 0, (0, 1), 1),
+        ((1, 4), 0, (0, 0), 0),
+    ],
+    ids=["even", "one is slower", "as modelled", "two stages", "far slower"],
+)
+def test_waiting_that_balance_left_is_not_counted_as_saved(busy, ahead, stages, saved):
+    """Stock's slowest rank had 1.25 of the mean work. With a mean of 3.8 s, that is 4.75 s against today's 4."""
+    processes = {f"{rank}": Process(position={"pp": stage}) for rank, stage in enumerate(stages)}
+    usage = {
+        name: Usage({"backward": seconds}, counts={"stock_training_us": 4e6, "ahead_us": 1e6 * ahead * (name == "0")})
+        for name, seconds in zip(processes, busy, strict=True)
+    }
+    metrics = {"rlpatch/imbalance/before": 1.25, "rlpatch/imbalance/after": 1.0}
+    steps = [Step(number, 0, 0, 4, metrics, usage) for number in range(2 * OPEN_STEPS)]
+    assert Ledger(processes, steps).seconds() == {"balance": pytest.approx(saved * len(steps))}
