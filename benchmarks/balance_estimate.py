@@ -4,7 +4,8 @@
     scripts/environments.py skyrl-0.5.0 python benchmarks/balance_estimate.py
 
 A saving must stand out from a step's noise to be measured. So this takes the first batches on which the trainer's own
-deal has a modelled imbalance of 1.3 or more, and repeats them.
+deal has a modelled imbalance of 1.3 or more, and repeats them. Attention does the same work both ways, so its time is a
+control for the machine's speed: cores that share a host can slow each other once neither waits.
 """
 
 import importlib
@@ -55,9 +56,12 @@ def main() -> int:
             stock, patched = in_turn.in_turn(given.width, overrides, batches, [None, in_turn.only("balance")])
             before, after = usual_total(stock.seconds), usual_total(patched.seconds)
             estimated = sum(patched.estimated_s.values()) / given.repeats
+            slowed = patched.counts["attention_us"] / stock.counts["attention_us"]
+            controlled = before * slowed - after
             print(
                 f"{in_turn.RELEASE}, {name}: {before:.2f} s to {after:.2f} s; saved {before - after:.2f} s, "
-                f"estimated {estimated:.2f} s, x{estimated / (before - after):.2f}",
+                f"estimated {estimated:.2f} s, x{estimated / (before - after):.2f}; the machine was x{slowed:.2f} "
+                f"slower when patched, and at that speed it saved {controlled:.2f} s, x{estimated / controlled:.2f}",
                 flush=True,
             )
             missed |= abs(estimated / (before - after) - 1) > NEAR
