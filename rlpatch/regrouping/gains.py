@@ -13,7 +13,8 @@ def _loads(arrangement: Arrangement) -> list[float]:
 
 
 def _slowest_over_mean(arrangement: Arrangement) -> float:
-    return max(_loads(arrangement)) / fmean(_loads(arrangement))
+    loads = _loads(arrangement)
+    return max(loads) / fmean(loads)
 
 
 def count_savings(request: Request, seconds: float) -> None:

@@ -163,7 +163,6 @@ def _mark_trials(ranks: Any) -> None:
     def end_then_mark(*args: Any) -> Any:
         result = end(*args)
         memory.counter().is_in_trial = False
-        journal.write("trial")  # all the trials together can outlast the rehearsal's patience
         return result
 
     ranks.begin, ranks.end = mark_then_begin, end_then_mark
