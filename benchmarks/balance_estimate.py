@@ -9,7 +9,6 @@ control for the machine's speed: cores that share a host can slow each other onc
 """
 
 import importlib
-import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -23,7 +22,7 @@ from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
 
-ROWS, MINI_BATCHES, LONGEST, BATCHES, UNEVEN, NEAR = 32, 2, 2000, 3, 1.3, 0.15
+ROWS, MINI_BATCHES, LONGEST, BATCHES, NEAR = 32, 2, 2000, 3, 0.15
 BY_TOKENS = [*in_turn.batching(ROWS, MINI_BATCHES, False), in_turn.by_tokens(2 * LONGEST)]
 CASES = {"by tokens": BY_TOKENS, "one row, KL": [*in_turn.batching(ROWS, MINI_BATCHES, True), *ONE_ROW]}
 
@@ -35,8 +34,7 @@ def uneven_seeds(task: Task) -> list[int]:
     rlpatch.apply(**in_turn.only("balance") | {"timing": False, "balance": {"force": True}})
     workers = importlib.import_module(f"rlpatch.rehearsal.{in_turn.TRAINER}.workers")
     trainer = workers.Trainer(task, Layout(dp=2, overrides=tuple(BY_TOKENS)))
-    dealt = ((seed, trainer.deal(make_rollouts(seed, ROWS, LONGEST))) for seed in range(10_000))
-    return list(itertools.islice((seed for seed, each in dealt if each["rlpatch/imbalance/before"] >= UNEVEN), BATCHES))
+    return list(in_turn.uneven(trainer, lambda seed: make_rollouts(seed, ROWS, LONGEST), BATCHES))
 
 
 def usual_total(seconds: list[float]) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import multiprocessing
 import os
 import re
@@ -32,6 +33,7 @@ from rlpatch.trainers import SKYRL, VERL
 RELEASE = find_release(SKYRL) or find_release(VERL)
 TRAINER = RELEASE.upstream.distribution
 WARM_UPS = 1
+UNEVEN = 1.3
 Flags = dict[str, Any] | None  # None is stock: rlpatch is never applied
 
 
@@ -88,6 +90,12 @@ def begin(usage: str | None, width: int, repeats: int, **sizes: int) -> argparse
 def silence() -> None:
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+
+
+def uneven(trainer: Any, make: Callable[[int], Any], count: int) -> dict[int, dict[str, float]]:
+    """The first seeds whose batches the trainer itself deals unevenly, with what `balance` logs of each."""
+    dealt = ((seed, trainer.deal(make(seed))) for seed in range(10_000))
+    return dict(itertools.islice((each for each in dealt if each[1]["rlpatch/imbalance/before"] >= UNEVEN), count))
 
 
 def in_turn(

@@ -6,9 +6,10 @@ One batch of 128 rows is trained in two optimizer steps, stock and patched, from
 """
 
 import importlib
-import os
 import tempfile
 from pathlib import Path
+
+import in_turn
 
 import rlpatch
 from rlpatch.core.source import find_release
@@ -38,8 +39,7 @@ if __name__ == "__main__":
 
     def metrics(task: Task, patched: bool) -> dict[str, float]:
         def rank() -> dict[str, float]:
-            for stream in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            in_turn.silence()
             if patched:
                 rlpatch.apply(timing=False)
             return workers.Trainer(task, Layout(dp=2, overrides=OVERRIDES)).step(make_rollouts(0, rows=128)).metrics

@@ -59,8 +59,7 @@ def measure(task: Task, layout: Layout) -> tuple[int, int, float, float]:
 
     from rlpatch.rehearsal.rollouts import Rollouts
 
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    in_turn.silence()
     os.environ[memory.SIZE_VARIABLE] = str(1 << 36)
     memory.count_in_this_thread()
     trainer = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers").Trainer(task, layout)

@@ -1,7 +1,6 @@
 """The smallest faults that `verify` finds in bf16, on real workers with two DP ranks. Each is made ever smaller."""
 
 import importlib
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -30,8 +29,7 @@ def verdict(task: Task, fault: str, size: float, rows: int) -> Any:
     from rlpatch.rehearsal.rollouts import make_groups
     from tests.workers import checks, planted
 
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    in_turn.silence()
     planted.FAULTS[fault][1](size)
     rlpatch.apply(verify=True, timing=False, overlap={"bucket_size": 20_000})
     overrides = (*in_turn.batching(rows, 2, False), in_turn.by_tokens(1200), *checks.BF16)

@@ -7,23 +7,23 @@ It uses the first batches on which the trainer's own deal has a modelled imbalan
 """
 
 import importlib
-import itertools
 import os
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
+import in_turn
+from in_turn import TRAINER
+
 import rlpatch
-from rlpatch.core.source import find_release
 from rlpatch.patches import PATCHES
 from rlpatch.rehearsal import platform
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
-from rlpatch.trainers import SKYRL
 
-TRAINER = "skyrl" if find_release(SKYRL) else "verl"
 OVERRIDES = {
     "verl": ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1024"),
     "skyrl": ("trainer.policy_mini_batch_size=4",),
@@ -34,16 +34,14 @@ BATCHES, REPEATS, TARGET = 3, 8, 1.2
 def measure(task: Task) -> list[tuple[float, float, float, float]]:
     from rlpatch.rehearsal.rollouts import make_rollouts
 
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    in_turn.silence()
     workers = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
     trainer = workers.Trainer(task, Layout(dp=2, overrides=OVERRIDES[TRAINER]))
     only_balance = {patch.name: patch.name == "balance" for patch in PATCHES}
     rlpatch.apply(**only_balance)
-    dealt = ((batch, trainer.deal(batch)) for batch in (make_rollouts(seed, longest=480) for seed in range(10_000)))
-    uneven = list(itertools.islice((each for each in dealt if each[1]["rlpatch/imbalance/before"] >= 1.3), BATCHES))
-    results = []
-    for batch, metrics in uneven:
+    make, results = partial(make_rollouts, longest=480), []
+    for seed, metrics in in_turn.uneven(trainer, make, BATCHES).items():
+        batch = make(seed)
         stock, patched = [], []
         for _ in range(REPEATS):  # in turn, on the same workers
             rlpatch.undo()

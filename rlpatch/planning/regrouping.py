@@ -73,11 +73,14 @@ class Arrangement:
     def loads(self) -> list[float]:
         return [sum(each) for each in self.costs]
 
+    def times(self) -> list[list[float]]:
+        """In tokens: each micro-batch's work, and what any micro-batch costs."""
+        return [[cost.PER_MICRO_BATCH + each for each in costs] for costs in self.costs]
+
     def duration(self, pipeline: Pipeline) -> float:
         """In tokens. A pipeline takes the sum of its micro-batches, and its dearest once more for each other stage."""
         bubble = (pipeline.stages - 1) / pipeline.chunks
-        timed = ([cost.PER_MICRO_BATCH + each for each in costs] for costs in self.costs)
-        return max(sum(each) + bubble * max(each) for each in timed)
+        return max(sum(each) + bubble * max(each) for each in self.times())
 
 
 def rearrange(rows: Sequence[Outline], stock: list[Plan], rules: Rules) -> tuple[Arrangement, Arrangement]:

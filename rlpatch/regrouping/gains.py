@@ -8,12 +8,8 @@ from rlpatch.regrouping.wishes import Request
 from rlpatch.telemetry import recorder, savings
 
 
-def _loads(arrangement: Arrangement) -> list[float]:
-    return [sum(costs) + cost.PER_MICRO_BATCH * len(costs) for costs in arrangement.costs]
-
-
 def _slowest_over_mean(arrangement: Arrangement) -> float:
-    loads = _loads(arrangement)
+    loads = list(map(sum, arrangement.times()))
     return max(loads) / fmean(loads)
 
 
@@ -42,6 +38,6 @@ def count_savings(request: Request, seconds: float) -> None:
     for name, amount in (saved | (times if report.training else {savings.LOG_PROB_WORK: work})).items():
         if amount:
             recorder.current().timeline.count(savings.count_name(name), round(1e6 * amount))
-    loads = _loads(chosen)
+    loads = list(map(sum, chosen.times()))
     ahead = seconds * (1 - loads[report.rank] / max(loads))
     recorder.current().timeline.count(savings.count_name(savings.AHEAD), round(1e6 * ahead))
