@@ -13,6 +13,7 @@ DDP = f"+{MEGATRON}.override_ddp_config"
 MODELS = {
     "dense": {"model_type": "qwen3", "vocab_size": 1000},
     "moe": {"model_type": "deepseek_v3", "n_routed_experts": 8},
+    "glm": {"model_type": "glm4_moe", "n_routed_experts": 8},
     "mamba": {"model_type": "nemotron_h", "mamba_num_heads": 8},
     "deepstack": {"model_type": "qwen3_vl", "vision_config": {"deepstack_visual_indexes": [8]}},
 }
@@ -59,6 +60,7 @@ def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch
         (VERL, BUDGET, "dense", "++++++"),
         (VERL, "trainer.save_freq=5 trainer.use_v1=False trainer.balance_batch=False", "dense", "++++++"),
         (VERL, f"{BUDGET} {MEGATRON}.vanilla_mbridge=True", "moe", "++x++x"),  # its old log-probs can still be skipped
+        (VERL, f"{BUDGET} {MEGATRON}.vanilla_mbridge=True", "glm", "++++++"),
         (VERL, BUDGET, "mamba", "++x+xx"),
         (VERL, f"{BUDGET} {PADDED}", "mamba", "+++++x"),
         (VERL, SPLIT, "deepstack", "++x++x"),

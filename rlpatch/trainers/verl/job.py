@@ -237,6 +237,8 @@ class VerlJob(Job):
         }
         if by_bridge or self.model.config.get("model_type") in ROUTED_WITHOUT_LOSS:
             defaults["moe_router_load_balancing_type"] = "none"
+        elif self.model.config.get("model_type") == "glm4_moe":  # mbridge leaves its balancing on, with no weight
+            defaults |= {"moe_aux_loss_coeff": 0, "moe_router_bias_update_rate": 0}
         return settings.foreseen_model(self, TRANSFORMER, defaults)
 
     @property
