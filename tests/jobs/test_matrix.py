@@ -1,4 +1,4 @@
-"""Features that are on together: the patched job trains, with the stock job's gradients."""
+"""Features that are on together: the patched job trains, with the stock job's gradients and no more memory."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -40,6 +40,7 @@ def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
     assert result["verdict"] == "equal", (result["error"], result["gap"], result["log"])
     assert result["optimizer_steps"] == 4
     assert [name for name, each in result["patches"].items() if each["state"] == "failed"] == []
-    print(
-        f"gap {result['gap']:.1e};", *(name for name, each in result["patches"].items() if each["state"] == "applied")
-    )
+    peaks = result["peak_bytes"]
+    acting = [name for name, each in result["patches"].items() if each["state"] == "applied"]
+    print(f"gap {result['gap']:.1e}; peak x{peaks['patched'] / peaks['stock']:.4f};", *acting)
+    assert peaks["patched"] <= peaks["stock"]

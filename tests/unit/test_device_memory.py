@@ -30,6 +30,20 @@ def test_another_process_takes_room_and_unmapped_bytes_take_none():
     assert in_ranks(1, loop, None, GIB) == [(900 * MIB, 24 * MIB)]
 
 
+def test_the_peak_of_training_outlasts_a_reset_and_leaves_out_verifys_trials():
+    def loop(_):
+        counter = memory.counter()
+        hold(100 * MIB)
+        torch.cuda.reset_peak_memory_stats()
+        counter.is_in_trial = True
+        hold(300 * MIB)
+        counter.is_in_trial = False
+        hold(50 * MIB)
+        return counter.training_peak // MIB, counter.peak // MIB
+
+    assert in_ranks(1, loop, None, GIB) == [(100, 300)]
+
+
 def test_a_sleeping_engine_is_left_out_also_of_the_peak_once_it_has_woken():
     def loop(_):
         memory.counter().add_unmapped(600 * MIB)
