@@ -15,7 +15,6 @@ from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed, events, slow_unless_newest
 from tests.workers.checks import (
     FROZEN,
-    LEGACY,
     STRICT,
     TWO_MINI_BATCHES,
     assert_same_learning,
@@ -33,8 +32,8 @@ ONE_MINI_BATCH = {
     "verl": ("data.train_batch_size=32", "actor_rollout_ref.actor.ppo_mini_batch_size=32"),
     "skyrl": ("trainer.train_batch_size=32", "trainer.policy_mini_batch_size=32"),
 }[TRAINER]
-TUNING = STRICT | {"pack": {"force": LEGACY}, "logits": True, "autotune": {"force": LEGACY}}
-GROWING = TUNING | {"autotune": {"force": LEGACY, "grow": True}}
+TUNING = STRICT | {"pack": True, "logits": True, "autotune": True}
+GROWING = TUNING | {"autotune": {"grow": True}}
 TRAINING_BUDGET = token_budget(0).lstrip("+").partition("=")[0]
 
 
@@ -98,14 +97,13 @@ def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_fo
 def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job, capfd):
     stock = job(600, None)
     size = stock.ranks[0].extra * 1.01
-    flags = TUNING | {"logits": False, "autotune": {"force": LEGACY, "target": 0.7}}
+    flags = TUNING | {"logits": False, "autotune": {"target": 0.7}}
     patched = job(600, flags, size, after=lambda *_: training_budget())
     (change, *_) = (event["figures"] for event in events(patched.folder, "budget") if event["label"] == "train")
     last = training_passes(patched)[-1]
     assert change["old"] == 600 > patched.ranks[0].extra >= last["tokens"]
     assert last["peak"] < 0.72 * size
-    if not LEGACY:
-        assert_same_learning(stock, patched)
+    assert_same_learning(stock, patched)
     said = capfd.readouterr().err
     assert f"the train budget goes from 600 to {change['new']} tokens" in said
     assert f"to keep its budgets, add {TRAINING_BUDGET}={patched.ranks[0].extra}" in said
@@ -136,6 +134,8 @@ def test_a_budget_chosen_while_the_optimizer_is_offloaded_leaves_room_for_it(job
     run = job(tokens, flags, size, **shape)
     first, *later = (each["peak"] / size for each in training_passes(run))
     print(f"{RELEASE}: the passes fill {first:.0%}, and then {[f'{each:.0%}' for each in later]}")
+    if RELEASE.version.release < (0, 4):  # stock keeps a model's worth more after one step, which nothing foretells
+        assert later.pop(0) < 0.95
     assert 0.75 < max(later) < 0.91
 
 
@@ -152,7 +152,7 @@ def test_memory_that_another_process_holds_for_a_while_limits_only_those_passes(
         workers.Trainer.step = crowded_step
 
     size = 1.7 * device_for()[0]
-    flags = TUNING | {"autotune": {"force": LEGACY, "target": 0.85}}
+    flags = TUNING | {"autotune": {"target": 0.85}}
     run = job(RIGHT, flags, size, steps=4, before=crowd, after=lambda *_: training_budget())
     tokens = [each["tokens"] for each in training_passes(run)]
     assert tokens[max(crowded)] < 0.85 * RIGHT < tokens[-1]
@@ -193,7 +193,7 @@ def test_all_ranks_follow_the_fullest(job, device_for):
 
 @pytest.mark.slow
 def test_a_loss_that_depends_on_grouping_keeps_its_budget(job, capfd):
-    dependent = () if LEGACY else (setting("actor.policy_loss.loss_mode=kl_cov", "algorithm.use_entropy_loss=true"),)
+    dependent = (setting("actor.policy_loss.loss_mode=kl_cov", "algorithm.policy_loss_type=kl_cov"),)
     stock = job(600, None, overrides=dependent)
     flags = STRICT | {"autotune": {"target": 0.7}}
     patched = job(600, flags, stock.ranks[0].extra * 1.01, overrides=dependent, after=lambda *_: training_budget())

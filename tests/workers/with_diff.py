@@ -19,6 +19,7 @@ from tests.support import RELEASE, TRAINER
 from tests.workers.checks import (
     BASE,
     ENGINE_WORKERS_OF_0_7,
+    EXACT,
     OLDEST,
     assert_identical,
     ddp,
@@ -29,8 +30,8 @@ from tests.workers.checks import (
 from tests.workers.test_overlap import BOTH, norms, weight_gap
 from tests.workers.test_rollout_adapters import pretend_engines_are_installed, stand_in_for
 
-# These three patches change the rounding, which would hide a small harm. They do not touch what the diffs do.
-ON_TOP = {"strict": True, "balance": False, "pack": False, "logits": False}
+# The patches that change the rounding would hide a small harm. They do not touch what the diffs do.
+ON_TOP = {"strict": True} | EXACT
 OWN_EXPORTER = for_actor_and_ref("megatron.use_mbridge=False")
 ENGINE_WORKERS = [ENGINE_WORKERS_OF_0_7] if str(RELEASE) == "verl 0.7.1" else []
 OTHER_EXPORTERS = {
