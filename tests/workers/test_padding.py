@@ -11,7 +11,16 @@ from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.rollouts import make_rollouts
 from rlpatch.trainers import padding
 from tests.support import RELEASE, TRAINER, claimed, events, slow_unless_newest
-from tests.workers.checks import FROZEN, LEGACY, assert_same_learning, for_actor_and_ref, layout, setting, token_budget
+from tests.workers.checks import (
+    EXACT,
+    FROZEN,
+    LEGACY,
+    assert_same_learning,
+    for_actor_and_ref,
+    layout,
+    setting,
+    token_budget,
+)
 
 pytestmark = [
     claimed("`balance`, `pack` and `overlap`"),
@@ -28,7 +37,11 @@ trained_on = []
 
 
 def watch_tokens():
+    from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.models.gpt import GPTModel
+
+    # It caches a table for each of 32 lengths. Any real job fills that, but in one step it is luck.
+    RotaryEmbedding.forward = RotaryEmbedding.forward.__wrapped__
 
     def note(decoder, _, kwargs):
         shares = decoder.config.tensor_model_parallel_size if decoder.config.sequence_parallel else 1
@@ -76,7 +89,7 @@ def test_autotune_alone_finds_a_budget_for_padded_rows(train):
     shape = Layout(overrides=(FROZEN, token_budget(600), *UNPACKED))
     options = {"batches": [make_rollouts(0)] * 5, "vocabulary": 4096, "after": tokens_and_peak}
     size = 1.01 * train(shape, device=1 << 40, **options).ranks[0].extra[1]
-    run = train(shape, {"pack": False, "logits": False, "autotune": {"target": 0.7}}, device=size, **options)
+    run = train(shape, EXACT | {"autotune": {"target": 0.7}}, device=size, **options)
     peaks = [each["figures"]["peak"] for each in events(run.folder, "pass") if each["label"] == "train"]
     assert peaks[-1] < 0.72 * size < peaks[0]
 
