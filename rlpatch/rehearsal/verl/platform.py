@@ -1,6 +1,7 @@
 """Give verl a CPU device, fp32 Megatron models, and a rollout engine named "transformers"."""
 
 import functools
+import importlib.util
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -60,8 +61,8 @@ def _pad_without_flash_attn(attention: Any) -> None:
     """verl has plain-torch padding helpers for NPUs."""
 
     def helpers() -> tuple[Any, ...]:
-        from verl.utils import npu_flash_attn_utils as plain
-
+        name = "verl.utils.npu_flash_attn_utils"
+        plain = importlib.import_module(name if importlib.util.find_spec(name) else "verl.utils.npu_utils")  # in 0.6
         return plain.index_first_axis, plain.pad_input, plain.rearrange, plain.unpad_input
 
     attention._get_attention_functions = helpers
