@@ -30,6 +30,7 @@ pytestmark = claimed("`skip` and `prefix`")
 slow = pytest.mark.slow
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 defers = pytest.mark.skipif(OLDEST, reason="verl 0.5 reads the old log-probs in its loop")
+HAS_EVAL_MODE = TRAINER != "verl" or RELEASE.version.release >= (0, 7)
 HALF_DEAD = [make_groups(seed, prompt=40, response=12, dead=0.5) for seed in range(2)]
 NO_KL = setting("actor.use_kl_loss=False", "algorithm.use_kl_loss=false")
 KL = (
@@ -66,7 +67,7 @@ def count_tokens():
         tokens[kind] += len(hidden)
 
     def is_training(mlp):
-        return torch.is_grad_enabled() if OLDEST else mlp.training  # 0.5.0 never leaves training mode
+        return mlp.training if HAS_EVAL_MODE else torch.is_grad_enabled()
 
     init = GPTModel.__init__
 
