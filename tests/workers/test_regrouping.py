@@ -95,9 +95,9 @@ def test_rows_that_move_keep_the_weights_that_stock_gave_them(train, overrides):
     assert patched.losses == pytest.approx(stock.losses, rel=10 * TOLERANCE, abs=1e-7)
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
     assert trained_on(patched.ranks[0]) != trained_on(stock.ranks[0])
-    assert gradient_gap(stock, train(shape, ALL_THE_WORK, batches=UNEVEN, before=without_weights)) > max(
-        2e-3, TOLERANCE
-    )
+    unweighed = gradient_gap(stock, train(shape, ALL_THE_WORK, batches=UNEVEN, before=without_weights))
+    is_a_plain_sum = overrides[-1].endswith("sum-norm") and RELEASE.version.release < (0, 7)
+    assert unweighed < TOLERANCE if is_a_plain_sum else unweighed > max(2e-3, TOLERANCE)
 
 
 @only_skyrl
