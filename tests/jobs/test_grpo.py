@@ -50,13 +50,12 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     assert (report["steps"], report["damaged_lines"], report["dropped_rows"]) == (STEPS, 0, 0)
     ranks = training_ranks(pipelined)
     assert [(rank["rank"], rank["pp"]) for rank in ranks] == [(0, 0), (1, 1)]
-    skipped = {"log_prob"} if str(RELEASE) == "skyrl 0.5.0" else set()  # its default loss needs no old log-probs
-    assert all(WORKER_PHASES - set(rank["per_step"]["phases"]) == skipped for rank in ranks)
+    assert all(set(rank["per_step"]["phases"]) >= WORKER_PHASES for rank in ranks)
     (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
     assert driver["phases"]["rollout"] > 0
     assert report["patches"].pop("verify")["state"] == "disabled"
-    # With no old log-probs and a KL loss, nothing is left for `skip`.
-    standing_down = ["skip"] if skipped else []
+    # SkyRL 0.5's default loss needs no old log-probs. With a KL loss too, nothing is left for `skip`.
+    standing_down = ["skip"] if str(RELEASE) == "skyrl 0.5.0" else []
     for name, outcome in report["patches"].items():
         assert outcome["state"] in (("unsupported",) if name in standing_down else ("applied", "not_needed")), name
         assert outcome["calls"] > 0
