@@ -1,6 +1,7 @@
 """The tokens that the model really gets in a micro-batch, against what `pack` and `autotune` count."""
 
 import copy
+import inspect
 from dataclasses import asdict, replace
 
 import pytest
@@ -40,8 +41,8 @@ def watch_tokens():
     from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.models.gpt import GPTModel
 
-    # It caches a table for each of 32 lengths. Any real job fills that, but in one step it is luck.
-    RotaryEmbedding.forward = RotaryEmbedding.forward.__wrapped__
+    # Older ones cache a table for each of 32 lengths. Any real job fills that, but in one step it is luck.
+    RotaryEmbedding.forward = inspect.unwrap(RotaryEmbedding.forward)
 
     def note(decoder, _, kwargs):
         shares = decoder.config.tensor_model_parallel_size if decoder.config.sequence_parallel else 1
