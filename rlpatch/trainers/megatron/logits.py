@@ -40,8 +40,12 @@ def _from_model(call: UpstreamCall, scorer: Scorer) -> object:
 @contextlib.contextmanager
 def handing_over(modules: Sequence[Any], scorer: Scorer) -> Iterator[None]:
     """For language models whose `forward` is their own, as in Qwen3-VL, Qwen3.5 and Nemotron-H."""
+    is_sharded = any(getattr(getattr(each, "ddp_config", None), "use_megatron_fsdp", False) for each in modules)
 
     def hand_over(model: Any, _: object, kwargs: dict[str, Any], output: Any) -> Any:
+        # Taking them twice would keep a gradient hook that stock's division drops. Only Megatron-FSDP's is to stay.
+        if scorer.holds(output) or (scorer.real(output) is not output and not is_sharded):
+            return None
         return scorer.take(output) if _is_logits(model, output) and not kwargs.get("output_processor") else None
 
     with contextlib.ExitStack() as stack:
