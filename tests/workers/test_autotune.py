@@ -15,6 +15,7 @@ from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import RELEASE, TRAINER, claimed, events, slow_unless_newest
 from tests.workers.checks import (
     FROZEN,
+    OLDEST,
     STRICT,
     TWO_MINI_BATCHES,
     assert_same_learning,
@@ -217,6 +218,7 @@ def test_a_fault_on_one_rank_turns_it_off_on_all_without_a_hang(job):
 
 @claimed("FSDP and FSDP2 workers")
 @pytest.mark.slow
+@pytest.mark.skipif(OLDEST, reason="verl 0.5 has no way to remove FSDP's padding on a CPU")
 def test_a_long_response_job_that_runs_out_of_memory_when_stock_finishes_when_patched(train):
     """FSDP, a token budget of about two full responses, a KL loss, and a vocabulary far wider than the model."""
     settings = ["model.use_remove_padding=True", "model.enable_gradient_checkpointing=True"]
