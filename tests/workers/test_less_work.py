@@ -30,6 +30,7 @@ pytestmark = claimed("`skip` and `prefix`")
 slow = pytest.mark.slow
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 defers = pytest.mark.skipif(OLDEST, reason="verl 0.5 reads the old log-probs in its loop")
+has_entropy = pytest.mark.skipif(OLDEST, reason="stock 0.5.0 fails with an entropy bonus")
 HAS_EVAL_MODE = TRAINER != "verl" or RELEASE.version.release >= (0, 7)
 HALF_DEAD = [make_groups(seed, prompt=40, response=12, dead=0.5) for seed in range(2)]
 NO_KL = setting("actor.use_kl_loss=False", "algorithm.use_kl_loss=false")
@@ -57,6 +58,10 @@ def router(*settings):
         setting(f"actor.megatron.override_transformer_config.{each}", f"policy.megatron_config.{each}")
         for each in settings
     )
+
+
+def exporter(experts):
+    return () if experts else BASE  # verl 0.5 loads experts only through mbridge
 
 
 def count_tokens():
@@ -130,7 +135,7 @@ def test_the_optimizer_still_steps_when_every_row_is_dead(train, flags):
     assert len(patched.ranks[0].gradients) == 6
     assert not patched.ranks[0].gradients[2].any()
     first, second, _ = (next(iter(each.values())) for each in patched.ranks[0].weights)
-    assert not torch.equal(first, second)  # momentum
+    assert OLDEST or not torch.equal(first, second)  # momentum, which bf16 rounds away
     torch.testing.assert_close(patched.ranks[0].weights, stock.ranks[0].weights, rtol=0, atol=TOLERANCE)
 
 
@@ -199,7 +204,7 @@ BALANCING = router("moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coef
 Z_LOSS, CAPACITY = model("moe_z_loss_coeff=0.1"), model("moe_expert_capacity_factor=0.5")
 DEAD_ROWS_MATTER = [
     pytest.param(KL, 0, "KL loss", id="kl"),
-    pytest.param((NO_KL, *ENTROPY), 0, "entropy bonus", marks=slow, id="entropy"),
+    pytest.param((NO_KL, *ENTROPY), 0, "entropy bonus", marks=[slow, has_entropy], id="entropy"),
     pytest.param((NO_KL, *BALANCING), 4, "balancing", marks=slow, id="balancing"),
     pytest.param((NO_KL, *Z_LOSS), 4, "z-loss", marks=slow, id="z-loss"),
     # A prompt's copies tie for an expert's last places, so once the weights move, rounding picks the ones to drop.
@@ -223,7 +228,7 @@ DEAD_ROWS_MATTER = [
 
 @pytest.mark.parametrize(("overrides", "experts", "reason"), DEAD_ROWS_MATTER)
 def test_dead_rows_are_kept_where_dropping_them_changes_the_gradient(train, overrides, experts, reason):
-    shape, flags = layout(SMOOTH, *by_rows(8), *BASE, *overrides), {"prefix": False}
+    shape, flags = layout(SMOOTH, *by_rows(8), *exporter(experts), *overrides), {"prefix": False}
     stock, careful = both(train, shape, flags, experts=experts)
     forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=forcing("why_dead_rows_matter"))
     assert gradient_gap(stock, careful) < TOLERANCE
@@ -264,7 +269,7 @@ def test_prefixes_are_not_shared_where_that_changes_the_gradient(train, override
         forcing("why_prefixes_differ")()
         prefix._check = lambda *_: 0.0
 
-    shape, flags = layout(FROZEN, *by_rows(16), *BASE, *overrides), {"skip": False, "pack": False}
+    shape, flags = layout(FROZEN, *by_rows(16), *exporter(experts), *overrides), {"skip": False, "pack": False}
     stock, careful = both(train, shape, flags, experts=experts, before=seeded(count_tokens))
     forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=seeded(trusting))
     assert gradient_gap(stock, careful) < TOLERANCE
@@ -275,7 +280,7 @@ def test_prefixes_are_not_shared_where_that_changes_the_gradient(train, override
 @slow
 @pytest.mark.parametrize(("name", "question"), [("skip", "why_dead_rows_matter"), ("prefix", "why_prefixes_differ")])
 def test_neither_changes_the_counts_that_update_an_expert_bias(train, name, question):
-    shape, flags = layout(FROZEN, NO_KL, *by_rows(8), *BASE), {"skip": False, "prefix": False, name: True}
+    shape, flags = layout(FROZEN, NO_KL, *by_rows(8)), {"skip": False, "prefix": False, name: True}
 
     def run(flags, before=lambda: None):
         return train(
@@ -360,7 +365,7 @@ FEATURES = [
 @pytest.mark.parametrize(("overrides", "shape", "experts"), FEATURES)
 def test_prefix_is_exact_beside_other_features(train, overrides, shape, experts):
     stock, patched = both(
-        train, layout(SMOOTH, *KL, ROOMY, *BASE, *overrides, **shape), {"skip": False}, experts=experts
+        train, layout(SMOOTH, *KL, ROOMY, *exporter(experts), *overrides, **shape), {"skip": False}, experts=experts
     )
     assert_same_learning(stock, patched)
     assert share_computed(stock, patched, "training") < 0.8

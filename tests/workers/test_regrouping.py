@@ -92,7 +92,8 @@ def test_rows_that_move_keep_the_weights_that_stock_gave_them(train, overrides):
     shape = layout(FROZEN, *BASE, *overrides, dp=2)
     stock, patched = both(train, shape, batches=UNEVEN, before=as_they_come)
     assert_same_learning(stock, patched)
-    assert patched.losses == pytest.approx(stock.losses, rel=10 * TOLERANCE, abs=1e-7)
+    if not OLDEST:  # it logs only the first rank's
+        assert patched.losses == pytest.approx(stock.losses, rel=10 * TOLERANCE, abs=1e-7)
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
     assert trained_on(patched.ranks[0]) != trained_on(stock.ranks[0])
     unweighed = gradient_gap(stock, train(shape, ALL_THE_WORK, batches=UNEVEN, before=without_weights))
@@ -119,7 +120,7 @@ WHOLE = [
 @pytest.mark.parametrize("batching", [by_rows(2), (token_budget(115),)], ids=["by rows", "by tokens"])
 @pytest.mark.parametrize(("overrides", "experts", "reason"), WHOLE, ids=["kl_cov", "moe"])
 def test_where_no_weight_would_do_micro_batches_move_whole(train, overrides, experts, reason, batching):
-    shape = layout(*BASE, *batching, *overrides, *[FROZEN] * bool(experts), dp=2)
+    shape = layout(*(() if experts else BASE), *batching, *overrides, *[FROZEN] * bool(experts), dp=2)
     options = {"experts": experts, "batches": UNEVEN, "before": as_they_come}
     stock, patched = both(train, shape, {"logits": False, "overlap": False}, **options)
     assert gradient_gap(stock, patched) < (TOLERANCE if experts else max(TOLERANCE, 1e-3))  # kl_cov needs a real step
