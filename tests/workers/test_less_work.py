@@ -203,7 +203,7 @@ ENTROPY = {
 BALANCING = router("moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coeff=1.0")
 Z_LOSS, CAPACITY = model("moe_z_loss_coeff=0.1"), model("moe_expert_capacity_factor=0.5")
 DEAD_ROWS_MATTER = [
-    pytest.param(KL, 0, "KL loss", id="kl"),
+    pytest.param(KL, 0, "KL loss", marks=pytest.mark.skipif(OLDEST, reason="bf16 hides so small a KL"), id="kl"),
     pytest.param((NO_KL, *ENTROPY), 0, "entropy bonus", marks=[slow, has_entropy], id="entropy"),
     pytest.param((NO_KL, *BALANCING), 4, "balancing", marks=slow, id="balancing"),
     pytest.param((NO_KL, *Z_LOSS), 4, "z-loss", marks=slow, id="z-loss"),

@@ -132,7 +132,8 @@ def test_skyrl_without_packing(train):
     ids=["default", "padded", "checkpointed entropy", "FSDP 1"],
 )
 def test_fsdp_needs_no_copy(train, overrides):
-    stock, patched, before, after = compare(train, *for_actor_and_ref("strategy=fsdp2"), *overrides, dp=2)
+    entropy = "++actor_rollout_ref.actor.entropy_coeff=0.05"  # verl 0.5 fails with it only on Megatron
+    stock, patched, before, after = compare(train, *for_actor_and_ref("strategy=fsdp2"), entropy, *overrides, dp=2)
     assert before > 2
     assert after < 0.1
     assert gradient_gap(stock, patched) < 3e-2  # these run in bf16
