@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from rlpatch.rehearsal.layout import Layout
@@ -61,6 +62,11 @@ def assert_leak_is_fixed(stock, patched):
 GATHERS_ITSELF = TRAINER == "skyrl" and RELEASE.version.release >= (0, 5)  # before exports and checkpoints
 OLDEST = str(RELEASE) == "verl 0.5.0"
 BASE = for_actor_and_ref("megatron.use_mbridge=False") if OLDEST else ()  # under mbridge it ignores DDP settings
+has_entropy = pytest.mark.skipif(OLDEST, reason="stock 0.5.0 fails with an entropy bonus")
+
+
+def exporter(experts):
+    return () if experts else BASE  # verl 0.5 loads experts only through mbridge
 
 
 def setting(verl, skyrl):

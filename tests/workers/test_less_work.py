@@ -18,8 +18,10 @@ from tests.workers.checks import (
     TOLERANCE,
     assert_same_learning,
     by_rows,
+    exporter,
     for_actor_and_ref,
     gradient_gap,
+    has_entropy,
     layout,
     setting,
     token_budget,
@@ -30,7 +32,6 @@ pytestmark = claimed("`skip` and `prefix`")
 slow = pytest.mark.slow
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 defers = pytest.mark.skipif(OLDEST, reason="verl 0.5 reads the old log-probs in its loop")
-has_entropy = pytest.mark.skipif(OLDEST, reason="stock 0.5.0 fails with an entropy bonus")
 HAS_EVAL_MODE = TRAINER != "verl" or RELEASE.version.release >= (0, 7)
 HALF_DEAD = [make_groups(seed, prompt=40, response=12, dead=0.5) for seed in range(2)]
 NO_KL = setting("actor.use_kl_loss=False", "algorithm.use_kl_loss=false")
@@ -58,10 +59,6 @@ def router(*settings):
         setting(f"actor.megatron.override_transformer_config.{each}", f"policy.megatron_config.{each}")
         for each in settings
     )
-
-
-def exporter(experts):
-    return () if experts else BASE  # verl 0.5 loads experts only through mbridge
 
 
 def count_tokens():

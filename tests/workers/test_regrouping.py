@@ -18,8 +18,10 @@ from tests.workers.checks import (
     TOLERANCE,
     assert_same_learning,
     by_rows,
+    exporter,
     for_actor_and_ref,
     gradient_gap,
+    has_entropy,
     layout,
     setting,
     token_budget,
@@ -73,7 +75,7 @@ WEIGHED = [
     pytest.param((token_budget(250),), marks=only_legacy, id="token-mean"),
     pytest.param(
         (*by_rows(2), *actor("entropy_coeff=1", "kl_loss_coef=1")),
-        marks=[only_legacy, pytest.mark.skipif(OLDEST, reason="stock 0.5.0 fails with an entropy bonus")],
+        marks=[only_legacy, has_entropy],
         id="kl and entropy",
     ),
     pytest.param((token_budget(250), *actor("policy_loss.loss_mode=gpg")), marks=[only_legacy, slow], id="gpg"),
@@ -120,7 +122,7 @@ WHOLE = [
 @pytest.mark.parametrize("batching", [by_rows(2), (token_budget(115),)], ids=["by rows", "by tokens"])
 @pytest.mark.parametrize(("overrides", "experts", "reason"), WHOLE, ids=["kl_cov", "moe"])
 def test_where_no_weight_would_do_micro_batches_move_whole(train, overrides, experts, reason, batching):
-    shape = layout(*(() if experts else BASE), *batching, *overrides, *[FROZEN] * bool(experts), dp=2)
+    shape = layout(*exporter(experts), *batching, *overrides, *[FROZEN] * bool(experts), dp=2)
     options = {"experts": experts, "batches": UNEVEN, "before": as_they_come}
     stock, patched = both(train, shape, {"logits": False, "overlap": False}, **options)
     assert gradient_gap(stock, patched) < (TOLERANCE if experts else max(TOLERANCE, 1e-3))  # kl_cov needs a real step
