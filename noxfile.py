@@ -42,6 +42,7 @@ BENCHMARKS = {
 WITHOUT_ITS_VERDICT = """
 import contextlib, runpy, sys
 sys.argv.pop(0)
+sys.path.insert(0, "benchmarks")  # as Python does for a script, and runpy does not
 with contextlib.suppress(SystemExit):
     runpy.run_path(sys.argv[0], run_name="__main__")
 """
