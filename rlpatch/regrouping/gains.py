@@ -3,13 +3,11 @@
 from statistics import fmean
 
 from rlpatch.planning import cost, prefixes
-from rlpatch.planning.regrouping import Arrangement
 from rlpatch.regrouping.wishes import Request
 from rlpatch.telemetry import recorder, savings
 
 
-def _slowest_over_mean(arrangement: Arrangement) -> float:
-    loads = list(map(sum, arrangement.times()))
+def _slowest_over_mean(loads: list[float]) -> float:
     return max(loads) / fmean(loads)
 
 
@@ -18,6 +16,7 @@ def count_savings(request: Request, seconds: float) -> None:
     if (report := request.report) is None:
         return
     stock, chosen = report.stock, report.chosen
+    stock_loads, loads = (list(map(sum, each.times())) for each in (stock, chosen))
     computed = report.own_work - prefixes.SAVED_WORK * min(request.shared_tokens, report.own_work)
     kept, count, stocks = chosen.unshared / stock.unshared, len(chosen.plans[0]), len(stock.plans[0])
     # A micro-batch has a cost of its own, which shrinks only with their number.
@@ -26,7 +25,7 @@ def count_savings(request: Request, seconds: float) -> None:
     with_dead_rows = report.own_work / kept + cost.PER_MICRO_BATCH * min(count_unshared / kept, stocks)
     factors = {
         "prefix": unshared / (computed + cost.PER_MICRO_BATCH * count),
-        "balance": _slowest_over_mean(stock) / _slowest_over_mean(chosen) if "balance" in request.wishes else 1.0,
+        "balance": _slowest_over_mean(stock_loads) / _slowest_over_mean(loads) if "balance" in request.wishes else 1.0,
         "skip": max(with_dead_rows / unshared, 1.0) if "skip" in request.wishes else 1.0,
     }
     saved, without = {}, seconds
@@ -38,6 +37,5 @@ def count_savings(request: Request, seconds: float) -> None:
     for name, amount in (saved | (times if report.training else {savings.LOG_PROB_WORK: work})).items():
         if amount:
             recorder.current().timeline.count(savings.count_name(name), round(1e6 * amount))
-    loads = list(map(sum, chosen.times()))
     ahead = seconds * (1 - loads[report.rank] / max(loads))
     recorder.current().timeline.count(savings.count_name(savings.AHEAD), round(1e6 * ahead))
