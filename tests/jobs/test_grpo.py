@@ -14,6 +14,7 @@ import pytest
 
 from rlpatch.rehearsal.job import DemoJob, JobFailedError, under_rlpatch
 from rlpatch.rehearsal.layout import Layout
+from rlpatch.telemetry.record import read_record
 from tests.support import NEWEST, RELEASE, TRAINER, claimed, status, with_model
 from tests.workers.checks import INDEPENDENT_LOSS
 
@@ -66,6 +67,14 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
 def test_reference_workers_are_reached(pipelined):
     (reference,) = (rank for rank in status(pipelined.folder)["ranks"] if rank["role"] == "ref")
     assert reference["phases"]["log_prob"] > 0
+
+
+@pytest.mark.skipif(str(RELEASE) != "skyrl 0.5.0", reason="its default loss needs no old log-probs")
+def test_a_policy_that_needs_no_log_probs_computes_them_only_for_prefixs_check_on_first_use(pipelined):
+    record = read_record(pipelined.folder)
+    policies = [name for name, process in record.processes.items() if process.position and process.role != "ref"]
+    computing = {step.number for step in record.steps for name in policies if "log_prob" in step.usage[name].phases}
+    assert computing == {record.steps[0].number}
 
 
 def test_every_steps_summary_reaches_the_trainers_logger(pipelined):
