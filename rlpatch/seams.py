@@ -272,6 +272,10 @@ class SharableModel(Protocol):
         """The activations of a token that is not computed, against those of any other."""
 
     @property
+    def logits_are_watched(self) -> bool:
+        """Whether a hook that is not rlpatch's gets them, on this rank."""
+
+    @property
     def is_16_bit(self) -> bool: ...
 
     @property

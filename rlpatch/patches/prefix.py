@@ -53,6 +53,8 @@ class Model:
 class Sharing:
     models: dict[Hashable, Model] = field(default_factory=dict)
     rules: Packing | None = None  # of the pass that is under way, if it shares
+    trims_head: bool = False  # in that pass
+    met_a_hook: bool = False
     standing_down: Decision | None = None
     tokens: int = 0
     computed: int = 0
@@ -78,19 +80,22 @@ def model_pass(call: Call[Packing, Sharing]) -> Iterator[None]:
             state.standing_down = (known and known.obstacle) or decision
         yield
         return
+    # A hook must get every token's logits. It may be on one rank alone, and may come and go.
+    (none_watches,) = call.vote(not rules.model.logits_are_watched)
+    state.met_a_hook |= not none_watches
+    trims_head = bool(none_watches and rules.job.reads_only_responses)
     # Micro-batches may grow by what is saved only once that is proven, and if logits are made for scored tokens alone.
-    counts_on_it = (
-        known.gap is not None and rules.model.context_ranks == 1 and _scorer() and rules.job.reads_only_responses
-    )
+    counts_on_it = known.gap is not None and rules.model.context_ranks == 1 and _scorer() and trims_head
     moves = not rules.job.why_weights_fall_short
     memory = known.shared_memory if counts_on_it else 1.0
     wish = regrouping.Wish(regroups=True, recounts=True, shares=True, shared_memory=memory)
-    outer, state.rules = state.rules, rules
+    outer = state.rules, state.trims_head
+    state.rules, state.trims_head = rules, trims_head
     try:
         with regrouping.wishing("prefix", rules, wish if moves else regrouping.Wish()):
             yield
     finally:
-        state.rules = outer
+        state.rules, state.trims_head = outer
 
 
 def _agree_on_model(call: Call[Packing, Sharing]) -> Model | None:
@@ -118,7 +123,7 @@ def share(call: Call[MicroBatches, Sharing]) -> object:
     sharer = rules.model.sharer(rules.padding, _scorer(), known.shared_memory)
 
     def expected(micro_batch: Any) -> tuple[list[Any], list[int]]:
-        scored = [row.scored for row in form.outline(micro_batch)] if rules.job.reads_only_responses else []
+        scored = [row.scored for row in form.outline(micro_batch)] if state.trims_head else []
         return form.tokens(micro_batch), scored
 
     with sharer.attached():
@@ -197,7 +202,9 @@ def describe(live: LivePatch[Sharing], applied: Outcome) -> Outcome:
         rest = "; log-prob passes share their prefixes" if state.tokens else ""
         return replace(state.standing_down.outcome(applied.calls), reason=state.standing_down.reason + rest)
     if state.tokens:
-        return replace(applied, reason=f"{1 - state.computed / state.tokens:.1%} of the tokens were not computed again")
+        shared = f"{1 - state.computed / state.tokens:.1%} of the tokens were not computed again"
+        head = "; the head ran on all, since a hook reads the logits" if state.met_a_hook else ""
+        return replace(applied, reason=shared + head)
     return replace(applied, state=State.PENDING, reason="no batch has gone through a model in this process")
 
 

@@ -1,5 +1,6 @@
 """`skip` and `prefix`: the same gradients from fewer tokens, and no shortcut where it would change them."""
 
+import functools
 import gc
 import inspect
 import os
@@ -68,6 +69,11 @@ def count_tokens():
     def count(kind, hidden):
         tokens[kind] += len(hidden)
 
+    def counted_head(forward, *args, **kwargs):
+        output = forward(*args, **kwargs)
+        count("head", output[0])
+        return output
+
     def is_training(mlp):
         return mlp.training if HAS_EVAL_MODE else torch.is_grad_enabled()
 
@@ -79,7 +85,8 @@ def count_tokens():
             lambda mlp, given: count("training" if is_training(mlp) else "log_prob", given[0])
         )
         if self.post_process:
-            self.output_layer.register_forward_hook(lambda *given: count("head", given[2][0]))
+            # Not by a hook, for which `prefix` would give the head every token.
+            self.output_layer.forward = functools.partial(counted_head, self.output_layer.forward)
 
     GPTModel.__init__ = counting
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import rlpatch
 from rlpatch.rehearsal import collectives
 from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.rollouts import make_rollouts
+from rlpatch.rehearsal.rollouts import make_conversations, make_rollouts
 from tests.support import NEWEST, RELEASE, TRAINER, claimed, slow_unless_newest
 from tests.unit.logits_uses import USES, run_use, term
 from tests.workers.checks import (
@@ -18,6 +19,7 @@ from tests.workers.checks import (
     ONLY_LOGITS,
     TOLERANCE,
     assert_same_learning,
+    by_rows,
     for_actor_and_ref,
     gradient_gap,
     setting,
@@ -109,6 +111,22 @@ def test_a_hook_on_the_head_that_keeps_its_output_finds_no_gradient_in_it(train)
     _, patched = compare_at_tp_2(train, is_head, [keep])
     for before, after in patched:  # the trainer may have divided it by the temperature
         assert torch.equal(after.sign(), before.sign())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["a loss term", "scaling the gradient"])
+def test_a_hook_on_one_rank_of_two_gets_every_tokens_logits_under_prefix(train, use):
+    options = {
+        "batches": [make_conversations(0, turn=8)],  # no padding, whose logits mean nothing
+        "before": functools.partial(use_on_first_rank, is_model, [USES[use]]),
+        "after": lambda *_: collectives.sequences(),
+    }
+    layout = Layout(tp=2, overrides=(FROZEN, ENTROPY, WARM, *by_rows(8)))
+    stock, patched = (train(layout, flags, **options) for flags in (None, ONLY_LOGITS | {"prefix": True}))
+    assert_same_learning(stock, patched)
+    assert collectives.mismatches([rank.extra for rank in patched.ranks]) == []
+    for rank in patched.ranks:
+        assert re.fullmatch(r"[1-9]\S+ of the tokens .*; the head ran on all, .*", rank.patches["prefix"].reason)
 
 
 @newest_verl

@@ -52,6 +52,10 @@ def _is_plain_attention(mixer: Any) -> bool:
     )
 
 
+def _has_logits(model: Any) -> bool:
+    return bool(model.post_process and hasattr(model.output_layer, "output_size_per_partition"))
+
+
 @dataclass(frozen=True)
 class MegatronModel:
     chunks: Sequence[Any]
@@ -85,6 +89,13 @@ class MegatronModel:
     def shared_memory(self) -> float:
         is_plain = all(_is_plain_attention(mixer) for model in self._models for mixer in _mixers(model))
         return prefixes.MEMORY_IF_SHARED if is_plain else prefixes.MEMORY_IF_MIXED_WHOLE
+
+    @property
+    def logits_are_watched(self) -> bool:
+        makers = [each for model in self._models if _has_logits(model) for each in (model, model.output_layer)]
+        on_all = sys.modules["torch"].nn.modules.module._global_forward_hooks
+        hooks = [hook for each in makers for hook in (*on_all.values(), *each._forward_hooks.values())]
+        return any(not str(getattr(hook, "__module__", "")).startswith("rlpatch.") for hook in hooks)
 
     @property
     def is_16_bit(self) -> bool:
@@ -186,8 +197,7 @@ class _Sharer:
                         stack.callback(vars(mixer).pop, "get_query_key_value_tensors")
                     else:
                         hook(mixer, self._enter_mixer, self._leave_mixer)
-                has_logits = model.post_process and hasattr(model.output_layer, "output_size_per_partition")
-                if has_logits and not getattr(self._config, "mtp_num_layers", None):
+                if _has_logits(model) and not getattr(self._config, "mtp_num_layers", None):
                     hook(model.output_layer, self._enter_head)
                     hook(model, after=self._leave_model)
             yield
