@@ -33,6 +33,11 @@ class Reply:
     budgets: tuple[str, ...] = ()  # autotune's overrides, from rank 0 of each group of workers
 
 
+def _is_work(row: Row) -> bool:
+    """A process collects garbage even if it does nothing."""
+    return row["kind"] != "process" and (row["kind"], row.get("name")) != ("event", "gc")
+
+
 class Collector:
     """A Ray actor under Ray, and a plain object without it."""
 
@@ -62,7 +67,7 @@ class Collector:
                 self._note_budgets(row["process"])
         if rows:
             self._write(rows)
-        self._has_work = self._has_work or any(row["kind"] != "process" for row in rows)
+        self._has_work = self._has_work or any(map(_is_work, rows))
         return Reply(summary, self._problem, self._has_work, tuple(self._budgets.values()))
 
     def _note_budgets(self, name: str) -> None:

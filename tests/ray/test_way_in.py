@@ -111,6 +111,10 @@ def test_ship_sends_the_package_and_a_probing_ray_init_leaves_no_extra_record(sh
     script = """
 rlpatch.apply(ship=True)
 ray.init(**CLUSTER)
+import gc
+gc.callbacks.append(lambda phase, _: time.sleep(0.5 * (phase == "start")))
+gc.collect()  # long enough to be recorded
+gc.callbacks.pop()
 ray.shutdown()
 ray.init(**CLUSTER)
 print(ray.get(ray.remote(lambda: sys.modules["rlpatch"].__file__).remote()))
