@@ -3,8 +3,10 @@
 import copy
 import functools
 import importlib
+import pickle
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +26,11 @@ LATER_IMPORTS = [
 ]
 ASYNC_RECIPE = "recipe.fully_async_policy"
 NOT_HERE = ("model.path", "tokenizer_path", "rollout.name")  # validation opens the model, and imports the engine
-_full_size: list[Any] = []  # the config as the launch gave it, until verl has validated that
+
+
+def _full_size_file() -> Path:
+    """The config as the launch gave it, until verl has validated that. Before 0.9, another process does so."""
+    return plan.current().own / "full-size.pickle"
 
 
 def _shrink_what_hydra_composes(module: Any) -> None:
@@ -36,17 +42,18 @@ def _shrink_what_hydra_composes(module: Any) -> None:
         config = load(*args, **kwargs)
         if "actor_rollout_ref" not in config:
             return config
-        _full_size[:] = [copy.deepcopy(config)]
+        full_size = copy.deepcopy(config)
         settings = Settings({key: _resolved(config, key) for key in config if key != "hydra"})
         shrink(settings)
         with open_dict(config):
             for key, value in settings.changes.items():
                 OmegaConf.update(config, key, value, merge=False, force_add=True)
                 if key.endswith(NOT_HERE) and settings[key]:
-                    OmegaConf.update(_full_size[0], key, value)
+                    OmegaConf.update(full_size, key, value)
             for section, _, name in (key.rpartition(".") for key in settings.removed):
                 OmegaConf.select(config, section).pop(name, None)
             config.hydra.run.dir = str(plan.current().own / "hydra")
+        _full_size_file().write_bytes(pickle.dumps(full_size))
         settings.finish()
         return config
 
@@ -74,8 +81,10 @@ def _validate_at_full_size(module: Any) -> None:
 
     @functools.wraps(validate)
     def validate_both(config: Any, *args: Any, **kwargs: Any) -> Any:
-        if _full_size:
-            validate(_full_size.pop(), *args, **kwargs)
+        if (file := _full_size_file()).exists():
+            full_size = pickle.loads(file.read_bytes())
+            file.unlink()
+            validate(full_size, *args, **kwargs)
         return validate(config, *args, **kwargs)
 
     rebind_functions({id(validate): validate_both})
