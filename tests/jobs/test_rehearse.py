@@ -96,8 +96,9 @@ def test_a_launch_that_stock_cannot_train_gets_the_trainers_own_error(shell):
 @pytest.mark.slow
 def test_a_patch_that_changes_the_gradient_is_caught(shell):
     ranks_tokens = ("loss_mode=kl_cov", "kl_cov_ratio=0.3", "ppo_kl_coef=10")  # within each micro-batch
+    tight = ("use_dynamic_bsz=True", "ppo_max_token_len_per_gpu=1024")  # with more room, both planners may agree
     write_launch(
-        shell, *(f"{matrix.ACTOR}.policy_loss.{each}" for each in ranks_tokens), *matrix.VERL["batching"]["tokens"]
+        shell, *matrix.under(f"{matrix.ACTOR}.policy_loss", *ranks_tokens), *matrix.under(matrix.ACTOR, *tight)
     )
     done, result = rehearse(shell, status=1, RLPATCH_BALANCE_FORCE="1", RLPATCH_PACK_FORCE="1")
     assert (result["verdict"], result["gap"] > 1e-3) == ("differs", True)
