@@ -53,5 +53,5 @@ if __name__ == "__main__":
     for name in sorted(name for name in stock if not any(part in name for part in NOT_OF_THE_BATCH)):
         change = abs(patched[name] - stock[name]) / (max(abs(stock[name]), abs(patched[name])) or 1)
         print(
-            f"| `{name}` | {stock[name]:.5g} | {patched[name]:.5g} | {f'{change:.2%}' if change > ROUNDING else '-'} |"
+            f"| `{name}` | {stock[name]:.5g} | {patched[name]:.5g} | {'-' if change <= ROUNDING else f'{change:.2%}'} |"
         )

@@ -105,7 +105,7 @@ def _kernel(device: Any) -> Check:
     last = logits[-4:].normal_(0, 3).clone()
     labels = torch.arange(rows, device=device)
     got, expected = logprob_entropy(logits, labels), benchmark.unfused(last.double(), labels[-4:])
-    error = max((each[-4:] - exact).abs().max().item() for each, exact in zip(got, expected, strict=True))
+    error = torch.cat([each[-4:] - exact for each, exact in zip(got, expected, strict=True)]).abs().max().item()
     return Check("passed" if error < 1e-5 else "failed", f"error {error:.1e} past 2^31 logits")
 
 

@@ -52,7 +52,7 @@ def measure(paths: Mapping[str, Score], rows: int, dtype: Any, device: Any, repe
         torch.autograd.grad(sum(each.sum() for each in outputs), edge)
         seconds = _now(device) - began
         errors = (got.detach().flatten()[:CHECKED_ROWS] - want[0] for got, want in zip(outputs, exact, strict=False))
-        return seconds, max(error.abs().max().item() for error in errors)
+        return seconds, torch.cat(list(errors)).abs().max().item()
 
     errors = {name: run(score)[1] for name, score in paths.items()}  # this also compiles them
     turns = [{name: run(score)[0] for name, score in paths.items()} for _ in range(repeats)]

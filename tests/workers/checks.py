@@ -116,19 +116,21 @@ INDEPENDENT_LOSS = (
 )
 
 
+def largest(values):
+    """Python's own `max` passes over a NaN, and a NaN must fail whichever way it is compared."""
+    return torch.tensor([float(value) for value in values], dtype=torch.float64).max().item()
+
+
 def gradient_gap(stock, patched):
     """The largest difference in any gradient, over all ranks and optimizer steps, against that step's largest."""
-    pairs = [
-        pair
-        for before, after in zip(stock.ranks, patched.ranks, strict=True)
-        for pair in zip(before.gradients, after.gradients, strict=True)
-    ]
-    return max(((before - after).abs().max() / before.abs().max()).item() for before, after in pairs)
+    return largest(
+        0 if torch.equal(before, after) else (before - after).abs().max() / before.abs().max()
+        for stock_rank, patched_rank in zip(stock.ranks, patched.ranks, strict=True)
+        for before, after in zip(stock_rank.gradients, patched_rank.gradients, strict=True)
+    )
 
 
 def assert_same_learning(stock, patched):
     assert gradient_gap(stock, patched) < TOLERANCE
     for before, after in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
-        is_scored = ~after.log_probs.isnan()
-        assert is_scored.any()
-        torch.testing.assert_close(after.log_probs[is_scored], before.log_probs[is_scored], rtol=TOLERANCE, atol=0)
+        torch.testing.assert_close(after.log_probs, before.log_probs, rtol=TOLERANCE, atol=0)

@@ -15,6 +15,7 @@ from tests.workers.checks import (
     ddp,
     for_actor_and_ref,
     gradient_gap,
+    largest,
     layout,
     setting,
     token_budget,
@@ -30,7 +31,7 @@ def norms(training):
 
 
 def weight_gap(one, other):
-    return max((one[name].float() - other[name].float()).abs().max().item() for name in one)
+    return largest((one[name].float() - other[name].float()).abs().max() for name in one)
 
 
 @pytest.fixture(scope="module")

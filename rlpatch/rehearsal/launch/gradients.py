@@ -95,7 +95,8 @@ def _compare_and_replace(shards: dict[str, Shard], kept: list[dict[str, tuple[in
             return {"largest": 1.0, "difference": torch.inf, "unexplained": torch.inf, "parameter": name}
         if len(stock):
             difference = (values.float() - stock.float()).abs().max().nan_to_num(torch.inf, torch.inf).item()
-            largest, worst = max(largest, stock.abs().max().item()), max(worst, (difference, name))
+            largest = max(largest, stock.abs().max().nan_to_num(torch.inf, torch.inf).item())
+            worst = max(worst, (difference, name))
             unexplained = unexplained if pieces[0][2] else max(unexplained, difference)
             values.copy_(stock)
     return {"largest": largest, "difference": worst[0], "unexplained": unexplained, "parameter": worst[1]}
