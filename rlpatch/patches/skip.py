@@ -278,8 +278,8 @@ PATCH = Patch(
     options={
         "rows": Option(True, "do not train on rows whose advantages are all zero"),
         "old_log_probs": Option(True, "do not compute old log-probs for such rows, or for the first optimizer step"),
-        "reference": Option(True, "turn off a KL term whose coefficient is zero"),
-        "sample": Option(1 / 16, "the share of such rows that is still computed, for the metrics", maximum=1),
+        "reference": Option(False, "turn off a KL term whose coefficient is zero"),
+        "sample": Option(1.0, "the share of such rows that is still computed, for the metrics", maximum=1),
     },
     wraps={
         **seams.CONFIGURE.to(configure),
