@@ -43,7 +43,7 @@ class Overlap:
     grad_reduce: bool | None = None
     param_gather: bool | None = None
     tensor_parallel: bool | None = None
-    defers_head_gradient: bool | None = None
+    late_gradients: str | None = None  # a setting under which a weight's gradient comes after its backward pass
 
 
 @dataclass

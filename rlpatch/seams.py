@@ -79,6 +79,10 @@ class Replicas(Protocol):
     @property
     def overlaps_param_gather(self) -> bool: ...
 
+    @property
+    def has_late_gradients(self) -> bool:
+        """Whether an overlapped reduction would start before a delayed weight gradient is in its bucket."""
+
     def reduce_only_after_last_micro_batch(self) -> None: ...
 
     def adopt_buckets(self) -> None:

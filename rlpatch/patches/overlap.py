@@ -34,6 +34,7 @@ from rlpatch.seams import Replicas, Setup
 
 READERS_OF_WEIGHTS = (seams.WEIGHT_SYNC, seams.CHECKPOINT, seams.OFFLOAD, seams.SWAP_WEIGHTS)
 MADE_BUCKETS = "overlap"  # a note to the workers: rlpatch has turned overlap_grad_reduce on, and not the user
+LATE_GRADIENTS = StandDown("the model delays weight gradients until after their buckets would be reduced")
 
 
 @dataclass
@@ -67,8 +68,8 @@ def sets_grad_reduce(job: Job, options: Options) -> bool:
 
 
 def _hazard(job: Job) -> StandDown | None:
-    if job.overlap.defers_head_gradient:
-        return StandDown("with defer_embedding_wgrad_compute, the head's gradient would come late")
+    if setting := job.overlap.late_gradients:
+        return StandDown(f"with {setting}, a weight's gradient would come after its bucket was reduced")
     if job.size(f"{job.ddp_key}.num_distributed_optimizer_instances", 1) > 1:
         return StandDown("with several optimizer instances, the ranks could reduce their buckets in different orders")
     return None
@@ -137,8 +138,12 @@ def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
         if call.facts.training and replicas.overlaps_grad_reduce:
             replicas.reduce_only_after_last_micro_batch()
         # If the patch is off on any rank, all retreat here. A frozen stage learns of a reduction only from the others.
-        (none_has_begun,) = call.vote(not replicas.has_begun_to_reduce)
+        none_has_begun, none_is_late = call.vote(not replicas.has_begun_to_reduce, not replicas.has_late_gradients)
         with call.bound():
+            if not none_is_late:
+                replicas.stop_overlapping()
+                call.state.decision = LATE_GRADIENTS
+                warn_once_for_job("overlap late", f"overlap is now off: {LATE_GRADIENTS.reason}")
             if replicas.overlaps_grad_reduce:
                 replicas.reduce_in_order()
         _let_gradients_add_up(call, replicas, not none_has_begun)

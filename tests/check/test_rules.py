@@ -162,6 +162,11 @@ CASES = [
         *("overlap-gradients", "error", "skyrl-megatron"),
         *(f"{SKY_REDUCE} trainer.max_tokens_per_microbatch=8192", f"only {SKY_REDUCE}"),
     ),
+    Case(
+        *("overlap-gradients", "error", "megatron"),
+        f"{DDP}.overlap_grad_reduce=True {TRANSFORMER}.delay_wgrad_compute=True",
+        f"{DDP}.delay_wgrad_compute=True",
+    ),
     Case("param-gather", "warning", "megatron", f"{DDP}.overlap_param_gather=True", f"{DDP}.overlap_grad_reduce=True"),
     Case("param-gather", "error", "lm", "--overlap-param-gather", "--overlap-grad-reduce"),
     Case("tp-comm-overlap", "error", "megatron", f"{TP}=2 {TRANSFORMER}.tp_comm_overlap=True", f"only {TP}=2"),

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -216,3 +218,48 @@ def test_it_stays_off_under_a_per_token_loss(train):
     stock, patched = (train(shape, flags, steps=1, before=scale_by_floats_too) for flags in (None, {}))
     assert gradient_gap(stock, patched) < 1e-5
     assert "calculate_per_token_loss" in patched.ranks[0].patches["overlap"].reason
+
+
+def delay_weight_gradients(is_marked):
+    """As Transformer Engine does: autograd gets a placeholder, and `main_grad` gets the real one after backward."""
+    from megatron.core.pipeline_parallel import schedules
+    from megatron.core.transformer.mlp import MLP
+
+    delayed, init, backward_step = [], MLP.__init__, schedules.backward_step
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(context, hidden, weight):
+            context.hidden, context.weight = hidden.detach(), weight
+            return hidden @ weight.T
+
+        @staticmethod
+        def backward(context, gradient):
+            delayed.append((context.weight, gradient.flatten(0, 1).T @ context.hidden.flatten(0, 1)))
+            return gradient @ context.weight, torch.zeros_like(context.weight)
+
+    def init_with_delay(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        layer = self.linear_fc2
+        layer.weight.skip_backward_post_hook = is_marked
+        layer.forward = lambda hidden: (Linear.apply(hidden, layer.weight), None)
+
+    @functools.wraps(backward_step)
+    def backward_then_weights(*args, **kwargs):
+        result = backward_step(*args, **kwargs)
+        while delayed:
+            weight, gradient = delayed.pop()
+            weight.main_grad += gradient
+        return result
+
+    MLP.__init__, schedules.backward_step = init_with_delay, backward_then_weights
+
+
+def test_overlap_stops_for_a_model_that_delays_its_weight_gradients(train):
+    def run(flags, is_marked=True):
+        shape = layout(FROZEN, *BASE, dp=2)
+        return train(shape, flags, steps=1, before=functools.partial(delay_weight_gradients, is_marked))
+
+    stock, patched, unwarned = run(None), run(ONLY), run(ONLY, is_marked=False)
+    assert gradient_gap(stock, patched) < TOLERANCE < 0.05 < gradient_gap(stock, unwarned)
+    assert "delays weight gradients" in patched.ranks[0].patches["overlap"].reason

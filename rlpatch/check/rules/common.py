@@ -8,6 +8,7 @@ from rlpatch.config.launch import Finding, Form
 from rlpatch.config.lookup import known
 from rlpatch.job import Job
 from rlpatch.patches.overlap import sets_grad_reduce
+from rlpatch.trainers.megatron.settings import DELAYED_WGRAD
 from rlpatch.trainers.size_findings import PARALLEL_STATE, uneven_gpus
 
 LARGE_PEAK_GB = 20  # a quarter of an 80 GB device
@@ -40,6 +41,18 @@ def overlap(job: Job) -> Iterator[Finding]:
             "vary in length, so with tensor parallelism the job crashes. rlpatch refuses to start with it.",
             "Remove it.",
             "https://github.com/NVIDIA/TransformerEngine/issues/1303",
+        )
+    is_delayed = job.overlap.late_gradients in DELAYED_WGRAD and not job.get(f"{job.ddp_key}.delay_wgrad_compute")
+    if job.overlap.grad_reduce and is_delayed and known(lambda: job.replicas) != 1:
+        yield Finding(
+            "overlap-gradients",
+            "error",
+            (reduce, f"{job.transformer_key}.{job.overlap.late_gradients}"),
+            f"With {job.overlap.late_gradients}, a weight's gradient comes after overlap_grad_reduce has reduced its "
+            "bucket. Under gradient_accumulation_fusion the gradient is then wrong, with no message.",
+            "Turn one of the two off.",
+            "megatron/core/distributed/distributed_data_parallel.py, skip_backward_post_hook",
+            fixed_by="overlap",
         )
     if not job.overlap.param_gather:
         return

@@ -8,6 +8,7 @@ from typing import Any
 from rlpatch.core.bindings import swapped
 from rlpatch.trainers.megatron import buckets
 from rlpatch.trainers.megatron.checkpoints import MARK
+from rlpatch.trainers.megatron.settings import DELAYED_WGRAD
 
 CHECKSUM_CHUNK = 1 << 24  # bytes
 
@@ -29,6 +30,15 @@ class MegatronReplicas:
     def overlaps_param_gather(self) -> bool:
         config = self.chunks[0].ddp_config
         return bool(config.overlap_param_gather and config.use_distributed_optimizer)
+
+    @property
+    def has_late_gradients(self) -> bool:
+        """Transformer Engine marks such parameters. Megatron waits for them only if its DDP config says so."""
+        if not self.overlaps_grad_reduce or getattr(self.chunks[0].ddp_config, "delay_wgrad_compute", False):
+            return False
+        parameters = (parameter for chunk in self.chunks for parameter in chunk.parameters())
+        is_set = any(getattr(self.chunks[0].config, name, False) for name in DELAYED_WGRAD)
+        return is_set or any(getattr(parameter, "skip_backward_post_hook", False) for parameter in parameters)
 
     @property
     def _buffers(self) -> list[Any]:

@@ -18,13 +18,17 @@ UNSHARED = {
     "overlap_moe_expert_parallel_comm": "overlap_moe_expert_parallel_comm runs the layers by a schedule of its own",
     **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph"), "CUDA graphs need fixed shapes"),
 }
+DELAYED_WGRAD = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
+LATE_GRADIENTS = (*DELAYED_WGRAD, "defer_embedding_wgrad_compute")
 FROZEN_TOWER = ("freeze_vision_model", "freeze_vision_projection")
 
 
 def overlap_of(job: Job) -> Overlap:
-    ddp = (job.get(f"{job.ddp_key}.overlap_{name}") for name in ("grad_reduce", "param_gather"))
-    model = (job.get(f"{job.transformer_key}.{name}") for name in ("tp_comm_overlap", "defer_embedding_wgrad_compute"))
-    return Overlap(*(None if value is None else bool(value) for value in (*ddp, *model)))
+    keys = (f"{job.ddp_key}.overlap_grad_reduce", f"{job.ddp_key}.overlap_param_gather")
+    values = map(job.get, (*keys, f"{job.transformer_key}.tp_comm_overlap"))
+    grad_reduce, param_gather, tensor_parallel = (None if value is None else bool(value) for value in values)
+    late = next((name for name in LATE_GRADIENTS if job.get(f"{job.transformer_key}.{name}")), None)
+    return Overlap(grad_reduce, param_gather, tensor_parallel, late)
 
 
 def setup_of(
