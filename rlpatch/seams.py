@@ -28,6 +28,7 @@ class Submission:
 
     runtime_env: dict[str, Any]
     set_runtime_env: Callable[[dict[str, Any]], None]
+    final_logs: Callable[[str], str]  # waits for the job with this id to end
 
 
 @dataclass(frozen=True)
@@ -418,6 +419,7 @@ class Setup:
     note: Callable[[str], None] = lambda _: None  # goes to the workers with the config
     notes: Mapping[str, Any] = field(default_factory=dict)  # that the config already has
     drop_unread_reference: Callable[[], None] = lambda: None  # turns off each KL term whose coefficient is zero
+    drop_outputs: Callable[[], None] = lambda: None  # turns off loggers, validation, dumps and checkpoints
 
 
 @dataclass(frozen=True)
@@ -509,6 +511,8 @@ WEIGHT_TRANSFER: Seam[None] = Seam("weight_transfer")
 GENERATE: Seam[None] = Seam("generate")
 
 # The driver
+RUN_ENTRY_POINT: Seam[bool] = Seam("run_entry_point")  # whether the program is a trainer
+START_LOGGER: Seam[Callable[[], None]] = Seam("start_logger")  # gives what makes it log to the console alone
 CONFIGURE: Seam[Setup | None] = Seam("configure")  # None for a config that has been here before
 READ_CONFIG: Seam[LaunchConfig | None] = Seam("read_config")  # likewise
 LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metrics do not end a step

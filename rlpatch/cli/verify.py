@@ -11,15 +11,22 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Any
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
 
 from rlpatch.cli import launch
 from rlpatch.core.errors import RlpatchError
-from rlpatch.patches.verify import ENDED, Verdict
+from rlpatch.patches.verify.dry_run import FOLDER_VARIABLE, VERDICT_FILE
+from rlpatch.patches.verify.verdict import Verdict
 from rlpatch.telemetry.rows import printable
 
-STATUS = {"equal": 0, "differs": 1, "not_run": 2}
-PATIENCE_S = 30  # for the job to end by itself
+STATUS = {"equal": 0, "differs": 1}
+PATIENCE_S, CLEAN_UP_S, POLL_S = 30, 5, 0.05
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "busybox")
 FLAGS = ("verify=1", "verify.stop=1", "verify.every=0", "timing=0")
 
 
@@ -35,45 +42,64 @@ def run(arguments: argparse.Namespace) -> int:
     if not settings.enabled("verify"):
         raise RlpatchError(f"verify is {settings.why_disabled()}, so the job would train and save as usual")
     command, environment = launch.prepared(launch.without_dashes(arguments.command), settings, "verify")
+    with tempfile.TemporaryDirectory(prefix="rlpatch-verify-") as folder:
+        verdict = _run_job(command, {"PYTHONUNBUFFERED": "1", **environment, FOLDER_VARIABLE: folder}, Path(folder))
+    off = f". The patches at fault: {', '.join(verdict.patches)}" if verdict.patches else ""
+    text = f"{verdict.verdict.replace('_', ' ').capitalize()}: {verdict.reason}{off}."
+    print(json.dumps(vars(verdict), indent=2) if arguments.json else printable(text))
+    return STATUS.get(verdict.verdict, 2)
+
+
+def _run_job(command: list[str], environment: dict[str, str], folder: Path) -> Verdict:
+    """The verdict comes in a file from a process on this machine, or in the output from one on another."""
+    file = folder / VERDICT_FILE
+    file.touch()
     try:
         job = subprocess.Popen(
-            command,
-            env={"PYTHONUNBUFFERED": "1", **environment},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
         )
     except OSError as error:
         raise RlpatchError(f"cannot run {command[0]}: {error.strerror}") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    relay = threading.Thread(target=_relay_output, args=(job, file), daemon=True)
+    relay.start()
     try:
-        found = _follow(job)
+        while not Verdict.from_output(file.read_text()) and job.poll() is None:
+            time.sleep(POLL_S)
     finally:
-        _end(job)
-    found = found or vars(Verdict("not_run", f"the command ended with status {job.returncode} before its first update"))
-    off = f". The patches at fault: {', '.join(found['patches'])}" if found["patches"] else ""
-    text = f"{found['verdict'].replace('_', ' ').capitalize()}: {found['reason']}{off}."
-    print(json.dumps(found, indent=2) if arguments.json else printable(text))
-    return STATUS[found["verdict"]]
+        _end(job, relay)
+    unfinished = Verdict("not_run", f"the command ended with status {job.returncode} before its first update")
+    return Verdict.from_output(file.read_text()) or unfinished
 
 
-def _follow(job: subprocess.Popen[bytes]) -> dict[str, Any] | None:
-    """The verdict comes in the job's output, since its driver may be on another node."""
+def _relay_output(job: subprocess.Popen[bytes], file: Path) -> None:
     for line in job.stdout or ():
-        text = line.decode(errors="replace").partition(f"{ENDED} ")[2]
-        with contextlib.suppress(ValueError, TypeError):
-            return vars(Verdict(**json.JSONDecoder().raw_decode(text)[0]))
+        if verdict := Verdict.from_output(line.decode(errors="replace")):
+            with file.open("a") as verdicts:
+                verdicts.write(verdict.as_line() + "\n")
+            return
         sys.stderr.buffer.write(line)
         sys.stderr.flush()
+
+
+def _end(job: subprocess.Popen[bytes], relay: threading.Thread) -> None:
+    """Shells go first, and by a signal that runs none of their traps. The others may then clean up."""
+    processes = []
+    with contextlib.suppress(psutil.Error):
+        processes = [leader := psutil.Process(job.pid), *leader.children(recursive=True)] if job.poll() is None else []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if Path(process.exe()).name in SHELLS:
+                process.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(job.pid, signal.SIGTERM)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        job.wait(PATIENCE_S)
+    psutil.wait_procs(processes[1:], CLEAN_UP_S)
+    for process in processes[1:]:  # Ray's workers have process groups of their own
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(job.pid, signal.SIGKILL)
     job.wait()
-    return None
-
-
-def _end(job: subprocess.Popen[bytes]) -> None:
-    """An asynchronous trainer may outlive its error, and a script may go on to a next command."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(job.pid, number)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            job.communicate(timeout=PATIENCE_S)
-            return
+    relay.join(CLEAN_UP_S)

@@ -1,6 +1,7 @@
 """The only package that knows upstream's functions, keys and versions."""
 
 from rlpatch.job import Job
+from rlpatch.trainers.hydra import HYDRA
 from rlpatch.trainers.megatron.bridge import BRIDGE
 from rlpatch.trainers.megatron.job import MegatronLMJob, NemoJob
 from rlpatch.trainers.megatron.sites import MEGATRON
@@ -13,5 +14,5 @@ from rlpatch.trainers.verl.job import VerlJob
 from rlpatch.trainers.verl.sites import VERL
 
 TRAINERS = (VERL, SKYRL)
-UPSTREAMS = (RAY, TORCH, MEGATRON, BRIDGE, TRANSFORMERS, *TRAINERS)
+UPSTREAMS = (RAY, HYDRA, TORCH, MEGATRON, BRIDGE, TRANSFORMERS, *TRAINERS)
 JOBS: dict[str, type[Job]] = {"verl": VerlJob, "skyrl": SkyrlJob, "megatron": MegatronLMJob, "nemo": NemoJob}

@@ -4,7 +4,9 @@
 clashes with `ray job submit`, and `RAY_RUNTIME_ENV_HOOK` is skipped under `uv run`.
 """
 
+import functools
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,7 +48,16 @@ def ask_a_worker(question: Callable[[], bool]) -> bool:
 
 
 def _submission(call: UpstreamCall) -> Submission:
-    return Submission(dict(call.argument("runtime_env") or {}), lambda env: call.replace("runtime_env", env))
+    client = call.args[0]
+
+    def final_logs(job: str) -> str:
+        while not client.get_job_status(job).is_terminal():
+            time.sleep(1)
+        return str(client.get_job_logs(job))
+
+    return Submission(
+        dict(call.argument("runtime_env") or {}), functools.partial(call.replace, "runtime_env"), final_logs
+    )
 
 
 CONNECT_SITE = Site("ray._private.worker:connect", takes="mode namespace job_config", read=_connection)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from rlpatch.ops.sketch import Sketch
-from rlpatch.patches.verify import ENDED
 from rlpatch.patches.verify.judging import Difference, can_be_compared
+from rlpatch.patches.verify.shadow_files import redirect_writes
+from rlpatch.patches.verify.verdict import ENDED
 
 
 def test_a_command_that_never_trains_is_not_called_equal(shell):
@@ -23,6 +24,34 @@ def test_a_difference_exits_with_1_and_names_the_patch(shell):
     shell.write("job.py", f"import time\nprint('(Task pid=1)', {ENDED!r}, {verdict!r})\ntime.sleep(600)")
     done = shell.rlpatch("verify", "--", sys.executable, "job.py", status=1, timeout=100)
     assert done.stdout == "Differs: far apart. The patches at fault: prefix.\n"
+
+
+def test_the_verdict_is_found_and_the_script_stopped_though_the_output_goes_to_a_file(shell):
+    shell.write("job.py", f"print({ENDED!r} + ' ' + {json.dumps({'verdict': 'equal', 'reason': 'alike'})!r})")
+    shell.write("train.sh", f"trap 'touch trapped' EXIT\n{sys.executable} job.py > train.log 2>&1\ntouch uploaded\n")
+    assert shell.rlpatch("verify", "--", "bash", "train.sh").stdout == "Equal: alike.\n"
+    assert sorted(file.name for file in shell.folder.glob("[tu]*")) == ["train.log", "train.sh"]
+
+
+def test_an_optimizer_step_of_any_kind_ends_the_job_before_it_moves_a_weight(shell):
+    shell.write("job.py", "import torch\ntorch.optim.SGD([torch.ones(1)]).step()\nopen('stepped', 'w')")
+    assert "came to an optimizer step" in shell.rlpatch("verify", "--", "job.py", status=2).stdout
+    assert not (shell.folder / "stepped").exists()
+
+
+def test_redirected_writes_are_read_back_and_leave_the_files_alone(tmp_path):
+    earlier, new = tmp_path / "metrics.jsonl", tmp_path / "samples.jsonl"
+    earlier.write_text("1\n")
+    undo = redirect_writes(tmp_path / "scratch")
+    try:
+        with open(earlier, "a") as appended, open(new, "w") as written:
+            appended.write("2\n")
+            written.write("3\n")
+        with open(earlier) as read:
+            assert read.read() == "1\n2\n"
+    finally:
+        undo()
+    assert (earlier.read_text(), new.exists()) == ("1\n", False)
 
 
 @pytest.mark.parametrize("mode", ["off", "observe"])

@@ -5,8 +5,9 @@ Remove when: never. It is how a job proves the other patches on its own hardware
 """
 
 import functools
-import json
+import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -30,38 +31,25 @@ from rlpatch.core.hook import running, wrap_late
 from rlpatch.core.messages import tell
 from rlpatch.job import Job
 from rlpatch.patches.verify import ranks
+from rlpatch.patches.verify.dry_run import DryRun, end_job
 from rlpatch.patches.verify.judging import Difference, can_be_compared
 from rlpatch.patches.verify.ranks import Result, Trials, Way
+from rlpatch.patches.verify.verdict import Verdict
 from rlpatch.telemetry import recorder
 
 SUSPECTS = ("prefix", "skip", "logits", "overlap", "balance", "pack", "autotune")
 NOISE_TRIALS = 3  # before a difference is believed
 NO_GRADIENT = "stock's gradient on this batch was zero, or not finite"
-ENDED = "verify has ended the job, as asked:"
 
 
 class DiffersError(RlpatchError, RuntimeError):
     """Under `strict`, a patch changed the gradient."""
 
 
-class JobEndedError(RlpatchError, RuntimeError):
-    """`verify.stop` ends the job this way, since only an error reaches the launcher from every training loop."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    verdict: str  # equal, differs or not_run
-    reason: str
-    gap: float | None = None
-    noise: float | None = None
-    stock_s: float | None = None
-    patched_s: float | None = None
-    patches: tuple[str, ...] = ()  # that were turned off
-
-
 @dataclass
 class Verifying:
     trials: Trials = field(default_factory=Trials)
+    dry_run: DryRun = field(default_factory=DryRun)
     is_under_way: bool = False
     batches: int = 0
     is_due: bool = True
@@ -136,12 +124,43 @@ class _Comparison:
         return replace(verdict, verdict="differs", patches=(culprit,) if culprit else tuple(suspects))
 
 
+def start(live: LivePatch[Verifying]) -> None:
+    if live.options["stop"]:
+        live.state.dry_run.start()
+
+
 def configure(call: Call[seams.Setup | None, Verifying]) -> None:
     """A job that is to be stopped must not train on because `verify` never gets its turn."""
+    if call.live.options["stop"]:
+        call.state.dry_run.redirect_writes()
     if call.facts and call.live.options["stop"]:
+        call.facts.drop_outputs()
         decision = call.facts.job.ask(decide, call.live.options)
         if isinstance(decision, NotNeeded | StandDown):
             _announce(call, Verdict("not_run", decision.reason), time.time())
+
+
+def run_entry_point(call: Call[bool, Verifying]) -> None:
+    if call.live.options["stop"] and call.facts:
+        call.state.dry_run.has_launched = True
+        call.state.dry_run.redirect_writes()
+
+
+def start_logger(call: Call[Callable[[], None], Verifying]) -> object:
+    if call.live.options["stop"]:
+        call.state.dry_run.redirect_writes()
+        call.facts()
+    return call.proceed()
+
+
+def connect(call: Call[seams.Connection, Verifying]) -> None:
+    call.state.dry_run.has_launched |= call.facts.starts_job and not {"verl", "skyrl"}.isdisjoint(sys.modules)
+
+
+def submit_job(call: Call[seams.Submission, Verifying]) -> object:
+    dry_run, job = call.state.dry_run, call.proceed()
+    dry_run.has_launched, dry_run.read_logs = True, functools.partial(call.facts.final_logs, job)
+    return job
 
 
 def verify(call: Call[seams.Trial | None, Verifying]) -> object:
@@ -191,8 +210,7 @@ def _announce(call: Call[object, Verifying], verdict: Verdict, began: float) -> 
     recorder.current().event("verify", " ".join((verdict.verdict, *verdict.patches)), began, figures)
     tell(f"verify: {_in_words(verdict)}")
     if call.live.options["stop"]:
-        tell(f"{ENDED} {json.dumps(asdict(verdict))}")  # a training loop may swallow the error
-        raise JobEndedError(f"{ENDED} {json.dumps(asdict(verdict))}")
+        end_job(verdict)
     if verdict.patches and call.live.is_strict:
         raise DiffersError(f"verify: {_in_words(verdict)}. strict stops the job.")
 
@@ -223,12 +241,20 @@ PATCH = Patch(
     },
     wraps={
         **seams.TRIAL.to(verify),
+        **seams.START_LOGGER.to(start_logger),
+        **seams.SUBMIT_JOB.to(submit_job),
         **seams.LOAD_MODEL.to(ranks.load_model),
         **seams.OPTIMIZER.to(ranks.sketch_in_place_of_step),
         **seams.PREPARE_GRADIENTS.to(ranks.sketch_and_refuse_step),
         **seams.LEARNING_RATE.to(ranks.hold_schedule),
     },
-    around=seams.CONFIGURE.to(configure) | seams.BEGIN_BATCH.to(begin_batch) | seams.PACKED_PASS.to(ranks.watch_sizes),
+    start=start,
+    stop=lambda live: live.state.dry_run.undo.close(),
+    around=seams.CONFIGURE.to(configure)
+    | seams.RUN_ENTRY_POINT.to(run_entry_point)
+    | seams.CONNECT.to(connect)
+    | seams.BEGIN_BATCH.to(begin_batch)
+    | seams.PACKED_PASS.to(ranks.watch_sizes),
     decide=decide,
     state=Verifying,
     describe=describe,

@@ -1,6 +1,8 @@
 """SkyRL's config, at the point where its entry points check it."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from rlpatch import seams
@@ -11,6 +13,11 @@ from rlpatch.trainers.megatron.settings import setup_of
 from rlpatch.trainers.skyrl.job import MEGATRON, live_job
 
 NOTES = "rlpatch"  # an attribute of the workers' config
+WITHOUT_OUTPUTS: dict[str, object] = {
+    "logger": "console",
+    **dict.fromkeys(("eval_before_train", "dump_data_batch", "dump_eval_results"), False),
+    **dict.fromkeys(("ckpt_interval", "hf_save_interval", "eval_interval"), -1),
+}
 
 
 def notes_of(trainer: Any) -> dict[str, bool]:
@@ -33,7 +40,10 @@ def _setup(call: UpstreamCall) -> Setup:
     setup = setup_of(job, stages, given, set_ddp, model.__setitem__, lambda name: notes(NOTES, {}).update({name: True}))
     switches = {"use_kl_loss": False, "use_kl_in_reward": False}
     return dataclasses.replace(
-        setup, notes=notes_of(trainer), drop_unread_reference=lambda: vars(trainer.algorithm).update(switches)
+        setup,
+        notes=notes_of(trainer),
+        drop_unread_reference=lambda: vars(trainer.algorithm).update(switches),
+        drop_outputs=lambda: vars(trainer).update(WITHOUT_OUTPUTS),
     )
 
 
@@ -45,6 +55,11 @@ def _launch_config(call: UpstreamCall) -> LaunchConfig:
     return LaunchConfig("skyrl", dataclasses.asdict(call.argument("cfg")))
 
 
+def _console_only(call: UpstreamCall) -> Callable[[], None]:
+    return functools.partial(call.replace, "backend", "console")
+
+
 _VALIDATE = "skyrl.train.utils.utils:validate_cfg"
 SETUP_SITES = seams.CONFIGURE.at(Site(_VALIDATE, takes="cfg", read=_setup))
 SETUP_SITES |= seams.READ_CONFIG.at(Site(_VALIDATE, takes="cfg", read=_launch_config))
+SETUP_SITES |= seams.START_LOGGER.at(Site("skyrl.train.utils.tracking:Tracking.__init__", "", "backend", _console_only))

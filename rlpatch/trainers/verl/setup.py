@@ -10,10 +10,20 @@ from rlpatch.core import Site, UpstreamCall
 from rlpatch.job import Observed
 from rlpatch.seams import LaunchConfig, Setup
 from rlpatch.trainers.megatron.settings import setup_of
-from rlpatch.trainers.verl.job import MEGATRON, WORKERS, VerlJob, live_job
+from rlpatch.trainers.verl.job import MEGATRON, ROLLOUT, WORKERS, VerlJob, live_job
 
 Facts = TypeVar("Facts")
 NOTES = "rlpatch"  # a section of the workers' config
+WITHOUT_OUTPUTS: dict[str, object] = {
+    "trainer.logger": ["console"],
+    **dict.fromkeys(("trainer.val_before_train", "trainer.val_only", "trainer.del_local_ckpt_after_load"), False),
+    **dict.fromkeys(("trainer.save_freq", "trainer.test_freq", "rollout.test_freq"), -1),
+    **dict.fromkeys(("trainer.rollout_data_dir", "trainer.validation_data_dir", f"{ROLLOUT}.trace.backend"), None),
+    **dict.fromkeys(("global_profiler.steps", "trainer.profile_steps"), None),
+    **{f"skip.{kind}.enable": False for kind in ("rollout", "rollout_tq", "async_rollout")},  # caches of rollouts
+    **dict.fromkeys((f"{ROLLOUT}.skip_rollout", f"{ROLLOUT}.skip.enable"), False),
+    "trainer.critic_warmup": 0,  # or the policy's first update would be many steps away
+}
 _last_read: dict[str, tuple[object, str]] = {}  # by reader: the config, and at which site
 
 
@@ -33,7 +43,13 @@ def _setup(config: Any) -> Setup:
         for key in job.unread_kl_switches:
             OmegaConf.update(config, key, False)
 
-    return replace(setup, notes=job.get(f"{WORKERS}.{NOTES}") or {}, drop_unread_reference=drop_unread_reference)
+    def drop_outputs() -> None:
+        for key, value in WITHOUT_OUTPUTS.items():
+            if OmegaConf.select(config, key, default=None) is not None:
+                OmegaConf.update(config, key, value, merge=False)
+
+    notes = job.get(f"{WORKERS}.{NOTES}") or {}
+    return replace(setup, notes=notes, drop_unread_reference=drop_unread_reference, drop_outputs=drop_outputs)
 
 
 def _launch_config(config: Any) -> LaunchConfig:
@@ -65,4 +81,12 @@ def _sites(read: Callable[[Any], Facts]) -> list[Site[Facts | None]]:
     return [Site(*place, functools.partial(_read, read, place[0])) for place in places]
 
 
-SETUP_SITES = seams.CONFIGURE.at(*_sites(_setup)) | seams.READ_CONFIG.at(*_sites(_launch_config))
+def _console_only(call: UpstreamCall) -> Callable[[], None]:
+    return functools.partial(call.replace, "default_backend", "console")
+
+
+SETUP_SITES = {
+    **seams.CONFIGURE.at(*_sites(_setup)),
+    **seams.READ_CONFIG.at(*_sites(_launch_config)),
+    **seams.START_LOGGER.at(Site("verl.utils.tracking:Tracking.__init__", "", "default_backend", _console_only)),
+}
