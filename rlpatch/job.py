@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from rlpatch.batching.constraints import Constraints
 from rlpatch.config.lookup import Config, UnknownError
 from rlpatch.config.model import Model, read_model
-from rlpatch.core import CannotTell, Decision, Options, StandDown
+from rlpatch.core import CannotTell, Decision, Incompatible, Options
 
 UNKNOWN_WORKERS = CannotTell("rlpatch does not know this backend's workers")
 
@@ -22,18 +23,12 @@ class Observed:
     """What a running job can see for itself. None leaves it to the config."""
 
     dp: int | None = None
-    training: bool | None = None  # whether the rows at hand must be grouped as for a backward pass
     by_tokens: bool | None = None
     packs_rows: bool | None = None  # end to end, without padding
-    even_micro_batches: bool | None = None
-    masked_rows: bool = False  # the batch has rows without a token that counts
-    other_loss: str | None = None  # the name of a loss that is not the trainer's policy loss
     has_critic: bool | None = None
     uses_engines: bool | None = None
     model: Model | None = None
     transformer: Mapping[str, Any] | None = None  # the loaded Megatron model's settings
-    regroups: bool | None = None
-    has_known_loop: bool | None = None  # whether the driver's training loop is one of upstream's
 
 
 @dataclass(frozen=True)
@@ -167,17 +162,9 @@ class Job(Config):
         return True
 
     @property
-    def regroups(self) -> bool:
-        """Whether the workers can rearrange the micro-batches that the trainer has made. See `rlpatch.regrouping`."""
-        return self.megatron if self.observed.regroups is None else self.observed.regroups
-
-    @property
-    def packs_late(self) -> bool:
-        """Whether `pack` and `autotune` do that, as they cannot take the place of the trainer's own planner."""
-        if not self.regroups:
-            return False
-        by_tokens = self.by_tokens if self.observed.by_tokens is None else self.observed.by_tokens
-        return bool(self.why_micro_batches_matter and not self.why_weights_fall_short) if by_tokens else self.packs_rows
+    def has_batch_pipeline(self) -> bool:
+        """Whether the workers can rearrange the micro-batches that the trainer has made. See `rlpatch.batching`."""
+        return self.megatron
 
     @property
     def longest(self) -> int:
@@ -190,73 +177,33 @@ class Job(Config):
 
     # Loss
 
+    def model_constraints(self, *, training: bool) -> Constraints:
+        """Return what the model's settings allow. A running job adds what it measures."""
+        raise NotImplementedError
+
+    def loss_forecast(self) -> Constraints:
+        """Return what a running job will find out about upstream's own loss. Only `rlpatch check` goes by this."""
+        raise NotImplementedError
+
+    def forecast(self, *, training: bool = True) -> Constraints:
+        """Return what a pass is expected to allow."""
+        expected = self.loss_forecast() if training else Constraints()
+        return (self.model_constraints(training=training) | expected).implied()
+
     @property
-    def why_rows_cannot_move(self) -> StandDown | None:
-        """Between ranks, even if the user forces it."""
+    def dispatch_blocker(self) -> Incompatible | None:
+        """Why the driver cannot give the DP ranks other samples, even if the user forces it."""
         return None
 
     @property
-    def why_ranks_matter(self) -> StandDown | None:
-        """Why the result would change if rows went to other ranks."""
+    def old_log_probs_blocker(self) -> Decision | None:
+        """Which setting needs every sample's old log-probs before the update."""
         raise NotImplementedError
-
-    @property
-    def why_micro_batches_matter(self) -> StandDown | None:
-        """Why the result would change if rows went to other micro-batches, of other sizes."""
-        raise NotImplementedError
-
-    @property
-    def why_weights_fall_short(self) -> StandDown | None:
-        """Why it would still change if each row kept the weight that it has in stock's micro-batch."""
-        return self.why_micro_batches_matter
-
-    @property
-    def why_micro_batches_cannot_move(self) -> StandDown | None:
-        """Whole, to other ranks."""
-        return None
-
-    @property
-    def why_masked_rows_matter(self) -> StandDown | None:
-        """Why a row without a token that the loss counts still changes what is learned."""
-        return self.why_weights_fall_short
-
-    @property
-    def why_dead_rows_matter(self) -> StandDown | None:
-        """Why a row whose advantages are all zero does."""
-        raise NotImplementedError
-
-    @property
-    def why_old_log_probs_matter(self) -> Decision | None:
-        """Why they must be computed for every row, before the update."""
-        raise NotImplementedError
-
-    @property
-    def shows_each_batch(self) -> bool:
-        """Whether the driver comes to a site with its batch, before the log-prob passes."""
-        return True
-
-    @property
-    def loss_reads_old_log_probs(self) -> bool:
-        return True
-
-    @property
-    def logs_entropy_in_training(self) -> bool:
-        return False
 
     @property
     def has_unread_reference(self) -> bool:
         """Whether a KL term is switched on with a coefficient of zero."""
         return False
-
-    @property
-    def why_prefixes_differ(self) -> StandDown | None:
-        """Why equal tokens at the start of two rows may not be computed as one."""
-        raise NotImplementedError
-
-    @property
-    def reads_only_responses(self) -> bool:
-        """Whether the loss is known to need no other token's logits."""
-        return not self.observed.other_loss
 
     @property
     def fused_head(self) -> bool:

@@ -3,14 +3,14 @@
 A seam means the same in every trainer and release. `rlpatch.trainers` maps it to upstream's functions.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from rlpatch.batching import interfaces
 from rlpatch.core import Seam, Site
 from rlpatch.job import Job
-from rlpatch.planning.regrouping import Outline, Pipeline
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,6 @@ class Rank:
     leak_guard: str | None = None  # what the trainer itself does about leaked hooks
     notes: Mapping[str, Any] = field(default_factory=dict)  # from the driver: see `Setup.note`
     replicas: "Callable[[], Replicas | None]" = lambda: None  # the policy, once it has loaded
-    is_random: Callable[[], bool] = lambda: False  # whether it then draws random numbers in training, as for dropout
-    trials: "Callable[[], Trials | None]" = lambda: None
 
 
 @dataclass(frozen=True)
@@ -113,25 +111,6 @@ class Replicas(Protocol):
         """Whether all hold the same weights. This is a collective."""
 
 
-class Trials(Protocol):
-    """A trained model, for runs that must leave no trace."""
-
-    @property
-    def obstacle(self) -> str | None: ...
-
-    def gradients(self) -> Iterable[Any]:
-        """This rank's part of them, as the optimizer is about to step."""
-
-    def saved_buffers(self) -> Callable[[], None]:
-        """Gives what puts them back."""
-
-    def saved_random_state(self) -> Callable[[], None]: ...
-
-    def without_own_overlap(self) -> AbstractContextManager[None]: ...
-
-    def rounding_otherwise(self, seed: int) -> AbstractContextManager[None]: ...
-
-
 @dataclass(frozen=True)
 class Schedule:
     training: bool
@@ -148,7 +127,7 @@ class DealtBatch:
     lengths: list[int]
     steps: Steps
     reorder: Callable[[list[int]], object]  # puts row order[p] at position p, and returns the call's result
-    prompts: Callable[[], list[str]] | None = None  # names each row's prompt, if the trainer scatters them
+    prompts: Callable[[], list[str]]  # names each row's prompt
 
 
 @dataclass(frozen=True)
@@ -156,7 +135,6 @@ class Deal:
     """The driver is about to deal a batch to the DP ranks."""
 
     job: Job
-    training: bool
     whole_passes: int  # forward passes that will reuse this order
     batch: Callable[[], DealtBatch]  # may run upstream's call first
     add_metrics: Callable[[Mapping[str, float]], None]
@@ -185,114 +163,8 @@ class Budget:
     plan: Callable[[], Plan]  # afterwards: the rows in each micro-batch
 
 
-@dataclass(frozen=True)
-class BudgetSetting:
-    """Where a pass's token budget comes from."""
-
-    kind: str  # train, log_prob or ref
-    key: str  # in the trainer's config
-    ranks_per_sequence: int  # the budget is the setting times this
-    parameters: Callable[[], int]  # how many this rank holds
-    paired: bool = False  # a step's log-prob and training passes must be split alike
-    switch: str = ""  # the setting that turns the budget on, if it is off
-
-
-@dataclass(frozen=True)
-class Padding:
-    """What the trainer adds to a micro-batch. `planning.padding.PaddedRows` explains each field."""
-
-    alignment: int = 1
-    total_multiple: int = 1
-    rectangular: bool = False
-    least_width: int = 0
-    filler_rows: bool = False
-
-
-@dataclass
-class Row:
-    """One row of a micro-batch, with all that it needs to join another on any rank."""
-
-    fields: dict[str, Any]
-    origin: dict[str, Any]  # what stock's micro-batch held for all its rows, and the weights that it gave this one
-    stands_for: float = 1.0  # in logged means, if it is one of a sample of dead rows
-
-
-class Format(Protocol):
-    """How one kind of worker keeps its micro-batches and their results."""
-
-    def outline(self, micro_batch: Any) -> list[Outline]: ...
-
-    def tokens(self, micro_batch: Any) -> list[Any]:
-        """Each row's ids, without padding, as a numpy array. Rows with other images get other ids."""
-
-    def log_probs(self, output: Any, result: Any, micro_batch: Any) -> list[Any]:
-        """Of each row's scored tokens, from what its loss function was given and returned."""
-
-    def counted_tokens(self, micro_batch: Any) -> int:
-        """What its loss function tells Megatron under `calculate_per_token_loss`."""
-
-    def split(self, micro_batch: Any, count: int) -> list[Row]:
-        """`count` is the number of micro-batches that stock has made."""
-
-    def join(self, rows: list[Row], count: int, is_whole: bool, like: Any) -> Any:
-        """One of `count` micro-batches. `like` is one that stock has made on this rank."""
-
-    def weighing(self, rows: list[Row], count: int) -> AbstractContextManager[object]:
-        """Inside, the loss gives each of these rows the weight that it had in stock's micro-batch."""
-
-    def by_row(self, result: Any, rows: int) -> list[Any]:
-        """What each row's own rank must get back from a micro-batch's result."""
-
-    def as_stock(self, results: list[Any], by_row: list[list[Any]], share: float) -> list[Any]:
-        """The results that stock's micro-batches would have had. `by_row` has None for a row that was left out.
-
-        `share` of the tokens that the loss counts were computed.
-        """
-
-
-@dataclass(frozen=True)
-class Packing:
-    """A pass whose rows may be split by a token budget."""
-
-    job: Job
-    padding: Padding = Padding()
-    budget: BudgetSetting | None = None
-    format: Format | None = None  # None if its micro-batches must stay as the trainer makes them
-    tokens: int | None = None  # the budget as configured; None if micro-batches are set by rows
-    training: bool = False
-    model: "SharableModel | None" = None
-
-
-class SharableModel(Protocol):
-    @property
-    def key(self) -> Hashable:
-        """The same in every pass through this model."""
-
-    @property
-    def obstacle(self) -> str | None:
-        """What in the loaded model keeps its rows from sharing tokens."""
-
-    @property
-    def shared_memory(self) -> float:
-        """The activations of a token that is not computed, against those of any other."""
-
-    @property
-    def logits_are_watched(self) -> bool:
-        """Whether a hook that is not rlpatch's gets them, on this rank."""
-
-    @property
-    def is_16_bit(self) -> bool: ...
-
-    @property
-    def context_ranks(self) -> int:
-        """That each row is split among, so that equal tokens may not meet."""
-
-    def sharer(self, padding: Padding, scorer: "Scorer | None", shared_memory: float) -> "Sharer":
-        """`shared_memory` is the largest of any rank, since all must share or not alike."""
-
-
 class Batch(Protocol):
-    """The rows of one training step, in the driver, before their old log-probs are computed or as they are trained."""
+    """The samples of one training step, in the driver, as their old log-probs are about to be computed."""
 
     @property
     def job(self) -> Job: ...
@@ -302,46 +174,27 @@ class Batch(Protocol):
 
     @property
     def unit(self) -> int:
-        """The workers take only a multiple of this many rows."""
+        """The workers take only a multiple of this many samples."""
+
+    def unknown_reader(self) -> str | None:
+        """Return a function that will see the old log-probs before the update, and is not a known release's."""
+
+    def optimizer_steps(self) -> list[list[int]]:
+        """Return the rows of each optimizer step."""
 
     def ask_workers(self, question: Callable[[object], Any]) -> list[Any]:
-        """Its answers in the processes that hold the policy. It is given the worker."""
+        """Return its answers in the processes that hold the policy or the reference model. It is given the worker."""
 
-    def score_only(self, rows: list[int]) -> object:
-        """Run the log-prob call on these rows, and return its result with NaN for the others."""
-
-    def steps(self) -> list[list[int]]:
-        """The rows of each optimizer step."""
-
-    def liveness(self) -> tuple[list[bool], list[int]]:
-        """Whether each row has an advantage, and its tokens that the loss counts."""
-
-    def unscored(self) -> list[bool]:
-        """Whether each row's old log-probs are NaN."""
-
-    def score_now(self, rows: list[int]) -> None:
-        """Compute these rows' old log-probs, and put them in the batch."""
-
-    def proceed(self, metrics: Mapping[str, float]) -> object:
-        """Run the call, with the batch as it now is, and add to the trainer's metrics."""
+    def leave_out(self, rows: list[int]) -> "LeftOut":
+        """Run the call without these rows, which get placeholders."""
 
 
-class Trial(Protocol):
-    """A batch that is about to be trained on, in the driver. An order says which row to put at each position."""
-
-    @property
-    def job(self) -> Job: ...
-
-    def ask_workers(self, question: Callable[[object], Any]) -> list[Any]: ...
-
-    def ask_all(self, question: Callable[[object], Any]) -> list[Any]:
-        """Also the processes that hold the reference model."""
-
-    def train_on_copy(self, order: list[int] | None) -> None:
-        """Compute its log-probs again, and update the policy. The batch and the trainer's metrics stay as they are."""
-
-    def score_again(self, order: list[int] | None) -> None:
-        """Compute its log-probs again, for the real update."""
+@dataclass(frozen=True)
+class LeftOut:
+    result: object  # of the call
+    # Puts the rows' log-probs and entropy in the batch, and adds the metrics that depend on them, and these others.
+    complete: Callable[[Mapping[int, Mapping[str, Any]], Mapping[str, float]], None]
+    abandon: Callable[[], None]  # if the update never comes
 
 
 @dataclass(frozen=True)
@@ -352,33 +205,6 @@ class Driver:
     drop_reference: Callable[[], None]
     # Before verl 0.7, the seams of a batch are attributes of an object. This wraps them with the function.
     wrap_late: "Callable[[Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]], None]"
-
-
-@dataclass(frozen=True)
-class MicroBatches:
-    """Megatron's schedule is about to run the micro-batches that the trainer has made."""
-
-    stock: list[Any]
-    pipeline: Pipeline
-    peers: Any  # the DP ranks, as a process group on the host; None if there is no such group
-    # Runs the schedule on other micro-batches. The function is given each one's number and loss function.
-    run: Callable[[list[Any], Callable[[int, Callable[..., Any]], Callable[..., Any]]], list[Any]]
-    run_telling: Callable[[Callable[[Any], None]], list[Any]]  # runs stock's, and tells the function each as it begins
-    # Runs one micro-batch forward, with both those functions. The call itself is still to be made.
-    probe: Callable[[Any, Callable[[Any], None], Callable[[int, Callable[..., Any]], Callable[..., Any]]], None]
-
-
-class Sharer(Protocol):
-    """Makes a model compute once what the rows of a micro-batch have in common."""
-
-    tokens: int  # that it has been given
-    computed: int
-    misfits: int  # micro-batches that were not laid out as foreseen, and so shared nothing
-
-    def attached(self) -> AbstractContextManager[object]: ...
-
-    def expect(self, rows: list[Any] | None, scored: list[int]) -> None:
-        """The next micro-batch. Nothing is shared without its rows, and the head sees all if `scored` is empty."""
 
 
 class Scorer(Protocol):
@@ -460,7 +286,9 @@ HOOK_UP: Seam[Replicas | None] = Seam("hook_up")  # the trainer ties a model to 
 UPDATE: Seam[None] = Seam("update")  # all the optimizer steps of one request from the driver
 LOG_PROB: Seam[None] = Seam("log_prob")
 PASS: Seam[Pass] = Seam("pass")
-SCHEDULE: Seam[Schedule] = Seam("schedule")
+SCHEDULE: Seam[Schedule] = Seam("schedule")  # the batch pipeline may run several for one of the trainer's
+WHOLE_SCHEDULE: Seam[Schedule] = Seam("whole_schedule")  # the trainer's own call, around all those
+ZERO_GRADIENTS: Seam[int] = Seam("zero_gradients")  # gives the id of the model chunk
 FORWARD: Seam[None] = Seam("forward")  # one model chunk on one micro-batch
 MICRO_BATCH: Seam[None] = Seam("micro_batch")  # the whole model on one micro-batch, where there is no schedule
 BACKWARD: Seam[None] = Seam("backward")
@@ -469,7 +297,6 @@ GRAD_SYNC: Seam[None] = Seam("grad_sync")
 GRAD_NORM: Seam[None] = Seam("grad_norm")
 OPTIMIZER: Seam[Callable[[], None] | None] = Seam("optimizer")  # gives what readies new weights to be gathered
 PREPARE_GRADIENTS: Seam[None] = Seam("prepare_gradients")  # every optimizer step begins so, even a trainer's own
-LEARNING_RATE: Seam[None] = Seam("learning_rate")  # its schedule moves on
 WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
 CLEANUP: Seam[None] = Seam("cleanup")
@@ -485,24 +312,20 @@ BEGIN_LOOP: Seam[None] = Seam("begin_loop")
 END_LOOP_STEP: Seam[None] = Seam("end_loop_step")
 
 # Planning
-DEAL: Seam[Deal | None] = Seam("deal")  # None for a batch that is not dealt to training ranks
-PACKED_PASS: Seam[Packing] = Seam("packed_pass")  # the call inside which SPLIT happens
+DEAL: Seam[Deal] = Seam("deal")
+BATCH_PASS: Seam[interfaces.PassContext] = Seam("batch_pass")  # the call inside which the next three happen
 SPLIT: Seam[Split | None] = Seam("split")  # None where rows must stay in groups
 BUDGET: Seam[Budget | None] = Seam("budget")  # likewise
-REGROUP: Seam[MicroBatches] = Seam("regroup")  # inside PACKED_PASS, once the trainer has split its rows
-REBUDGET: Seam[MicroBatches] = Seam("rebudget")  # just before that
-SHARE: Seam[MicroBatches] = Seam("share")  # just after it
+MICRO_BATCHES: Seam[interfaces.Schedule] = Seam("micro_batches")  # Megatron is about to run those that were made
 PARTITION: Seam[Callable[[], None]] = Seam("partition")  # verl's planner; gives what makes its costs plain numbers
 
 # Old log-probs
 BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
 OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
 MEND_ROWS: Seam[Callable[[], object]] = Seam("mend_rows")  # fails on a single row; gives what runs it so that it works
-MISMATCH: Seam[Callable[[], object]] = Seam("mismatch")  # against the rollout's; gives what runs it on the scored rows
-UPDATE_POLICY: Seam[Batch] = Seam("update_policy")
-TRIAL: Seam[Trial | None] = Seam("trial")  # just before that; None for a critic's update
-# Gives what runs the call so that the loss takes its old log-probs from a function of the old, the new and the live.
-POLICY_LOSS: Seam[Callable[[Callable[[Any, Any, Callable[[], Any]], Any]], object]] = Seam("policy_loss")
+UPDATE_POLICY: Seam[bool] = Seam("update_policy")  # False for a critic's update
+# The driver asks for log-probs. Gives what runs the call so that the workers know if it reads only the responses'.
+REQUEST_LOG_PROBS: Seam[Callable[[], object]] = Seam("request_log_probs")
 
 # The trainer's adapter for vLLM or SGLang
 ROLLOUT_WAKE: Seam[None] = Seam("rollout_wake")
@@ -520,11 +343,11 @@ LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metr
 # Where one function stands for several seams, their wrappers nest in this order, from the innermost outwards.
 NESTING: tuple[Seam[Any], ...] = (
     *(COLLECTIVE, BARRIER),
-    *(UPDATE, LOG_PROB, POLICY_LOSS, PASS, PACKED_PASS, END_STEP),  # a step ends once its work has been timed
+    *(UPDATE, LOG_PROB, PASS, BATCH_PASS, END_STEP),  # a step ends once its work has been timed
     WEIGHT_SYNC,
     *(MICRO_BATCH, LOGITS),
     *(SPLIT, BUDGET),  # rows are packed to the budget that autotune has chosen
-    *(SCHEDULE, SHARE, REGROUP, REBUDGET),
-    *(DEAL, BEGIN_BATCH, OLD_LOG_PROBS, UPDATE_POLICY, TRIAL),
+    *(SCHEDULE, MICRO_BATCHES, WHOLE_SCHEDULE),
+    *(DEAL, BEGIN_BATCH, REQUEST_LOG_PROBS, OLD_LOG_PROBS, UPDATE_POLICY),
     *(CONFIGURE, READ_CONFIG),  # the rules see the config before any patch has changed it
 )

@@ -11,16 +11,17 @@ from typing import Any
 
 import psutil
 
+from rlpatch.batching.budget.tuning import say_what_to_keep
 from rlpatch.core import LivePatch, Outcome, Patch, State
 from rlpatch.core.engine import Engine
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import tell, warn_once
 from rlpatch.core.outcome import TROUBLE
+from rlpatch.core.patch import with_hosts
 from rlpatch.core.source import find_release
 from rlpatch.core.votes import Votes
 from rlpatch.diagnose.live import Watcher
 from rlpatch.patches import PATCHES
-from rlpatch.patches.autotune import say_what_to_keep
 from rlpatch.seams import NESTING
 from rlpatch.settings import Settings
 from rlpatch.telemetry import recorder
@@ -47,9 +48,10 @@ class Session:
             for patch in PATCHES
             if settings.enabled(patch.name)
         ]
+        self._patches = {each.patch.name: each for each in live}
+        live = with_hosts(live)
         for each in live:
             each.votes, each.is_strict = Votes(each.patch.name, find_peers), settings.strict
-        self._patches = {each.patch.name: each for each in live}
         self._plumbing = [LivePatch(plumbing, required=True)] if plumbing else []
         self.engine = Engine([*live, *self._plumbing], UPSTREAMS, NESTING)
         self._surveyed = driver_version is not None  # the driver has done it

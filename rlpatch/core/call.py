@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from rlpatch.core.votes import Min
+
 if TYPE_CHECKING:
     from rlpatch.core.patch import LivePatch
 
@@ -88,23 +90,23 @@ class Call(UpstreamCall, Generic[Facts_co, Own]):
         """They may refer to this call, and that cycle would keep its tensors until the next collection."""
         self._facts = _UNREAD
 
-    def vote(self, *values: int) -> list[int]:
-        """Each value's minimum over the job's ranks, all of which must come here.
+    def agree(self, ballot: Mapping[str, Min] | None = None, *, patient: bool = False, **more: Min) -> dict[str, Any]:
+        """Return each value's tally over the job's ranks, all of which must come here.
 
         If the patch has failed on any rank, this ends the patch's function on every rank, and upstream's code runs.
         """
-        unusable = self.live.unusable_sites()
-        return self.live.votes.cast(f"{self._where} (without {unusable})" if unusable else self._where, values)
+        values, unusable = {**(ballot or {}), **more}, self.live.unusable_sites()
+        subject = f"{self._where} (without {unusable})" if unusable else self._where
+        return dict(zip(values, self.live.votes.cast(subject, list(values.values()), patient=patient), strict=True))
 
     def commit(self) -> AbstractContextManager[None]:
         """The last vote before ranks do something that upstream would not. Either all enter the block, or none."""
-        self.vote()
+        self.agree()
         return self.bound()
 
     @contextlib.contextmanager
-    def exchange(self) -> Iterator[None]:
-        """As `commit`, for a collective that only passes copies around. After it, upstream's code may still run."""
-        self.vote()
+    def collective(self) -> Iterator[None]:
+        """Other ranks count on this block, so an error in it is raised. After it, upstream's code may still run."""
         self.is_bound = True
         yield
         self.is_bound = False

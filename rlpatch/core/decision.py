@@ -31,9 +31,9 @@ class CannotTell(Decision):
 
 
 @dataclass(frozen=True)
-class StandDown(Decision):
+class Incompatible(Decision):
     state = State.UNSUPPORTED
     cause: Cause = Cause.CHANGES_RESULTS
 
-    def overridden_by(self, flag: str) -> "StandDown":
+    def overridden_by(self, flag: str) -> "Incompatible":
         return replace(self, reason=f"{self.reason} ({flag} overrides this)", unless=self.unless or f"{flag}=True")

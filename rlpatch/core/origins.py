@@ -7,6 +7,15 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType
 from typing import Any
 
+TRAINERS = {"verl", "skyrl"}
+# Libraries keep state from one call to the next, but none that depends on which samples they were given.
+LIBRARIES = {
+    *("torch", "torchvision", "triton", "numpy", "einops", "tensordict", "pyvers", "omegaconf", "hydra", "ray"),
+    *("megatron", "mbridge", "transformer_engine", "apex", "flash_attn", "flash_attn_interface", "deep_ep"),
+    *("fla", "mamba_ssm", "causal_conv1d", "liger_kernel", "modelopt", "transformers", "peft", "nvtx", "sympy"),
+    *("rlpatch", "wrapt", "packaging", "typing_extensions", "jaxtyping", "loguru", "codetiming", "transfer_queue"),
+}
+
 
 def package_of(code: FrameType | FunctionType) -> str:
     """Return the top-level package that the code was written in. `functools.wraps` does not change that."""
@@ -22,6 +31,12 @@ def module_of(code: FrameType | FunctionType) -> str:
 def is_standard(package: str) -> bool:
     """Return whether the package comes with Python."""
     return package in sys.stdlib_module_names
+
+
+def is_library(code: FrameType | FunctionType) -> bool:
+    """Return whether the code is neither the trainer's nor the job's own."""
+    package = package_of(code)
+    return package in LIBRARIES or is_standard(package)
 
 
 def name_of(code: FrameType | FunctionType) -> str:

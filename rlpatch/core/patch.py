@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Generic
@@ -33,7 +33,7 @@ class Patch(Generic[Own]):
 
     `around` functions return a context manager for the call, or None, and suit coroutines too.
 
-    A patch that changes a collective, or a plan that ranks share, is `together`. It decides by `Call.vote` and
+    A patch that changes a collective, or a plan that ranks share, is `together`. It decides by `Call.agree` and
     `Call.commit`. An error anywhere in it turns all of it off in that process, and in the others at their next vote.
     """
 
@@ -56,6 +56,7 @@ class Patch(Generic[Own]):
     # call `Call.proceed()`. Their errors are raised.
     rescue: Mapping[Seam[Any], Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
     is_default: bool = True
+    host: Patch[Any] | None = None  # does this patch's work beside that of others, and has no flag of its own
 
     @property
     def seams(self) -> set[Seam[Any]]:
@@ -78,6 +79,8 @@ class LivePatch(Generic[Own]):
     is_strict: bool = False
     is_paused: bool = False  # `verify` runs a batch without it, on every rank
     late_hooks: list[Any] = field(default_factory=list, repr=False)
+    host: LivePatch[Any] | None = field(default=None, repr=False)
+    guests: list[LivePatch[Any]] = field(default_factory=list, repr=False, compare=False)  # whose host this is
 
     def __post_init__(self) -> None:
         if self.patch.state:
@@ -86,6 +89,8 @@ class LivePatch(Generic[Own]):
     def turn_off(self, reason: str) -> None:
         self.why_off = self.why_off or reason
         self.votes.refuse(self.why_off)
+        for guest in self.guests:
+            guest.turn_off(reason)
 
     def fail(self, where: str, reason: str) -> None:
         self.sites[where] = Outcome(State.FAILED, reason)
@@ -105,12 +110,23 @@ class LivePatch(Generic[Own]):
 
     def installed(self) -> Outcome:
         """Whether it could be put in place, whatever it has then made of the job's config."""
-        sites = list(self.sites.values())
+        host = self.host or LivePatch(Patch(""))
+        sites, calls = [*self.sites.values(), *host.sites.values()], self.calls + host.calls
         if not sites:
             return Outcome(State.PENDING, "nothing that it patches is imported in this process")
         worst = most_telling(sites)
         if worst.state is not State.APPLIED:
             reasons = sorted({site.reason for site in sites if site.state is worst.state})
             cause = Cause.UNKNOWN_CODE if worst.state is State.UNSUPPORTED else None
-            return Outcome(worst.state, "; ".join(reasons), self.calls, cause)
-        return Outcome(State.APPLIED, f"wraps {len(sites)} functions", self.calls)
+            return Outcome(worst.state, "; ".join(reasons), calls, cause)
+        return Outcome(State.APPLIED, f"wraps {len(sites)} functions", calls)
+
+
+def with_hosts(patches: Sequence[LivePatch[Any]]) -> list[LivePatch[Any]]:
+    """Return these patches, after the hosts that they need."""
+    hosts: dict[str, LivePatch[Any]] = {}
+    for live in patches:
+        if patch := live.patch.host:
+            live.host = hosts.setdefault(patch.name, LivePatch(patch, folder=live.folder))
+            live.host.guests.append(live)
+    return [*hosts.values(), *patches]

@@ -1,141 +1,87 @@
 """Give every DP rank the same work in each optimizer step.
 
 Why: ranks meet at every optimizer step, so each step takes as long as its slowest rank. verl evens
-out the whole batch but not its mini-batches, and SkyRL deals contiguous chunks.
+out the whole batch but not its mini-batches, and SkyRL dispatches contiguous chunks.
 Remove when: the trainers balance each mini-batch.
+
+On Megatron the batch pipeline does this. On FSDP the driver can reorder the batch, which shifts some logged means.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from rlpatch import regrouping, seams
-from rlpatch.core import (
-    Act,
-    Call,
-    Cause,
-    Decision,
-    LivePatch,
-    NotNeeded,
-    Option,
-    Options,
-    Outcome,
-    Patch,
-    StandDown,
-    State,
-)
+from rlpatch import seams
+from rlpatch.core import Act, Call, Decision, Incompatible, LivePatch, NotNeeded, Option, Options, Outcome, Patch, State
 from rlpatch.core.messages import warn_once_for_job
 from rlpatch.job import Job
+from rlpatch.patches import batching
 from rlpatch.planning import cost, steps
-from rlpatch.seams import Deal
 from rlpatch.telemetry import savings
+
+ONE_RANK = NotNeeded("there is one DP rank")
 
 
 @dataclass
-class Dealt:
-    decision: Decision | None = None  # why it last left a batch alone
-    before: float = 0.0
-    after: float = 0.0
-    undo: list[int] | None = None  # the order that puts the last batch back as the trainer had it
-    traded: str = ""  # what the workers last did in training
-
-    def note(self, report: regrouping.Report) -> None:
-        if report.training:
-            before, after = (
-                max(each.loads()) * len(each.plans) / sum(each.loads()) for each in (report.stock, report.chosen)
-            )
-            self.traded = (
-                f"in the last optimizer step the slowest rank had {after:.3f} of the mean work, from {before:.3f}"
-            )
+class InDriver:
+    blocker: Decision | None = None
+    imbalance: tuple[float, float] | None = None  # of the last batch, before and after
 
 
 def decide(job: Job, options: Options) -> Decision:
-    in_driver = _in_driver(job, options)
-    if isinstance(in_driver, StandDown) and job.regroups and not job.why_micro_batches_cannot_move:
-        return Act("the ranks trade each optimizer step's work, and every row keeps its weight")
-    return in_driver
-
-
-def _in_driver(job: Job, options: Options) -> Decision:
-    """Dealing is free there, but only the workers know each row's micro-batch."""
     if job.dp == 1:
-        return NotNeeded("there is one DP rank")
-    if obstacle := job.why_rows_cannot_move:
-        return obstacle
-    if not options["force"] and (grouping := job.why_ranks_matter):
-        return grouping.overridden_by("balance.force")
-    return Act("it deals each optimizer step's rows evenly")
+        return ONE_RANK
+    if job.has_batch_pipeline:
+        return job.forecast().rebalance or Act("the ranks even out each optimizer step's work")
+    if not (job.dispatch_blocker or options["force"]):
+        return batching.SHIFTS_METRICS.overridden_by("balance.force")
+    return job.dispatch_blocker or Act("the driver evens out each optimizer step's work")
 
 
-def configure(call: Call[seams.Setup | None, Dealt]) -> None:
-    """A trainer that is set never to deal a batch would leave this patch pending, with no word of why."""
-    decision = call.facts and call.facts.job.ask(decide, call.live.options)
-    if decision and decision.cause is Cause.SETTINGS:
-        _leave_alone(call.state, decision)
+def configure(call: Call[seams.Setup | None, InDriver]) -> None:
+    """A trainer that is set never to dispatch by balance would leave this patch pending, with no word of why."""
+    job = call.facts and call.facts.job
+    if job and not job.has_batch_pipeline and isinstance(decision := job.ask(decide, call.live.options), Incompatible):
+        call.state.blocker = decision
+        warn_once_for_job("balance", f"balance is not used: {decision.reason}")
 
 
-def trade(call: Call[seams.Packing, Dealt]) -> AbstractContextManager[object] | None:
-    job = call.facts.job
-    if not job.regroups or job.dp == 1:
-        return None
-    if obstacle := job.why_micro_batches_cannot_move if call.facts.training else None:
-        _leave_alone(call.state, obstacle)
-        return None
-    by_tokens = call.live.options["cost"] == "tokens"
-    wish = regrouping.Wish(True, not job.why_weights_fall_short, by_tokens=by_tokens, told=call.state.note)
-    return regrouping.wishing("balance", call.facts, wish)
-
-
-def deal(call: Call[Deal | None, Dealt]) -> object:
-    if (dealing := call.facts) is None:
+def reorder_batch(call: Call[seams.Deal, InDriver]) -> object:
+    deal, options = call.facts, call.live.options
+    if deal.job.has_batch_pipeline:
         return call.proceed()
-    dealt = call.state
-    dealt.undo = None
-    if not isinstance(dealing.job.ask(_in_driver, call.live.options), Act):
-        decision = dealing.job.ask(decide, call.live.options)
-        if isinstance(decision, StandDown) or (dealing.training and not isinstance(decision, Act)):
-            _leave_alone(dealt, decision)
+    if not isinstance(decision := deal.job.ask(decide, options), Act):
+        call.state.blocker = decision
         return call.proceed()
-    batch, by_tokens = dealing.batch(), call.live.options["cost"] == "tokens"
-    crossover = cost.crossover_of(dealing.job.model.config) or cost.USUAL_CROSSOVER
-    costs = list(map(float, batch.lengths)) if by_tokens else cost.work(batch.lengths, crossover)
-    order = steps.reorder(costs, batch.steps, dealing.whole_passes)
-
-    def logged(names: tuple[str, str], over: steps.Steps) -> list[float]:
-        imbalances = [steps.imbalance(costs, over, each) for each in (range(len(costs)), order)]
-        dealing.add_metrics(dict(zip(names, imbalances, strict=True)))
-        return imbalances
-
-    if dealing.training:
-        dealt.undo = sorted(range(len(order)), key=order.__getitem__)
-        dealt.before, dealt.after = logged(savings.DEALT[savings.TRAINING_WORK], batch.steps)
-    if dealing.whole_passes or not dealing.training:
-        logged(savings.DEALT[savings.LOG_PROB_WORK], steps.whole_pass(batch.steps) if dealing.training else batch.steps)
+    batch, crossover = deal.batch(), cost.crossover_of(deal.job.model.config) or cost.USUAL_CROSSOVER
+    costs = list(map(float, batch.lengths)) if options["cost"] == "tokens" else cost.work(batch.lengths, crossover)
+    order = steps.reorder(costs, batch.steps, deal.whole_passes)
+    for work, over in ((savings.LOG_PROB_WORK, steps.whole_pass(batch.steps)), (savings.TRAINING_WORK, batch.steps)):
+        before, after = (steps.imbalance(costs, over, positions) for positions in (range(len(costs)), order))
+        deal.add_metrics(dict(zip(savings.DEALT[work], (before, after), strict=True)))
+    call.state.blocker, call.state.imbalance = None, (before, after)
     return call.answer(batch.reorder(order))
 
 
-def _leave_alone(dealt: Dealt, decision: Decision) -> None:
-    dealt.decision = decision
-    if isinstance(decision, StandDown):
-        warn_once_for_job("balance", f"balance stands down: {decision.reason}")
-
-
-def plan_on_plain_numbers(call: Call[Callable[[], None], Dealt]) -> object:
+def plan_on_plain_numbers(call: Call[Callable[[], None], InDriver]) -> object:
     """verl's planner compares and adds 0-d tensors. The same numbers as ints give the same plan far sooner."""
     call.facts()
     return call.proceed()
 
 
-def describe(live: LivePatch[Dealt], applied: Outcome) -> Outcome:
-    dealt = live.state
-    if dealt.decision and not (dealt.after and dealt.decision.cause is Cause.SETTINGS):
-        return dealt.decision.outcome(applied.calls)
-    if dealt.after:
-        reason = f"in the last step the slowest rank had {dealt.after:.3f} of the mean work, from {dealt.before:.3f}"
-        return replace(applied, reason=reason)
-    if dealt.traded:
-        return replace(applied, reason=dealt.traded)
-    return replace(applied, state=State.PENDING, reason="no batch has been dealt in this process")
+def describe(live: LivePatch[InDriver], applied: Outcome) -> Outcome:
+    histories = batching.histories(live)
+    if blocker := live.state.blocker or batching.blocker_in(live, lambda constraints: constraints.rebalance):
+        has_peers = live.state.blocker or any(history.dp_size > 1 for history in histories.values())
+        return (blocker if has_peers else ONE_RANK).outcome(applied.calls)
+    latest = [histories[kind].imbalance for kind in ("train", "critic", "log_prob", "ref") if kind in histories]
+    if imbalance := live.state.imbalance or next(filter(None, latest), None):
+        before, after = imbalance
+        return replace(
+            applied, reason=f"in the last step the slowest rank had {after:.3f} of the mean work, from {before:.3f}"
+        )
+    if histories:
+        return ONE_RANK.outcome(applied.calls)
+    return replace(applied, state=State.PENDING, reason="no batch has been balanced in this process")
 
 
 PATCH = Patch(
@@ -145,17 +91,12 @@ PATCH = Patch(
         "cost": Option(
             "attention", "count attention's share of the work, or only tokens", choices=("attention", "tokens")
         ),
-        "force": Option(False, "balance even if the loss depends on how rows are grouped"),
+        "force": Option(False, "balance even if the loss or its logged means depend on the micro-batches"),
     },
-    wraps={
-        **seams.DEAL.to(deal),
-        **seams.PARTITION.to(plan_on_plain_numbers),
-        **seams.REGROUP.to(regrouping.regroup),
-        **seams.MEND_ROWS.to(regrouping.mend_rows),
-    },
-    around=seams.CONFIGURE.to(configure) | seams.PACKED_PASS.to(trade),
+    wraps=seams.DEAL.to(reorder_batch) | seams.PARTITION.to(plan_on_plain_numbers),
+    around=seams.CONFIGURE.to(configure),
     decide=decide,
-    state=Dealt,
+    state=InDriver,
     describe=describe,
-    together=True,
+    host=batching.HOST,
 )

@@ -39,7 +39,9 @@ class LogitsScorer:
     def is_taking(self) -> bool:
         # Compiled code would be compiled again for every stand-in.
         reader = self.other_readers.get(sys.modules["torch"].is_grad_enabled())
-        return self.in_pass and self.live.why_off is None and reader != self.deferred.COMPILER
+        return (
+            self.in_pass and self.live.why_off is None and not self.live.is_paused and reader != self.deferred.COMPILER
+        )
 
     def take(self, logits: Any) -> Any:
         with self._or_else("taking the logits"):

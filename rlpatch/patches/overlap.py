@@ -18,23 +18,24 @@ from rlpatch.core import (
     Call,
     Cause,
     Decision,
+    Incompatible,
     LivePatch,
     NotNeeded,
     Option,
     Options,
     Outcome,
     Patch,
-    StandDown,
     State,
 )
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import warn_once, warn_once_for_job
+from rlpatch.core.votes import AnyRank
 from rlpatch.job import Job
 from rlpatch.seams import Replicas, Setup
 
 READERS_OF_WEIGHTS = (seams.WEIGHT_SYNC, seams.CHECKPOINT, seams.OFFLOAD, seams.SWAP_WEIGHTS)
 MADE_BUCKETS = "overlap"  # a note to the workers: rlpatch has turned overlap_grad_reduce on, and not the user
-LATE_GRADIENTS = StandDown("the model delays weight gradients until after their buckets would be reduced")
+LATE_GRADIENTS = Incompatible("the model delays weight gradients until after their buckets would be reduced")
 
 
 @dataclass
@@ -67,20 +68,22 @@ def sets_grad_reduce(job: Job, options: Options) -> bool:
     return is_open and isinstance(job.ask(decide, options), Act)
 
 
-def _hazard(job: Job) -> StandDown | None:
+def _hazard(job: Job) -> Incompatible | None:
     if setting := job.overlap.late_gradients:
-        return StandDown(f"with {setting}, a weight's gradient would come after its bucket was reduced")
+        return Incompatible(f"with {setting}, a weight's gradient would come after its bucket was reduced")
     if job.size(f"{job.ddp_key}.num_distributed_optimizer_instances", 1) > 1:
-        return StandDown("with several optimizer instances, the ranks could reduce their buckets in different orders")
+        return Incompatible(
+            "with several optimizer instances, the ranks could reduce their buckets in different orders"
+        )
     return None
 
 
-def _for_unknown_code(job: Job, unusable: str) -> StandDown | None:
+def _for_unknown_code(job: Job, unusable: str) -> Incompatible | None:
     if not (unusable and sets_grad_reduce(job, {"grad_reduce": True}) and (setting := job.frees_checkpoints)):
         return None
     reason = f"optimizer checkpoints would follow its buckets, since it cannot patch {unusable}. {setting} allows it"
     cost = "but then one rank gathers all the optimizer's state at each save, which can exhaust its host's memory"
-    return StandDown(f"{reason}, {cost}", cause=Cause.UNKNOWN_CODE)
+    return Incompatible(f"{reason}, {cost}", cause=Cause.UNKNOWN_CODE)
 
 
 def configure(call: Call[Setup | None, Overlapping]) -> object:
@@ -93,7 +96,7 @@ def configure(call: Call[Setup | None, Overlapping]) -> object:
     if isinstance(decision, Act):
         decision = _for_unknown_code(job, call.live.unusable_sites()) or decision
     call.state.decision = decision
-    if isinstance(decision, StandDown):
+    if isinstance(decision, Incompatible):
         warn_once_for_job("overlap", f"overlap_grad_reduce stays off: {decision.reason}")
     elif isinstance(decision, Act) and not job.why_overlap_cannot_be_set:
         if job.overlap.grad_reduce is None:
@@ -138,15 +141,17 @@ def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
         if call.facts.training and replicas.overlaps_grad_reduce:
             replicas.reduce_only_after_last_micro_batch()
         # If the patch is off on any rank, all retreat here. A frozen stage learns of a reduction only from the others.
-        none_has_begun, none_is_late = call.vote(not replicas.has_begun_to_reduce, not replicas.has_late_gradients)
+        agreed = call.agree(
+            has_begun=AnyRank(replicas.has_begun_to_reduce), is_late=AnyRank(replicas.has_late_gradients)
+        )
         with call.bound():
-            if not none_is_late:
+            if agreed["is_late"]:
                 replicas.stop_overlapping()
                 call.state.decision = LATE_GRADIENTS
                 warn_once_for_job("overlap late", f"overlap is now off: {LATE_GRADIENTS.reason}")
             if replicas.overlaps_grad_reduce:
                 replicas.reduce_in_order()
-        _let_gradients_add_up(call, replicas, not none_has_begun)
+        _let_gradients_add_up(call, replicas, agreed["has_begun"])
 
 
 def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Replicas, has_begun: bool) -> None:
@@ -234,7 +239,7 @@ PATCH = Patch(
     },
     wraps=seams.CONFIGURE.to(configure) | EVEN_IF_OFF,
     around={
-        **seams.SCHEDULE.to(before_schedule),
+        **seams.WHOLE_SCHEDULE.to(before_schedule),
         **seams.OPTIMIZER.to(before_optimizer),
         **dict.fromkeys(READERS_OF_WEIGHTS, gather_first),
     },
@@ -244,7 +249,7 @@ PATCH = Patch(
     together=True,
     rescue={
         **EVEN_IF_OFF,
-        **seams.SCHEDULE.to(_first(retreat)),
+        **seams.WHOLE_SCHEDULE.to(_first(retreat)),
         **seams.OPTIMIZER.to(_first(before_optimizer)),
         **dict.fromkeys(READERS_OF_WEIGHTS, _first(gather_if_stale)),
     },

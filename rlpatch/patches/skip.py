@@ -1,83 +1,63 @@
-"""Leave out the rows and passes that cannot change the gradient.
+"""Leave out the passes that cannot change the gradient or the metrics.
 
 Why: a group with equal rewards has no advantage, and such groups are often half of a batch. The old log-prob pass
-computes what the first optimizer step is about to compute. A KL term with a coefficient of zero still runs its model.
+computes what the first optimizer step is about to compute.
 Remove when: the trainers do this without changing the loss's denominators (verl#5838).
 
-Old log-probs that were not computed are NaN, and the loss takes its own log-probs, detached, in their place.
+The batch pipeline leaves out those samples' backward pass. This file is the driver's side: it leaves the first
+optimizer step's samples out of the log-prob pass, and puts in their values once the update has computed them.
 """
 
-import contextlib
 import functools
-import random
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rlpatch import regrouping, seams
-from rlpatch.core import (
-    Act,
-    Call,
-    Decision,
-    LivePatch,
-    NotNeeded,
-    Option,
-    Options,
-    Outcome,
-    Patch,
-    StandDown,
-    State,
-)
-from rlpatch.core.errors import UnsupportedError
+from rlpatch import seams
+from rlpatch.batching import state
+from rlpatch.batching.constraints import unknown_code
+from rlpatch.batching.examination import scorer
+from rlpatch.core import Act, Call, Decision, Incompatible, LivePatch, NotNeeded, Option, Options, Outcome, Patch
 from rlpatch.core.hook import running, wrap_late
 from rlpatch.core.messages import tell
 from rlpatch.job import Job
-from rlpatch.planning.sampling import sample
-from rlpatch.seams import Batch, Packing
-from rlpatch.telemetry import recorder, savings
+from rlpatch.patches import batching, verify
+from rlpatch.telemetry import savings
 
 NO_REFERENCE = "no_reference"  # a note in the config
-FOR_MEGATRON = NotNeeded("it is for Megatron, without dynamic context parallelism")
+BACKWARD, OLD_LOG_PROBS = (
+    "the backward pass of samples without a gradient",
+    "the first optimizer step's old log-prob pass",
+)
+NOT_YET = NotNeeded("the first batch is measured first")
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """A batch whose placeholders have not been replaced yet."""
+
+    batch: seams.Batch
+    left_out: seams.LeftOut
+    share: float  # of its tokens
 
 
 @dataclass
 class Skipping:
+    has_no_reference: bool = False
     # In the driver
-    workers_say: Decision | None = None
-    old_log_probs: Decision | None = None
-    is_deferred: bool = False  # some of the current batch's old log-probs are NaN
-    is_scoring: bool = False
-    kl_dilution: float = 1.0
-    batches: int = 0
+    awaited: Awaited | None = None
+    told: Decision | None = None  # its own reason to compute every old log-prob, once the workers know it
     # In a rank
-    is_random: bool = False
-    rows: Decision | None = None
-    in_driver: list[str] = field(default_factory=list)  # what the driver leaves out
-    steps_since_scoring: int = 0
-    loss_reads_them: bool = True
-    seen: int = 0
-    left_out: int = 0
-
-    def note(self, report: regrouping.Report) -> None:
-        own, runs = (
-            [row for rows in each for row in rows]
-            for each in (report.stock.plans[report.rank], [rows for plan in report.chosen.plans for rows in plan])
-        )
-        real = [row for row in own if report.rows[row].length > 1]
-        left_out = set(real) - set(runs)
-        self.seen, self.left_out = self.seen + len(real), self.left_out + len(left_out)
-        timeline = recorder.current().timeline
-        for name, rows in (("", real), ("skipped_", left_out)):
-            timeline.count(f"{name}rows", len(rows))
-        timeline.count("skipped_tokens", sum(report.rows[row].length for row in left_out))
+    drivers_decision: Decision | None = None
 
 
 def decide(job: Job, options: Options) -> Decision:
-    if not job.regroups:
-        return FOR_MEGATRON
+    if not job.has_batch_pipeline:
+        return batching.FOR_MEGATRON
     rows = job.ask(_for_rows, options)
-    parts = [each.reason for each in (rows, job.ask(_for_old_log_probs, options)) if isinstance(each, Act)]
-    parts += ["the reference pass"] * bool(options["reference"] and job.has_unread_reference)
+    parts = [part.reason for part in (rows, job.ask(_for_old_log_probs, options)) if isinstance(part, Act)]
+    if options["reference"] and job.has_unread_reference:
+        parts.append("the reference pass")
     return Act(_leaves_out(parts), doubt=job.router_doubt) if parts else rows
 
 
@@ -86,15 +66,17 @@ def _leaves_out(parts: list[str]) -> str:
 
 
 def _for_rows(job: Job, options: Options) -> Decision:
-    return job.why_dead_rows_matter or Act("dead rows") if options["rows"] else NotNeeded("skip.rows is off")
+    return job.forecast().drop_zero_advantage or Act(BACKWARD) if options["rows"] else NotNeeded("skip.rows is off")
 
 
 def _for_old_log_probs(job: Job, options: Options) -> Decision:
-    if not job.regroups:
-        return FOR_MEGATRON
-    if not options["old_log_probs"]:
-        return NotNeeded("skip.old_log_probs is off")
-    return job.why_old_log_probs_matter or Act("old log-probs that nothing reads")
+    return _in_driver(job, options) or job.forecast().reuse_forward or Act(OLD_LOG_PROBS)
+
+
+def _in_driver(job: Job, options: Options) -> Decision | None:
+    if not job.has_batch_pipeline:
+        return batching.FOR_MEGATRON
+    return job.old_log_probs_blocker if options["old_log_probs"] else NotNeeded("skip.old_log_probs is off")
 
 
 # The driver
@@ -102,10 +84,10 @@ def _for_old_log_probs(job: Job, options: Options) -> Decision:
 
 def configure(call: Call[seams.Setup | None, Skipping]) -> object:
     setup = call.facts
-    if setup and call.live.options["reference"] and setup.job.regroups and setup.job.has_unread_reference:
+    if setup and call.live.options["reference"] and setup.job.has_batch_pipeline and setup.job.has_unread_reference:
         setup.note(NO_REFERENCE)
         setup.drop_unread_reference()
-        tell("skip: a KL term has a coefficient of zero, so it is turned off, and not logged (skip.reference)")
+        tell("skip: a KL term has a coefficient of zero, so it is turned off, and not measured (skip.reference)")
     return call.proceed()
 
 
@@ -115,184 +97,143 @@ def begin_batch(call: Call[seams.Driver, Skipping]) -> None:
     call.facts.wrap_late(functools.partial(wrap_late, call.live))
 
 
-def defer_old_log_probs(call: Call[Batch | None, Skipping]) -> object:
-    """Only a sample is scored now, for the metrics. The rest wait until their advantages are known."""
-    state = call.state
-    if state.is_scoring or (batch := call.facts) is None:
+def leave_out_first_step(call: Call[seams.Batch | None, Skipping]) -> object:
+    skipping, batch = call.state, call.facts
+    if batch is None:
         return call.proceed()
-    state.is_deferred, state.old_log_probs = False, batch.job.ask(_for_old_log_probs, call.live.options)
-    if isinstance(state.old_log_probs, Act):
-        state.old_log_probs = state.workers_say = state.workers_say or _ask_workers(call, batch, state.old_log_probs)
-    lengths, state.batches = batch.lengths, state.batches + 1
-    count = _rounded_up(max(round(float(call.live.options["sample"]) * len(lengths)), 1), batch.unit)
-    if not isinstance(state.old_log_probs, Act) or count >= len(lengths):
+    if skipping.awaited:  # an error came between the last call and its update
+        skipping.awaited.left_out.abandon()
+        skipping.awaited = None
+    lengths, rows = batch.lengths, _first_step(batch)
+    blocker = _drivers_blocker(call.live, batch) or (None if rows else NotNeeded("the batch is too small to divide"))
+    if blocker:
+        if blocker != skipping.told:
+            skipping.told = blocker
+            batch.ask_workers(functools.partial(_note_drivers_decision, blocker))
         return call.proceed()
-    rows = sample(lengths, (count - 0.5) / len(lengths), random.Random(state.batches))
+    skipping.told = None
+    if any(batch.ask_workers(_ranks_blocker)):
+        return call.proceed()
     with call.bound():
-        state.is_deferred = True
-        return call.answer(batch.score_only(rows))
+        left_out = batch.leave_out(rows)
+        skipping.awaited = Awaited(batch, left_out, sum(lengths[row] for row in rows) / sum(lengths))
+        return call.answer(left_out.result)
 
 
-def _ask_workers(call: Call[object, Skipping], batch: Batch, acts: Decision) -> Decision:
-    """Once, since a rank keeps its promise even if its patch fails later."""
-    if unusable := call.live.unusable_sites():
-        return StandDown(f"it cannot patch {unusable}")
-    objections = set(filter(None, batch.ask_workers(functools.partial(answer_driver, acts.reason))))
-    return StandDown(min(objections)) if objections else acts
+def _drivers_blocker(live: LivePatch[Skipping], batch: seams.Batch) -> Decision | None:
+    if blocker := _in_driver(batch.job, live.options):
+        return blocker
+    if unusable := live.unusable_sites():
+        return unknown_code(f"it cannot patch {unusable}")
+    if reader := batch.unknown_reader():
+        return unknown_code(f"old log-probs are all computed, since {reader} may read them before the update")
+    return None
 
 
-def _rounded_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+def _first_step(batch: seams.Batch) -> list[int]:
+    """Return its rows, less any that the workers need to make up their share of the others."""
+    first, *_ = batch.optimizer_steps() or [[]]
+    others = len(batch.lengths) - len(first)
+    return sorted(first)[-others % batch.unit :]
 
 
-def score_what_is_read(call: Call[Batch, Skipping]) -> object:
+def complete_batch(call: Call[bool, Skipping]) -> object:
     """This must happen even if the patch has failed since it left them out."""
-    state = call.state
-    if not state.is_deferred:
+    if not (call.facts and (awaited := call.state.awaited)):
         return call.proceed()
+    call.state.awaited = None
     with call.bound():
-        batch = call.facts
-        (is_live, counted), unscored, lengths = batch.liveness(), batch.unscored(), batch.lengths
-        steps = batch.steps()
-        later = {row for step in steps[1:] for row in step}
-        needed = {row for row in later if unscored[row] and is_live[row] and batch.job.loss_reads_old_log_probs}
-        spare = sorted(set(range(len(lengths))) - needed, key=lengths.__getitem__)
-        rows = sorted(needed.union(spare[: -len(needed) % batch.unit]))
-        if rows:
-            state.is_scoring = True
-            try:
-                batch.score_now(rows)
-            finally:
-                state.is_scoring = False
-        left_out = {row for row, is_missing in enumerate(unscored) if is_missing} - set(rows)
-        scored = sum(counted[row] for row in later - left_out)
-        keeps_dead_rows = not isinstance(batch.job.ask(_for_rows, call.live.options), Act)
-        state.kl_dilution = scored / sum(counted[row] for row in later) if scored and keeps_dead_rows else 1.0
-        state.is_deferred = False
-        share = sum(lengths[row] for row in left_out) / sum(lengths)
-        epochs = max(round(sum(map(len, steps)) / len(lengths)), 1)
-        return call.answer(batch.proceed({savings.OLD_LOG_PROBS: share, savings.EPOCHS: epochs}))
-
-
-def on_scored_rows(call: Call[Callable[[], object], Skipping]) -> object:
-    with call.bound():
-        return call.answer(call.facts())
-
-
-def log_metrics(call: Call[seams.LoggedStep | None, Skipping]) -> object:
-    """A dead row whose old log-probs are its own adds nothing to the logged KL, but counts in its mean."""
-    state, step = call.state, call.facts
-    if step and state.kl_dilution != 1:
-        step.add_metrics(
-            {name: value / state.kl_dilution for name, value in step.metrics.items() if name.endswith("ppo_kl")}
-        )
-        state.kl_dilution = 1.0
-    return call.proceed()
+        try:
+            result = call.proceed()
+            by_row = {row: values for answer in awaited.batch.ask_workers(_hand_over) for row, values in answer.items()}
+            awaited.left_out.complete(by_row, {savings.OLD_LOG_PROBS: awaited.share})
+        finally:
+            awaited.left_out.abandon()
+    return result
 
 
 # A rank
 
 
-def answer_driver(part: str, _worker: object = None) -> str | None:
-    """Why this process cannot train on rows without old log-probs, if so."""
+def _note_drivers_decision(decision: Decision, _worker: object = None) -> None:
+    if live := running.get("skip"):
+        live.state.drivers_decision = decision
+
+
+def _ranks_blocker(_worker: object = None) -> Decision | None:
+    """Return why this process cannot take placeholders in the coming update. Otherwise it is then ready for them."""
     live = running.get("skip")
-    if live is None or live.why_off or live.unusable_sites():
-        return "it is not in place in the workers"
-    if live.state.is_random:
-        return "training draws random numbers, as for dropout, so its log-probs are not the old policy's"
-    live.state.in_driver.append(part)
+    if live is None or live.host is None or live.host.why_off or live.host.unusable_sites():
+        return unknown_code("it is not in place in the workers")
+    live.state.drivers_decision = Act(OLD_LOG_PROBS)
+    if blocker := _reuse_blocker(live):
+        return blocker
+    pipeline = state.current()
+    if "log_prob" in pipeline.histories or pipeline.last_training or not pipeline.histories:  # it holds the policy
+        if pipeline.last_training is None or verify.is_due(pipeline.last_training):
+            return NOT_YET
+        pipeline.old_log_probs.expect_placeholders()
     return None
 
 
-def load_model(call: Call[seams.Rank, Skipping]) -> object:
-    result = call.proceed()
-    call.state.is_random |= call.facts.is_random()
-    if NO_REFERENCE in call.facts.notes:
-        call.state.in_driver.append("the reference pass")
-    return result
-
-
-def model_pass(call: Call[Packing, Skipping]) -> contextlib.AbstractContextManager[object] | None:
-    state, rules, options = call.state, call.facts, call.live.options
-    if rules.budget is None or rules.budget.kind == "ref":  # a critic or the reference model
-        return None
-    state.steps_since_scoring = state.steps_since_scoring + 1 if rules.training else 0
-    if not rules.training:
-        return None
-    state.loss_reads_them = rules.job.loss_reads_old_log_probs
-    state.rows = rules.job.ask(_for_rows, options) if rules.job.regroups else FOR_MEGATRON
-    skips = isinstance(state.rows, Act)
-    if not (skips or (rules.job.regroups and options["rows"] and not rules.job.why_masked_rows_matter)):
-        return None
-    sampled = float(options["sample"]) if rules.job.logs_entropy_in_training else 0.0
-    wish = regrouping.Wish(
-        regroups=True, recounts=True, skips_masked=True, skips=skips, sampled=sampled, told=state.note
+def _reuse_blocker(live: LivePatch[Skipping]) -> Incompatible | None:
+    context = live.host and live.host.state.last_training
+    if context and not (context.adapter.computes_entropy or scorer()):
+        return Incompatible("old log-probs are all computed, since without `logits` their entropy would raise the peak")
+    return next(
+        filter(None, (history.constraints.reuse_forward for history in batching.histories(live).values())), None
     )
-    return regrouping.wishing("skip", rules, wish)
 
 
-def own_log_probs_for_missing(
-    call: Call[Callable[[Callable[[Any, Any, Callable[[], Any]], Any]], object], Skipping],
-) -> object:
-    state = call.state
+def _hand_over(_worker: object = None) -> Mapping[int, Mapping[str, Any]]:
+    return state.current().old_log_probs.hand_over()
 
-    def complete(old: Any, new: Any, is_live: Callable[[], Any]) -> Any:
-        if old is None or not state.in_driver:
-            return old
-        is_missing = old.isnan()
-        is_later = state.steps_since_scoring > 1 and state.loss_reads_them and call.live.why_off is None
-        if is_later and (is_missing & is_live() & new.isfinite()).any():
-            raise UnsupportedError("a row came to a later optimizer step than foreseen. Set skip.old_log_probs=False.")
-        return new.detach().to(old.dtype).where(is_missing, old)
 
-    with call.bound():
-        return call.answer(call.facts(complete))
+def load_model(call: Call[seams.Rank, Skipping]) -> None:
+    call.state.has_no_reference |= NO_REFERENCE in call.facts.notes
 
 
 def describe(live: LivePatch[Skipping], applied: Outcome) -> Outcome:
-    state = live.state
-    parts = list(
-        dict.fromkeys(state.in_driver + [each.reason for each in (state.old_log_probs,) if isinstance(each, Act)])
+    """The ranks speak for the driver too."""
+    if (training := batching.histories(live).get("train")) is None:
+        return batching.idle(live, applied, NotNeeded("this process trains no policy on Megatron"))
+    share = f"{BACKWARD} ({training.dropped / max(training.samples, 1):.1%} of all)"
+    rows = (
+        training.constraints.drop_zero_advantage or Act(share)
+        if live.options["rows"]
+        else NotNeeded("skip.rows is off")
     )
-    if isinstance(state.rows, Act):
-        parts.insert(0, f"dead rows ({state.left_out / max(state.seen, 1):.1%} of all)")
-    kept = [each.reason for each in (state.rows, state.old_log_probs) if isinstance(each, StandDown)]
+    old = live.state.drivers_decision
+    if isinstance(old, Act):
+        old = _reuse_blocker(live) or old
+    parts = [part.reason for part in (rows, old) if isinstance(part, Act)]
+    if live.state.has_no_reference:
+        parts.append("the reference pass")
+    reasons = list(dict.fromkeys(part.reason for part in (rows, old) if isinstance(part, Incompatible)))
     if parts:
-        return replace(applied, reason="; ".join([_leaves_out(parts), *kept]))
-    if state.rows:
-        return replace(state.rows.outcome(applied.calls), reason="; ".join(kept) or state.rows.reason)
-    if state.old_log_probs:  # the ranks may still leave rows out
-        return replace(applied, state=State.NOT_NEEDED, reason=state.old_log_probs.reason)
-    return replace(applied, state=State.PENDING, reason="no batch has been trained on in this process")
+        return replace(applied, reason="; ".join([_leaves_out(parts), *reasons]))
+    return replace(rows.outcome(applied.calls), reason="; ".join(reasons) or rows.reason)
 
 
-EVEN_IF_OFF = {
-    **seams.UPDATE_POLICY.to(score_what_is_read),
-    **seams.MEND_ROWS.to(regrouping.mend_rows),
-    **seams.MISMATCH.to(on_scored_rows),
-    **seams.POLICY_LOSS.to(own_log_probs_for_missing),
-}
 PATCH = Patch(
     "skip",
-    "Rows and passes that cannot change the gradient are not computed",
+    "Passes that cannot change the gradient or the metrics are not computed",
     options={
-        "rows": Option(True, "do not train on rows whose advantages are all zero"),
-        "old_log_probs": Option(True, "do not compute old log-probs for such rows, or for the first optimizer step"),
-        "reference": Option(False, "turn off a KL term whose coefficient is zero"),
-        "sample": Option(1.0, "the share of such rows that is still computed, for the metrics", maximum=1),
+        "rows": Option(True, "give no backward pass to samples whose advantages are all zero"),
+        "old_log_probs": Option(True, "take the first optimizer step's old log-probs from its own forward pass"),
+        "reference": Option(False, "turn off a KL term whose coefficient is zero, and so its metric"),
+        "sample": Option(1.0, "the share of samples without a backward pass that still get a forward pass", maximum=1),
     },
     wraps={
         **seams.CONFIGURE.to(configure),
-        **seams.OLD_LOG_PROBS.to(defer_old_log_probs),
-        **seams.LOG_METRICS.to(log_metrics),
-        **seams.LOAD_MODEL.to(load_model),
-        **seams.REGROUP.to(regrouping.regroup),
-        **EVEN_IF_OFF,
+        **seams.OLD_LOG_PROBS.to(leave_out_first_step),
+        **seams.UPDATE_POLICY.to(complete_batch),
     },
-    around=seams.BEGIN_BATCH.to(begin_batch) | seams.PACKED_PASS.to(model_pass),
+    around=seams.BEGIN_BATCH.to(begin_batch) | seams.LOAD_MODEL.to(load_model),
     decide=decide,
     state=Skipping,
     describe=describe,
     together=True,
-    rescue=EVEN_IF_OFF,
+    rescue=seams.UPDATE_POLICY.to(complete_batch),
+    host=batching.HOST,
 )

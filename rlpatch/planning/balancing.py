@@ -35,6 +35,13 @@ def deal(costs: Sequence[float], counts: Sequence[int]) -> list[list[int]]:
     return [sorted(row for _, row in hand) for hand in hands]
 
 
+def even_by_swaps(costs: Sequence[float], shards: list[list[int]], close_enough: float) -> list[list[int]]:
+    """Swap as few items as bring the heaviest shard within `close_enough` times the mean, or as near as swaps can."""
+    hands = [[(costs[item], item) for item in shard] for shard in shards]
+    _relieve_heaviest(hands, close_enough * sum(costs) / len(shards))
+    return [[item for _, item in hand] for hand in hands]
+
+
 def lower_bound(costs: Sequence[float], counts: Sequence[int]) -> float:
     """No plan beats the mean of the n ranks that hold the n dearest rows, with the cheapest rows as company."""
     company = min(count for count in counts if count) - 1

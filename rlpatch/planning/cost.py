@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 USUAL_CROSSOVER = 12 * 4096.0  # a dense model of about 7B parameters
+TRAINING_PASSES = 3  # a backward pass costs about two forward passes
+PER_IMAGE_PATCH_SENT = 0.25  # tokens: 5 KB from each of a node's eight ranks at 25 Gbit/s, beside a 7B model
 PER_MICRO_BATCH = 256.0  # tokens: every layer is launched, and every weight's gradient is added up, once more
 
 

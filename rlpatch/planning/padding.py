@@ -11,7 +11,7 @@ from rlpatch.planning.packing import Plan
 MOST_EXTRA = 1.5  # times as many micro-batches, to make room for the filler beside a long row
 
 
-def _rounded_up(tokens: int, multiple: int) -> int:
+def rounded_up(tokens: int, multiple: int) -> int:
     return -(-tokens // multiple) * multiple
 
 
@@ -27,7 +27,7 @@ class PaddedRows:
 
     @functools.cached_property
     def aligned(self) -> list[int]:
-        return [_rounded_up(max(length, self.least_width), self.alignment) for length in self.lengths]
+        return [rounded_up(max(length, self.least_width), self.alignment) for length in self.lengths]
 
     def sizes(self, plan: Plan) -> list[int]:
         most_rows, sizes = max(map(len, plan)), []
@@ -35,7 +35,7 @@ class PaddedRows:
             lengths = [self.aligned[row] for row in rows]
             lengths += [self.alignment] * (most_rows - len(rows)) * self.filler_rows
             sizes.append(len(lengths) * max(lengths) if self.rectangular else sum(lengths))
-        return [_rounded_up(size, self.total_multiple) for size in sizes]
+        return [rounded_up(size, self.total_multiple) for size in sizes]
 
     def fewest(self, budget: int) -> Plan:
         """Only a micro-batch with one row of its own may pass the budget."""

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from itertools import product
 
 from rlpatch.planning.balancing import deal
+from rlpatch.planning.cost import TRAINING_PASSES
 
 Steps = Sequence[Sequence[Sequence[int]]]
 Slots = dict[int, list[int]]  # by rank, the positions that rows of one kind may take
 Kinds = dict[tuple[int, ...], Slots]  # by the steps that the rows are in
-TRAINING_PASSES = 3  # a backward pass costs about two forward passes
 TRADING_ROUNDS = 4
 ROWS_ON_OFFER = 32  # from each rank, since every pair is tried
 

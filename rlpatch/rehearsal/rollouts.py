@@ -34,7 +34,7 @@ class Rollouts:
 
 @dataclass(frozen=True)
 class StepResult:
-    log_probs: torch.Tensor  # each response's sum, in the order of the rollouts; NaN where `skip` left it out
+    log_probs: torch.Tensor  # each response's sum, in the order of the rollouts
     loss: float
     grad_norm: float
     metrics: dict[str, Any]

@@ -18,6 +18,8 @@ DEALT = {
     TRAINING_WORK: ("rlpatch/imbalance/before", "rlpatch/imbalance/after"),
     LOG_PROB_WORK: ("rlpatch/imbalance/log_probs_before", "rlpatch/imbalance/log_probs_after"),
 }
+# Counts of modelled work, by whether the pass trains. Each has a `_most` and a `_mean` over the DP ranks.
+LOADS = {True: ("load_before", "load_after"), False: ("log_prob_load_before", "log_prob_load_after")}
 FROM_DRIVER = (*DEALT[TRAINING_WORK], *DEALT[LOG_PROB_WORK], OLD_LOG_PROBS, EPOCHS)
 AHEAD = "ahead"  # how long a rank would wait for the slowest, if the model of work were exact
 PASSES = ("forward", "backward")
@@ -120,7 +122,7 @@ class Ledger:
 
 def verdict_of(events: Iterable[Event]) -> dict[str, Any]:
     """The last difference that was found, or else the last comparison."""
-    found = [each for each in events if each.name == "verify"]
+    found = [each for each in events if each.name == "verify" and each.label != "log_probs"]
     shown = max(reversed(found), key=lambda each: each.label.startswith("differs"), default=None)
     verdict, *patches = (shown and shown.label.split()) or ["not_run"]
     return {"verdict": verdict, **{name: shown and shown.figures.get(name) for name in VERIFIED}, "patches": patches}

@@ -10,6 +10,11 @@ SHARES = {  # each count, and those whose sum stock would have computed
     "skipped/rows": ("skipped_rows", ("rows",)),
     "skipped/tokens": ("skipped_tokens", ("tokens", "skipped_tokens")),
     "shared/tokens": ("shared_tokens", ("tokens",)),
+    **{
+        metric.removeprefix("rlpatch/"): (f"{load}_most", (f"{load}_mean",))
+        for training, work in ((True, savings.TRAINING_WORK), (False, savings.LOG_PROB_WORK))
+        for metric, load in zip(savings.DEALT[work], savings.LOADS[training], strict=True)
+    },
 }
 
 
@@ -34,8 +39,9 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
     if busiest[0]:
         summary["rlpatch/busiest_rank"] = float(busiest[1])
     for figure, values in sorted(samples.items()):
-        summary[f"rlpatch/{figure}/mean"] = sum(values) / len(values)
-        summary[f"rlpatch/{figure}/max"] = float(max(values))
+        if not figure.endswith(("_most", "_mean")):
+            summary[f"rlpatch/{figure}/mean"] = sum(values) / len(values)
+            summary[f"rlpatch/{figure}/max"] = float(max(values))
     for name, (part, others) in SHARES.items():
         if whole := sum(sum(samples.get(each, ())) for each in others) if part in samples else 0:
             summary[f"rlpatch/{name}"] = sum(samples[part]) / whole

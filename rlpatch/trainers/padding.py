@@ -5,7 +5,7 @@ import math
 import sys
 from typing import Any
 
-from rlpatch.seams import Padding
+from rlpatch.batching.interfaces import Padding
 
 SKYRL_PACKING = "skyrl.backends.skyrl_train.distributed.megatron.packing_utils"
 VERL_PACKING = "verl.models.mcore.util"

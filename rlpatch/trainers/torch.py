@@ -8,6 +8,7 @@ from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.core.votes import Peers
 from rlpatch.seams import Group, Position
+from rlpatch.telemetry.process_group import compute_device
 
 C10D = "torch.distributed.distributed_c10d"
 
@@ -41,6 +42,12 @@ def data_parallel_position(sequence_parallel_size: int = 1) -> Position:
 
 def parameter_count(modules: Iterable[Any]) -> int:
     return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
+def on_device(tensor: Any) -> Any:
+    """Return a copy on this rank's device, as the trainers make of each micro-batch."""
+    moved = tensor.to(compute_device())
+    return tensor.clone() if moved is tensor else moved
 
 
 def _on_own_device(call: UpstreamCall) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import rlpatch
+from rlpatch.core import origins
 from rlpatch.rehearsal import platform, probe
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.ranks import fork_ranks, prepare_to_fork
@@ -89,6 +90,7 @@ def train(workers, tmp_path_factory):
             if device:
                 os.environ[memory.SIZE_VARIABLE] = str(int(device))
                 memory.count_in_this_thread()
+            origins.LIBRARIES.add("tests")  # their counters and hooks are instruments. See `own_code` for a job's
             if before:
                 before()
             if flags is not None:

@@ -1,45 +1,51 @@
-"""Run a batch both stock and patched, from the same weights, and compare the gradients and the times.
+"""Run the first batch's passes both stock and patched, from the same weights, and compare them.
 
 Why: two runs of a job differ even without rlpatch, so only the same batch, run both ways, can show a patch to be exact.
 Remove when: never. It is how a job proves the other patches on its own hardware.
+
+It works on the ranks, at Megatron's schedule. The driver's code runs once, as in stock, and on stock's log-probs.
 """
 
 import functools
+import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from rlpatch import seams
+from rlpatch.batching import state
+from rlpatch.batching.examination import Examiner
+from rlpatch.batching.interfaces import PassContext, Schedule
+from rlpatch.batching.pipeline import tuned_budget
 from rlpatch.core import (
     Act,
     Call,
     Cause,
     Decision,
+    Incompatible,
     LivePatch,
     NotNeeded,
     Option,
     Options,
     Outcome,
     Patch,
-    StandDown,
     State,
 )
 from rlpatch.core.errors import RlpatchError
-from rlpatch.core.hook import running, wrap_late
 from rlpatch.core.messages import tell
+from rlpatch.core.votes import AnyRank
 from rlpatch.job import Job
-from rlpatch.patches.verify import ranks
+from rlpatch.patches import batching
+from rlpatch.patches.verify.comparison import MIGHT_NOT_FIT, NO_GRADIENT, Comparison
 from rlpatch.patches.verify.dry_run import DryRun, end_job
-from rlpatch.patches.verify.judging import Difference, can_be_compared
-from rlpatch.patches.verify.ranks import Result, Trials, Way
+from rlpatch.patches.verify.trials import Trials, timed
 from rlpatch.patches.verify.verdict import Verdict
-from rlpatch.telemetry import recorder
+from rlpatch.step_ends import StepCount, after
+from rlpatch.telemetry import process_group, recorder
 
-SUSPECTS = ("prefix", "skip", "logits", "overlap", "balance", "pack", "autotune")
-NOISE_TRIALS = 3  # before a difference is believed
-NO_GRADIENT = "stock's gradient on this batch was zero, or not finite"
+FOR_DDP = NotNeeded("it is for Megatron's own DDP")
 
 
 class DiffersError(RlpatchError, RuntimeError):
@@ -48,80 +54,150 @@ class DiffersError(RlpatchError, RuntimeError):
 
 @dataclass
 class Verifying:
-    trials: Trials = field(default_factory=Trials)
     dry_run: DryRun = field(default_factory=DryRun)
-    is_under_way: bool = False
-    batches: int = 0
-    is_due: bool = True
+    batches: StepCount = field(default_factory=StepCount)
+    compared: dict[Hashable, int] = field(default_factory=dict)  # the batch at which each kind of pass last was
+    is_critics_turn: bool = False
     last: Verdict | None = None
 
 
 def decide(job: Job, _: Options) -> Decision:
-    if not job.megatron or job.shards_weights:
-        return NotNeeded("it is for Megatron's own DDP")
-    if not job.shows_each_batch:
-        return StandDown("before verl 0.7 it needs balance_batch", "trainer.balance_batch=True", cause=Cause.SETTINGS)
-    return Act("it runs the first batch both stock and patched")
+    if not job.has_batch_pipeline or job.shards_weights:
+        return FOR_DDP
+    return job.forecast().rerun or Act("it runs the first batch both stock and patched")
 
 
-@dataclass
-class _Comparison:
-    batch: seams.Trial
-    results: list[Result] = field(default_factory=list)
-    seconds: float = 0.0
+def is_due(context: PassContext) -> bool:
+    """Return whether the next pass of this kind will be compared."""
+    if (live := state.active("verify")) is None:
+        return False
+    last, every = live.state.compared.get(_kind(context)), live.options["every"]
+    return last is None or bool(every and live.state.batches.step - last >= every)
 
-    def run(self, way: Way) -> list[float]:
-        """The sketch of the whole model's gradients, over all the batch's optimizer steps."""
-        order = running["balance"].state.undo if "balance" in way.paused and "balance" in running else None
-        self.batch.ask_all(functools.partial(ranks.begin, way))
-        ranks.begin(way)
-        began = time.perf_counter()
-        self.batch.train_on_copy(order)
-        self.seconds = time.perf_counter() - began
-        self.results = [*self.batch.ask_all(ranks.end), ranks.end()]
-        return [sum(column) for column in zip(*(each.sketch for each in self.results if each.sketch), strict=True)]
 
-    def stock_way(self) -> tuple[Way, str] | None:
-        """After a patched trial. The patches that save memory stay on where stock might not fit without them."""
-        job, policy = self.batch.job, [each for each in self.results if each.sketch]
-        kept = {"autotune"} if any(each.is_tuned for each in self.results) else set()
-        if min(each.room for each in policy) < 0:
-            return None
-        tokens = max(each.tokens for each in policy) / job.sequence_split
-        copies = (
-            0
-            if job.fused_head
-            else 2 * (job.logits_copies or 0) * tokens * (job.vocabulary or 0) / job.vocabulary_split
+def _kind(context: PassContext) -> Hashable:
+    return context.model.key if context.model else None, context.training
+
+
+def verify_pass(call: Call[Schedule, Verifying]) -> object:
+    context, verifying = state.current().context, call.state
+    verifying.is_critics_turn = bool(context and context.kind == "critic")
+    if context is None or verifying.is_critics_turn or not is_due(context):
+        return call.proceed()
+    began, comparison = time.time(), None
+    if context.adapter is None or context.model is None:
+        verdict = Verdict("not_run", "the trainer's micro-batches are of a kind that rlpatch leaves alone")
+    elif obstacle := _obstacle(call, Examiner(context, context.adapter, context.model, call.facts)):
+        verdict = Verdict("not_run", obstacle)
+    else:
+        comparison = Comparison(Trials(call, context.adapter, context.model, context.training))
+        verdict = comparison.run()
+    if comparison or verdict.reason != NO_GRADIENT:  # a batch without any advantage puts it off, at no cost
+        verifying.compared[_kind(context)] = verifying.batches.step
+    seconds = time.time() - began
+    _turn_off(verdict)
+    if comparison is None or comparison.stock is None:
+        if context.training:
+            _announce(call, verdict, seconds)
+        return call.proceed()
+    if context.training:
+        return _train_and_announce(call, comparison, verdict, seconds)
+    if verdict.patches:
+        _announce(call, verdict, seconds)
+    else:
+        _record("log_probs", verdict, seconds)
+    if context.kind == "log_prob":
+        state.current().old_log_probs.remember(
+            comparison.trials.adapter, comparison.stock.results, call.facts.micro_batches
         )
-        kept |= {"logits"} if min(each.room for each in policy) < copies else set()
-        note = f"; {' and '.join(sorted(kept))} stayed on both ways, or stock might not have fitted" if kept else ""
-        return Way(frozenset(SUSPECTS) - kept), note
+    return call.answer(comparison.stock.results)
 
-    def verdict(self) -> Verdict:
-        self.run(Way())  # each way runs once before it is timed
-        if not (found := self.stock_way()):
-            return Verdict("not_run", "stock's micro-batches might not fit the device")
-        (stock_way, note), acting = found, {name for each in self.results for name in each.acting}
-        nudged, stock = self.run(replace(stock_way, nudge=1)), self.run(stock_way)
-        if not can_be_compared(stock):
-            return Verdict("not_run", NO_GRADIENT)
-        stock_s, noises = self.seconds, [Difference.between(stock, nudged)]
-        difference, patched_s = Difference.between(stock, self.run(Way())), self.seconds
-        while not difference.is_within(noises) and len(noises) < NOISE_TRIALS:
-            noises.append(Difference.between(stock, self.run(replace(stock_way, nudge=len(noises) + 1))))
-        noise = max(each.gap for each in noises)
-        figures = f"the gradients are {difference.gap:.1e} apart, where rounding alone gives {noise:.1e}"
-        figures += f"; stock took {stock_s:.3g} s, and patched {patched_s:.3g} s{note}"
-        verdict = Verdict("equal", figures, min(difference.gap, 1e30), noise, stock_s, patched_s)
-        if difference.is_within(noises):
-            return verdict
-        suspects = [name for name in SUSPECTS if name in running and name in stock_way.paused]
-        suspects.sort(key=lambda name: name not in acting)
-        alone = (
-            each for each in suspects if Difference.between(stock, self.run(Way(frozenset({each})))).is_within(noises)
-        )
-        culprit = next(alone, None)
-        return replace(verdict, verdict="differs", patches=(culprit,) if culprit else tuple(suspects))
+
+def _turn_off(verdict: Verdict) -> None:
+    for name in verdict.patches:
+        if live := state.running_patch(name):
+            live.fail("verify", f"verify found that it changes the result: {verdict.reason}")
+            if name == "overlap" and live.state.replicas:  # its wrapper is further out, and has done its part already
+                live.state.replicas.stop_overlapping()
+
+
+def _obstacle(call: Call[Schedule, Verifying], examiner: Examiner) -> str | None:
+    """Return why the pass cannot be compared on any rank, if so."""
+    context, kind = examiner.context, tuned_budget(examiner.context)
+    is_lowered = bool(kind and min(kind.ceiling, kind.budget) < kind.tuner.configured)
+    has_advantages = not all(info.is_zero_advantage for info in itertools.chain(*examiner.infos))
+    agreed = examiner.agree(call, {"is_lowered": AnyRank(is_lowered), "has_advantages": AnyRank(has_advantages)})
+    blocker = agreed.constraints.rerun
+    # A job that is about to end has no state to lose.
+    if blocker and not (call.live.options["stop"] and blocker.cause is Cause.UNKNOWN_CODE):
+        return f"it would run the model and the loss again, and {blocker.reason}"
+    if agreed.tally["has_gradients"]:
+        return "the pass adds to the gradients of an earlier one"
+    if agreed.tally["is_lowered"]:
+        return MIGHT_NOT_FIT
+    waits = context.training and not agreed.tally["has_advantages"] and not call.live.options["stop"]
+    return NO_GRADIENT if waits else None
+
+
+def _train_and_announce(
+    call: Call[Schedule, Verifying], comparison: Comparison, verdict: Verdict, cost_s: float
+) -> object:
+    """The real pass gives the patched time, since the patched trial was also the warm-up."""
+    trials = comparison.trials
+    if verdict.gap is None or (verdict.patches and call.live.is_strict):
+        _announce(call, verdict, cost_s)
+        return call.proceed()
+    with call.bound():
+        results, seconds = timed(lambda: call.facts.run(call.facts.micro_batches, forward_step=trials.step_on_a_copy))
+    call.answer(results)
+    seconds = trials.slowest(seconds)
+    if not verdict.patches and trials.model.reduces_in_schedule and (late := comparison.of_real_pass()):
+        with call.bound():
+            _turn_off(verdict := late)
+            trials.take_back()
+            call.answer(call.facts.run(call.facts.micro_batches))
+    times = f"; this optimizer step's passes took {verdict.stock_s:.3g} s in stock, and {seconds:.3g} s patched"
+    _announce(call, replace(verdict, reason=verdict.reason + times, patched_s=seconds), cost_s)
+    return call.result
+
+
+def _record(label: str, verdict: Verdict, cost_s: float) -> None:
+    if process_group.rank() == 0:
+        figures = {name: value for name, value in asdict(verdict).items() if isinstance(value, float)}
+        recorder.current().event("verify", label, time.time() - cost_s, figures)
+
+
+def _announce(call: Call[Any, Verifying], verdict: Verdict, cost_s: float = 0.0) -> None:
+    if verdict != call.state.last:
+        _record(" ".join((verdict.verdict, *verdict.patches)), verdict, cost_s)
+        if process_group.rank() == 0:
+            tell(f"verify: {_in_words(verdict)}")
+    if not (call.state.last and call.state.last.patches):
+        call.state.last = verdict
+    if call.live.options["stop"]:
+        end_job(verdict)
+    if verdict.patches and call.live.is_strict:
+        raise DiffersError(f"verify: {_in_words(verdict)}. strict stops the job.")
+
+
+def _in_words(verdict: Verdict) -> str:
+    off = f". Every rank has turned off {', '.join(verdict.patches)}" if verdict.patches else ""
+    return f"{verdict.verdict.replace('_', ' ')}: {verdict.reason}{off}"
+
+
+def describe(live: LivePatch[Verifying], applied: Outcome) -> Outcome:
+    if (last := live.state.last) is None:
+        if live.host and live.host.state.has_seen_pass and not live.state.compared:
+            return FOR_DDP.outcome(applied.calls)
+        return replace(applied, state=State.PENDING, reason="no batch has been verified in this process")
+    if last.reason == NO_GRADIENT:
+        return replace(applied, state=State.PENDING, reason=_in_words(last))
+    if last.verdict == "not_run":
+        return Incompatible(_in_words(last), cause=Cause.SETTINGS).outcome(applied.calls)
+    return replace(applied, reason=_in_words(last))
+
+
+# `verify.stop`
 
 
 def start(live: LivePatch[Verifying]) -> None:
@@ -129,21 +205,21 @@ def start(live: LivePatch[Verifying]) -> None:
         live.state.dry_run.start()
 
 
-def configure(call: Call[seams.Setup | None, Verifying]) -> None:
-    """A job that is to be stopped must not train on because `verify` never gets its turn."""
-    if call.live.options["stop"]:
-        call.state.dry_run.redirect_writes()
-    if call.facts and call.live.options["stop"]:
-        call.facts.drop_outputs()
-        decision = call.facts.job.ask(decide, call.live.options)
-        if isinstance(decision, NotNeeded | StandDown):
-            _announce(call, Verdict("not_run", decision.reason), time.time())
-
-
 def run_entry_point(call: Call[bool, Verifying]) -> None:
     if call.live.options["stop"] and call.facts:
         call.state.dry_run.has_launched = True
         call.state.dry_run.redirect_writes()
+
+
+def configure(call: Call[seams.Setup | None, Verifying]) -> None:
+    """A job that is to be stopped must not train on because `verify` never gets its turn."""
+    if call.live.options["stop"]:
+        call.state.dry_run.redirect_writes()
+        if call.facts:
+            call.facts.drop_outputs()
+            decision = call.facts.job.ask(decide, call.live.options)
+            if isinstance(decision, NotNeeded | Incompatible):
+                _announce(call, Verdict("not_run", decision.reason))
 
 
 def start_logger(call: Call[Callable[[], None], Verifying]) -> object:
@@ -163,100 +239,48 @@ def submit_job(call: Call[seams.Submission, Verifying]) -> object:
     return job
 
 
-def verify(call: Call[seams.Trial | None, Verifying]) -> object:
-    state, options = call.state, call.live.options
-    if state.is_under_way or (batch := call.facts) is None:
+def hold_weights(call: Call[Any, Verifying]) -> object:
+    """A critic's update comes before the policy's, so its step is only left out."""
+    if not call.live.options["stop"]:
         return call.proceed()
-    state.is_due |= bool(options["every"]) and state.batches % int(options["every"]) == 0
-    state.batches += 1
-    if state.is_due:
-        began = time.time()
-        try:
-            state.last = verdict = _compare(call, batch)
-        except Exception as error:
-            if options["stop"]:  # going on would train, and save
-                _announce(call, Verdict("not_run", f"{type(error).__name__}: {error}"[-2000:]), began)
-            raise
-        state.is_due = verdict.reason == NO_GRADIENT
-        _announce(call, verdict, began)
-    return call.proceed()
+    if not call.state.is_critics_turn:
+        end_job(
+            Verdict(
+                "not_run", call.live.why_off or "the trainer came to an optimizer step without a pass that verify knows"
+            )
+        )
+    return call.answer((True, 0.0, 0))  # it succeeded, with this norm and this many zeros
 
 
-def _compare(call: Call[object, Verifying], batch: seams.Trial) -> Verdict:
-    decision = batch.job.ask(decide, call.live.options)
-    if not isinstance(decision, Act):
-        return Verdict("not_run", decision.reason)
-    if obstacles := set(filter(None, batch.ask_workers(ranks.obstacle))):
-        return Verdict("not_run", min(obstacles))
-    off: dict[str, str] = {}
-    call.state.is_under_way = True
-    try:
-        verdict = _Comparison(batch).verdict()
-        off = dict.fromkeys(verdict.patches, f"verify found that it changes the gradient: {verdict.reason}")
-    finally:
-        # No rank may be left in a trial, where it would never step again.
-        call.is_bound = True
-        batch.ask_all(functools.partial(ranks.finish, off))
-        ranks.finish(off)
-        call.is_bound = call.state.is_under_way = False
-    if off:
-        with call.bound():
-            batch.score_again(running["balance"].state.undo if "balance" in off else None)
-    return verdict
+def save_nothing(call: Call[Any, Verifying]) -> object:
+    return call.answer(None) if call.live.options["stop"] else call.proceed()
 
 
-def _announce(call: Call[object, Verifying], verdict: Verdict, began: float) -> None:
-    figures = {name: value for name, value in asdict(verdict).items() if isinstance(value, float)}
-    recorder.current().event("verify", " ".join((verdict.verdict, *verdict.patches)), began, figures)
-    tell(f"verify: {_in_words(verdict)}")
-    if call.live.options["stop"]:
-        end_job(verdict)
-    if verdict.patches and call.live.is_strict:
-        raise DiffersError(f"verify: {_in_words(verdict)}. strict stops the job.")
-
-
-def _in_words(verdict: Verdict) -> str:
-    off = f". Every rank has turned off {', '.join(verdict.patches)}" if verdict.patches else ""
-    return f"{verdict.verdict.replace('_', ' ')}: {verdict.reason}{off}"
-
-
-def describe(live: LivePatch[Verifying], applied: Outcome) -> Outcome:
-    if (last := live.state.last) is None:
-        return replace(applied, state=State.PENDING, reason="no batch has been verified in this process")
-    if last.verdict == "not_run":
-        return StandDown(_in_words(last), cause=Cause.SETTINGS).outcome(applied.calls)
-    return replace(applied, reason=_in_words(last))
-
-
-def begin_batch(call: Call[seams.Driver, Any]) -> None:
-    call.facts.wrap_late(functools.partial(wrap_late, call.live))
-
-
+EVEN_IF_OFF = {
+    **seams.START_LOGGER.to(start_logger),
+    **seams.OPTIMIZER.to(hold_weights),
+    **seams.CHECKPOINT.to(save_nothing),
+}
 PATCH = Patch(
     "verify",
     "The first batch is run both stock and patched, and the gradients and times are compared",
     options={
         "every": Option(0, "repeat it after this many batches; 0 never does"),
-        "stop": Option(False, "end the job then, before any weight changes"),
+        "stop": Option(False, "end the job then, with no logger started, no file written and no weight changed"),
     },
-    wraps={
-        **seams.TRIAL.to(verify),
-        **seams.START_LOGGER.to(start_logger),
-        **seams.SUBMIT_JOB.to(submit_job),
-        **seams.LOAD_MODEL.to(ranks.load_model),
-        **seams.OPTIMIZER.to(ranks.sketch_in_place_of_step),
-        **seams.PREPARE_GRADIENTS.to(ranks.sketch_and_refuse_step),
-        **seams.LEARNING_RATE.to(ranks.hold_schedule),
+    wraps=seams.MICRO_BATCHES.to(verify_pass) | seams.SUBMIT_JOB.to(submit_job) | EVEN_IF_OFF,
+    around={
+        **seams.RUN_ENTRY_POINT.to(run_entry_point),
+        **seams.CONFIGURE.to(configure),
+        **seams.CONNECT.to(connect),
+        **seams.END_STEP.to(after(lambda call: call.state.batches.advances(call.facts))),
     },
-    start=start,
-    stop=lambda live: live.state.dry_run.undo.close(),
-    around=seams.CONFIGURE.to(configure)
-    | seams.RUN_ENTRY_POINT.to(run_entry_point)
-    | seams.CONNECT.to(connect)
-    | seams.BEGIN_BATCH.to(begin_batch)
-    | seams.PACKED_PASS.to(ranks.watch_sizes),
     decide=decide,
     state=Verifying,
+    start=start,
+    stop=lambda live: live.state.dry_run.undo.close(),
     describe=describe,
-    is_default=False,
+    together=True,
+    rescue=EVEN_IF_OFF,
+    host=batching.HOST,
 )

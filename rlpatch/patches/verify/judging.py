@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 FLOOR = 1e-5  # sums in another order differ by less in fp32
 TIMES_THE_NOISE = 2.0
 SCALE_SHARE = 0.25  # of the noise. Rounding points in no set direction, so little of it is along the gradient
+MOST_NOISE = 0.1  # more would hide a fault that matters
 
 
 @dataclass(frozen=True)
@@ -16,20 +18,30 @@ class Difference:
     gap: float  # the length of the difference
     scale: float  # the part of it along the first, as from a wrong denominator
 
-    @classmethod
-    def between(cls, first: Sequence[float], second: Sequence[float]) -> "Difference":
-        square = math.fsum(each * each for each in first)
-        changes = [new - old for old, new in zip(first, second, strict=True)]
-        if not all(map(math.isfinite, changes)):
-            return cls(math.inf, math.inf)
-        along = math.fsum(old * change for old, change in zip(first, changes, strict=True))
-        return cls(math.sqrt(math.fsum(each * each for each in changes) / square), abs(along) / square)
-
     def is_within(self, noises: Sequence["Difference"]) -> bool:
-        gap, scale = max(each.gap for each in noises), max(each.scale for each in noises)
+        """Return whether rounding, which gave these differences, can explain this one."""
+        gap, scale = max(noise.gap for noise in noises), max(noise.scale for noise in noises)
         most_scale = TIMES_THE_NOISE * scale + SCALE_SHARE * gap
         return self.gap <= TIMES_THE_NOISE * gap + FLOOR and self.scale <= most_scale + FLOOR
 
 
-def can_be_compared(sketch: Sequence[float]) -> bool:
-    return any(sketch) and all(map(math.isfinite, sketch))
+class Products(NamedTuple):
+    """Inner products of a gradient and of a change in it. Those of its parts add up to the whole's."""
+
+    first_squared: float
+    change_squared: float
+    along: float
+
+    @classmethod
+    def of(cls, first: Sequence[float], second: Sequence[float]) -> "Products":
+        changes = [new - old for old, new in zip(first, second, strict=True)]
+        pairs = ((first, first), (changes, changes), (first, changes))
+        return cls(*(sum(a * b for a, b in zip(one, other, strict=True)) for one, other in pairs))
+
+    def difference(self) -> Difference | None:
+        """Return None if the first gradient is zero, or not finite."""
+        if not 0 < self.first_squared < math.inf:
+            return None
+        if not math.isfinite(self.change_squared):
+            return Difference(math.inf, math.inf)
+        return Difference(math.sqrt(self.change_squared / self.first_squared), abs(self.along) / self.first_squared)

@@ -152,25 +152,22 @@ def _watch_driver(tracking: Any) -> None:
     _note_after(tracking.Tracking, "log")
 
 
-def _mark_trials(ranks: Any) -> None:
-    begin, end = ranks.begin, ranks.end
+def _mark_trials(trials: Any) -> None:
+    run = trials.Trials.run
 
-    @functools.wraps(begin)
-    def mark_then_begin(*args: Any) -> None:
+    @functools.wraps(run)
+    def marked(*args: Any, **kwargs: Any) -> Any:
         memory.counter().is_in_trial = True
-        begin(*args)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            memory.counter().is_in_trial = False
 
-    @functools.wraps(end)
-    def end_then_mark(*args: Any) -> Any:
-        result = end(*args)
-        memory.counter().is_in_trial = False
-        return result
-
-    ranks.begin, ranks.end = mark_then_begin, end_then_mark
+    trials.Trials.run = marked
 
 
 ADAPTERS = {
-    "rlpatch.patches.verify.ranks": _mark_trials,
+    "rlpatch.patches.verify.trials": _mark_trials,
     "megatron.core.optimizer.optimizer": _watch_megatron,
     "torch.optim.optimizer": _watch_fsdp,
     "rlpatch.ops.sketch": lambda module: _note_after(module.Sketch, "__init__"),  # each of verify's trials is progress

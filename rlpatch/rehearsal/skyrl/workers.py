@@ -77,13 +77,6 @@ class Trainer:
         figures = status["policy_loss"], status["grad_norm"], self.driver.all_metrics
         return StepResult(log_probs, *figures, ended - began, ended - step_began)
 
-    def deal(self, rollouts: Rollouts) -> dict[str, Any]:
-        """The metrics of dealing a batch to the ranks, without training on it."""
-        self.driver.all_metrics = {}
-        batch = _as_batch(rollouts, self.config.trainer.policy_mini_batch_size * GROUP_SIZE)
-        self.driver._normalize_advantages(batch, batch.metadata["policy_mini_batch_boundaries"])
-        return dict(self.driver.all_metrics)
-
     def sync_weights(self) -> dict[str, torch.Tensor]:
         engine = self.config.generator.inference_engine
         if inspect.iscoroutine(preparing := self.driver.dispatch._prepare_for_weight_sync()):

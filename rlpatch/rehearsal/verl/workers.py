@@ -16,6 +16,7 @@ import torch
 import verl
 from verl.single_controller.base import WorkerGroup
 from verl.single_controller.ray.base import RayWorkerGroup, func_generator
+from verl.trainer.ppo.core_algos import agg_loss
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.utils.metric import reduce_metrics
 
@@ -92,8 +93,8 @@ class Trainer:
         actors, references = self.driver.actor_rollout_wg, self.driver.ref_policy_wg
         score = self.driver._compute_ref_log_prob if RELEASE >= (0, 7) else references.compute_ref_log_prob
         old = self.driver._compute_old_log_prob(batch)[0] if RELEASE >= (0, 7) else actors.compute_log_prob(batch)
-        masks = batch.batch["response_mask"]
-        metrics["actor/entropy"] = float((old.batch["entropys"] * masks).sum() / masks.sum())
+        entropys, masks = old.batch["entropys"], batch.batch["response_mask"]
+        metrics["actor/entropy"] = agg_loss(loss_mat=entropys, loss_mask=masks, loss_agg_mode="token-mean").item()
         batch = batch.union(old)
         if self.config.actor_rollout_ref.actor.use_kl_loss:
             batch = batch.union(score(batch))
@@ -105,10 +106,6 @@ class Trainer:
         in_order = log_probs[batch.non_tensor_batch["row"].argsort()]
         loss, grad_norm = float(metrics["actor/pg_loss"]), float(metrics["actor/grad_norm"])
         return StepResult(in_order, loss, grad_norm, metrics, ended - began, ended - step_began)
-
-    def deal(self, rollouts: Rollouts) -> dict[str, Any]:
-        """The metrics of dealing a batch to the ranks, without training on it."""
-        return self._balance(_as_batch(rollouts))
 
     def _balance(self, batch: Any) -> dict[str, Any]:
         metrics: dict[str, Any] = {}

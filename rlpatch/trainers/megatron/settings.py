@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlpatch.core import Cause, StandDown
+from rlpatch.batching.constraints import Constraints, unknown_code
+from rlpatch.core import Cause, Incompatible
 from rlpatch.job import Job, Overlap
 from rlpatch.seams import Setup
 
@@ -12,12 +13,18 @@ SPLITS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context
 ROUTER = ("moe_expert_capacity_factor", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff")
 BIAS = ("moe_router_enable_expert_bias", "moe_router_bias_update_rate")
 RANDOM = ("hidden_dropout", "attention_dropout", "moe_input_jitter_eps")
+DROPOUT = Incompatible("each token draws random numbers of its own, as for dropout")
+ROUTER_REPLAY = Incompatible("the router replays each sample's own routes")
 UNSHARED = {
-    **dict.fromkeys(RANDOM, "each token draws random numbers of its own, as for dropout"),
-    **dict.fromkeys(("moe_enable_routing_replay", "enable_routing_replay"), "the router replays each row's own routes"),
+    **dict.fromkeys(("moe_enable_routing_replay", "enable_routing_replay"), ROUTER_REPLAY.reason),
     "overlap_moe_expert_parallel_comm": "overlap_moe_expert_parallel_comm runs the layers by a schedule of its own",
     **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph"), "CUDA graphs need fixed shapes"),
 }
+OTHERS = (
+    *("mtp_num_layers", "calculate_per_token_loss", "fp8", "fp8_recipe", "fp4", "dsa_indexer_loss_coeff"),
+    *("moe_expert_rank_capacity_factor", "fine_grained_activation_offloading", "moe_token_dispatcher_type"),
+    *("moe_flex_dispatcher_backend", "moe_hybridep_pad_uneven_dispatch_inputs"),
+)
 DELAYED_WGRAD = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
 LATE_GRADIENTS = (*DELAYED_WGRAD, "defer_embedding_wgrad_compute")
 FROZEN_TOWER = ("freeze_vision_model", "freeze_vision_projection")
@@ -58,16 +65,7 @@ def setup_of(
 def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """TransformerConfig's fields, before the model is loaded. A model that cannot be read is taken to have experts."""
     defaults = {**job.model.router, **defaults}
-    names = (
-        *ROUTER,
-        *FROZEN_TOWER,
-        *BIAS,
-        *UNSHARED,
-        "mtp_num_layers",
-        "calculate_per_token_loss",
-        "fp8",
-        "fp8_recipe",
-    )
+    names = (*ROUTER, *FROZEN_TOWER, *BIAS, *RANDOM, *UNSHARED, *OTHERS)
     settings = {name: job.get(f"{section}.{name}", defaults.get(name)) for name in names}
     has_experts = job.model.has_experts or not job.model.config
     settings |= {"num_moe_experts": has_experts, "is_hybrid_model": job.model.has_mamba}
@@ -83,53 +81,90 @@ def _has_experts(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("num_moe_experts")) and "E" in str(layers)
 
 
-def why_micro_batches_cannot_move(settings: Mapping[str, Any]) -> StandDown | None:
-    if _has_experts(settings) and "global_aux_loss" in str(settings.get("moe_router_load_balancing_type")):
-        return StandDown("the MoE router's global_aux_loss couples the micro-batches that run at the same time")
-    return None
+def constraints(settings: Mapping[str, Any], *, training: bool, joins_rows: bool) -> Constraints:
+    """Return what a model with these TransformerConfig fields allows.
 
-
-def every_token_counts(settings: Mapping[str, Any]) -> StandDown | None:
-    """In training, also one that is not in the loss, or that is a copy of another."""
-    has_bias, rate = map(settings.get, BIAS)
-    if _has_experts(settings) and has_bias and rate != 0:
-        return StandDown("the MoE router's bias is updated from the count of every token", f"{BIAS[1]}=0")
-    return None
-
-
-def why_prefixes_differ(settings: Mapping[str, Any], training: bool, joins_rows: bool) -> StandDown | None:
-    """An MTP head sees the rows whole, and Qwen3-VL's tower is dealt with first."""
-    if settings.get("deepstack_visual_indexes"):
-        return StandDown(
-            "the vision tower also feeds the first layers, by each token's place", cause=Cause.UNKNOWN_CODE
-        )
-    if reason := next((reason for name, reason in UNSHARED.items() if settings.get(name)), None):
-        return StandDown(reason)
-    if settings.get("fp8") and not any(kind in str(settings.get("fp8_recipe")) for kind in ("blockwise", "mxfp8")):
-        return StandDown("FP8 scales each tensor as a whole, and the gradients of shared tokens are larger")
-    in_model = model_grouping({**settings, "mtp_num_layers": None}, training, joins_rows)
-    return in_model or (every_token_counts(settings) if training else None)
-
-
-def model_grouping(settings: Mapping[str, Any], training: bool, joins_rows: bool) -> StandDown | None:
-    """What in the model itself depends on the micro-batch. `settings` are TransformerConfig's fields.
-
-    With `joins_rows`, the trainer packs rows end to end, and leaves out the `total_tokens` that Mamba parts them by.
+    With `joins_rows`, the trainer packs samples end to end, and leaves out the `total_tokens` that Mamba parts them by.
     """
+    in_forward = _forward_depends_on_micro_batch(settings, joins_rows)
+    own_loss = _own_loss(settings) if training else None
+    counts_tokens = _counts_tokens(settings) if training else None
+    dropout = DROPOUT if any(map(settings.get, RANDOM)) else None
+    couples = training and _has_experts(settings) and "global_aux_loss" in str(settings.get(ROUTER[1]))
+    global_loss = Incompatible("the MoE router's global_aux_loss couples the micro-batches that run at the same time")
+    mtp = (
+        Incompatible("the MTP loss is a mean over each micro-batch")
+        if training and settings.get("mtp_num_layers")
+        else None
+    )
+    return Constraints(
+        rerun=_needs_first_schedule(settings),
+        rebalance=global_loss if couples else dropout,
+        repack=in_forward or own_loss or mtp,
+        drop_masked=counts_tokens,
+        # An MTP head gets the samples whole again.
+        share_prefixes=_unshared(settings) or dropout or in_forward or own_loss or counts_tokens,
+        reuse_forward=dropout or in_forward,
+    )
+
+
+def _needs_first_schedule(settings: Mapping[str, Any]) -> Incompatible | None:
+    """These size their buffers by the first schedule that they see, so a small one must not come before stock's."""
+    if settings.get("fine_grained_activation_offloading"):
+        return Incompatible(
+            "fine-grained offloading is set up for the first schedule's micro-batches", cause=Cause.SETTINGS
+        )
+    is_hybrid = (settings.get("moe_token_dispatcher_type"), settings.get("moe_flex_dispatcher_backend")) == (
+        "flex",
+        "hybridep",
+    )
+    if is_hybrid and _has_experts(settings) and not settings.get("moe_hybridep_pad_uneven_dispatch_inputs"):
+        reason = "HybridEP needs equal token counts on its ranks"
+        return Incompatible(reason, "moe_hybridep_pad_uneven_dispatch_inputs=True", cause=Cause.SETTINGS)
+    return None
+
+
+def _forward_depends_on_micro_batch(settings: Mapping[str, Any], joins_rows: bool) -> Incompatible | None:
     if joins_rows and settings.get("is_hybrid_model"):
-        return StandDown("this trainer lets Mamba's state run on from one packed row into the next")
-    has_experts = _has_experts(settings)
-    capacity, balancing, weight, z_weight = map(settings.get, ROUTER)
-    if has_experts and capacity is not None:
-        return StandDown("an expert capacity drops tokens by micro-batch")
-    if not training:
-        return None
+        return Incompatible("this trainer lets Mamba's state run on from one packed row into the next")
+    capacities = (settings.get("moe_expert_capacity_factor"), settings.get("moe_expert_rank_capacity_factor"))
+    if _has_experts(settings) and capacities != (None, None):
+        return Incompatible("an expert capacity drops tokens by micro-batch")
+    return None
+
+
+def _own_loss(settings: Mapping[str, Any]) -> Incompatible | None:
+    """Return a gradient from inside the decoder that depends on the micro-batch."""
+    _, balancing, weight, z_weight = map(settings.get, ROUTER)
     # Each TP rank takes its slice of those features, and nothing gathers the slices' gradients.
     trains_tower = not all(map(settings.get, FROZEN_TOWER))
     if settings.get("deepstack_visual_indexes") and settings.get("sequence_parallel") and trains_tower:
-        return StandDown("under sequence_parallel, the gradient of an image's DeepStack features depends on its place")
-    if has_experts and balancing not in ("none", ["none"]) and (weight != 0 or balancing == "sinkhorn"):
-        return StandDown("the MoE router's balancing is computed for each micro-batch")
-    if has_experts and z_weight:
-        return StandDown("the MoE router's z-loss is a mean over each micro-batch")
-    return StandDown("the MTP loss is a mean over each micro-batch") if settings.get("mtp_num_layers") else None
+        return Incompatible(
+            "under sequence_parallel, the gradient of an image's DeepStack features depends on its place"
+        )
+    if _has_experts(settings) and balancing not in ("none", ["none"]) and (weight != 0 or balancing == "sinkhorn"):
+        return Incompatible("the MoE router's balancing is computed for each micro-batch")
+    if _has_experts(settings) and z_weight:
+        return Incompatible("the MoE router's z-loss is a mean over each micro-batch")
+    if settings.get("dsa_indexer_loss_coeff"):
+        return Incompatible("the sparse-attention indexer's loss is a mean over each micro-batch")
+    return None
+
+
+def _counts_tokens(settings: Mapping[str, Any]) -> Incompatible | None:
+    """Every token counts then, also one that is not in the loss, or that is a copy of another."""
+    has_bias, rate = map(settings.get, BIAS)
+    if _has_experts(settings) and has_bias and rate != 0:
+        return Incompatible("the MoE router's bias is updated from the count of every token", f"{BIAS[1]}=0")
+    return None
+
+
+def _unshared(settings: Mapping[str, Any]) -> Incompatible | None:
+    if settings.get("deepstack_visual_indexes"):
+        return unknown_code("the vision tower also feeds the first layers, by each token's place")
+    if reason := next((reason for name, reason in UNSHARED.items() if settings.get(name)), None):
+        return Incompatible(reason)
+    scales_blocks = any(kind in str(settings.get("fp8_recipe")) for kind in ("blockwise", "mxfp8"))
+    if settings.get("fp4") or (settings.get("fp8") and not scales_blocks):
+        return Incompatible("FP8 and FP4 scale each tensor as a whole, and the gradients of shared tokens are larger")
+    return None

@@ -8,27 +8,22 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlpatch.planning import prefixes
-from rlpatch.seams import Padding, Scorer
-from rlpatch.trainers.megatron.logits import language_model
-from rlpatch.trainers.megatron.settings import RANDOM
+from rlpatch.batching import prefix_tree
+from rlpatch.batching.interfaces import Padding
+from rlpatch.batching.prefix_tree import TokenMemory
+from rlpatch.seams import Scorer
 
 DECODERS = ("TransformerBlock", "MambaStack", "HybridStack")
 LAYERS = ("TransformerLayer", "MoETransformerLayer", "MLPLayer", "MambaLayer")
+ATTENDING = ("forward", "get_query_key_value_tensors", "_get_core_attention_extra_kwargs")
 NOT_IN_A_PASS = {"__init__", "sharded_state_dict", "get_layer_static_inputs"}
 # It rides on the packed sequence parameters, since recomputation calls the layers again after other micro-batches.
 PLAN = "rlpatch_sharing"
-MOST_SCORED = 0.9  # of the tokens; with more, the head is given them all
-
-
-def is_random(chunks: Sequence[Any]) -> bool:
-    modules = [module for chunk in chunks if (model := language_model(chunk)) for module in model.modules()]
-    has_dropout = any(type(each).__name__ == "Dropout" and each.p > 0 for each in modules)
-    return has_dropout or any(getattr(each.config, name, None) for each in modules[:1] for name in RANDOM)
+MOST_WITH_LOGITS = 0.9  # of the tokens; with more, the head is given them all
 
 
 def _kind(module: Any) -> str:
@@ -48,65 +43,41 @@ def _mixers(model: Any) -> list[Any]:
 def _is_plain_attention(mixer: Any) -> bool:
     plain, kind = sys.modules["megatron.core.transformer.attention"].SelfAttention, type(mixer)
     return issubclass(kind, plain) and all(
-        getattr(kind, name) is getattr(plain, name) for name in ("forward", "get_query_key_value_tensors")
+        getattr(kind, name, None) is getattr(plain, name, None) for name in ATTENDING
     )
 
 
-def _has_logits(model: Any) -> bool:
+def has_logits(model: Any) -> bool:
+    """Return whether this chunk ends in a language-model head."""
     return bool(model.post_process and hasattr(model.output_layer, "output_size_per_partition"))
 
 
-@dataclass(frozen=True)
-class MegatronModel:
-    chunks: Sequence[Any]
+def obstacle(models: list[Any]) -> str | None:
+    """Return what in these chunks keeps samples from sharing tokens."""
+    if None in models:
+        return "the model has no decoder of Megatron's"
+    config = models[0].config
+    kinds = {_kind(model.decoder) for model in models} - {*DECODERS}
+    kinds |= {_kind(layer) for model in models for layer in model.decoder.layers} - {*LAYERS}
+    if kinds:
+        return f"rlpatch does not know how {min(kinds)} mixes its tokens"
+    if getattr(config, "cuda_graph_impl", None) not in (None, "none"):
+        return "CUDA graphs need fixed shapes"
+    if any(getattr(config, name, None) for name in ("enable_hyper_connections", "moe_n_hash_layers")):
+        return "the layers take more than one hidden state for each token"
+    if getattr(config, "mtp_num_layers", None) and getattr(config, "pipeline_model_parallel_layout", None):
+        return "a custom pipeline layout may put the MTP head on a stage of its own"
+    return None
 
-    @property
-    def key(self) -> int:
-        return id(self.chunks[0])
 
-    @functools.cached_property
-    def _models(self) -> list[Any]:
-        return list(map(language_model, self.chunks))
-
-    @property
-    def obstacle(self) -> str | None:
-        if None in self._models:
-            return "the model has no decoder of Megatron's"
-        config = self._models[0].config
-        kinds = {_kind(model.decoder) for model in self._models} - {*DECODERS}
-        kinds |= {_kind(layer) for model in self._models for layer in model.decoder.layers} - {*LAYERS}
-        if kinds:
-            return f"rlpatch does not know how {min(kinds)} mixes its tokens"
-        if getattr(config, "cuda_graph_impl", None) not in (None, "none"):
-            return "CUDA graphs need fixed shapes"
-        if any(getattr(config, name, None) for name in ("enable_hyper_connections", "moe_n_hash_layers")):
-            return "the layers take more than one hidden state for each token"
-        if getattr(config, "mtp_num_layers", None) and getattr(config, "pipeline_model_parallel_layout", None):
-            return "a custom pipeline layout may put the MTP head on a stage of its own"
-        return "each token draws random numbers of its own, as for dropout" if is_random(self.chunks) else None
-
-    @property
-    def shared_memory(self) -> float:
-        is_plain = all(_is_plain_attention(mixer) for model in self._models for mixer in _mixers(model))
-        return prefixes.MEMORY_IF_SHARED if is_plain else prefixes.MEMORY_IF_MIXED_WHOLE
-
-    @property
-    def logits_are_watched(self) -> bool:
-        makers = [each for model in self._models if _has_logits(model) for each in (model, model.output_layer)]
-        on_all = sys.modules["torch"].nn.modules.module._global_forward_hooks
-        hooks = [hook for each in makers for hook in (*on_all.values(), *each._forward_hooks.values())]
-        return any(not str(getattr(hook, "__module__", "")).startswith("rlpatch.") for hook in hooks)
-
-    @property
-    def is_16_bit(self) -> bool:
-        return bool(self._models[0].config.bf16 or self._models[0].config.fp16)
-
-    @property
-    def context_ranks(self) -> int:
-        return int(self._models[0].config.context_parallel_size)
-
-    def sharer(self, padding: Padding, scorer: Scorer | None, shared_memory: float) -> "_Sharer":
-        return _Sharer(self._models, padding, scorer, shared_memory)
+def token_memory(models: list[Any]) -> TokenMemory:
+    """A shared token keeps its query, key, value and attention output. That is more of a layer whose MLP keeps less."""
+    config = models[0].config
+    recomputed = getattr(config, "recompute_modules", None) or () if config.recompute_granularity == "selective" else ()
+    keeps_less = not {"mlp", "moe"}.isdisjoint(recomputed) or config.fp8 or config.cpu_offloading
+    if all(_is_plain_attention(mixer) for model in models for mixer in _mixers(model)):
+        return TokenMemory(1.2, 0.45) if keeps_less else TokenMemory()
+    return TokenMemory(1.2, 1.0) if keeps_less else TokenMemory(shared=0.75)  # the projections get the samples whole
 
 
 @dataclass(frozen=True)
@@ -119,6 +90,8 @@ class _Places:
 
 def _take(tokens: Any, places: Any) -> Any:
     """As an embedding, whose backward pass adds up the copies' gradients in a fixed order, and in fp32."""
+    if len(places) * tokens[0].numel() >= 1 << 31:  # CUDA's kernel overflows there before pytorch#165095
+        return _pick(tokens, places)
     flat = sys.modules["torch"].nn.functional.embedding(places, tokens.flatten(1))
     return flat.view(len(places), *tokens.shape[1:])
 
@@ -147,15 +120,15 @@ def _plan_in(kwargs: dict[str, Any]) -> _Places | None:
 
 
 @dataclass
-class _Sharer:
+class Sharer:
     models: list[Any]
     padding: Padding
     scorer: Scorer | None
-    shared_memory: float
+    memory: TokenMemory
     tokens: int = 0
     computed: int = 0
     misfits: int = 0
-    _next: prefixes.Sharing | None = None
+    _next: prefix_tree.Sharing | None = None
     _picks_for_head: bool = False
     _in_attention: _Places | None = None
     _at_head: list[tuple[Any, int]] = field(default_factory=list)
@@ -167,12 +140,11 @@ class _Sharer:
         self._slice = state.get_tensor_model_parallel_rank() if self._config.sequence_parallel else 0
         self._multiple = math.lcm(self.padding.alignment, self.padding.total_multiple)
 
-    def expect(self, rows: list[Any] | None, scored: list[int]) -> None:
-        self._next, self._picks_for_head = None, bool(scored)
-        if rows:
-            widths = [len(row) + -len(row) % self.padding.alignment for row in rows]
-            widths[-1] += -sum(widths) % self.padding.total_multiple
-            self._next = prefixes.sharing_of(rows, widths, scored or [0] * len(rows), self._context)
+    def expect(self, token_ids: list[Any], num_response_tokens: list[int] | None) -> None:
+        widths = [len(ids) + -len(ids) % self.padding.alignment for ids in token_ids]
+        widths[-1] += -sum(widths) % self.padding.total_multiple
+        self._picks_for_head = num_response_tokens is not None
+        self._next = prefix_tree.sharing_of(token_ids, widths, num_response_tokens or [0] * len(widths), self._context)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -197,7 +169,7 @@ class _Sharer:
                         stack.callback(vars(mixer).pop, "get_query_key_value_tensors")
                     else:
                         hook(mixer, self._enter_mixer, self._leave_mixer)
-                if _has_logits(model) and not getattr(self._config, "mtp_num_layers", None):
+                if has_logits(model) and not getattr(self._config, "mtp_num_layers", None):
                     hook(model.output_layer, self._enter_head)
                     hook(model, after=self._leave_model)
             yield
@@ -214,7 +186,7 @@ class _Sharer:
             return None
         hidden = _hidden(args, kwargs) if decoder.pre_process else decoder.input_tensor
         whole, computed = len(sharing.spread), _filled(sharing.computed, self._multiple)
-        shares = prefixes.memory(whole, whole - len(computed), self.shared_memory) < whole
+        shares = self.memory.of(whole, whole - len(computed)) < whole
         # A later stage sees from its input whether the first one found the rows where they were foreseen.
         expected = len(computed) if shares and not decoder.pre_process else whole
         if (
@@ -260,11 +232,16 @@ class _Sharer:
 
     def _enter_head(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sharing = self._next
-        if not (sharing and self._picks_for_head and args and len(sharing.scored) < MOST_SCORED * len(sharing.spread)):
+        if not (
+            sharing
+            and self._picks_for_head
+            and args
+            and len(sharing.with_logits) < MOST_WITH_LOGITS * len(sharing.spread)
+        ):
             return None
-        scored = sharing.scored if len(sharing.scored) else sharing.spread[:1] * 0
-        places = _on_device(_filled(scored, self._multiple), args[0])
-        self._at_head.append((places[: len(scored)], len(sharing.spread)))
+        needed = sharing.with_logits if len(sharing.with_logits) else sharing.spread[:1] * 0
+        places = _on_device(_filled(needed, self._multiple), args[0])
+        self._at_head.append((places[: len(needed)], len(sharing.spread)))
         return (self._across_slices(_pick, args[0], places), *args[1:]), kwargs
 
     def _leave_model(self, _: object, __: object, ___: object, logits: Any) -> Any:

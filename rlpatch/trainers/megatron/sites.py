@@ -12,11 +12,10 @@ from rlpatch.trainers.megatron.checkpoints import STATE_SITES
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import LOGITS_SITES
 from rlpatch.trainers.megatron.schedule import MICRO_BATCH_SITES, SCHEDULES, schedule_sites
-from rlpatch.trainers.megatron.sharing import is_random
-from rlpatch.trainers.megatron.trials import MegatronTrials
 from rlpatch.trainers.torch import C10D, is_compiling
 
 P2P = "megatron.core.pipeline_parallel.p2p_communication"
+DDP = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
 
 
@@ -31,10 +30,6 @@ def position() -> Position:
     )
 
 
-def dp_size() -> int:
-    return int(sys.modules["megatron.core.parallel_state"].get_data_parallel_world_size())
-
-
 def chunks_of(model: Any) -> list[Any]:
     return list(model) if isinstance(model, list | tuple) else [model]
 
@@ -42,10 +37,7 @@ def chunks_of(model: Any) -> list[Any]:
 def rank_of(role: str, where: Callable[[], Position], notes: Mapping[str, Any], policy: Callable[[], Any]) -> Rank:
     """`policy` gives the model once it has loaded, or None in a worker without one."""
 
-    def of_policy(make: Callable[[list[Any]], Any]) -> Callable[[], Any]:
-        return lambda: make(chunks_of(policy()))
-
-    return Rank(role, where, None, notes, *map(of_policy, (MegatronReplicas.of, is_random, MegatronTrials.of)))
+    return Rank(role, where, None, notes, lambda: MegatronReplicas.of(chunks_of(policy())))
 
 
 def replicas(call: UpstreamCall) -> MegatronReplicas | None:
@@ -62,12 +54,6 @@ def _staging(call: UpstreamCall) -> Callable[[], None]:
     return getattr(call.args[0], "prepare_model_params_for_param_sync", lambda: None)
 
 
-def virtual_pipeline_multiple() -> int:
-    state: Any = sys.modules["megatron.core.parallel_state"]
-    virtual = (state.get_virtual_pipeline_model_parallel_world_size() or 1) > 1
-    return int(state.get_pipeline_model_parallel_world_size()) if virtual else 1
-
-
 def config_of(model: Any) -> Any:
     return sys.modules["megatron.core.utils"].get_model_config(chunks_of(model)[0])
 
@@ -77,9 +63,9 @@ MEGATRON = Upstream(
     "megatron.core",
     {
         **seams.SCHEDULE.at(*schedule_sites("model forward_only num_microbatches", _schedule)),
-        **seams.SHARE.at(*MICRO_BATCH_SITES),
-        **seams.REGROUP.at(*MICRO_BATCH_SITES),
-        **seams.REBUDGET.at(*MICRO_BATCH_SITES),
+        **seams.WHOLE_SCHEDULE.at(*schedule_sites("model forward_only num_microbatches", _schedule)),
+        **seams.MICRO_BATCHES.at(*MICRO_BATCH_SITES),
+        **seams.ZERO_GRADIENTS.at(Site(f"{DDP}.zero_grad_buffer", read=lambda call: id(call.args[0]))),
         **seams.FORWARD.at(Site(f"{SCHEDULES}:forward_step", takes="forward_step_func model")),
         **seams.BACKWARD.at(Site(f"{SCHEDULES}:backward_step", takes="input_tensor output_tensor")),
         **seams.PIPELINE.at(
@@ -95,7 +81,6 @@ MEGATRON = Upstream(
             Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"),
             Site("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", takes="parameters"),
         ),
-        **seams.LEARNING_RATE.at(Site("megatron.core.optimizer_param_scheduler:OptimizerParamScheduler.step")),
         **seams.OPTIMIZER.at(
             *(
                 Site(f"{OPTIMIZER}:{kind}Optimizer.step", read=_staging)

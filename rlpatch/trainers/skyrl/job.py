@@ -7,25 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rlpatch.batching.constraints import Constraints
 from rlpatch.config.lookup import live_config, version_of
-from rlpatch.core import Cause, Decision, NotNeeded, StandDown
+from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
 from rlpatch.job import Job, Observed, Overlap
 from rlpatch.trainers.megatron import settings
 
 MEGATRON = "trainer.policy.megatron_config"
 ALGORITHM = "trainer.algorithm"
-# Each sums over tokens, with advantages that the driver has already scaled.
-PLAIN_LOSSES = (
-    "regular",
-    "dual_clip",
-    "sapo",
-    "gspo",
-    "cispo",
-    "rollout_is",
-    "dppo",
-    "importance_sampling",
-    "reinforce",
-)
+ACROSS_SAMPLES = ("clip_cov", "kl_cov")  # the other policy losses are sums over tokens
 ROLLOUT_LOSSES = ("rollout_is", "dppo", "reinforce")  # their ratio is to the rollout's log-probs
 CORRECTIONS = (
     *("tis_ratio_type", "sequence_mask_metric", "token_mask_is_threshold_low"),
@@ -60,7 +50,6 @@ class SkyrlJob(Job):
     packing_key = "trainer.remove_microbatch_padding"
     engine_split_key = "generator.inference_engine.tensor_parallel_size"
     eager_key = "generator.inference_engine.enforce_eager"
-    role = "policy"  # or "ref": whose model the rows go through
 
     @property
     def megatron(self) -> bool:
@@ -83,11 +72,11 @@ class SkyrlJob(Job):
         return replace(given, grad_reduce=given.grad_reduce or None, param_gather=given.param_gather or None)
 
     @property
-    def why_overlap_cannot_be_set(self) -> StandDown | None:
+    def why_overlap_cannot_be_set(self) -> Incompatible | None:
         # Megatron-Bridge turns that on by itself for vision models under CP.
         may_be_set = self.sequence_split > 1 and (self.model.has_tower or not self.model.config)
         if may_be_set or self.get(f"{self.transformer_key}.calculate_per_token_loss"):
-            return StandDown("SkyRL does not allow it with calculate_per_token_loss", cause=Cause.SETTINGS)
+            return Incompatible("SkyRL does not allow it with calculate_per_token_loss", cause=Cause.SETTINGS)
         return None
 
     @property
@@ -112,74 +101,48 @@ class SkyrlJob(Job):
         return super().tokens // self.sequence_split if self.by_tokens else super().tokens
 
     @property
-    def why_ranks_matter(self) -> StandDown | None:
-        even = self.observed.even_micro_batches
-        return self._grouping(
-            not self.by_tokens and (self.step % (self.dp * self.micro) == 0 if even is None else even)
-        )
-
-    @property
-    def why_micro_batches_matter(self) -> StandDown | None:
-        return self._grouping(even_micro_batches=False)
-
-    @property
-    def why_weights_fall_short(self) -> StandDown | None:
-        return self._beyond_weights if self.regroups else self.why_micro_batches_matter
-
-    @property
-    def why_micro_batches_cannot_move(self) -> StandDown | None:
-        return settings.why_micro_batches_cannot_move(self._transformer)
-
-    @property
     def _transformer(self) -> Mapping[str, Any]:
         if self.observed.transformer is not None:
             return self.observed.transformer
-        section = f"trainer.{self.role}.megatron_config"
+        section = MEGATRON
         defaults = {name: self.get(f"{section}.{name}") for name in (*settings.ROUTER, "moe_enable_routing_replay")}
         if (has_bias := self.get(f"{section}.{settings.BIAS[0]}")) is not None:
             defaults[settings.BIAS[0]] = has_bias
         defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
         return settings.foreseen_model(self, f"{section}.transformer_config_kwargs", defaults)
 
-    @property
-    def _beyond_weights(self) -> StandDown | None:
-        if not self.megatron:
-            reason = "only SkyRL's Megatron backend is known to be independent of the grouping"
-            return StandDown(reason, cause=Cause.UNKNOWN_CODE)
-        training = self.observed.training is not False
-        in_model = settings.model_grouping(self._transformer, training, self._joins_rows)
-        if in_model or not training:
-            return in_model
-        if self.observed.other_loss:
-            return StandDown("the loss was chosen by the caller", cause=Cause.UNKNOWN_CODE)
-        if (policy := self.get(f"{ALGORITHM}.policy_loss_type")) not in PLAIN_LOSSES:
-            reason = f"the {policy} policy loss is not known to be independent of the micro-batch"
-            return StandDown(reason, cause=Cause.UNKNOWN_CODE)
-        return None
+    def model_constraints(self, *, training: bool) -> Constraints:
+        joins_rows = self.is_release("<0.4") and self.packs_rows
+        found = settings.constraints(self._transformer, training=training, joins_rows=joins_rows)
+        if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
+            dropout = settings.DROPOUT
+            found |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+        if self.model.has_tower and not self.get("trainer.policy.language_model_only") and self.stages > 1:
+            reason = "later pipeline stages do not get the images, so they cannot tell which samples are alike"
+            found |= Constraints(share_prefixes=Incompatible(reason))
+        for key, reader in (
+            ("trainer.mtp.enabled", "the MTP loss"),
+            (f"{ALGORITHM}.enable_sample_support_replay", "sample support replay"),
+        ):
+            if self.get(key):
+                why = Incompatible(f"{reader} reads the logits, and not only the log-probs")
+                found |= Constraints(trim_head=why, replay_loss=why if training else None)
+        return found
 
-    def _grouping(self, even_micro_batches: bool) -> StandDown | None:
-        if (beyond_weights := self._beyond_weights) or self.observed.training is False:
-            return beyond_weights
-        if self.get(f"{ALGORITHM}.use_entropy_loss"):
-            return StandDown("SkyRL's entropy loss is a mean over each micro-batch's tokens")
-        if self.get(f"{ALGORITHM}.use_kl_loss") and not even_micro_batches:
-            return StandDown("SkyRL's KL loss is a mean over each micro-batch's rows, with its dummy rows among them")
-        return None
-
-    @property
-    def why_masked_rows_matter(self) -> StandDown | None:
-        return self._beyond_weights or settings.every_token_counts(self._transformer)
-
-    @property
-    def why_dead_rows_matter(self) -> StandDown | None:
+    def loss_forecast(self) -> Constraints:
+        found, policy = Constraints(), self.get(f"{ALGORITHM}.policy_loss_type")
         for name, term in (("kl", "KL loss"), ("entropy", "entropy bonus")):
             if self.get(f"{ALGORITHM}.use_{name}_loss") and self.get(f"{ALGORITHM}.{name}_loss_coef"):
-                return StandDown(f"the {term} acts on every row")
-        return self.why_masked_rows_matter
+                found |= Constraints(drop_zero_advantage=Incompatible(f"the {term} acts on every sample"))
+        if policy == "clip_cov":
+            found |= Constraints(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
+        if policy in ACROSS_SAMPLES:
+            found |= Constraints(repack=Incompatible(f"the {policy} policy loss looks across a micro-batch"))
+        return found
 
     @property
-    def why_old_log_probs_matter(self) -> Decision | None:
-        rewards_kl = self.get(f"{ALGORITHM}.use_kl_in_reward") and self.get(f"{ALGORITHM}.kl_loss_coef")
+    def old_log_probs_blocker(self) -> Decision | None:
+        rewards_kl = self.get(f"{ALGORITHM}.use_kl_in_reward")
         # Only for a launch: in a running job, SkyRL itself does not make the call.
         policy, chosen = self.get(f"{ALGORITHM}.policy_loss_type"), self.launch.settings
         corrections = (f"{ALGORITHM}.off_policy_correction.{name}" for name in CORRECTIONS)
@@ -189,18 +152,15 @@ class SkyrlJob(Job):
         )
         if by_rollout and not (rewards_kl or corrects) and self.launch.live is None:
             return NotNeeded("SkyRL computes no old log-probs for this loss")
-        if self.observed.has_known_loop is False:
-            return StandDown("this training loop may read the old log-probs", cause=Cause.UNKNOWN_CODE)
-        if rewards_kl or self.get("trainer.dump_data_batch"):
-            reader = "the KL reward" if rewards_kl else "dump_data_batch"
-            return StandDown(f"old log-probs are all computed, since {reader} reads them")
-        if policy not in PLAIN_LOSSES:
-            return self._beyond_weights
-        return settings.model_grouping(self._transformer, False, self._joins_rows)
-
-    @property
-    def logs_entropy_in_training(self) -> bool:
-        return True
+        for holds, reason in (
+            (rewards_kl, "the KL reward reads them"),
+            (self.get("trainer.dump_data_batch"), "dump_data_batch reads them"),
+            (self.get("trainer.critic.model.path"), "the critic's update comes first"),
+            (self.size("trainer.update_epochs_per_batch", 1) > 1, "a later epoch reads them"),
+        ):
+            if holds:
+                return Incompatible(f"old log-probs are all computed, since {reason}")
+        return None
 
     @property
     def has_unread_reference(self) -> bool:
@@ -208,26 +168,8 @@ class SkyrlJob(Job):
         return bool(is_on) and self.get(f"{ALGORITHM}.kl_loss_coef") == 0
 
     @property
-    def why_prefixes_differ(self) -> StandDown | None:
-        if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
-            return StandDown(settings.UNSHARED["hidden_dropout"])
-        if self.model.has_tower and not self.get("trainer.policy.language_model_only") and self.stages > 1:
-            return StandDown("later pipeline stages do not get the images, so they cannot tell which rows are alike")
-        return settings.why_prefixes_differ(self._transformer, self.observed.training is not False, self._joins_rows)
-
-    @property
-    def reads_only_responses(self) -> bool:
-        """A draft head learns from the logits of every token, and replay scores the logits by code of its own."""
-        others = self.get("trainer.mtp.enabled") or self.get(f"{ALGORITHM}.enable_sample_support_replay")
-        return super().reads_only_responses and not others
-
-    @property
     def stages(self) -> int:
         return self.size(self.split_keys[1], 1)
-
-    @property
-    def _joins_rows(self) -> bool:
-        return self.is_release("<0.4") and self.packs_rows
 
     @property
     def fused_head(self) -> bool:

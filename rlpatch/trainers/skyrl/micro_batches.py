@@ -1,120 +1,159 @@
 """SkyRL's micro-batches: dicts of left-padded tensors, and of its own ragged containers."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rlpatch.batching.constraints import unknown_code
+from rlpatch.batching.interfaces import ENTROPY, LOG_PROBS, ForwardStep, Loss, MicroBatch, Sample, SampleInfo
+from rlpatch.core import Incompatible, origins
 from rlpatch.core.bindings import swapped
-from rlpatch.planning.regrouping import Outline
-from rlpatch.seams import Row
-from rlpatch.trainers.results import image_patches, tensors_as_stock, tensors_by_row, with_images
+from rlpatch.trainers import known_code, results
+from rlpatch.trainers.skyrl import outputs as loss_inputs
+from rlpatch.trainers.skyrl.outputs import WRAPPER
+from rlpatch.trainers.torch import on_device
 
-WORKERS = "skyrl.backends.skyrl_train.workers"
-WRAPPER = f"{WORKERS}.megatron.megatron_model_wrapper"
-PACKED_ENTROPIES = ("vocab_parallel_entropy_packed_sequences", "from_parallel_hidden_to_entropy_packed_sequences")
-OUTPUTS, IMAGES = "loss_fn_outputs", ("pixel_values", "image_grid_thw")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlpatch.batching.interfaces import Outputs
+
+IMAGES = ("pixel_values", "image_grid_thw")
 
 
 @dataclass(frozen=True)
 class Dicts:
-    """The policy loss is a plain sum. The KL is a mean over a micro-batch's rows, and the entropy over its tokens."""
+    """A `rlpatch.batching.interfaces.BatchAdapter`.
+
+    The policy loss is a plain sum. The KL is a mean over a micro-batch's rows, and the entropy over its tokens.
+    """
 
     training: bool
+    config: Any  # the worker's
+    blocker: Incompatible | None = None  # to replaying the loss
+    reads_whole_window: bool = False  # also the prompts' log-probs within the width of the longest response
+    computes_entropy = True
 
-    def outline(self, micro_batch: Any) -> list[Outline]:
-        attended, grids = micro_batch["attention_mask"], micro_batch.get("image_grid_thw")
-        lengths, none = attended.sum(-1).tolist(), [0] * len(attended)
-        patches = none if grids is None else [image_patches({"grid_thw": each}) for each in grids.tensors]
-        scored = attended[:, -micro_batch["num_actions"] :].sum(-1).tolist()
+    def describe(self, micro_batch: MicroBatch) -> list[SampleInfo]:
+        lengths, responses = micro_batch["attention_mask"].sum(-1).tolist(), self._response_lengths(micro_batch)
         if not self.training:
-            return list(map(Outline, lengths, scored, none, map(bool, none), patches))
+            return list(map(SampleInfo, lengths, responses))
         mask = micro_batch["loss_mask"] != 0
-        dead = (~(mask & (micro_batch["advantages"] != 0)).any(-1)).tolist()
-        scored = (mask.cumsum(-1) > 0).sum(-1).tolist()
-        counted = mask.sum(-1).tolist()
-        return list(
-            map(Outline, lengths, scored, counted, dead, patches, (each / (sum(counted) or 1) for each in counted))
-        )
+        is_masked, is_zero = ~mask.any(-1), ~(mask & (micro_batch["advantages"] != 0)).any(-1)
+        return list(map(SampleInfo, lengths, responses, is_masked.tolist(), is_zero.tolist()))
 
-    def tokens(self, micro_batch: Any) -> list[Any]:
+    def _window_lengths(self, micro_batch: MicroBatch) -> list[int]:
+        """The log-prob pass knows only the width of the longest response, and returns that many for each sample."""
+        return list((micro_batch["attention_mask"].sum(-1) - 1).clamp(0, micro_batch["num_actions"]).tolist())
+
+    def _response_lengths(self, micro_batch: MicroBatch) -> list[int]:
+        window = self._window_lengths(micro_batch)
+        if self.reads_whole_window or not self.training:
+            return window
+        masks = [mask != 0 for key in ("loss_mask", "response_mask") if (mask := micro_batch.get(key)) is not None]
+        return list(map(min, ((masks[0] | masks[-1]).cumsum(-1) > 0).sum(-1).tolist(), window))
+
+    def token_ids(self, micro_batch: MicroBatch) -> list[Any]:
         ids, attended = (micro_batch[key].cpu().numpy() for key in ("sequences", "attention_mask"))
+        return [row[mask.astype(bool)] for row, mask in zip(ids, attended, strict=True)]
+
+    def images(self, micro_batch: MicroBatch) -> list[Any]:
         images = {key: micro_batch[key].tensors for key in IMAGES if micro_batch.get(key) is not None}
-        return [
-            with_images(ids[row][attended[row].astype(bool)], {key: each[row] for key, each in images.items()})
-            for row in range(len(ids))
-        ]
+        return [dict(zip(images, row, strict=True)) for row in zip(*images.values(), strict=True)]
 
-    def log_probs(self, output: Any, result: Any, micro_batch: Any) -> list[Any]:
-        import torch
-
-        rows = [torch.tensor(each["logprobs"]) for each in result[OUTPUTS]] if self.training else result["log_probs"]
-        scored = (min(each.scored, each.length - 1) for each in self.outline(micro_batch))
-        return [row[len(row) - min(count, len(row)) :].cpu() for row, count in zip(rows, scored, strict=True)]
-
-    def counted_tokens(self, micro_batch: Any) -> int:
-        return int(micro_batch["num_tokens_local"])
-
-    def split(self, micro_batch: Any, count: int) -> list[Row]:
+    def split(self, micro_batch: MicroBatch, count: int) -> list[Sample]:
         rows = len(micro_batch["sequences"])
         columns = {key: value for key, value in micro_batch.items() if hasattr(value, "__len__")}
         origin: dict[str, Any] = {"shared": {key: value for key, value in micro_batch.items() if key not in columns}}
         if self.training:
             real = max(micro_batch.get("num_real_microbatches", count), 1)
             origin |= {"row": 1 / (real * rows), "token": 1 / (real * max(float(micro_batch["loss_mask"].sum()), 1))}
-        return [Row({key: each[row : row + 1] for key, each in columns.items()}, origin) for row in range(rows)]
+        return [Sample({key: own[row : row + 1] for key, own in columns.items()}, origin) for row in range(rows)]
 
-    def join(self, rows: list[Row], count: int, is_whole: bool, like: Any) -> Any:
+    def collate(self, samples: list[Sample], count: int, like: MicroBatch, *, is_whole: bool = False) -> MicroBatch:
         import torch
 
-        joined, device = dict(rows[0].origin["shared"]), like["sequences"].device
-        for key, first in rows[0].fields.items():
+        joined, device = dict(samples[0].origin["shared"]), like["sequences"].device
+        for key, first in samples[0].fields.items():
             concatenate = torch.cat if isinstance(first, torch.Tensor) else type(first).cat
-            joined[key] = concatenate([row.fields[key].to(device) for row in rows])
+            joined[key] = concatenate([sample.fields[key].to(device) for sample in samples])
         if self.training and not is_whole:
             joined |= {"num_microbatches": count, "num_real_microbatches": count}
         return joined
 
+    def copy(self, micro_batch: MicroBatch) -> MicroBatch:
+        tensor = sys.modules["torch"].Tensor
+        return {key: on_device(value) if isinstance(value, tensor) else value for key, value in micro_batch.items()}
+
     @contextlib.contextmanager
-    def weighing(self, rows: list[Row], count: int) -> Iterator[None]:
+    def stock_weights(self, samples: list[Sample], count: int) -> Iterator[None]:
         module = sys.modules[WRAPPER]
-        own_mean = module.masked_mean
+        stock_mean = module.masked_mean
 
-        def weights(kind: str, device: Any) -> Any:
-            each = [count * row.origin[kind] * row.stands_for for row in rows]
-            return sys.modules["torch"].tensor(each, device=device)
-
-        def mean(values: Any, mask: Any, dim: int | None = None) -> Any:
+        def mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Any:
+            weights = values.new_tensor(
+                [count * sample.origin["token" if dim is None else "row"] for sample in samples]
+            )
             if dim is None:
-                return ((values * mask).sum(-1) * weights("token", values.device)).sum()
-            return own_mean(values, mask, dim) * weights("row", values.device) * len(rows)
+                return ((values * mask).sum(-1) * weights).sum()
+            return stock_mean(values, mask, dim) * weights * len(samples)
 
-        def entropy(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(own).bind(*args, **kwargs)
-            weighted = (mask := given.arguments["loss_mask"]) * weights("token", mask.device)[:, None]
-            # SkyRL divides by their sum, but by no less than 1.
-            given.arguments["loss_mask"] = weighted / weighted.max().clamp(min=1e-30)
-            return tuple(each * weighted.sum() for each in own(*given.args, **given.kwargs))
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(swapped(module, "masked_mean", mean))
-            for name in vars(module).keys() & PACKED_ENTROPIES:
-                stack.enter_context(swapped(module, name, functools.partial(entropy, getattr(module, name))))
+        with swapped(module, "masked_mean", mean):
             yield
 
-    def by_row(self, result: Any, rows: int) -> list[Any]:
-        return list(result.get(OUTPUTS) or [None] * rows) if self.training else tensors_by_row(result, rows)
+    def num_counted_tokens(self, micro_batch: MicroBatch) -> int:
+        return int(micro_batch["num_tokens_local"])
 
-    def as_stock(self, results: list[Any], by_row: list[list[Any]], share: float) -> list[Any]:
+    def replay_blocker(self, loss: Loss, output: Any, micro_batch: MicroBatch) -> Incompatible | None:
+        if not (isinstance(loss, functools.partial) and inspect.isfunction(loss.func) and "data" in loss.keywords):
+            return unknown_code("the forward step returns its loss in a form that rlpatch does not know")
+        if not known_code.is_known(loss.func.__code__, known_code.LOGITS):
+            return unknown_code(f"{origins.name_of(loss.func)} uses the logits in a way that rlpatch does not know")
+        return self.blocker
+
+    def outputs(self, loss: Loss, output: Any, micro_batch: MicroBatch) -> list[Outputs]:
+        log_probs, entropy = loss_inputs.from_logits(loss, output, self.config)
+        return [
+            {LOG_PROBS: own, ENTROPY: other} for own, other in zip(log_probs.unbind(), entropy.unbind(), strict=True)
+        ]
+
+    def evaluate(self, loss: Loss, micro_batch: MicroBatch, outputs: list[Outputs]) -> tuple[Any, ...]:
+        import torch
+
+        log_probs, entropy = (torch.stack([own[name] for own in outputs]) for name in (LOG_PROBS, ENTROPY))
+        return loss_inputs.call_loss(loss, micro_batch, log_probs, entropy)
+
+    def output_lengths(self, micro_batch: MicroBatch) -> list[int]:
+        return [micro_batch["sequences"].shape[1] - 1] * len(micro_batch["sequences"])
+
+    def response_spans(self, micro_batch: MicroBatch) -> list[slice]:
+        end = micro_batch["sequences"].shape[1] - 1
+        return [slice(end - length, end) for length in self._response_lengths(micro_batch)]
+
+    def old_log_probs(self, micro_batch: MicroBatch) -> list[Tensor]:
+        return self._tails(micro_batch.get("old_action_log_probs"), self._window_lengths(micro_batch))
+
+    def with_entropy(self, forward_step: ForwardStep) -> ForwardStep:
+        return forward_step
+
+    def response_log_probs(self, result: Any, micro_batch: MicroBatch) -> list[Tensor]:
+        import torch
+
         if not self.training:
-            return tensors_as_stock(results[0], by_row)
-        metrics = defaultdict(list)
-        for name, value in (each for result in results for each in result.items() if each[0] != OUTPUTS):
-            metrics[name].append(value * share if name.endswith("clip_ratio") else value)  # dead rows never clip
-        merged = sys.modules[f"{WORKERS}.worker_utils"].reduce_metrics(metrics, sum_loss_metrics=True)
-        outputs = [{OUTPUTS: [{"logprobs": []} if row is None else row for row in rows]} for rows in by_row]
-        return [outputs[0] | merged, *outputs[1:]]
+            return self._tails(result[LOG_PROBS], self._response_lengths(micro_batch))
+        return [torch.tensor(own.get("logprobs", [])) for own in result.get("loss_fn_outputs", ())]
+
+    def _tails(self, rows: Tensor | None, lengths: list[int]) -> list[Tensor]:
+        return [] if rows is None else [row[len(row) - length :] for row, length in zip(rows, lengths, strict=True)]
+
+    def split_result(self, result: Any, count: int) -> list[Any]:
+        return results.split_result(result, count)
+
+    def join_results(self, like: Any, by_sample: list[list[Any]]) -> list[Any]:
+        return results.join_results(like, by_sample)

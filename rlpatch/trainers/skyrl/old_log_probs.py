@@ -1,42 +1,43 @@
-"""Where SkyRL's trainer computes old log-probs, and where those are read."""
+"""Where SkyRL's trainer computes old log-probs, and what reads them before the update."""
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rlpatch import seams
-from rlpatch.core import Site, UpstreamCall
-from rlpatch.core.bindings import swapped
+from rlpatch.batching.interfaces import LOG_PROBS
+from rlpatch.batching.old_log_probs import placeholders
+from rlpatch.core import Site, UpstreamCall, origins
 from rlpatch.job import Observed
-from rlpatch.trainers import ray
+from rlpatch.seams import LeftOut
+from rlpatch.trainers import known_code, ray
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
-from rlpatch.trainers.skyrl.micro_batches import WRAPPER
-from rlpatch.trainers.skyrl.planning import TRAINER, dp_size, rows_of
 
-OLD, REFERENCE, FORWARD_KEYS = "action_log_probs", "base_action_log_probs", "rlpatch_forward_keys"
+TRAINER = "skyrl.train.trainer:RayPPOTrainer"
 MISMATCH = "policy/rollout_train_logprobs_abs_diff_"
-# The methods between the log-prob pass and the update. SkyRL's examples often have a trainer that replaces others.
-BETWEEN = (
-    *("train", "fwd_logprobs_values_reward", "compute_advantages_and_returns"),
-    *("train_critic_and_policy", "_execute_training_step", "_execute_forward_pass", "_normalize_advantages"),
+WHOLE_WINDOW = "rlpatch_whole_window"  # a key in the batch's metadata: see `Dicts.reads_whole_window`
+# All that the training loop gives the batch to between the two calls.
+METHODS = (
+    *("fwd_logprobs_values_reward", "_execute_forward_pass", "compute_advantages_and_returns"),
+    *("train_critic_and_policy", "_execute_training_step", "_normalize_advantages"),
 )
 
 
 @dataclass
 class _Batch:
-    call: UpstreamCall
-    rows: Any
+    """See `rlpatch.seams.Batch`."""
 
-    @property
-    def trainer(self) -> Any:
-        return self.call.args[0]
+    call: UpstreamCall
+
+    def __post_init__(self) -> None:
+        self.trainer, self.rows = self.call.args[0], self.call.argument("data_fwd_pass")
 
     @functools.cached_property
     def job(self) -> SkyrlJob:
-        is_known = all(getattr(type(self.trainer), name).__module__.startswith("skyrl.") for name in BETWEEN)
-        return live_job(self.trainer.cfg, Observed(dp=dp_size(self.trainer, "policy"), has_known_loop=is_known))
+        dp = self.trainer.dispatch._actor_groups["policy"].actor_infos[0].rank.dp_size
+        return live_job(self.trainer.cfg, Observed(dp=int(dp)))
 
     @property
     def lengths(self) -> list[int]:
@@ -49,103 +50,65 @@ class _Batch:
     def ask_workers(self, question: Callable[..., Any]) -> list[Any]:
         return ray.ask(self.trainer.dispatch._actor_groups["policy"]._actor_handlers, question)
 
-    def ask_all(self, question: Callable[..., Any]) -> list[Any]:
-        groups = filter(None, map(self.trainer.dispatch._actor_groups.get, ("policy", "ref")))
-        return ray.ask([each for group in groups for each in group._actor_handlers], question)
+    def optimizer_steps(self) -> list[list[int]]:
+        return [list(range(start, end)) for start, end in self.call.argument("mini_batch_boundaries") or ()]
 
-    def score_only(self, rows: list[int]) -> object:
-        vars(self.trainer)[FORWARD_KEYS] = list(self.rows.keys()), list(self.rows.metadata)
-        self.call.replace("data_fwd_pass", rows_of(self.rows, rows))
-        self.call.replace("mini_batch_boundaries", None)
-        scored = self.call.proceed()
-        whole = scored.new_full((len(self.rows), *scored.shape[1:]), math.nan)
-        whole[rows] = scored[: len(rows)]
-        return whole
+    def unknown_reader(self) -> str | None:
+        caller, loop = itertools.islice(known_code.caller_of_trainer(), 2)
+        if not known_code.is_known(caller.f_code):
+            return origins.name_of(caller)
+        if not known_code.is_known_loop(loop):
+            return origins.name_of(loop)
+        return known_code.unknown_among(getattr(self.trainer, name) for name in METHODS)
 
-    def steps(self) -> list[list[int]]:
-        steps = [list(range(start, end)) for start, end in self.call.argument("mini_batch_boundaries")]
-        return steps * int(self.trainer.cfg.trainer.update_epochs_per_batch)
+    def leave_out(self, rows: list[int]) -> LeftOut:
+        import torch
 
-    def liveness(self) -> tuple[list[bool], list[int]]:
-        masks = self.rows["loss_mask"] != 0
-        return (masks & (self.rows["advantages"] != 0)).any(-1).tolist(), masks.sum(-1).tolist()
+        batch = next(known_code.caller_of_trainer()).f_locals["training_input"]
+        others, in_response = sorted(set(range(len(self.rows))) - set(rows)), batch["response_mask"].cumsum(-1) > 0
+        old = torch.zeros(in_response.shape)
+        old[rows] = placeholders(rows)[:, None].where(in_response[rows], 0)
+        if others:
+            self.call.replace("data_fwd_pass", _only(self.rows, others))
+            self.call.replace("mini_batch_boundaries", None)
+            old[others] = self.call.proceed()[: len(others)].to(old)
+        if getattr(getattr(self.trainer, "_callback_handler", None), "callbacks", None):  # they are given the batch
+            batch.metadata[WHOLE_WINDOW] = True
+        rollouts, is_counted = batch.get("rollout_logprobs"), batch["loss_mask"] > 0
 
-    def unscored(self) -> list[bool]:
-        return list(self.rows[OLD].isnan().any(-1).tolist())
-
-    def score_now(self, rows: list[int]) -> None:
-        some = rows_of(self.rows.select(*vars(self.trainer)[FORWARD_KEYS]), rows)
-        self.rows[OLD][rows] = self.trainer._execute_forward_pass("policy", some, "logprobs", None)[: len(rows)]
-
-    def proceed(self, metrics: Mapping[str, float]) -> object:
-        self.trainer.all_metrics.update(metrics)
-        return self.rows
-
-    def _score(self, rows: Any) -> Any:
-        """Only a reference model's log-probs are replaced: without one, the batch may still have some."""
-        kept = rows.get(REFERENCE)
-        if self.job.observed.has_known_loop:
-            self.trainer.fwd_logprobs_values_reward(rows)
-            rows[REFERENCE] = kept if rows.get(REFERENCE) is None else rows[REFERENCE]
-        return rows
-
-    def train_on_copy(self, order: list[int] | None) -> None:
-        """SkyRL deals the rows inside this call, so there is no order to undo."""
-        with swapped(self.trainer, "all_metrics", {}):
-            self.trainer._execute_training_step("policy", self._score(rows_of(self.rows, list(range(len(self.rows))))))
-
-    def score_again(self, order: list[int] | None) -> None:
-        self._score(self.rows)
-
-
-def _to_score(call: UpstreamCall) -> _Batch | None:
-    return _Batch(call, call.argument("data_fwd_pass")) if call.argument("model") == "policy" else None
-
-
-def _to_train(call: UpstreamCall) -> _Batch:
-    """After the advantages are normalised, which can bring a dead row to life."""
-    return _Batch(call, call.proceed())
-
-
-def _to_try(call: UpstreamCall) -> _Batch | None:
-    return _Batch(call, call.argument("data")) if call.argument("model") == "policy" else None
-
-
-def _on_scored_rows(call: UpstreamCall) -> Callable[[], object]:
-    def run() -> object:
-        batch, metrics = call.proceed(), call.args[0].all_metrics
-        if math.isnan(metrics.get(f"{MISMATCH}mean", 0)):
-            gaps = (batch["rollout_logprobs"] - batch[OLD])[(batch["loss_mask"] > 0) & ~batch[OLD].isnan()].abs()
-            for name in ("max", "min", "mean", "std"):
-                del metrics[MISMATCH + name]
-                if len(gaps):
+        def complete(by_row: Mapping[int, Mapping[str, Any]], extra: Mapping[str, float]) -> None:
+            for row, values in by_row.items():
+                if LOG_PROBS in values:
+                    old[row, old.shape[1] - len(values[LOG_PROBS]) :] = values[LOG_PROBS]
+            batch.metadata.pop(WHOLE_WINDOW, None)
+            metrics = self.trainer.all_metrics
+            if rollouts is not None and f"{MISMATCH}mean" in metrics:
+                gaps = (rollouts - old)[is_counted & ~old.isnan()].abs()  # some are NaN with `skip.sample` below 1
+                for name in ("max", "min", "mean", "std") if len(gaps) else ():
                     metrics[MISMATCH + name] = getattr(gaps, name)().item()
-        return batch
+            metrics.update(extra)
 
-    return run
+        return LeftOut(old, complete, lambda: None)
 
 
-def _policy_loss(call: UpstreamCall) -> Callable[[Callable[..., Any]], object]:
-    def run(complete: Callable[..., Any]) -> object:
-        own = call.args[0].policy_loss_fn
+def _only(batch: Any, rows: list[int]) -> Any:
+    import torch
 
-        def loss(new: Any, old: Any, advantages: Any, **kwargs: Any) -> Any:
-            return own(new, complete(old, new, lambda: advantages * kwargs["loss_mask"] != 0), advantages, **kwargs)
+    index = torch.tensor(rows)
+    some = type(batch)({key: None if value is None else value[index] for key, value in batch.items()})
+    some.metadata = batch.metadata
+    return some
 
-        with swapped(call.args[0], "policy_loss_fn", loss):
-            return call.proceed()
 
-    return run
+def _of_policy(call: UpstreamCall) -> _Batch | None:
+    return _Batch(call) if call.argument("model") == "policy" else None
 
 
 OLD_LOG_PROB_SITES = {
     **seams.OLD_LOG_PROBS.at(
-        Site(f"{TRAINER}._execute_forward_pass", takes="model data_fwd_pass key mini_batch_boundaries", read=_to_score)
+        Site(f"{TRAINER}._execute_forward_pass", takes="model data_fwd_pass key mini_batch_boundaries", read=_of_policy)
     ),
     **seams.UPDATE_POLICY.at(
-        Site(f"{TRAINER}._normalize_advantages", takes="data mini_batch_boundaries", read=_to_train)
+        Site(f"{TRAINER}._execute_training_step", takes="model", read=lambda call: call.argument("model") == "policy")
     ),
-    **seams.TRIAL.at(Site(f"{TRAINER}._execute_training_step", takes="model data", read=_to_try)),
-    **seams.MISMATCH.at(Site(f"{TRAINER}.fwd_logprobs_values_reward", read=_on_scored_rows)),
-    **seams.POLICY_LOSS.at(Site(f"{WRAPPER}:MegatronModelWrapper.forward_backward_mini_batch", read=_policy_loss)),
 }

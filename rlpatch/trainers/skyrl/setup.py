@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from rlpatch import seams
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.job import Observed
 from rlpatch.seams import LaunchConfig, Setup
+from rlpatch.trainers import known_code
 from rlpatch.trainers.megatron.settings import setup_of
 from rlpatch.trainers.skyrl.job import MEGATRON, live_job
 
@@ -38,13 +40,23 @@ def _setup(call: UpstreamCall) -> Setup:
     stages = model.get("virtual_pipeline_model_parallel_size")
     notes = vars(trainer).setdefault
     setup = setup_of(job, stages, given, set_ddp, model.__setitem__, lambda name: notes(NOTES, {}).update({name: True}))
-    switches = {"use_kl_loss": False, "use_kl_in_reward": False}
+    switches = {"use_kl_loss": False} | ({} if _has_own_kl_reward() else {"use_kl_in_reward": False})
     return dataclasses.replace(
         setup,
         notes=notes_of(trainer),
         drop_unread_reference=lambda: vars(trainer.algorithm).update(switches),
         drop_outputs=lambda: vars(trainer).update(WITHOUT_OUTPUTS),
     )
+
+
+def _has_own_kl_reward() -> bool:
+    """A subclass's may use the reference model with no coefficient, as SkyRL's example of distillation does."""
+    waiting = [getattr(sys.modules.get("skyrl.train.trainer"), "RayPPOTrainer", None)]
+    while waiting and (kind := waiting.pop()):
+        if known_code.unknown_among([kind.apply_reward_kl_penalty]):
+            return True
+        waiting += kind.__subclasses__()
+    return False
 
 
 def _fields(config: Any) -> dict[str, Any]:

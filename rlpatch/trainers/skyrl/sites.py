@@ -4,20 +4,21 @@ import sys
 from dataclasses import replace
 
 from rlpatch import seams
+from rlpatch.batching.constraints import Constraints, unknown_code
+from rlpatch.batching.interfaces import BudgetSetting, PassContext
 from rlpatch.config.model import read_model
-from rlpatch.core import Site, Upstream, UpstreamCall
+from rlpatch.core import Incompatible, Site, Upstream, UpstreamCall, origins
 from rlpatch.job import Observed
-from rlpatch.seams import BudgetSetting, Packing, Pass, Rank
-from rlpatch.trainers import padding
+from rlpatch.seams import Pass, Rank
+from rlpatch.trainers import known_code, padding
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.logits import handing_over
-from rlpatch.trainers.megatron.sharing import MegatronModel
+from rlpatch.trainers.megatron.model import MegatronModel
 from rlpatch.trainers.skyrl import logits
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
 from rlpatch.trainers.skyrl.micro_batches import Dicts
-from rlpatch.trainers.skyrl.old_log_probs import OLD_LOG_PROB_SITES
-from rlpatch.trainers.skyrl.planning import PLANNING_SITES
+from rlpatch.trainers.skyrl.old_log_probs import OLD_LOG_PROB_SITES, WHOLE_WINDOW
 from rlpatch.trainers.skyrl.setup import SETUP_SITES, notes_of
 from rlpatch.trainers.torch import is_compiling, parameter_count
 
@@ -53,28 +54,33 @@ def _log_prob_pass(call: UpstreamCall) -> Pass:
     return _pass(call, False)
 
 
-def _packing(call: UpstreamCall, training: bool) -> Packing:
+def _context(call: UpstreamCall, training: bool) -> PassContext:
     worker, config = call.args[0], megatron.config_of(call.args[0].actor_module)
-    trains = getattr(worker, "optimizer", None) is not None
-    # With that setting, SkyRL wants the policy's log-probs packed exactly as in training.
-    paired = trains and worker.cfg.recompute_old_logprobs_per_minibatch
-    kind = "train" if training else "log_prob" if trains else "ref"
-    setting = BudgetSetting(kind, SkyrlJob.budget_key, 1, lambda: parameter_count(worker.actor_module), paired)
+    kind = "train" if training else "log_prob" if getattr(worker, "optimizer", None) is not None else "ref"
     loss, data, tokens = call.argument("loss_fn"), call.argument("data"), worker.cfg.max_tokens_per_microbatch
+    hf_model = read_model(worker.cfg.policy.model.path)
+    job = live_job({"trainer": worker.cfg}, Observed(transformer=vars(config), model=hf_model))
+    constraints = job.model_constraints(training=training)
+    if loss and training:
+        constraints |= Constraints(replay_loss=unknown_code("the loss was chosen by the caller"))
+    if training and config.context_parallel_size > 1 and worker.cfg.algorithm.use_entropy_loss:
+        constraints |= Constraints(
+            replay_loss=Incompatible("under CP, each rank logs its own part of the entropy loss")
+        )
+    adapter = Dicts(training, worker.cfg, constraints.replay_loss, bool((data.metadata or {}).get(WHOLE_WINDOW)))
     # Such rows hold several sequences each, and a forward pass with a loss returns what training does.
-    form = None if data.get("sub_seq_lengths") is not None or (loss and not training) else Dicts(training)
-    observed = Observed(
-        dp=megatron.dp_size(),
-        training=training or paired,
-        by_tokens=tokens > 0,
-        other_loss=loss if training else None,
-        transformer=vars(config),
-        regroups=form is not None,
-        model=read_model(worker.cfg.policy.model.path),
-    )
-    job, added = live_job({"trainer": worker.cfg}, observed), padding.of_skyrl(worker.model, config, data)
-    return Packing(
-        job, added, setting, form, tokens if tokens > 0 else None, training, MegatronModel(worker.actor_module)
+    stays = data.get("sub_seq_lengths") is not None or (loss and not training)
+    return PassContext(
+        training,
+        constraints,
+        padding.of_skyrl(worker.model, config, data),
+        tokens if tokens > 0 else None,
+        BudgetSetting(kind, SkyrlJob.budget_key, 1, lambda: parameter_count(worker.actor_module)),
+        None if stays else adapter,
+        MegatronModel(worker.actor_module),
+        (loss, *(function.__code__ for function in origins.functions_behind(worker.model.policy_loss_fn))),
+        hf_model.config,
+        known_code.unknown_callers,
     )
 
 
@@ -92,10 +98,10 @@ SKYRL = Upstream(
             Site(f"{MODEL}.forward_backward_mini_batch", takes="micro_batches forward_only", read=_training_pass),
             Site(f"{MODEL}.forward", takes="micro_batches", read=_log_prob_pass),
         ),
-        **seams.PACKED_PASS.at(
-            Site(f"{POLICY}.forward_backward", takes="data loss_fn", read=lambda call: _packing(call, training=True)),
+        **seams.BATCH_PASS.at(
+            Site(f"{POLICY}.forward_backward", takes="data loss_fn", read=lambda call: _context(call, training=True)),
             *(
-                Site(f"{w}.forward", takes="data", read=lambda call: _packing(call, training=False))
+                Site(f"{w}.forward", takes="data", read=lambda call: _context(call, training=False))
                 for w in (POLICY, REFERENCE)
             ),
         ),
@@ -120,7 +126,6 @@ SKYRL = Upstream(
             Site(f"{STRATEGY}.load_checkpoint"),
             Site(f"{POLICY}.swap_to_adapter"),
         ),
-        **PLANNING_SITES,
         **OLD_LOG_PROB_SITES,
         **SETUP_SITES,
         **seams.LOG_METRICS.at(

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.config.launch import UNKNOWN, Form
 from rlpatch.config.lookup import UnknownError, live_config
-from rlpatch.core import Cause, Decision, NotNeeded, StandDown
+from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
 from rlpatch.job import Job, Observed, Overlap
 from rlpatch.trainers.megatron import settings
 
@@ -21,12 +22,9 @@ WORKER_KIND = "trainer.use_legacy_worker_impl"
 
 SEQUENCE_MEANS = ("seq-mean-token-sum", "seq-mean-token-mean")
 NORMED = "seq-mean-token-sum-norm"
-# Each scores a token or a sequence alone, then leaves the reduction to agg_loss.
-PLAIN_LOSSES = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl", "dro")
+ACROSS_SAMPLES = ("clip_cov", "kl_cov", "geo_mean")  # these policy losses do not leave the reduction to agg_loss
 # verl and its bridges switch the balancing loss off for these, and leave it on for some others.
 ROUTED_WITHOUT_LOSS = ("qwen2_moe", "qwen3_moe", "mixtral")
-MASKED_ROWS = "the legacy workers leave fully masked rows out of each micro-batch's mean"
-KNOWN_ENTRIES = re.compile(r"main_dapo|verl\.experimental\.one_step_off")
 
 
 def live_job(config: object, observed: Observed) -> "VerlJob":
@@ -140,7 +138,7 @@ class VerlJob(Job):
     @property
     def why_overlap_cannot_be_set(self) -> Decision | None:
         if self.ignores_ddp_settings:
-            return StandDown("verl 0.5 ignores its DDP settings under mbridge", "verl 0.6", cause=Cause.SETTINGS)
+            return Incompatible("verl 0.5 ignores its DDP settings under mbridge", "verl 0.6", cause=Cause.SETTINGS)
         return None
 
     @property
@@ -153,8 +151,8 @@ class VerlJob(Job):
         return bool(self.get(key, True)) if self.observed.packs_rows is None else self.observed.packs_rows
 
     @property
-    def regroups(self) -> bool:
-        return super().regroups and not self.get(f"{MEGATRON}.dynamic_context_parallel")
+    def has_batch_pipeline(self) -> bool:
+        return self.megatron and not self.get(f"{MEGATRON}.dynamic_context_parallel")
 
     @property
     def has_token_budget(self) -> bool:
@@ -168,61 +166,30 @@ class VerlJob(Job):
         return self.size("data.max_prompt_length") + self.size("data.max_response_length")
 
     @property
-    def why_rows_cannot_move(self) -> StandDown | None:
-        unseeded = self.get(f"{ACTOR}.shuffle") and self.megatron and self.get(f"{ACTOR}.data_loader_seed") is None
+    def dispatch_blocker(self) -> Incompatible | None:
         undealt = not (self.observed.dp or self.pads_batches or self.get("trainer.balance_batch", True))
         for holds, reason, unless in (
             (undealt, "verl deals the rows as they come", "trainer.balance_batch=True"),
             (self.has_critic, "the critic draws its own mini-batches from the same order", ""),
             (self.get(f"{ACTOR}.use_prefix_grouper"), "the prefix grouper keeps each prompt's rows on one rank", ""),
-            (unseeded, "the workers shuffle their mini-batches without a seed", f"{ACTOR}.data_loader_seed=1"),
-            (self.get(f"{MEGATRON}.dynamic_context_parallel"), "dynamic context parallelism deals the rows itself", ""),
+            (self.megatron, "dynamic context parallelism deals the rows itself", ""),
         ):
             if holds:
-                return StandDown(reason, unless, cause=Cause.SETTINGS)
+                return Incompatible(reason, unless, cause=Cause.SETTINGS)
         return None
 
-    @property
-    def why_ranks_matter(self) -> StandDown | None:
-        return self._training_grouping or self._masked_rows
+    def model_constraints(self, *, training: bool) -> Constraints:
+        found = settings.constraints(self._transformer, training=training, joins_rows=self.packs_rows)
+        if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
+            dropout = settings.DROPOUT
+            found |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+        if self._replay_modes & {"R2", "R3"}:
+            found |= Constraints(share_prefixes=settings.ROUTER_REPLAY)
+        return found
 
     @property
-    def why_micro_batches_matter(self) -> StandDown | None:
-        if not self._is_about_training:
-            return settings.model_grouping(self._transformer, False, self.packs_rows)
-        masked = self._masked_rows if self.observed.masked_rows else None
-        return self._critics_loss or self._training_grouping or masked
-
-    @property
-    def why_weights_fall_short(self) -> StandDown | None:
-        if not (self.regroups and self._is_about_training):
-            return self.why_micro_batches_matter
-        return self._critics_loss or self._beyond_weights
-
-    @property
-    def _beyond_weights(self) -> StandDown | None:
-        if in_model := settings.model_grouping(self._transformer, True, self.packs_rows):
-            return in_model
-        mode = self.get(f"{ACTOR}.loss_agg_mode")
-        by_mode = self._engines_reduction(mode) if self.uses_engines or mode != NORMED else None
-        return self._unknown_loss or by_mode or self._policy_grouping
-
-    @property
-    def why_micro_batches_cannot_move(self) -> StandDown | None:
-        return settings.why_micro_batches_cannot_move(self._transformer)
-
-    @property
-    def _is_about_training(self) -> bool:
-        """Of a whole launch: whether rlpatch would choose training's micro-batches, and not only the others."""
-        if self.observed.training is not None:
-            return self.observed.training
-        return self.by_tokens or (self.regroups and self.packs_rows)
-
-    @property
-    def _critics_loss(self) -> StandDown | None:
-        if self.uses_engines and self.is_release("<0.9") and self.has_critic:
-            return StandDown("the loss value_loss is unknown", cause=Cause.UNKNOWN_CODE)
-        return None
+    def _replay_modes(self) -> set[str]:
+        return {self.get(f"{section}.router_replay.mode") for section in (ACTOR, MEGATRON)}
 
     @property
     def _transformer(self) -> Mapping[str, Any]:
@@ -242,124 +209,57 @@ class VerlJob(Job):
         return settings.foreseen_model(self, TRANSFORMER, defaults)
 
     @property
-    def _training_grouping(self) -> StandDown | None:
-        model = self._transformer
-        if model.get("calculate_per_token_loss") and model["context_parallel_size"] > 1 and self.is_release(">=0.9"):
-            return StandDown("with calculate_per_token_loss and CP, verl rounds each micro-batch's token count down")
-        return settings.model_grouping(model, True, self.packs_rows) or self.loss_grouping
-
-    @property
-    def loss_grouping(self) -> StandDown | None:
-        mode = self.get(f"{ACTOR}.loss_agg_mode")
-        reduction = self._engines_reduction if self.uses_engines else self._legacy_reduction
-        return self._unknown_loss or reduction(mode) or self._policy_grouping
-
-    @property
-    def _unknown_loss(self) -> StandDown | None:
-        other = self.observed.other_loss or (self.get("distillation.enabled") and "of distillation")
-        return StandDown(f"the loss {other} is unknown", cause=Cause.UNKNOWN_CODE) if other else None
-
-    @property
     def policy_loss(self) -> str:
         return str(self.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla"))
 
-    @property
-    def _policy_grouping(self) -> StandDown | None:
-        is_plain = self.policy_loss in PLAIN_LOSSES
-        if self.policy_loss == "bypass_mode":
-            normalises, rejects = (
-                self.get(f"{ACTOR}.policy_loss.rollout_correction.rollout_{name}")
-                for name in ("is_batch_normalize", "rs")
-            )
-            is_plain = not normalises and (self.uses_engines or not rejects)
-        return None if is_plain else StandDown(f"the {self.policy_loss} policy loss looks across a micro-batch")
-
-    def _engines_reduction(self, mode: str) -> StandDown | None:
-        """The engines divide by the whole mini-batch's token or row count."""
-        if mode == NORMED and self.get(f"{ACTOR}.loss_scale_factor") is None:
-            reason = f"{mode} divides by the micro-batch's width unless loss_scale_factor is set"
-            return StandDown(reason, f"{ACTOR}.loss_scale_factor=LONGEST_RESPONSE")
-        if mode not in ("token-mean", "token-sum", NORMED, *SEQUENCE_MEANS):
-            return StandDown(f"loss_agg_mode {mode} is unknown", cause=Cause.UNKNOWN_CODE)
-        return None
-
-    def _legacy_reduction(self, mode: str) -> StandDown | None:
-        """The legacy workers reduce each micro-batch alone. Only FSDP then weights it by its rows."""
-        engines = "verl 0.8"  # those of 0.7.1 crash after a weight sync unless they offload
-        if mode not in SEQUENCE_MEANS and (mode != NORMED or self.by_tokens):
-            return StandDown(f"the legacy workers take {mode} over each micro-batch", engines)
-        if self.by_tokens and self.megatron:
-            return StandDown("the legacy Megatron workers give micro-batches of any size the same weight", engines)
-        return None
-
-    @property
-    def _masked_rows(self) -> StandDown | None:
-        """Such a row gives the others in its micro-batch more weight."""
-        rejects, vetoes = (
-            self.get(f"algorithm.rollout_correction.rollout_{name}") for name in ("rs", "token_veto_threshold")
-        )
-        if self.uses_engines:
-            return None
-        if rejects or vetoes is not None:
-            return StandDown(f"{MASKED_ROWS}, and rollout correction masks rows after they are dealt")
-        return StandDown(f"{MASKED_ROWS}, and a batch had some") if self.observed.masked_rows else None
-
-    @property
-    def why_masked_rows_matter(self) -> StandDown | None:
-        return self._beyond_weights or settings.every_token_counts(self._transformer)
-
-    @property
-    def why_dead_rows_matter(self) -> StandDown | None:
+    def loss_forecast(self) -> Constraints:
+        everywhere = None
         for holds, reason in (
-            (self.get(f"{ACTOR}.use_kl_loss") and self.get(f"{ACTOR}.kl_loss_coef"), "the KL loss acts on every row"),
-            (self.get(f"{ACTOR}.entropy_coeff"), "the entropy bonus acts on every row"),
-            (self.policy_loss == "dro", "the dro policy loss has a term without the advantage"),
+            (self.get(f"{ACTOR}.use_kl_loss") and self.get(f"{ACTOR}.kl_loss_coef"), "the KL loss"),
+            (self.get(f"{ACTOR}.entropy_coeff"), "the entropy bonus"),
+            (self.policy_loss == "dro", "a term of the dro policy loss"),
+            (self.get("distillation.enabled"), "the loss of distillation"),
         ):
-            if holds:
-                return StandDown(reason)
-        return self.why_masked_rows_matter
+            everywhere = everywhere or (Incompatible(f"{reason} acts on every sample") if holds else None)
+        is_random = (
+            Incompatible("the clip_cov policy loss draws random numbers") if self.policy_loss == "clip_cov" else None
+        )
+        return Constraints(rebalance=is_random, repack=self._reduction_blocker, drop_zero_advantage=everywhere)
 
     @property
-    def why_old_log_probs_matter(self) -> Decision | None:
+    def _reduction_blocker(self) -> Incompatible | None:
+        mode, is_plain = self.get(f"{ACTOR}.loss_agg_mode"), self.policy_loss not in ACROSS_SAMPLES
+        if self.uses_engines and mode == NORMED and self.get(f"{ACTOR}.loss_scale_factor") is None:
+            reason = f"{mode} divides by the micro-batch's width unless loss_scale_factor is set"
+            return Incompatible(reason, f"{ACTOR}.loss_scale_factor=LONGEST_RESPONSE")
+        if self.policy_loss == "bypass_mode":
+            correction = f"{ACTOR}.policy_loss.rollout_correction"
+            rejects = self.get(f"{correction}.rollout_rs") and not self.uses_engines
+            is_plain = not (rejects or self.get(f"{correction}.rollout_is_batch_normalize"))
+        return None if is_plain else Incompatible(f"the {self.policy_loss} policy loss looks across a micro-batch")
+
+    @property
+    def old_log_probs_blocker(self) -> Decision | None:
         correction = "algorithm.rollout_correction"
         if self.get(f"{correction}.bypass_mode"):
             return NotNeeded("bypass mode computes no old log-probs")
-        if self.is_release("<0.6") or not self.has_known_loop:
-            return StandDown("this training loop may read the old log-probs", cause=Cause.UNKNOWN_CODE)
+        if self.is_release("<0.6") or not (self.stock or self.launch.live is not None):
+            return unknown_code("this training loop may read the old log-probs")
         corrects = any(self.get(f"{correction}.rollout_{name}") for name in ("is", "rs", "token_veto_threshold"))
-        replay = {self.get(f"{section}.router_replay.mode") for section in (ACTOR, MEGATRON)}
         unseeded = self.get(f"{ACTOR}.shuffle") and self.get(f"{ACTOR}.data_loader_seed") is None
         for holds, reason in (
-            (self.get("algorithm.use_kl_in_reward") and not self._has_unread_reward, "the KL reward reads them"),
+            (self.get("algorithm.use_kl_in_reward"), "the KL reward reads them"),
             (corrects, "rollout correction reads them"),
             (self.get(f"{ACTOR}.calculate_sum_pi_squared"), "the variance proxy reads them"),
-            ("R2" in replay, "their pass records the router's routes"),
+            ("R2" in self._replay_modes, "their pass records the router's routes"),
+            (self.has_critic or self.get("trainer.critic_warmup"), "the critic's update comes first"),
+            (self.size(f"{ACTOR}.ppo_epochs", 1) > 1, "a later epoch reads them"),
             (unseeded, "the workers shuffle their mini-batches without a seed"),
-            (not self.shows_each_batch, "rlpatch needs balance_batch here"),
-            (self.policy_loss == "dro", "the dro policy loss reads them for dead rows"),
+            (self.is_release("<0.7") and not self.get("trainer.balance_batch"), "rlpatch needs balance_batch here"),
         ):
             if holds:
-                return StandDown(f"old log-probs are all computed, since {reason}")
-        in_model = settings.model_grouping(self._transformer, False, self.packs_rows)
-        return self._unknown_loss or self._policy_grouping or in_model
-
-    @property
-    def has_known_loop(self) -> bool:
-        if self.observed.has_known_loop is not None:
-            return self.observed.has_known_loop
-        return self.stock or bool(KNOWN_ENTRIES.search(self.launch.entry))
-
-    @property
-    def shows_each_batch(self) -> bool:
-        return self.is_release(">=0.7") or bool(self.get("trainer.balance_batch"))
-
-    @property
-    def loss_reads_old_log_probs(self) -> bool:
-        return self.policy_loss != "gpg"
-
-    @property
-    def logs_entropy_in_training(self) -> bool:
-        return self.trains_entropy
+                return Incompatible(f"old log-probs are all computed, since {reason}")
+        return None
 
     @property
     def _has_unread_reward(self) -> bool:
@@ -374,14 +274,6 @@ class VerlJob(Job):
     @property
     def has_unread_reference(self) -> bool:
         return bool(self.unread_kl_switches)
-
-    @property
-    def why_prefixes_differ(self) -> StandDown | None:
-        if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
-            return StandDown(settings.UNSHARED["hidden_dropout"])
-        if {self.get(f"{section}.router_replay.mode") for section in (ACTOR, MEGATRON)} & {"R2", "R3"}:
-            return StandDown(settings.UNSHARED["enable_routing_replay"])
-        return settings.why_prefixes_differ(self._transformer, self.observed.training is not False, True)
 
     @property
     def fused_head(self) -> bool:

@@ -1,55 +1,107 @@
-"""Where verl's trainers compute old log-probs, and where those are read."""
+"""Where verl's trainers compute old log-probs, and what reads them before the update.
 
+In a known release that is only the code for three sets of metrics. Their calls are put off until the update has given
+the real values.
+"""
+
+import contextlib
 import copy
 import functools
 import math
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from rlpatch import seams
-from rlpatch.core import Seam, Site, UpstreamCall
+from rlpatch.batching.interfaces import ENTROPY, LOG_PROBS
+from rlpatch.batching.old_log_probs import placeholders
+from rlpatch.core import Seam, Site, UpstreamCall, origins
+from rlpatch.core.bindings import swapped
 from rlpatch.job import Observed
-from rlpatch.seams import Driver
-from rlpatch.trainers import ray
-from rlpatch.trainers.verl.job import ACTOR, MEGATRON, ROLLOUT, WORKERS, VerlJob, live_job
-from rlpatch.trainers.verl.planning import TRAINERS, dp_size, steps_of
+from rlpatch.seams import Driver, LeftOut
+from rlpatch.trainers import known_code, ray
+from rlpatch.trainers.results import rows_of
+from rlpatch.trainers.verl.job import MEGATRON, ROLLOUT, WORKERS, VerlJob, live_job
+from rlpatch.trainers.verl.passes import PROMPT_READER
+from rlpatch.trainers.verl.presplit import TRAINERS, dp_size, steps_of
 from rlpatch.trainers.verl.setup import NOTES
 
-OLD, REFERENCE = "old_log_probs", "ref_log_prob"
-SCORE, UPDATE = "_compute_old_log_prob", "_update_actor"
-KNOWN_LOOPS = ("verl.", "recipe.dapo.", "dapo.", "abc", "builtins")
+OLD = "old_log_probs"
+COMPUTE_OLD, COMPUTE_REF, UPDATE = "_compute_old_log_prob", "_compute_ref_log_prob", "_update_actor"
+DEBUG, CORRECTION = "calculate_debug_metrics", "compute_rollout_correction_and_add_to_batch"
+HOMES = {DEBUG: "verl.utils.debug.metrics", CORRECTION: "verl.trainer.ppo.rollout_corr_helper"}
+# All that a training loop gives the batch to between the two calls, unless `old_log_probs_blocker` objects.
+METHODS = (COMPUTE_OLD, COMPUTE_REF, "_compute_advantage", UPDATE)
+FUNCTIONS = ("compute_advantage", "compute_advantage_for_multi_trajectories", CORRECTION)
+ByRow = Mapping[int, Mapping[str, Any]]
 
 
-def _has_known_loop(trainer: Any) -> bool:
-    """The async trainers put other weights in for the log-prob pass, by a method of their own."""
-    kinds = type(trainer).__mro__
-    return (
-        all(kind.__module__.startswith(KNOWN_LOOPS) for kind in kinds)
-        and sum(SCORE in vars(each) for each in kinds) < 2
-    )
+@dataclass
+class _PostponedMetrics:
+    """Stands in for the functions that turn old log-probs into metrics, and calls them once it has the values."""
+
+    namespaces: list[dict[str, Any]]
+    calls: list[Callable[[Any, Any], Mapping[str, float]]] = field(default_factory=list)
+    swaps: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def begin(self) -> None:
+        stand_ins: dict[str, Callable[..., Any]] = {
+            "agg_loss": self._entropy,
+            DEBUG: self._mismatch,
+            CORRECTION: self._mismatch,
+        }
+        for namespace in self.namespaces:
+            for name in stand_ins.keys() & namespace.keys():
+                self.swaps.callback(namespace.__setitem__, name, namespace[name])
+                namespace[name] = functools.partial(stand_ins[name], name, namespace[name])
+
+    def _entropy(self, _: str, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if args or not kwargs["loss_mat"].isnan().any():
+            return reduce(*args, **kwargs)
+        kwargs["loss_mask"] = kwargs["loss_mask"].clone()
+        self.calls.append(lambda _, entropy: {"actor/entropy": reduce(**kwargs | {"loss_mat": entropy}).item()})
+        return kwargs["loss_mat"].new_tensor(math.nan)
+
+    def _mismatch(self, name: str, measure: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+        kept = type(data)(data.batch.copy(), dict(data.non_tensor_batch), dict(data.meta_info))
+
+        def later(old: Any, _: Any) -> Mapping[str, float]:
+            kept.batch[OLD], is_real = old, ~old.isnan().any(-1)
+            rows = kept if is_real.all() else kept.select_idxs(is_real)  # as with `skip.sample` below 1
+            if not (is_real.all() or rows.batch["response_mask"].any()):
+                return {}
+            result = measure(rows, *args, **kwargs)
+            return dict(result[1] if name == CORRECTION else result)
+
+        self.calls.append(later)
+        return (data, {}) if name == CORRECTION else {}
+
+    def compute(self, old: Any, entropy: Any) -> dict[str, float]:
+        """Return the metrics, from the whole batch's padded log-probs and entropy."""
+        self.swaps.close()
+        return {name: value for call in self.calls for name, value in call(old, entropy).items()}
 
 
 @dataclass
 class _Batch:
+    """See `rlpatch.seams.Batch`."""
+
     call: UpstreamCall
     trainer: Any
 
-    @property
-    def rows(self) -> Any:
-        return self.call.argument("batch")
+    def __post_init__(self) -> None:
+        self.rows = self.call.argument("batch")
 
     @functools.cached_property
     def job(self) -> VerlJob:
-        return live_job(
-            self.trainer.config, Observed(dp=dp_size(self.trainer), has_known_loop=_has_known_loop(self.trainer))
-        )
+        observed = Observed(dp=dp_size(self.trainer), has_critic=getattr(self.trainer, "use_critic", False))
+        return live_job(self.trainer.config, observed)
 
     @property
     def unit(self) -> int:
-        job = self.job
-        by_rows = 1
+        job, by_rows = self.job, 1
         if not job.get(f"{ROLLOUT}.log_prob_use_dynamic_bsz"):
             whole = job.get(f"{ROLLOUT}.log_prob_micro_batch_size")
             by_rows = whole or job.size(f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu")
@@ -57,20 +109,47 @@ class _Batch:
         return int(job.dp * by_rows * (job.size(f"{MEGATRON}.pipeline_model_parallel_size") if is_virtual else 1))
 
     def ask_workers(self, question: Callable[..., Any]) -> list[Any]:
-        return ray.ask(self.trainer.actor_rollout_wg._workers, question)
-
-    def ask_all(self, question: Callable[..., Any]) -> list[Any]:
         groups = (self.trainer.actor_rollout_wg, getattr(self.trainer, "ref_policy_wg", None))
-        return ray.ask([each for group in groups if group is not None for each in group._workers], question)
+        workers = {id(worker): worker for group in groups if group is not None for worker in group._workers}
+        return ray.ask(list(workers.values()), question)
 
-    @property
-    def _scores_old(self) -> bool:
-        """Where it may have been done with other weights, or not at all, the old log-probs are an input."""
-        return self.job.has_known_loop and not self.job.get("algorithm.rollout_correction.bypass_mode")
-
-    def steps(self) -> list[list[int]]:
+    def optimizer_steps(self) -> list[list[int]]:
         steps = steps_of(self.trainer.config, self.job.uses_engines, len(self.rows), self.job.dp)
         return [[row for share in step for row in share] for step in steps]
+
+    def _loop(self) -> FrameType:
+        return next(known_code.caller_of_trainer())
+
+    def _methods(self) -> list[Any]:
+        return [getattr(self.trainer, name) for name in METHODS if hasattr(self.trainer, name)]
+
+    def _namespaces(self) -> list[dict[str, Any]]:
+        """Return the modules in which the loop and those methods look up their functions."""
+        functions = (function for method in self._methods() for function in origins.functions_behind(method))
+        found = [self._loop().f_globals, *(own.__globals__ for own in functions if not origins.is_library(own))]
+        for name in HOMES.values():
+            with contextlib.suppress(ImportError):  # some loops import them only as they call them
+                found.append(vars(__import__(name, fromlist=["_"])))
+        return list({id(namespace): namespace for namespace in found}.values())
+
+    def unknown_reader(self) -> str | None:
+        if not known_code.is_known_loop(loop := self._loop()):
+            return origins.name_of(loop)
+        functions = [namespace[name] for namespace in self._namespaces() for name in FUNCTIONS if name in namespace]
+        return known_code.unknown_among([*self._methods(), *functions])
+
+    def _left_out(self, run: Callable[[], object], fill: Callable[[ByRow], tuple[Any, Any]]) -> LeftOut:
+        metrics, postponed = self._loop().f_locals["metrics"], _PostponedMetrics(self._namespaces())
+
+        def complete(by_row: ByRow, extra: Mapping[str, float]) -> None:
+            metrics.update(postponed.compute(*fill(by_row)) | dict(extra))
+
+        postponed.begin()
+        try:
+            return LeftOut(run(), complete, postponed.swaps.close)
+        except BaseException:
+            postponed.swaps.close()
+            raise
 
 
 class _Tensors(_Batch):
@@ -80,70 +159,43 @@ class _Tensors(_Batch):
     def lengths(self) -> list[int]:
         return list(self.rows.batch["attention_mask"].sum(-1).tolist())
 
+    def leave_out(self, rows: list[int]) -> LeftOut:
+        import torch
+
+        every, others = self.rows, sorted(set(range(len(self.rows))) - set(rows))
+        attended = every.batch["attention_mask"][:, -every.batch["responses"].shape[1] :].bool()
+        old, entropy = (torch.zeros(attended.shape) for _ in range(2))
+        old[rows] = placeholders(rows)[:, None].where(attended[rows], 0)
+        entropy[rows] = old[rows]
+
+        def run() -> object:
+            whole = type(every).from_dict({OLD: old, "entropys": entropy})
+            result = (whole, 0.0) if hasattr(self.trainer, COMPUTE_OLD) else whole
+            if not self.job.uses_engines:  # the legacy workers put it in their answer, for the update
+                whole.meta_info["temperature"] = self.job.get(f"{ROLLOUT}.temperature")
+            if others:
+                self.call.replace("batch", self._only(others))
+                answer = self.call.proceed()
+                computed = answer[0] if isinstance(answer, tuple) else answer
+                old[others], entropy[others] = (computed.batch[key].float() for key in (OLD, "entropys"))
+                return (whole, *answer[1:]) if isinstance(answer, tuple) else whole
+            return result
+
+        def fill(by_row: ByRow) -> tuple[Any, Any]:
+            for row, values in by_row.items():
+                entropy[row, : len(values[ENTROPY])] = values[ENTROPY]
+                if LOG_PROBS in values:
+                    old[row, : len(values[LOG_PROBS])] = values[LOG_PROBS]
+            every.batch[OLD].copy_(old)
+            return old, entropy
+
+        return self._left_out(run, fill)
+
     def _only(self, rows: list[int]) -> Any:
         some = self.rows.select_idxs(rows)
         some.meta_info = copy.deepcopy(self.rows.meta_info)
         some.meta_info["global_token_num"] = some.batch["attention_mask"].sum(-1).tolist()
         return some
-
-    def score_only(self, rows: list[int]) -> object:
-        import torch
-
-        every, masks = self.rows, self.rows.batch["response_mask"]
-        self.call.replace("batch", self._only(rows))
-        result = self.call.proceed()
-        scored = result[0] if isinstance(result, tuple) else result
-        whole = scored.select_idxs([0] * len(every))
-        whole.meta_info = scored.meta_info | {
-            key: every.meta_info[key] for key in scored.meta_info.keys() & every.meta_info
-        }
-        # The trainer takes its mean over all rows, so the others get the sample's.
-        sums, counts = (scored.batch["entropys"] * masks[rows]).sum(-1), masks[rows].sum(-1)
-        by_row = self.job.get(f"{ACTOR}.loss_agg_mode") == "seq-mean-token-mean"
-        mean = (sums / counts)[counts > 0].mean() if by_row else sums.sum() / counts.sum()
-        for key, other in ((OLD, math.nan), ("entropys", float(mean))):
-            whole.batch[key] = torch.full_like(whole.batch[key], other)
-            whole.batch[key][rows] = scored.batch[key]
-        return (whole, *result[1:]) if isinstance(result, tuple) else whole
-
-    def liveness(self) -> tuple[list[bool], list[int]]:
-        masks = self.rows.batch["response_mask"] != 0
-        return (masks & (self.rows.batch["advantages"] != 0)).any(-1).tolist(), masks.sum(-1).tolist()
-
-    def unscored(self) -> list[bool]:
-        return list(self.rows.batch[OLD].isnan().any(-1).tolist())
-
-    def _old_log_probs(self, rows: Any) -> Any:
-        if hasattr(self.trainer, SCORE):
-            return getattr(self.trainer, SCORE)(rows)[0].batch[OLD]
-        return self.trainer.actor_rollout_wg.compute_log_prob(rows).batch[OLD]
-
-    def score_now(self, rows: list[int]) -> None:
-        self.rows.batch[OLD][rows] = self._old_log_probs(self._only(rows))
-
-    def proceed(self, metrics: Mapping[str, float]) -> object:
-        result = self.call.proceed()
-        result.meta_info["metrics"].update({name: [value] for name, value in metrics.items()})
-        return result
-
-    def _score(self, rows: Any) -> None:
-        trainer = self.trainer
-        if self._scores_old:
-            rows.batch[OLD] = self._old_log_probs(rows)
-        if REFERENCE in rows.batch:
-            group = trainer.actor_rollout_wg if trainer.ref_in_actor else trainer.ref_policy_wg
-            score = getattr(trainer, "_compute_ref_log_prob", None) or group.compute_ref_log_prob
-            rows.batch[REFERENCE] = score(rows).batch[REFERENCE]
-
-    def train_on_copy(self, order: list[int] | None) -> None:
-        rows = self._only(order or list(range(len(self.rows))))
-        self._score(rows)
-        (getattr(self.trainer, UPDATE, None) or self.trainer.actor_rollout_wg.update_actor)(rows)
-
-    def score_again(self, order: list[int] | None) -> None:
-        if order:
-            self.rows.reorder(sys.modules["torch"].tensor(order))
-        self._score(self.rows)
 
 
 class _Keys(_Batch):
@@ -153,63 +205,48 @@ class _Keys(_Batch):
     def lengths(self) -> list[int]:
         return [tag["seq_len"] for tag in self.rows.tags]
 
-    def _get(self, keys: list[str], field: str) -> list[Any]:
-        found = sys.modules["transfer_queue"].kv_batch_get(keys, self.rows.partition_id, select_fields=[field])
-        return list(found[field].unbind())
+    def _get(self, keys: list[str], name: str) -> list[Any]:
+        return rows_of(
+            sys.modules["transfer_queue"].kv_batch_get(keys, self.rows.partition_id, select_fields=[name])[name]
+        )
 
-    def _only(self, rows: list[int]) -> Any:
-        return self.rows.select_keys([self.rows.keys[row] for row in rows])
-
-    def score_only(self, rows: list[int]) -> object:
+    def _put(self, keys: list[str], columns: Mapping[str, list[Any]]) -> Any:
         import torch
         from tensordict import TensorDict
 
-        every, some = self.rows, self._only(rows)
-        self.call.replace("batch", some)
-        self.call.proceed()
-        values = [torch.full(mask.shape, math.nan) for mask in self._get(every.keys, "response_mask")]
-        for row, scored in zip(rows, self._get(some.keys, OLD), strict=True):
-            values[row] = scored.float()
-        fields = TensorDict({OLD: torch.nested.as_nested_tensor(values, layout=torch.jagged)}, batch_size=len(values))
-        return sys.modules["transfer_queue"].kv_batch_put(every.keys, every.partition_id, fields=fields)
+        fields = {name: torch.nested.as_nested_tensor(rows, layout=torch.jagged) for name, rows in columns.items()}
+        return sys.modules["transfer_queue"].kv_batch_put(
+            keys, self.rows.partition_id, fields=TensorDict(fields, len(keys))
+        )
 
-    def liveness(self) -> tuple[list[bool], list[int]]:
-        masks, advantages = (self._get(self.rows.keys, field) for field in ("response_mask", "advantages"))
-        is_live = [bool((each * mask).any()) for each, mask in zip(advantages, masks, strict=True)]
-        return is_live, [int(mask.count_nonzero()) for mask in masks]
+    def leave_out(self, rows: list[int]) -> LeftOut:
+        import torch
 
-    def unscored(self) -> list[bool]:
-        return [bool(each.isnan().any()) for each in self._get(self.rows.keys, OLD)]
+        group, keys = self.trainer.actor_rollout_wg, list(self.rows.keys)
+        left_out, others = [keys[row] for row in rows], [keys[row] for row in sorted(set(range(len(keys))) - set(rows))]
+        compute = group.compute_log_prob
 
-    def score_now(self, rows: list[int]) -> None:
-        getattr(self.trainer, SCORE)(self._only(rows), {})
+        def compute_the_others(batch: Any) -> Any:
+            if others:
+                compute(batch.select_keys(others))
+            lengths = self.lengths
+            values = [value.repeat(lengths[row]) for row, value in zip(rows, placeholders(rows), strict=True)]
+            self._put(left_out, {LOG_PROBS: values, ENTROPY: values})
+            return batch
 
-    def proceed(self, metrics: Mapping[str, float]) -> object:
-        self.call.argument("metrics").update(metrics)
-        return self.call.proceed()
+        def run() -> object:
+            with swapped(group, "compute_log_prob", compute_the_others):
+                return self.call.proceed()
 
-    def _score(self, rows: Any) -> Any:
-        fields = rows.fields
-        if self._scores_old:
-            getattr(self.trainer, SCORE)(rows, {})
-        if self.trainer.use_reference_policy:
-            self.trainer._compute_ref_log_prob(rows, {})
-        rows.fields = fields
-        return rows
+        def fill(by_row: ByRow) -> tuple[Any, Any]:
+            columns = {OLD: self._get(keys, OLD), ENTROPY: self._get(keys, ENTROPY)}
+            for row, values in by_row.items():
+                columns[OLD][row], columns[ENTROPY][row] = values.get(LOG_PROBS, columns[OLD][row]), values[ENTROPY]
+            self._put(left_out, {name: [own[row] for row in rows] for name, own in columns.items()})
+            old, entropy = (torch.nn.utils.rnn.pad_sequence(own, batch_first=True) for own in columns.values())
+            return old, entropy
 
-    def train_on_copy(self, order: list[int] | None) -> None:
-        """The queue has one copy of each row, so its log-probs are put back afterwards."""
-        queue, where = sys.modules["transfer_queue"], (self.rows.keys, self.rows.partition_id)
-        kept = queue.kv_batch_get(*where, select_fields=[OLD, *[REFERENCE] * self.trainer.use_reference_policy])
-        try:
-            getattr(self.trainer, UPDATE)(self._score(self._only(order or list(range(len(self.rows))))), {})
-        finally:
-            queue.kv_batch_put(*where, fields=kept)
-
-    def score_again(self, order: list[int] | None) -> None:
-        if order:
-            self.rows.reorder(order)
-        self._score(self._only(list(range(len(self.rows)))))
+        return self._left_out(run, fill)
 
 
 def _batch(call: UpstreamCall) -> _Tensors | _Keys:
@@ -224,67 +261,50 @@ def _driver(call: UpstreamCall) -> Driver:
 
     def wrap_late(wrap: Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]) -> None:
         group = trainer.actor_rollout_wg
-        late: dict[Seam[Any], str] = {seams.OLD_LOG_PROBS: "compute_log_prob"}
-        for seam, name in {**late, seams.UPDATE_POLICY: "update_actor", seams.TRIAL: "update_actor"}.items():
-            if not hasattr(trainer, SCORE):
-                site = Site(f"verl.single_controller:WorkerGroup.{name}", read=lambda inner: _Tensors(inner, trainer))
-                setattr(group, name, wrap(seam, site, getattr(group, name)))
+        late: list[tuple[Seam[Any], str, Callable[[UpstreamCall], Any]]] = [
+            (seams.OLD_LOG_PROBS, "compute_log_prob", lambda inner: _Tensors(inner, trainer)),
+            (seams.UPDATE_POLICY, "update_actor", lambda _: True),
+        ]
+        for seam, name, read in () if hasattr(trainer, COMPUTE_OLD) else late:
+            site = Site(f"verl.single_controller:WorkerGroup.{name}", read=read)
+            setattr(group, name, wrap(seam, site, getattr(group, name)))
 
     return Driver(trainer.config[WORKERS].get(NOTES) or {}, drop_reference, wrap_late)
 
 
-def _on_scored_rows(name: str, call: UpstreamCall) -> Callable[[], object]:
-    """Rollout correction changes no batch here, since its switches keep every row's old log-probs."""
+def _naming_prompt_reader(method: str, call: UpstreamCall) -> Callable[[], object]:
+    def notes_of(batch: Any) -> dict[str, Any]:
+        notes: dict[str, Any] = batch.extra_info if hasattr(batch, "tags") else getattr(batch, "meta_info", {})
+        return notes
+
+    @contextlib.contextmanager
+    def noted(batch: Any) -> Iterator[None]:
+        notes_of(batch)[PROMPT_READER] = known_code.unknown_among([getattr(call.args[0], method)]) or ""
+        try:
+            yield
+        finally:
+            del notes_of(batch)[PROMPT_READER]
 
     def run() -> object:
-        every = call.argument(name)
-        is_scored = ~every.batch[OLD].isnan().any(-1)
-        if is_scored.all() or not is_scored.any():
+        with noted(call.argument("batch")):
             return call.proceed()
-        call.replace(name, every.select_idxs(is_scored))
-        result = call.proceed()
-        return (every, *result[1:]) if isinstance(result, tuple) else result
 
     return run
 
 
-def _policy_loss(call: UpstreamCall) -> Callable[[Callable[..., Any]], object]:
-    def run(complete: Callable[..., Any]) -> object:
-        own = call.proceed()
-
-        @functools.wraps(own)
-        def loss(*args: Any, **kwargs: Any) -> Any:
-            if {"old_log_prob", "log_prob", "advantages", "response_mask"} <= kwargs.keys():
-                old, new = kwargs["old_log_prob"], kwargs["log_prob"]
-                kwargs["old_log_prob"] = complete(old, new, lambda: kwargs["advantages"] * kwargs["response_mask"] != 0)
-            return own(*args, **kwargs)
-
-        return loss
-
-    return run
-
-
-def _in_trainers(method: str) -> list[Site[Any]]:
-    return [Site(f"{name}.{method}", releases or ">=0.7", "batch", _batch) for name, releases in TRAINERS]
+def _in_trainers(method: str, read: Callable[[UpstreamCall], Any]) -> list[Site[Any]]:
+    return [Site(f"{name}.{method}", releases or ">=0.7", "batch", read) for name, releases in TRAINERS]
 
 
 OLD_LOG_PROB_SITES = {
     **seams.BEGIN_BATCH.at(*(Site(f"{name}._balance_batch", releases, read=_driver) for name, releases in TRAINERS)),
-    **seams.OLD_LOG_PROBS.at(*_in_trainers(SCORE)),
-    **seams.UPDATE_POLICY.at(*_in_trainers(UPDATE)),
-    **seams.TRIAL.at(*_in_trainers(UPDATE)),
-    **seams.MISMATCH.at(
+    **seams.OLD_LOG_PROBS.at(*_in_trainers(COMPUTE_OLD, _batch)),
+    **seams.UPDATE_POLICY.at(*_in_trainers(UPDATE, lambda _: True)),
+    **seams.REQUEST_LOG_PROBS.at(
         *(
-            Site(target, releases, name, functools.partial(_on_scored_rows, name))
-            for target, releases, name in (
-                ("verl.utils.debug.metrics:calculate_debug_metrics", ">=0.6", "data"),
-                (
-                    "verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_and_add_to_batch",
-                    ">=0.6.1",
-                    "batch",
-                ),
-            )
+            site
+            for name in (COMPUTE_OLD, COMPUTE_REF)
+            for site in _in_trainers(name, functools.partial(_naming_prompt_reader, name))
         )
     ),
-    **seams.POLICY_LOSS.at(Site("verl.trainer.ppo.core_algos:get_policy_loss_fn", read=_policy_loss)),
 }

@@ -10,9 +10,9 @@ from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.logits import handing_over
 from rlpatch.trainers.torch import data_parallel_position, is_compiling
-from rlpatch.trainers.verl import logits, packings
+from rlpatch.trainers.verl import logits, passes
 from rlpatch.trainers.verl.old_log_probs import OLD_LOG_PROB_SITES
-from rlpatch.trainers.verl.planning import PLANNING_SITES
+from rlpatch.trainers.verl.presplit import PLANNING_SITES
 from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
 from rlpatch.trainers.verl.setup import NOTES, SETUP_SITES
 from rlpatch.trainers.verl.single_rows import SINGLE_ROW_SITES
@@ -125,13 +125,13 @@ SITES = {
         Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
         Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, _engine_pass),
     ),
-    **seams.PACKED_PASS.at(
-        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", packings.of_megatron_actor),
-        Site(f"{MEGATRON_CRITIC}.forward_backward_batch", LEGACY, "forward_only", packings.of_megatron_critic),
-        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", lambda call: packings.of_fsdp_actor(call, training=True)),
-        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: packings.of_fsdp_actor(call, training=False)),
-        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, packings.of_megatron_engine),
-        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, packings.of_fsdp_engine),
+    **seams.BATCH_PASS.at(
+        Site(f"{MEGATRON_ACTOR}.forward_backward_batch", LEGACY, "forward_only", passes.of_megatron_actor),
+        Site(f"{MEGATRON_CRITIC}.forward_backward_batch", LEGACY, "forward_only", passes.of_megatron_critic),
+        Site(f"{FSDP_ACTOR}.update_policy", LEGACY, "data", lambda call: passes.of_fsdp_actor(call, training=True)),
+        Site(f"{FSDP_ACTOR}.compute_log_prob", LEGACY, read=lambda call: passes.of_fsdp_actor(call, training=False)),
+        Site(f"{MEGATRON_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, passes.of_megatron_engine),
+        Site(f"{FSDP_ENGINE}.forward_backward_batch", ENGINES, ENGINE_PASS, passes.of_fsdp_engine),
     ),
     **seams.MICRO_BATCH.at(
         Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, "micro_batch"),

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from rlpatch.batching.budget.saved_budgets import SavedBudget
+from rlpatch.batching.interfaces import BudgetSetting
 from rlpatch.core import Decision
 from rlpatch.core.messages import tell, warn_once_for_job
-from rlpatch.patches.autotune.saved_budgets import SavedBudget
 from rlpatch.planning.budget import UNLIMITED, Limits, PeakReading, Tuner
-from rlpatch.seams import BudgetSetting
 from rlpatch.telemetry import process_group, recorder
 
 REMEMBERED = 32  # passes
@@ -30,8 +30,6 @@ class TunedBudget:
     ceiling: int = UNLIMITED  # what an earlier job saved
     least_outside: float = math.inf  # the least of the device that was ever held outside torch's allocator
     relieved: bool = False  # that has fallen, on some rank, since the budget last moved
-    held: int | None = None  # for all the paired passes of a step
-    has_trained: bool = False  # since the last log-prob pass
 
     @property
     def budget(self) -> int:
@@ -41,18 +39,8 @@ class TunedBudget:
         return f"{self.setting.switch} {self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}".lstrip()
 
 
-def choose(kind: TunedBudget, setting: BudgetSetting, agreed: Limits, least: int) -> int:
-    """Paired passes move only at a step's first log-prob pass."""
-    training, had_trained = setting.kind == "train", kind.has_trained
-    kind.has_trained = training
-    if kind.held is not None and (training or not had_trained):
-        return max(kind.held, min(least, kind.tuner.configured))
-    tokens = _move(kind, agreed, least)
-    kind.held = tokens if setting.paired and not training else None
-    return tokens
-
-
-def _move(kind: TunedBudget, agreed: Limits, least: int) -> int:
+def choose(kind: TunedBudget, agreed: Limits, least: int) -> int:
+    """Move the budget by what all ranks have measured, and return the tokens that the coming pass may use."""
     old, name = kind.tuner.budget, kind.setting.kind
     if kind.relieved:
         kind.relieved = False
@@ -61,7 +49,7 @@ def _move(kind: TunedBudget, agreed: Limits, least: int) -> int:
     new = kind.tuner.budget
     if kind.hands_off:
         if new != old:
-            text = f"autotune would set {kind.override(new)}, but stands down: {kind.hands_off.reason}"
+            text = f"autotune would set {kind.override(new)}, but leaves it: {kind.hands_off.reason}"
             warn_once_for_job(f"autotune {name}", text)
         return kind.tuner.configured
     if new != old and process_group.rank() == 0:

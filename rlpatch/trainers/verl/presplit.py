@@ -1,9 +1,8 @@
-"""Where verl deals a batch to ranks and splits it into micro-batches."""
+"""Where verl dispatches a batch to the ranks and splits it into micro-batches. On FSDP, only these can be changed."""
 
 import sys
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from rlpatch import seams
@@ -20,11 +19,6 @@ TRAINERS = (
     ("verl.trainer.ppo.v1.trainer_base:PPOTrainer", ">=0.9"),
 )
 NO_BUDGET = (1 << 31) - 1  # verl compares a budget with lengths that may be int32, where more would wrap round
-
-
-def has_masked_rows(batch: Any) -> bool:
-    mask = batch.get("response_mask", None)
-    return mask is not None and not mask.any(-1).all()
 
 
 def dp_size(trainer: Any) -> int:
@@ -67,8 +61,6 @@ def _deal(call: UpstreamCall) -> Deal:
     """After verl's own balancing, since that is what decides which rows share an optimizer step."""
     trainer, dp = call.args[0], dp_size(call.args[0])
     job = live_job(trainer.config, Observed(dp=dp, has_critic=getattr(trainer, "use_critic", False)))
-    if not job.uses_engines:
-        job.observed = replace(job.observed, masked_rows=has_masked_rows(call.argument("batch").batch))
 
     def batch() -> DealtBatch:
         import torch
@@ -86,7 +78,7 @@ def _deal(call: UpstreamCall) -> Deal:
         return DealtBatch(lengths, steps, reorder, lambda: _prompts(rows))
 
     passes = 1 + bool(getattr(trainer, "use_reference_policy", False))
-    return Deal(job, True, passes, batch, call.argument("metrics").update)
+    return Deal(job, passes, batch, call.argument("metrics").update)
 
 
 def _prompts(rows: Any) -> list[str]:

@@ -1,0 +1,4 @@
+"""The one owner of a pass's batch on Megatron. `balance`, `pack`, `skip`, `prefix` and `autotune` are its options.
+
+Start with `pipeline.forward_backward`. docs/batching.md follows one batch through it.
+"""

@@ -1,0 +1,119 @@
+"""Count what the pipeline did, for the five flags' status and for the run record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from rlpatch.batching import prefix_tree
+from rlpatch.batching.constraints import Constraints
+from rlpatch.batching.interfaces import SampleInfo
+from rlpatch.batching.planner import Layout, Plan, PlanOptions
+from rlpatch.planning import cost
+from rlpatch.telemetry import recorder, savings
+
+
+@dataclass
+class History:
+    """Of one kind of pass on this rank."""
+
+    constraints: Constraints = field(default_factory=Constraints)  # of the latest
+    dp_size: int = 1
+    may_be_packed: bool = False
+    samples: int = 0
+    dropped: int = 0  # those without a backward pass
+    tokens: int = 0  # that went into the model while prefixes were shared
+    computed: int = 0
+    stock_micro_batches: int = 0  # where they have a set number of samples
+    micro_batches: int = 0
+    fullest: float = 0.0  # micro-batch, as a share of the token budget
+    imbalance: tuple[float, float] | None = (
+        None  # in the latest: the slowest rank over the mean, in stock and as it ran
+    )
+    bytes_sent: int = 0
+
+
+@dataclass(frozen=True)
+class PassReport:
+    """One finished pass."""
+
+    plan: Plan
+    options: PlanOptions
+    samples: Sequence[SampleInfo]
+    rank: int
+    token_budget: int | None
+    shared_tokens: int  # that this rank did not compute again
+    seconds: float
+    own_seconds: float  # planning, and passing samples around
+
+    def add_to(self, history: History) -> None:
+        """Count the pass in the history, and in the run record."""
+        plan, timeline = self.plan, recorder.current().timeline
+        prefix = "" if self.options.training else "log_prob_"
+        own = [number for number in self._own(plan.stock) if not self.samples[number].is_filler]
+        dropped = [number for number in own if number not in plan.main.rank_of]
+        history.samples, history.dropped = history.samples + len(own), history.dropped + len(dropped)
+        timeline.count(f"{prefix}tokens", self._tokens(self._own(plan.main)) - self._tokens(self._own(plan.stock)))
+        if self.options.may_add_fillers:
+            timeline.count("rows", len(own))
+            timeline.count("skipped_rows", len(dropped))
+            timeline.count("skipped_tokens", self._tokens(dropped))
+        if self.options.share_prefixes or self.shared_tokens:
+            timeline.count(f"{prefix}shared_tokens", self.shared_tokens)
+        if self.options.minimize_count:
+            if self.token_budget:
+                history.fullest = max(history.fullest, max(plan.main.sizes[self.rank]) / self.token_budget)
+            else:
+                history.stock_micro_batches += len(plan.stock.ranks[0])
+                history.micro_batches += sum(len(layout.ranks[0]) for layout in plan.layouts)
+        if self.options.rebalance:
+            before, after = plan.stock.loads(), plan.loads()
+            history.imbalance = max(before) / fmean(before), max(after) / fmean(after)
+            for name, loads in zip(savings.LOADS[self.options.training], (before, after), strict=True):
+                timeline.count(f"{name}_most", round(max(loads)))
+                timeline.count(f"{name}_mean", round(fmean(loads)))
+        for name, seconds in self._savings().items():
+            if seconds:
+                timeline.count(savings.count_name(name), round(1e6 * seconds))
+
+    def _own(self, layout: Layout) -> list[int]:
+        return [number for numbers in layout.ranks[self.rank] for number in numbers]
+
+    def _tokens(self, numbers: list[int]) -> int:
+        return sum(self.samples[number].length for number in numbers)
+
+    def _work(self, layout: Layout | None) -> float:
+        """Return this rank's work in a schedule, in tokens, if each sample were computed whole."""
+        samples = [self.samples[number] for number in self._own(layout)] if layout else []
+        patches = sum(sample.num_image_patches for sample in samples)
+        work = cost.work((sample.length for sample in samples), self.options.crossover)
+        return sum(work) + self.options.image_patch_cost * patches
+
+    def _savings(self) -> dict[str, float]:
+        """Each flag in turn is taken away from what the last one left, so that nothing is counted twice."""
+        plan, passes = self.plan, cost.TRAINING_PASSES
+        main, forward_only = self._work(plan.main), self._work(plan.forward_only)
+        unshared = main + forward_only / passes
+        shared = min(self.shared_tokens / (main + forward_only), 1) if main + forward_only else 0
+        computed = unshared * (1 - prefix_tree.SAVED_WORK * shared)
+        # A micro-batch has a cost of its own, which shrinks only with their number.
+        count = len(plan.main.ranks[0]) + (len(plan.forward_only.ranks[0]) / passes if plan.forward_only else 0)
+        stock_count, real = len(plan.stock.ranks[0]), [sample for sample in self.samples if not sample.is_filler]
+        kept = sum(
+            self._tokens(list(layout.rank_of)) / (1 if layout is plan.main else passes) for layout in plan.layouts
+        )
+        kept = max(kept, 1) / max(sum(sample.length for sample in real), 1)
+        count_unshared = min(max(count, kept * stock_count), count * unshared / computed) if computed else count
+        without_prefix = unshared + cost.PER_MICRO_BATCH * count_unshared
+        without_skip = unshared / kept + cost.PER_MICRO_BATCH * min(count_unshared / kept, stock_count)
+        before, after = plan.stock.loads(), plan.loads()
+        factors = {
+            "prefix": without_prefix / (computed + cost.PER_MICRO_BATCH * count),
+            "balance": max(before) / fmean(before) * fmean(after) / max(after) if self.options.rebalance else 1.0,
+            "skip": max(without_skip / without_prefix, 1.0) if kept < 1 else 1.0,
+        }
+        saved, without = {savings.OWN: -self.own_seconds}, self.seconds
+        for name, factor in factors.items():
+            saved[name], without = without * (factor - 1), without * factor
+        if self.options.training:
+            saved[savings.STOCK_TRAINING] = without
+        return saved | {savings.AHEAD: self.seconds * (1 - after[self.rank] / max(after))}

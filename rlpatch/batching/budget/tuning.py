@@ -1,0 +1,135 @@
+"""Choose a pass's token budget before it runs, and read the peak of its memory afterwards."""
+
+import contextlib
+import multiprocessing.util
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlpatch.batching.budget.budget_kinds import TunedBudget, choose, overrides, save_lower_budget
+from rlpatch.batching.budget.peak_window import PeakWindow
+from rlpatch.batching.budget.saved_budgets import SavedBudget
+from rlpatch.batching.interfaces import BudgetSetting
+from rlpatch.core import Decision
+from rlpatch.core.errors import is_out_of_memory
+from rlpatch.core.messages import tell, warn_once
+from rlpatch.core.votes import AnyRank, Max, Min
+from rlpatch.planning.budget import Limits, PeakReading, Tuner, limits
+from rlpatch.telemetry import device, process_group, recorder
+
+KEEP = "to keep its budgets, add "
+GIB = 1 << 30
+RELIEF = 0.02  # of the device
+
+
+def _ballot(mine: Limits, least: int, relieved: bool) -> dict[str, Min]:
+    own = {name: Min(tokens) for name, tokens in mine._asdict().items()}
+    return own | {"least_budget": Max(least), "relieved": AnyRank(relieved)}
+
+
+NO_LIMITS = _ballot(Limits(), 0, False)  # from a rank on which `autotune` is off
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Of the pass that is under way."""
+
+    kind: TunedBudget
+    began: float
+    base: int
+    budget: int
+    sizes: list[int]  # each micro-batch's tokens
+
+
+@dataclass
+class Tuning:
+    target: float = 1.0
+    may_grow: bool = False
+    folder: str = "."
+    window: PeakWindow = field(default_factory=PeakWindow)
+    kinds: dict[tuple[str, int], TunedBudget] = field(default_factory=dict)
+    reading: Reading | None = None
+
+    def kind_of(self, setting: BudgetSetting, configured: int) -> TunedBudget:
+        """Return what is known of this kind of pass, with any ceiling that an earlier job has saved."""
+        if (setting.kind, configured) in self.kinds:
+            return self.kinds[setting.kind, configured]
+        job: dict[str, int | str] = {"kind": setting.kind, "configured": configured, "ranks": process_group.size()}
+        job |= {"parameters": setting.parameters(), "device_gib": round(device.counted()["device_total"] / GIB)}
+        tuner, saved = Tuner(configured, self.may_grow, configured), SavedBudget(Path(self.folder, "autotune"), job)
+        kind = self.kinds[setting.kind, configured] = TunedBudget(setting, tuner, saved)
+        if len(self.kinds) == 1 and process_group.rank() == 0:
+            multiprocessing.util.Finalize(
+                None, lambda: say_what_to_keep(overrides(self.kinds.values())), exitpriority=1
+            )
+        if found := saved.load():
+            kind.ceiling = found[0]
+            tell(
+                f"autotune: an earlier job ran out of memory in a {setting.kind} pass; delete {found[1]} to forget that"
+            )
+        return kind
+
+    def ballot(self, kind: TunedBudget, least: int) -> dict[str, Min]:
+        """Return this rank's limits for a vote. `least` is the lowest budget that works for its samples."""
+        self.finish_reading()
+        mine, relieved = self._limits(kind)
+        return _ballot(mine, least, relieved)
+
+    def settle(self, kind: TunedBudget, agreed: Mapping[str, Any], hands_off: Decision | None) -> int:
+        """Return the pass's budget, which is the same on every rank. With `hands_off` it is the configured one."""
+        kind.relieved |= agreed["relieved"]
+        kind.hands_off = hands_off
+        return choose(kind, Limits(*(agreed[name] for name in Limits._fields)), agreed["least_budget"])
+
+    def begin_reading(self, kind: TunedBudget, budget: int, sizes: list[int]) -> None:
+        """Call this just before micro-batches of these sizes run."""
+        self.reading = Reading(kind, time.time(), self.window.open(device.allocator()), budget, sizes)
+
+    @contextlib.contextmanager
+    def watching_pass(self) -> Iterator[None]:
+        """Finish the reading as the pass ends, or save a lower budget if it runs out of memory."""
+        try:
+            yield
+            self.finish_reading()
+        except Exception as error:
+            if (reading := self.reading) and is_out_of_memory(error):
+                save_lower_budget(reading.kind, reading.kind.setting.kind, reading.budget, max(reading.sizes))
+            raise
+        finally:
+            self.reading = None
+
+    def finish_reading(self) -> None:
+        reading, self.reading = self.reading, None
+        if reading is None:
+            return
+        peak, tokens = self.window.peak(device.allocator()), max(reading.sizes)
+        reading.kind.readings.append(PeakReading(tokens, peak - reading.base))
+        absent = device.unmapped(device.counted()["device_reserved"])
+        figures = {"peak": peak - absent, "base": reading.base - absent, "micro_batches": len(reading.sizes)}
+        figures |= {"largest": reading.sizes.index(tokens), "tokens": tokens}
+        recorder.current().event("pass", reading.kind.setting.kind, reading.began, figures)
+
+    def _limits(self, kind: TunedBudget) -> tuple[Limits, bool]:
+        """Return this rank's limits, and whether its device has gained room for good.
+
+        What others hold may be gone in a moment, as a rollout engine's memory is. So only the least that they ever
+        held lowers the budget, and the rest limits this pass alone.
+        """
+        (free, total), memory = device.allocator().mem_get_info(), device.counted()
+        outside = total - free - memory["device_reserved"]  # negative while a rollout engine sleeps in this process
+        relieved = outside < kind.least_outside - RELIEF * total
+        kind.least_outside = min(kind.least_outside, outside)
+        room, overshoot = self.target * total - memory["device_allocated"], max([1.0, *kind.overshoots])
+        now, lasting = (limits(kind.readings, room - held).divided(overshoot) for held in (outside, kind.least_outside))
+        if now.measured < min(lasting.measured, kind.budget) and outside > kind.least_outside + RELIEF * total:
+            text = f"others hold {(outside - kind.least_outside) / GIB:.1f} GiB more of the device than they did"
+            warn_once("autotune crowded", f"autotune: {text}, so passes get fewer tokens for as long as that lasts")
+        return now._replace(measured=min(lasting.measured, kind.ceiling)), relieved
+
+
+def say_what_to_keep(*settings: str) -> None:
+    """Print the overrides that would give a new job the tuned budgets."""
+    if changed := sorted({override for text in settings for override in text.split()}):
+        tell(f"autotune: {KEEP}{' '.join(changed)}")

@@ -1,0 +1,69 @@
+"""What the model and the loss of a pass allow."""
+
+import json
+from dataclasses import dataclass, fields
+
+from rlpatch.core import Cause, Incompatible
+from rlpatch.core.votes import Min
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """Each field says why one shortcut would change the result. None allows it."""
+
+    rerun: Incompatible | None = None  # running the model or the loss more often than stock does
+    rebalance: Incompatible | None = None  # moving a whole micro-batch to another DP rank
+    repack: Incompatible | None = None  # putting a sample in another micro-batch
+    drop_masked: Incompatible | None = None  # leaving out the backward pass of a sample with an empty loss mask
+    drop_zero_advantage: Incompatible | None = None  # likewise, for one whose advantages are all zero
+    share_prefixes: Incompatible | None = None  # computing a common prefix once
+    trim_head: Incompatible | None = None  # computing logits only where the response's log-probs need them
+    replay_loss: Incompatible | None = None  # calling the loss on saved log-probs, without the model
+    reuse_forward: Incompatible | None = None  # taking old log-probs from the first optimizer step's forward pass
+
+    def __or__(self, other: "Constraints") -> "Constraints":
+        """Return what both allow. Where both object, this one's reason is kept."""
+        return Constraints(*(getattr(self, name) or getattr(other, name) for name in SHORTCUTS))
+
+    def implied(self) -> "Constraints":
+        """Also rule out each shortcut that rests on one that is ruled out."""
+        rebalance = self.rebalance or self.rerun
+        repack = self.repack or rebalance or self.replay_loss
+        drop_masked = self.drop_masked or repack
+        share_prefixes = self.share_prefixes or self.rerun
+        return Constraints(
+            rerun=self.rerun,
+            rebalance=rebalance,
+            repack=repack,
+            drop_masked=drop_masked,
+            drop_zero_advantage=self.drop_zero_advantage or drop_masked,
+            share_prefixes=share_prefixes,
+            trim_head=self.trim_head or share_prefixes or self.replay_loss,
+            replay_loss=self.replay_loss,
+            reuse_forward=self.reuse_forward or self.replay_loss or self.rerun,
+        )
+
+    def as_ballot(self) -> dict[str, Min]:
+        """Return the fields for a vote, in which an objection of any rank wins."""
+        blockers = {name: getattr(self, name) for name in SHORTCUTS}
+        return {
+            name: Min(why and json.dumps([why.reason, why.unless, why.cause.value])) for name, why in blockers.items()
+        }
+
+    @classmethod
+    def from_tally(cls, texts: dict[str, str | None]) -> "Constraints":
+        """Return what such a vote gave."""
+        blockers = {}
+        for name in SHORTCUTS:
+            if text := texts[name]:
+                reason, unless, cause = json.loads(text)
+                blockers[name] = Incompatible(reason, unless, cause=Cause(cause))
+        return cls(**blockers)
+
+
+SHORTCUTS = tuple(field.name for field in fields(Constraints))
+
+
+def unknown_code(reason: str) -> Incompatible:
+    """Return the objection to code that rlpatch has not read, or has found to be unsafe."""
+    return Incompatible(reason, cause=Cause.UNKNOWN_CODE)

@@ -1,0 +1,284 @@
+"""What the batch pipeline needs to know of a trainer and of Megatron. `rlpatch.trainers` implements it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from rlpatch.batching.constraints import Constraints
+from rlpatch.batching.prefix_tree import TokenMemory
+from rlpatch.core import Incompatible
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
+    Outputs = dict[str, Tensor]  # the model's for one sample, such as its log-probs and entropy, with tokens first
+
+MicroBatch = Any  # a TensorDict in verl, and a dict in SkyRL
+ForwardStep = Callable[..., tuple[Any, "Loss"]]  # the trainer's `forward_step_func`
+Loss = Callable[..., tuple[Any, ...]]  # what that returns beside the model's output
+LOG_PROBS, ENTROPY = "log_probs", "entropy"  # keys of `Outputs`
+
+
+class SampleInfo(NamedTuple):
+    """What the planner knows of one sample. Every DP rank gets this for every sample."""
+
+    length: int
+    num_response_tokens: int = 0  # at its end; the log-probs of these are read
+    is_masked: bool = False  # its loss mask is empty
+    is_zero_advantage: bool = False  # under its loss mask
+    num_image_patches: int = 0
+    image_digest: int = 0
+    prefix_hashes: bytes = b""  # see `prefix_tree.prefix_hashes`
+
+    @property
+    def is_filler(self) -> bool:
+        """SkyRL fills micro-batches up with rows of one token, which have no log-prob."""
+        return self.length < 2
+
+
+@dataclass
+class Sample:
+    """One row of a micro-batch, with all that it needs to join another micro-batch on any rank."""
+
+    fields: dict[str, Any]
+    origin: dict[str, Any]  # what stock's micro-batch held for all its rows, and the loss weights that it gave this one
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: int = 1
+    chunks: int = 1  # of the model, in each stage
+    multiple: int = 1  # the number of micro-batches must be a multiple of this
+
+    @property
+    def in_flight(self) -> int:
+        """The most micro-batches whose activations a stage holds at once."""
+        return self.stages if self.chunks == 1 else self.stages + self.multiple
+
+    @property
+    def bubble(self) -> float:
+        """How many micro-batches' time the stages spend waiting for one another."""
+        return (self.stages - 1) / self.chunks
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What the trainer adds to a micro-batch. `planning.padding.PaddedRows` explains each field."""
+
+    alignment: int = 1
+    total_multiple: int = 1
+    rectangular: bool = False
+    least_width: int = 0
+    filler_rows: bool = False
+
+
+@dataclass(frozen=True)
+class BudgetSetting:
+    """Where a pass's token budget comes from."""
+
+    kind: str  # train, log_prob or ref
+    key: str  # in the trainer's config
+    ranks_per_sequence: int  # the budget is the setting times this
+    parameters: Callable[[], int]  # how many this rank holds
+    switch: str = ""  # the setting that turns the budget on, if it is off
+
+
+class BatchAdapter(Protocol):
+    """How one kind of worker keeps its micro-batches, calls its loss, and returns its results."""
+
+    def describe(self, micro_batch: MicroBatch) -> list[SampleInfo]:
+        """Return each sample's info, without its image digest and prefix hashes."""
+
+    def token_ids(self, micro_batch: MicroBatch) -> list[NDArray[Any]]:
+        """Return each sample's ids, without padding."""
+
+    def images(self, micro_batch: MicroBatch) -> list[dict[str, Any] | None]:
+        """Return each sample's inputs to the vision tower."""
+
+    def split(self, micro_batch: MicroBatch, count: int) -> list[Sample]:
+        """Take apart one of the `count` micro-batches that stock has made on this rank."""
+
+    def collate(self, samples: list[Sample], count: int, like: MicroBatch, *, is_whole: bool = False) -> MicroBatch:
+        """Make one of `count` micro-batches. `like` is one of stock's, and with `is_whole` so were these samples."""
+
+    def copy(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Return a copy on the device, which the trainer's code may change."""
+
+    def stock_weights(self, samples: list[Sample], count: int) -> AbstractContextManager[object]:
+        """Inside, the trainer's means give each sample the weight that it had in stock's micro-batch."""
+
+    def num_counted_tokens(self, micro_batch: MicroBatch) -> int:
+        """Return the count that its loss gives Megatron under `calculate_per_token_loss`."""
+
+    def replay_blocker(self, loss: Loss, output: Any, micro_batch: MicroBatch) -> Incompatible | None:
+        """Return why `outputs` and `evaluate` cannot be used with this loss, if so."""
+
+    def outputs(self, loss: Loss, output: Any, micro_batch: MicroBatch) -> list[Outputs]:
+        """Split the model's output by sample, with its autograd graph. The job's own loss is not called."""
+
+    def evaluate(self, loss: Loss, micro_batch: MicroBatch, outputs: list[Outputs]) -> tuple[Any, ...]:
+        """Call the loss once, on any micro-batch and its samples' outputs, and return what it gives Megatron."""
+
+    def response_spans(self, micro_batch: MicroBatch) -> list[slice]:
+        """Return where the response is in each sample's outputs."""
+
+    def output_lengths(self, micro_batch: MicroBatch) -> list[int]:
+        """Return the length of each sample's outputs, with any padding."""
+
+    def old_log_probs(self, micro_batch: MicroBatch) -> list[Tensor]:
+        """Return views of each sample's old log-probs, which end where its response ends. Empty if it has none."""
+
+    def with_entropy(self, forward_step: ForwardStep) -> ForwardStep:
+        """Return a forward step whose outputs include the entropy. `evaluate` hides that from the loss again."""
+
+    @property
+    def computes_entropy(self) -> bool:
+        """Whether stock's own forward step does."""
+
+    def response_log_probs(self, result: Any, micro_batch: MicroBatch) -> list[Tensor]:
+        """Return each sample's from what Megatron kept of a micro-batch's loss. Empty if that does not have them."""
+
+    def split_result(self, result: Any, count: int) -> list[Any]:
+        """Split the result of a forward-only micro-batch of `count` samples."""
+
+    def join_results(self, like: Any, by_sample: list[list[Any]]) -> list[Any]:
+        """Undo `split_result` for each of stock's micro-batches. A filler row's part is None."""
+
+
+class Schedule(Protocol):
+    """Megatron's schedule, as it is about to run the micro-batches that the trainer has made."""
+
+    @property
+    def micro_batches(self) -> list[MicroBatch]: ...
+
+    @property
+    def pipeline(self) -> Pipeline: ...
+
+    @property
+    def dp_group(self) -> ProcessGroup | None:
+        """The DP ranks, as a group on the host. None if Megatron has made no such group."""
+
+    @property
+    def dp_size(self) -> int: ...
+
+    @property
+    def training(self) -> bool: ...
+
+    @property
+    def reports_outputs(self) -> bool:
+        """Whether this is the one rank among its TP and CP peers whose outputs the driver gets."""
+
+    @property
+    def forward_step(self) -> ForwardStep: ...
+
+    def run(
+        self,
+        micro_batches: list[MicroBatch],
+        *,
+        forward_only: bool = False,
+        forward_step: ForwardStep | None = None,
+        before_forward: Callable[[int], None] | None = None,
+        wrap_loss: Callable[[int, Loss], Loss] | None = None,
+    ) -> list[Any]:
+        """Run the schedule on these, and return what it kept of each loss. Only the last stage gets any.
+
+        The two callbacks are given the index of the micro-batch. It may be called any number of times.
+        """
+
+
+class PrefixSharer(Protocol):
+    """Makes a model compute once what the samples of a micro-batch have in common."""
+
+    tokens: int  # that it has been given
+    computed: int
+    misfits: int  # micro-batches that were not laid out as foreseen, and so shared nothing
+
+    def attached(self) -> AbstractContextManager[object]: ...
+
+    def expect(self, token_ids: list[NDArray[Any]], num_response_tokens: list[int] | None) -> None:
+        """Announce the next micro-batch. Without the response lengths, the head is given every token."""
+
+
+class Model(Protocol):
+    """The model chunks of a pass, on this rank."""
+
+    @property
+    def key(self) -> Hashable:
+        """The same in every pass through this model."""
+
+    @property
+    def tolerance(self) -> float:
+        """How far rounding alone may move a log-prob on average, when its micro-batch changes shape."""
+
+    @property
+    def context_ranks(self) -> int:
+        """The CP ranks that each sample is split among. Equal tokens on different ranks are not shared."""
+
+    @property
+    def token_memory(self) -> TokenMemory: ...
+
+    def constraints(self, *, training: bool) -> Constraints:
+        """Return what its layers and its hooks allow."""
+
+    def sharer(self, padding: Padding, scorer: Any, memory: TokenMemory) -> PrefixSharer:
+        """`scorer` is the `logits` patch's, if that is on. All ranks must be given the same `memory`."""
+
+    def gradients(self, *, reduced: bool) -> Iterable[Tensor]:
+        """Return all that this rank has accumulated, or only the shards that a reduction leaves with it."""
+
+    @property
+    def has_begun_to_reduce(self) -> bool: ...
+
+    def discard_gradients(self, *, finish_reduction: bool = False) -> None:
+        """Zero them. A reduction that any rank has begun must first be finished by all."""
+
+    def without_reduction(self) -> AbstractContextManager[object]:
+        """Inside, a training schedule leaves each rank's gradients where they are."""
+
+    @property
+    def reduces_in_schedule(self) -> bool:
+        """False where the trainer puts the reduction off until its optimizer step."""
+
+    def with_reduction(self, *, overlapped: bool) -> AbstractContextManager[object]:
+        """Put this around a training schedule, and its gradients are reduced by the end of the block."""
+
+    def save_state(self, *, only_buffers: bool = False) -> Callable[[], None]:
+        """Save all that a pass changes but the gradients, and return what puts it back."""
+
+    def perturbed(self, seed: int) -> AbstractContextManager[object]:
+        """Inside, the decoder's input moves by up to one rounding step, so that every later rounding falls anew."""
+
+    @property
+    def logits_width(self) -> int:
+        """The logits for each token on this rank. 0 if its stage makes none."""
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """One call of a worker that sends a batch through a model."""
+
+    training: bool
+    constraints: Constraints = Constraints()  # noqa: RUF009 - frozen. What the config rules out
+    padding: Padding = Padding()
+    token_budget: int | None = None  # as configured; None if micro-batches have a set number of samples
+    budget_setting: BudgetSetting | None = None  # None for a critic
+    adapter: BatchAdapter | None = None  # None on FSDP, and where micro-batches must stay as the trainer makes them
+    model: Model | None = None
+    loss_key: Hashable = None  # changes when the worker is given another loss
+    hf_config: Any = None  # the model's, as a mapping
+    unknown_callers: Callable[[], Sequence[str]] = tuple  # functions on the stack that are not a known release's
+
+    @property
+    def may_be_packed(self) -> bool:
+        """Samples that keep their padding need a token budget of the user's own."""
+        return bool(self.token_budget) or not self.padding.rectangular
+
+    @property
+    def kind(self) -> str:
+        """One of train, log_prob, ref and critic."""
+        return self.budget_setting.kind if self.budget_setting else "critic"

@@ -1,0 +1,150 @@
+"""Differentiate the job's own loss with respect to the model's outputs. The probe and every repacked pass do this."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rlpatch.batching.interfaces import BatchAdapter, Loss, MicroBatch
+from rlpatch.core import origins
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlpatch.batching.interfaces import Outputs
+
+LEAST_TOLERANCE = 1e-5  # of the gradient's length, in fp32
+
+
+class Evaluation(NamedTuple):
+    result: tuple[Any, ...]  # what the loss returned, with the loss itself detached
+    gradients: list[Outputs]  # of each sample, as they count in the whole pass
+    scale: float  # by which Megatron multiplies this micro-batch's loss
+
+
+class OtherInputsError(Exception):
+    """The loss also depends on something that is trained, beside the model's outputs."""
+
+
+def differentiate(
+    adapter: BatchAdapter, loss: Loss, micro_batch: MicroBatch, outputs: Sequence[Outputs], count: int
+) -> Evaluation:
+    """Call the loss on one of `count` micro-batches, and return its gradient for each sample's outputs."""
+    import torch
+
+    leaves = [
+        {name: values.detach().requires_grad_(values.is_floating_point()) for name, values in own.items()}
+        for own in outputs
+    ]
+    inputs = [leaf for own in leaves for leaf in own.values() if leaf.requires_grad]
+    with torch.enable_grad():
+        value, *rest = adapter.evaluate(loss, micro_batch, leaves)
+        # Megatron divides by the number of micro-batches, unless the loss returns a token count for it to divide by.
+        scale = 1.0 if len(rest) == 2 else 1 / count
+        if _has_other_leaves(value, inputs):
+            raise OtherInputsError("it depends on trained tensors other than the model's outputs")
+        if value.requires_grad:
+            gradients = torch.autograd.grad(value * scale, inputs, allow_unused=True)
+            by_leaf = dict(zip(map(id, inputs), gradients, strict=True))
+        else:
+            by_leaf = {}
+    found = [
+        {name: grad for name, leaf in own.items() if (grad := by_leaf.get(id(leaf))) is not None} for own in leaves
+    ]
+    return Evaluation((value.detach(), *rest), found, scale)
+
+
+def surrogate(outputs: Sequence[Outputs], gradients: Sequence[Outputs], scale: float = 1.0) -> Tensor:
+    """Return a loss whose gradient for these outputs is the given one times `scale`, and otherwise zero."""
+    import torch
+
+    pairs = [(own[name], grad) for own, grads in zip(outputs, gradients, strict=True) for name, grad in grads.items()]
+    if not pairs:
+        return next(values for values in outputs[0].values() if values.is_floating_point()).sum() * 0
+    values, weights = (torch.cat([tensor.flatten() for tensor in column]) for column in zip(*pairs, strict=True))
+    return (values * weights).sum() * scale
+
+
+def are_close(expected: Sequence[Outputs], found: Sequence[Outputs]) -> bool:
+    """Return whether two sets of gradients are the same, but for the rounding of their own type."""
+    import torch
+
+    pairs = [
+        (one.get(name), other.get(name)) for one, other in zip(expected, found, strict=True) for name in {*one, *other}
+    ]
+    if not pairs:
+        return True
+    filled = [[torch.zeros_like(a if a is not None else b) if x is None else x for x in (a, b)] for a, b in pairs]
+    tolerance = max(LEAST_TOLERANCE, *(4 * torch.finfo(first.dtype).eps for first, _ in filled))
+    first, second = (
+        torch.cat([tensor.flatten() for tensor in column]).double() for column in zip(*filled, strict=True)
+    )
+    if not first.isfinite().equal(second.isfinite()):
+        return False
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    return bool((first - second).norm() <= tolerance * first.norm())
+
+
+def is_zero(gradients: Sequence[Outputs]) -> bool:
+    """Return whether every element is exactly zero."""
+    import torch
+
+    tensors = [tensor.flatten() for own in gradients for tensor in own.values()]
+    return not (tensors and torch.cat(tensors).any())
+
+
+def outside(span: slice, outputs: Outputs) -> Outputs:
+    """Return a sample's outputs, or their gradients, without those of its response."""
+    import torch
+
+    return {name: torch.cat([values[: span.start], values[span.stop :]]) for name, values in outputs.items()}
+
+
+def numbers_in(result: object) -> Iterator[float]:
+    """Yield the scalars in what a loss returns, which are its metrics."""
+    if isinstance(result, int | float) or getattr(result, "ndim", None) == 0:
+        yield float(result)  # type: ignore[arg-type]
+    elif isinstance(result, Mapping | list | tuple):
+        for part in result.values() if isinstance(result, Mapping) else result:
+            yield from numbers_in(part)
+    elif isinstance(values := getattr(result, "values", None), list):  # verl's Metric
+        yield from numbers_in(values)
+
+
+def without_data(loss: Loss) -> Loss:
+    """Return the loss without the micro-batch that it was made for, which can then be freed."""
+    assert isinstance(loss, functools.partial)
+    return functools.partial(loss.func, *loss.args, **(loss.keywords | {"data": None}))
+
+
+def name_of(loss: Loss) -> str:
+    """Return the name of the job's loss function, which a trainer may have put inside one of its own."""
+    inner = getattr(loss, "keywords", {}).get("loss_function") or loss
+    return next(map(origins.name_of, origins.functions_behind(inner)), repr(inner))
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """A loss may print. Only its calls on stock's micro-batches are to be heard."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _has_other_leaves(value: Tensor, leaves: list[Tensor]) -> bool:
+    own, seen, waiting = set(map(id, leaves)), set(), [value.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable") and id(node.variable) not in own:
+                return True
+            waiting += (following for following, _ in node.next_functions)
+    return False

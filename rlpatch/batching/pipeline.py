@@ -1,0 +1,278 @@
+"""The pipeline that every pass on Megatron goes through, once the trainer has made its micro-batches.
+
+1. Agree: the ranks vote on what the model and the loss allow, and on the token budget.
+2. Gather: the DP ranks tell one another their samples' lengths, prefixes and advantages.
+3. Plan: each makes the same plan.
+4. Exchange: samples go to the ranks that will run them, and a vote confirms that every rank is ready.
+5. Run: Megatron's own schedule runs the new micro-batches.
+6. Restore: results go back to their own ranks. After repacking, the loss is replayed on stock's micro-batches, and
+   a last vote confirms that the gradients were stock's. If not, the pass is taken back and run as stock would.
+
+An error on any rank before the second vote makes every rank run stock's micro-batches.
+"""
+
+import itertools
+import random
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from rlpatch.batching import state
+from rlpatch.batching.accounting import History, PassReport
+from rlpatch.batching.budget.budget_kinds import TunedBudget
+from rlpatch.batching.budget.tuning import NO_LIMITS
+from rlpatch.batching.constraints import Constraints, unknown_code
+from rlpatch.batching.examination import FLAGS, Examination, Examiner, key_of, scorer
+from rlpatch.batching.exchange import Exchange, unpack
+from rlpatch.batching.execution import Execution, Runner
+from rlpatch.batching.interfaces import Model, PassContext, SampleInfo, Schedule
+from rlpatch.batching.planner import PlanOptions, plan_pass
+from rlpatch.batching.samples import GlobalBatch, RankReport
+from rlpatch.batching.state import Batching
+from rlpatch.core import Call, Incompatible
+from rlpatch.core.errors import is_out_of_memory
+from rlpatch.core.messages import warn_once_for_job
+from rlpatch.core.votes import AnyRank, Max, Min, RefusedError
+from rlpatch.planning import cost, sampling
+from rlpatch.planning.budget import MARGIN, UNLIMITED
+from rlpatch.planning.padding import PaddedRows
+from rlpatch.telemetry import device
+
+
+def forward_backward(call: Call[Schedule, Batching]) -> object:
+    """Run one pass in place of Megatron's schedule, and return what that would have returned."""
+    batching, context = call.state, call.state.context
+    if context is None or context.adapter is None or context.model is None:
+        return call.proceed()
+    schedule, adapter, model, old = call.facts, context.adapter, context.model, batching.old_log_probs
+    if context.kind == "train":
+        batching.last_training = context
+    if context.training:
+        old.begin_pass(adapter, schedule.micro_batches)
+
+    examiner, tuned = Examiner(context, adapter, model, schedule), tuned_budget(context)
+    longest = max(info.length for info in itertools.chain(*examiner.infos))
+    ballot = state.running_tuner().ballot(tuned, longest) if tuned else NO_LIMITS
+    agreed = examiner.agree(call, ballot, int(MARGIN * ballot["proven"].value) if tuned and tuned.tuner.may_grow else 0)
+    began, constraints = time.perf_counter(), agreed.constraints
+    history = History() if batching.is_trial else batching.histories.setdefault(context.kind, History())
+    history.constraints, history.dp_size, history.may_be_packed = constraints, schedule.dp_size, context.may_be_packed
+
+    exchange = Exchange(schedule.dp_group)
+    checksums = old.computed_here if context.training else set()
+    report = RankReport([list(map(tuple, own)) for own in examiner.infos], context.padding.least_width, checksums)
+    with call.collective():
+        reports = exchange.gather(report)
+
+    def plan() -> tuple[Execution, PlanOptions]:
+        old.computed_anywhere = set().union(*(report.log_prob_checksums for report in reports))
+        batch = GlobalBatch.of(reports)
+        options = _options(context, schedule, agreed, tuned, max(report.least_width for report in reports))
+        chosen = plan_pass(batch.samples, batch.stock, options, *_without_gradient(batch.samples, context, agreed))
+        shares = "prefix" in agreed.flags and not constraints.share_prefixes
+        sharer = model.sharer(context.padding, scorer(), agreed.token_memory) if shares else None
+        runner = Runner(adapter, schedule, old, model.tolerance, context.training)
+        return Execution(
+            runner, chosen, batch.samples, exchange.rank, sharer, shares and not constraints.trim_head
+        ), options
+
+    execution, options = _plan_and_exchange(call, exchange, plan)
+    restore_state = model.save_state(only_buffers=True) if execution.is_replayed else None
+    if tuned:
+        state.running_tuner().begin_reading(tuned, options.budget, execution.plan.main.sizes[exchange.rank])
+    digest = zlib.crc32(repr([layout.ranks for layout in execution.plan.layouts]).encode())
+    digests = call.agree(lowest=Min(digest), highest=Max(digest))
+    if digests["lowest"] != digests["highest"]:
+        raise ValueError("ranks that hold the same samples made different plans")
+
+    planned = time.perf_counter()
+    with call.bound():
+        results, faults = _restore(execution, exchange, execution.run())
+        if restore_state:
+            results = _confirm(call, context, model, execution, results, faults, restore_state)
+        call.answer(results)
+    batching.last_plan = execution.plan
+    if context.training:
+        batching.with_gradients.add(model.key)
+    elif context.kind == "log_prob" and not batching.is_trial:
+        old.remember(adapter, results, schedule.micro_batches)
+    if not batching.is_trial:
+        shared = _count_shared(execution, model, history)
+        seconds = time.perf_counter() - planned, planned - began
+        PassReport(
+            execution.plan, options, execution.infos, exchange.rank, context.token_budget, shared, *seconds
+        ).add_to(history)
+        history.bytes_sent += exchange.bytes_sent
+    return results
+
+
+def run_as_stock(call: Call[Schedule, Batching]) -> object:
+    """Run a pass once the pipeline is off. The driver may have sent placeholders before it could learn of that."""
+    old, context = call.state.old_log_probs, call.state.last_training
+    if not (old.may_get_placeholders and context and context.adapter and context.model and call.facts.training):
+        return call.proceed()
+    old.begin_pass(context.adapter, call.facts.micro_batches)
+    return Runner(context.adapter, call.facts, old, context.model.tolerance, training=True).run_whole(
+        call.facts.micro_batches
+    )
+
+
+def tuned_budget(context: PassContext) -> TunedBudget | None:
+    """Return what `autotune` knows of this kind of pass, if it acts on it."""
+    if not (state.active("autotune") and context.budget_setting and context.may_be_packed and device.allocator()):
+        return None
+    return state.running_tuner().kind_of(context.budget_setting, context.token_budget or UNLIMITED)
+
+
+def repack_blocker(constraints: Constraints, flag: str, is_forced: bool) -> Incompatible | None:
+    """Return why this flag may not repack. Its `force` option accepts other loss weights, but nothing else."""
+    beyond_force = constraints.rebalance or constraints.replay_loss
+    if is_forced or beyond_force:
+        return beyond_force
+    return constraints.repack and constraints.repack.overridden_by(f"{flag}.force")
+
+
+def _is_forced(flag: str) -> bool:
+    return bool((live := state.active(flag)) and live.options.get("force"))
+
+
+def _options(
+    context: PassContext, schedule: Schedule, agreed: Examination, tuned: TunedBudget | None, least_width: int
+) -> PlanOptions:
+    assert context.model
+    constraints, configured = agreed.constraints, context.token_budget or UNLIMITED
+    may_repack = {flag for flag in agreed.flags if not repack_blocker(constraints, flag, _is_forced(flag))}
+    packs = "pack" in may_repack and context.may_be_packed
+    budget, proven, is_tuned = configured if packs else UNLIMITED, 0, False
+    if tuned and "autotune" in agreed.flags:
+        tuner = state.running_tuner()
+        tokens = tuner.settle(tuned, agreed.tally, repack_blocker(constraints, "autotune", _is_forced("autotune")))
+        grows = tuner.may_grow and not tuned.hands_off
+        if is_tuned := tokens != configured or grows:
+            budget, proven = tokens, min(tokens, int(MARGIN * agreed.tally["proven"])) if grows else 0
+    shares = "prefix" in may_repack and not constraints.share_prefixes
+    balance, config = state.running_patch("balance"), context.hf_config or {}
+    by_tokens = balance and balance.options["cost"] == "tokens"
+    return PlanOptions(
+        replace(PaddedRows((), **asdict(context.padding)), least_width=least_width),
+        schedule.pipeline,
+        context.training,
+        rebalance="balance" in agreed.flags and not constraints.rebalance and schedule.dp_size > 1,
+        repack=bool(may_repack),
+        minimize_count=packs or is_tuned,
+        share_prefixes=shares,
+        may_add_fillers=context.training and not constraints.drop_masked,
+        # Under CP a rank may hold no copy of a shared token, and with logits for every token those fill the memory.
+        token_memory=agreed.token_memory
+        if shares and not constraints.trim_head and context.model.context_ranks == 1
+        else None,
+        budget=budget,
+        configured_budget=configured,
+        proven_capacity=proven,
+        crossover=UNLIMITED if by_tokens else cost.crossover_of(config) or cost.USUAL_CROSSOVER,
+        image_patch_cost=cost.patch_cost_of(config),
+    )
+
+
+def _without_gradient(
+    samples: Sequence[SampleInfo], context: PassContext, agreed: Examination
+) -> tuple[set[int], set[int]]:
+    """Return the samples that need no backward pass, and those of them that `skip.sample` spares the forward pass too.
+
+    A sample whose advantages are all zero adds nothing to the policy gradient. It still counts in the loss's
+    denominator, which the trainer has already computed.
+    """
+    skip, constraints = state.running_patch("skip"), agreed.constraints
+    if (
+        not (skip and "skip" in agreed.flags and skip.options["rows"] and context.kind == "train")
+        or constraints.drop_masked
+    ):
+        return set(), set()
+    dropped = [
+        number
+        for number, sample in enumerate(samples)
+        if not sample.is_filler
+        and (sample.is_masked or (sample.is_zero_advantage and not constraints.drop_zero_advantage))
+    ]
+    draw = random.Random(sum(dropped))  # the same on every rank
+    kept = sampling.sample([samples[number].length for number in dropped], float(skip.options["sample"]), draw)
+    return set(dropped), set(dropped) - {dropped[index] for index in kept}
+
+
+def _plan_and_exchange(
+    call: Call[Schedule, Batching], exchange: Exchange, plan: Callable[[], tuple[Execution, PlanOptions]]
+) -> tuple[Execution, PlanOptions]:
+    """Every rank comes to the exchange, even one that could not plan, so that none waits there for another."""
+    try:
+        execution, options = plan()
+        buffers = exchange.pack(execution.own_samples, execution.destinations)
+    except Exception:
+        with call.collective():
+            exchange.swap(None)
+        raise
+    with call.collective():
+        received = exchange.swap(buffers)
+    if received is None:
+        call.agree()  # the rank that failed refuses this, and says why
+    execution.collate(unpack(received or []))
+    return execution, options
+
+
+def _restore(
+    execution: Execution, exchange: Exchange, computed: dict[int, Any] | None
+) -> tuple[list[Any], Constraints]:
+    """Return the results of stock's micro-batches, and the shortcuts that turned out to change the gradient."""
+    if computed is None:
+        return [], Constraints()
+    if execution.moves_samples:
+        computed |= unpack(exchange.swap(exchange.pack(computed, execution.plan.stock.rank_of)) or [])
+    if not execution.is_replayed:
+        return execution.restore(computed), Constraints()
+    try:
+        return execution.replay(computed)
+    except Exception as error:  # if it is the loss's own, it comes again when the pass is run as stock
+        if is_out_of_memory(error):
+            raise
+        return [], Constraints(
+            replay_loss=unknown_code(f"the loss could not be replayed ({type(error).__name__}: {error})")
+        )
+
+
+def _confirm(
+    call: Call[Schedule, Batching],
+    context: PassContext,
+    model: Model,
+    execution: Execution,
+    results: list[Any],
+    faults: Constraints,
+    restore_state: Callable[[], None],
+) -> list[Any]:
+    """Keep the results if every rank's gradients were stock's. Otherwise run the pass again, and remember why."""
+    measured = call.state.measured[key_of(context)]
+    if any(map(_is_forced, FLAGS)):
+        faults = replace(faults, repack=None)
+    try:
+        tally = call.agree(faults.as_ballot(), patient=True, has_begun_to_reduce=AnyRank(model.has_begun_to_reduce))
+    except RefusedError as error:
+        tally = dict.fromkeys(faults.as_ballot()) | {"has_begun_to_reduce": model.has_begun_to_reduce}
+        faults = Constraints(replay_loss=unknown_code(str(error)))
+    else:
+        faults = Constraints.from_tally(tally)
+    if faults == Constraints():
+        return results
+    call.state.measured[key_of(context)] = replace(measured, constraints=measured.constraints | faults)
+    reason = next(filter(None, vars(faults).values())).reason
+    warn_once_for_job(f"taken back {reason}", f"a pass was run again on the trainer's own micro-batches: {reason}")
+    model.discard_gradients(finish_reduction=tally["has_begun_to_reduce"])
+    restore_state()
+    return execution.runner.run_whole(execution.stock)
+
+
+def _count_shared(execution: Execution, model: Model, history: History) -> int:
+    """Return the tokens that this rank's samples shared."""
+    if (sharer := execution.sharer) is None:
+        return 0
+    history.tokens, history.computed = history.tokens + sharer.tokens, history.computed + sharer.computed
+    return (sharer.tokens - sharer.computed) // execution.runner.schedule.pipeline.chunks * model.context_ranks

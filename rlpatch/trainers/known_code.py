@@ -1,0 +1,97 @@
+"""Whether the functions that will run are those of a release that rlpatch was tested with.
+
+`scripts/fingerprints.py` writes the table. See `rlpatch.core.fingerprints` for what counts as a change.
+"""
+
+import functools
+import inspect
+import json
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from rlpatch.core import fingerprints, origins
+from rlpatch.core.fingerprints import Subject
+
+TABLE = Path(__file__).with_name("fingerprints.json")
+# Old log-probs and their entropy, and the metrics that are computed from those.
+OLD_LOG_PROBS = Subject(
+    holders=frozenset(
+        {
+            *("batch", "batch_td", "data", "training_input", "mini_batch", "mini_batch_td", "dataloader"),
+            *("micro_batch", "micro_batches", "micro_buffer", "experience", "experiences"),
+            *("old_log_prob", "action_log_probs", "log_probs", "logprobs_diff", "entropy", "entropys", "entropy_agg"),
+            *("metrics", "old_log_prob_metrics", "is_metrics", "output", "outputs", "losses_reduced"),
+        }
+    ),
+    secret_keys=re.compile(
+        r"log_?probs?\b|^entropys?$|actor/entropy$|rollout_corr/|probs_diff|abs_diff|pearson|model_output"
+    ),
+    fixed_keys=re.compile(r"ids$|mask$|^(responses|prompts|sequences|temperature)$"),
+    side_effects=re.compile(r"_wg$|^dispatch$"),
+    window=(
+        frozenset({"_compute_old_log_prob", "compute_log_prob", "fwd_logprobs_values_reward"}),
+        frozenset({"_update_actor", "update_actor", "train_critic_and_policy"}),
+    ),
+)
+# The logits, inside SkyRL's loss.
+LOGITS = Subject(frozenset({"logits", "action_logits", "action_hidden", "lm_head_weight"}), whole_function=False)
+
+
+@functools.cache
+def _known() -> frozenset[str]:
+    return frozenset(fingerprint for listed in json.loads(TABLE.read_bytes()).values() for fingerprint in listed)
+
+
+def is_known(code: CodeType, subject: Subject = OLD_LOG_PROBS) -> bool:
+    """Return whether the function treats the subject as one in a known release does."""
+    return fingerprints.fingerprint(code, subject) in _known()
+
+
+def _only_passes_on(code: CodeType, package: str) -> bool:
+    """A decorator of the trainer's own, such as the one that registers a worker's method."""
+    return package in origins.TRAINERS and bool(code.co_flags & inspect.CO_VARARGS)
+
+
+def unknown_among(targets: Iterable[Any]) -> str | None:
+    """Return the first function behind these callables that is not known."""
+    for function in (function for target in targets for function in origins.functions_behind(target)):
+        is_passable = origins.is_library(function) or _only_passes_on(function.__code__, origins.package_of(function))
+        if not (is_passable or is_known(function.__code__)):
+            return origins.name_of(function)
+    return None
+
+
+def callers() -> Iterator[FrameType]:
+    """Yield the trainer's and the job's own frames on the stack, from the innermost outwards."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = origins.package_of(frame)
+        if package == "ray" or origins.module_of(frame) == "rlpatch.rehearsal.lockstep":
+            return  # what is further out started the process, or is the driver
+        if not (origins.is_library(frame) or _only_passes_on(frame.f_code, package)):
+            yield frame
+
+
+def unknown_callers() -> list[str]:
+    """Return the functions of this worker that hold the batch, and are not known."""
+    return [origins.name_of(frame) for frame in callers() if not is_known(frame.f_code)]
+
+
+def caller_of_trainer() -> Iterator[FrameType]:
+    """Yield the frames that led to the current wrapper, without rlpatch's own wrappers and torch's decorators."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = origins.module_of(frame)
+        if module.startswith("rlpatch.rehearsal.") or not origins.is_library(frame):
+            yield frame
+
+
+def is_known_loop(frame: FrameType) -> bool:
+    """Return whether the frame is a known training loop, at the call that computes the old log-probs."""
+    if origins.is_library(frame):  # the tests' own loop
+        return True
+    lines = fingerprints.window(frame.f_code, OLD_LOG_PROBS)
+    return lines is not None and frame.f_lineno == lines.start and is_known(frame.f_code)

@@ -1,0 +1,170 @@
+"""A Megatron model, as the batch pipeline and `verify` need it. See `rlpatch.batching.interfaces.Model`."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlpatch.batching.constraints import Constraints, unknown_code
+from rlpatch.batching.interfaces import Padding
+from rlpatch.batching.prefix_tree import TokenMemory
+from rlpatch.core import Cause, Incompatible, origins
+from rlpatch.core.bindings import swapped
+from rlpatch.seams import Scorer
+from rlpatch.trainers.megatron import saved_state, sharing
+from rlpatch.trainers.megatron.checkpoints import MARK
+from rlpatch.trainers.megatron.ddp import MegatronReplicas
+from rlpatch.trainers.megatron.logits import language_model
+from rlpatch.trainers.megatron.settings import DROPOUT
+
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The mean change of a log-prob that another micro-batch shape may cause. A GPU's fp32 products may be in TF32.
+TOLERANCE_16_BIT, TOLERANCE_TF32, TOLERANCE_FP32 = 0.15, 0.02, 1e-3
+
+
+@dataclass(frozen=True)
+class MegatronModel:
+    chunks: Sequence[Any]
+
+    @property
+    def key(self) -> int:
+        return id(self.chunks[0])
+
+    @functools.cached_property
+    def _language_models(self) -> list[Any]:
+        return list(map(language_model, self.chunks))
+
+    @functools.cached_property
+    def _modules(self) -> list[Any]:
+        return [module for chunk in self.chunks for module in chunk.modules()]
+
+    @functools.cached_property
+    def _config(self) -> Any:
+        return sys.modules["megatron.core.utils"].get_model_config(self.chunks[0])
+
+    @property
+    def tolerance(self) -> float:
+        if self._config.bf16 or self._config.fp16:
+            return TOLERANCE_16_BIT
+        return TOLERANCE_TF32 if next(self.chunks[0].parameters()).device.type == "cuda" else TOLERANCE_FP32
+
+    @property
+    def context_ranks(self) -> int:
+        return int(self._config.context_parallel_size)
+
+    @property
+    def token_memory(self) -> TokenMemory:
+        return TokenMemory() if None in self._language_models else sharing.token_memory(self._language_models)
+
+    @property
+    def logits_width(self) -> int:
+        last = self._language_models[-1]
+        return int(last.output_layer.output_size_per_partition) if last and sharing.has_logits(last) else 0
+
+    def constraints(self, *, training: bool) -> Constraints:
+        found = Constraints()
+        if hook := self._foreign_hook():
+            found |= Constraints(rerun=unknown_code(f"the hook {hook} watches the model"))
+        if training and not MegatronReplicas.of(self.chunks):
+            found |= Constraints(rerun=Incompatible("it needs Megatron's own DDP", cause=Cause.SETTINGS))
+        elif training and getattr(self.chunks[0].ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False):
+            found |= Constraints(
+                rerun=Incompatible("the weights are gathered through the gradients' buffer", cause=Cause.SETTINGS)
+            )
+        if any(type(module).__name__ == "Dropout" and module.p > 0 for module in self._modules):
+            found |= Constraints(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
+        if obstacle := sharing.obstacle(self._language_models):
+            found |= Constraints(share_prefixes=unknown_code(obstacle))
+        return found
+
+    def _foreign_hook(self) -> str | None:
+        """Return the name of a hook that is neither a library's nor rlpatch's. Hooks may come and go."""
+        on_all_modules = vars(sys.modules["torch.nn.modules.module"])
+        tables = [on_all_modules[f"_global{name}"] for name in HOOKS]
+        for module in self._modules:
+            tables += map(vars(module).get, HOOKS)
+            tables += (parameter._backward_hooks for parameter in module._parameters.values() if parameter is not None)
+        for hook in (hook for table in tables if table for hook in table.values()):
+            for function in origins.functions_behind(getattr(hook, "hook", hook)):  # torch wraps some
+                if not origins.is_library(function):
+                    return origins.name_of(function)
+        return None
+
+    def sharer(self, padding: Padding, scorer: Scorer | None, memory: TokenMemory) -> sharing.Sharer:
+        return sharing.Sharer(self._language_models, padding, scorer, memory)
+
+    def gradients(self, *, reduced: bool) -> Iterator[Any]:
+        for buffer in (buffer for chunk in self.chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)):
+            rank, ranks = (buffer.data_parallel_group.rank(), buffer.data_parallel_group.size()) if reduced else (0, 1)
+            yield from (bucket.grad_data.tensor_split(ranks)[rank] for bucket in buffer.buckets)
+
+    @property
+    def has_begun_to_reduce(self) -> bool:
+        replicas = MegatronReplicas(self.chunks)
+        return replicas.overlaps_grad_reduce and replicas.has_begun_to_reduce
+
+    def discard_gradients(self, *, finish_reduction: bool = False) -> None:
+        for chunk in self.chunks:
+            if finish_reduction:
+                chunk.finish_grad_sync()
+            chunk.zero_grad_buffer()
+
+    def without_reduction(self) -> contextlib.AbstractContextManager[object]:
+        return self._reducing_by(None, overlapped=False)
+
+    @property
+    def reduces_in_schedule(self) -> bool:
+        functions = origins.functions_behind(self._config.finalize_model_grads_func)
+        return {origins.package_of(function) for function in functions} - {"rlpatch"} == {"megatron"}
+
+    @contextlib.contextmanager
+    def with_reduction(self, *, overlapped: bool) -> Iterator[None]:
+        """Overlap that the user has turned on is part of stock."""
+        finalize = sys.modules["megatron.core.distributed.finalize_model_grads"].finalize_model_grads
+        put_off: list[Callable[[], None]] = []
+
+        def finalize_later(*args: Any, **kwargs: Any) -> None:
+            put_off.append(functools.partial(finalize, *args, **kwargs))
+
+        is_stocks = not vars(self.chunks[0]).get(MARK)
+        with self._reducing_by(
+            finalize if self.reduces_in_schedule else finalize_later, overlapped=overlapped or is_stocks
+        ):
+            yield
+            for call in put_off:
+                call()
+
+    @contextlib.contextmanager
+    def _reducing_by(self, finalize: Callable[..., None] | None, *, overlapped: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for config in (self._config, *(chunk.config for chunk in self.chunks)):
+                stack.enter_context(swapped(config, "finalize_model_grads_func", finalize))
+                if not overlapped:
+                    stack.enter_context(swapped(config, "grad_sync_func", None))
+            for chunk in () if overlapped else self.chunks:
+                stack.enter_context(swapped(chunk.ddp_config, "overlap_grad_reduce", False))
+            yield
+
+    def save_state(self, *, only_buffers: bool = False) -> Callable[[], None]:
+        return (saved_state.save_buffers if only_buffers else saved_state.save_everything)(self._modules)
+
+    @contextlib.contextmanager
+    def perturbed(self, seed: int) -> Iterator[None]:
+        import torch
+
+        generators: dict[Any, Any] = {}
+
+        def perturb(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            hidden = (args[0] if args else kwargs["hidden_states"]).data  # in place, or the peak would be higher
+            if hidden.device not in generators:
+                generators[hidden.device] = torch.Generator(hidden.device).manual_seed(seed)
+            step = torch.finfo(hidden.dtype).eps
+            hidden += torch.empty_like(hidden).uniform_(-step, step, generator=generators[hidden.device]).mul_(hidden)
+
+        with contextlib.ExitStack() as stack:
+            for model in filter(None, self._language_models):
+                if model.decoder.pre_process:
+                    stack.callback(model.decoder.register_forward_pre_hook(perturb, with_kwargs=True).remove)
+            yield
