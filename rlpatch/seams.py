@@ -296,7 +296,6 @@ PIPELINE: Seam[None] = Seam("pipeline")
 GRAD_SYNC: Seam[None] = Seam("grad_sync")
 GRAD_NORM: Seam[None] = Seam("grad_norm")
 OPTIMIZER: Seam[Callable[[], None] | None] = Seam("optimizer")  # gives what readies new weights to be gathered
-PREPARE_GRADIENTS: Seam[None] = Seam("prepare_gradients")  # every optimizer step begins so, even a trainer's own
 WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
 CLEANUP: Seam[None] = Seam("cleanup")
@@ -348,6 +347,6 @@ NESTING: tuple[Seam[Any], ...] = (
     *(MICRO_BATCH, LOGITS),
     *(SPLIT, BUDGET),  # rows are packed to the budget that autotune has chosen
     *(SCHEDULE, MICRO_BATCHES, WHOLE_SCHEDULE),
-    *(DEAL, BEGIN_BATCH, REQUEST_LOG_PROBS, OLD_LOG_PROBS, UPDATE_POLICY),
+    *(DEAL, BEGIN_BATCH, REQUEST_LOG_PROBS, OLD_LOG_PROBS),
     *(CONFIGURE, READ_CONFIG),  # the rules see the config before any patch has changed it
 )

@@ -79,6 +79,11 @@ class Plan:
     def layouts(self) -> list[Layout]:
         return [self.main, self.forward_only] if self.forward_only else [self.main]
 
+    def duration(self, pipeline: Pipeline) -> float:
+        """Return the modelled time of both schedules, in tokens of this kind of pass."""
+        others = self.forward_only.duration(pipeline) if self.forward_only else 0.0
+        return self.main.duration(pipeline) + others / cost.TRAINING_PASSES
+
     def loads(self) -> list[float]:
         """Return each rank's modelled work in both schedules."""
         others = self.forward_only.loads() if self.forward_only else [0.0] * len(self.main.ranks)
@@ -137,10 +142,8 @@ class _Planner:
         return max(self._sizes_with_several_samples, default=0) > self.options.budget
 
     def duration(self, plan: Plan) -> float:
-        """Return the modelled time of a plan, in tokens of this kind of pass."""
-        total = plan.main.duration(self.options.pipeline)
-        if plan.forward_only:
-            total += plan.forward_only.duration(self.options.pipeline) / cost.TRAINING_PASSES
+        """Return the modelled time of a plan, with that of sending its images."""
+        total = plan.duration(self.options.pipeline)
         if plan.main is not self.stock and any(self.patches):
             received = Counter[int]()
             for sample, rank in itertools.chain(*(layout.rank_of.items() for layout in plan.layouts)):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from rlpatch.batching.prefix_tree import SAVED_WORK
 from rlpatch.diagnose import phases
 from rlpatch.diagnose.dead_groups import least_dead, samples_per_prompt
 from rlpatch.diagnose.finding import Finding
 from rlpatch.diagnose.table import Steps, median
-from rlpatch.planning.prefixes import SAVED_WORK
 
 MOST_DEAD = 0.9  # assumed: a job with more would hardly learn
 STILL_SAMPLED = 1 / 16

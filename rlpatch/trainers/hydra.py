@@ -5,7 +5,7 @@ from rlpatch.core import Site, Upstream, UpstreamCall
 
 
 def _is_a_trainers_config(call: UpstreamCall) -> bool:
-    return not {"actor_rollout_ref", "trainer"}.isdisjoint(call.argument("config"))
+    return "trainer" in call.argument("config")
 
 
 HYDRA = Upstream(

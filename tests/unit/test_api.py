@@ -13,7 +13,7 @@ def test_importing_and_applying_import_nothing_heavy(shell):
         """
         import sys, rlpatch, rlpatch.cli
         states = {name: outcome.state for name, outcome in rlpatch.apply().items() if outcome.state != "pending"}
-        assert states == {"verify": "disabled"}, states
+        assert not states, states
         heavy = {"torch", "ray", "verl", "skyrl", "megatron", "numpy", "rlpatch.rehearsal"} & set(sys.modules)
         assert not heavy, heavy
         """

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlpatch.patches.autotune.saved_budgets import SavedBudget
+from rlpatch.batching.budget.saved_budgets import SavedBudget
 from rlpatch.planning.budget import Limits, PeakReading, Tuner, limits
 from tests.unit.loops import MIB, in_ranks
 

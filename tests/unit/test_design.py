@@ -50,7 +50,8 @@ def test_timing_is_outside_every_other_patch():
 
 
 def test_the_patches_folder_lists_the_patches():
-    assert {each.name for each in pkgutil.iter_modules(patches.__path__)} == {patch.name for patch in patches.PATCHES}
+    files = {each.name for each in pkgutil.iter_modules(patches.__path__)}
+    assert files == {patch.name for each in patches.PATCHES for patch in (each, each.host) if patch}
 
 
 def test_only_each_trainers_own_packages_spell_its_sections():

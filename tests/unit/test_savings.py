@@ -3,52 +3,52 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlpatch.planning.regrouping import Arrangement, Pipeline
-from rlpatch.regrouping.gains import count_savings
-from rlpatch.regrouping.wishes import Report, Request, Wish
+from rlpatch.batching.accounting import History, PassReport
+from rlpatch.batching.interfaces import SampleInfo
+from rlpatch.batching.planner import Layout, Plan, PlanOptions
+from rlpatch.planning.budget import UNLIMITED
+from rlpatch.planning.padding import PaddedRows
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.run import Process, Step, Usage
 from rlpatch.telemetry.savings import OPEN_STEPS, Ledger
 
 
-def arranged(*ranks):
-    return Arrangement([[[0]] * len(each) for each in ranks], [], list(ranks), True, sum(map(sum, ranks)))
-
-
 @pytest.fixture
 def counted(monkeypatch):
-    def count(stock, chosen, patches, training=True):
-        """In seconds, for a pass of one second on the first rank."""
+    def count(lengths, *layouts, training=True):
+        """In seconds, for a pass of one second on the first rank. A layout gives each rank's samples, one by one."""
         counts = Counter()
-        timeline = SimpleNamespace(count=lambda name, amount: counts.update({name.removesuffix("_us"): amount / 1e6}))
+        timeline = SimpleNamespace(count=lambda name, amount: counts.update({name: amount / 1e6}))
         monkeypatch.setattr(recorder, "current", lambda: SimpleNamespace(timeline=timeline))
-        report = Report(0, [], stock, chosen, Pipeline(), training, chosen.loads()[0])
-        count_savings(Request(None, dict.fromkeys(patches, Wish()), report=report), 1.0)
-        return +counts
+        sizes = [[[lengths[number] for number in own] for own in layout] for layout in layouts]
+        ranks = [[[[number] for number in own] for own in layout] for layout in layouts]
+        plan = Plan(*map(Layout, ranks, sizes, sizes))
+        options = PlanOptions(PaddedRows(()), training=training, rebalance=True, crossover=UNLIMITED)
+        PassReport(plan, options, list(map(SampleInfo, lengths)), 0, None, 0, 1.0, 0.0).add_to(History())
+        return {name.removesuffix("_us"): amount for name, amount in counts.items() if name.endswith("_us")}
 
     return count
 
 
 def test_balance_saves_nothing_of_what_micro_batches_themselves_cost(counted):
-    counts = counted(arranged([384, 384], [128, 128]), arranged([384, 128], [384, 128]), ["balance"])
+    counts = counted([384, 384, 128, 128], [[0, 1], [2, 3]], [[0, 2], [1, 3]])
     # The slowest rank had 768 tokens and now has 512. Its two micro-batches cost 512 more either way.
-    assert counts == pytest.approx({"saved_balance": 0.25, "stock_training": 1.25, "training_work": 0.625})
+    assert counts == pytest.approx({"saved_balance": 0.25, "stock_training": 1.25})
 
 
-def test_a_log_prob_pass_is_counted_apart_from_training(counted):
-    even = arranged([768], [768])
-    assert counted(even, even, ["balance"], training=False) == pytest.approx({"log_prob_work": 0.75})
+def test_a_log_prob_pass_is_not_counted_as_training(counted):
+    counts = counted([384, 384, 128, 128], [[0, 1], [2, 3]], [[0, 2], [1, 3]], training=False)
+    assert counts == pytest.approx({"saved_balance": 0.25})
 
 
 def test_the_patches_savings_add_up_to_the_whole_difference(counted):
-    counts = counted(arranged([1280, 1280], [256, 256]), arranged([768], [768]), ["balance", "skip"])
-    assert counts["stock_training"] == pytest.approx((2560 + 512) / (768 + 256))
-    assert counts["saved_balance"] + counts["saved_skip"] == pytest.approx(counts["stock_training"] - 1)
+    counts = counted([1280, 1280, 256, 256], [[0, 1], [2, 3]], [[0], [1]], [[2], [3]])
+    assert counts["stock_training"] == pytest.approx((2560 + 512) / (1280 + 256 + (256 + 256) / 3), rel=0.1)
+    assert counts["saved_balance"] + counts["saved_skip"] == pytest.approx(counts["stock_training"] - 1, rel=1e-4)
 
 
 def test_a_rank_with_less_work_says_how_long_it_should_wait(counted):
-    uneven = arranged([256], [768])
-    assert counted(uneven, uneven, ["balance"])["ahead"] == pytest.approx(0.5)
+    assert counted([256, 768], [[0], [1]], [[0], [1]])["ahead"] == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlpatch.ops.sketch import Sketch
-from rlpatch.patches.verify.judging import Difference, can_be_compared
+from rlpatch.patches.verify.judging import Difference, Products
 from rlpatch.patches.verify.shadow_files import redirect_writes
 from rlpatch.patches.verify.verdict import ENDED
 
@@ -69,7 +69,7 @@ def sketch_of(gradient):
 
 def test_sketches_keep_the_gap_and_the_scale_of_two_gradients():
     gradient, change = torch.randn(2, 4_000_000, generator=torch.Generator().manual_seed(0))
-    found = Difference.between(sketch_of(gradient), sketch_of(1.03 * gradient + 0.04 * change))
+    found = Products.of(sketch_of(gradient), sketch_of(1.03 * gradient + 0.04 * change)).difference()
     assert (found.gap, found.scale) == pytest.approx((0.05, 0.03), rel=0.06)
 
 
@@ -77,5 +77,5 @@ def test_a_wrong_scale_is_found_even_below_the_noise():
     noise = Difference(gap=0.05, scale=0.001)
     assert Difference(gap=0.06, scale=0.002).is_within([noise])
     assert not Difference(gap=0.06, scale=0.03).is_within([noise])
-    assert not Difference.between([1.0], [float("nan")]).is_within([noise])
-    assert not can_be_compared([0.0, 0.0])
+    assert not Products.of([1.0], [float("nan")]).difference().is_within([noise])
+    assert Products.of([0.0, 0.0], [1.0, 0.0]).difference() is None

@@ -30,7 +30,7 @@ def fail_on(culprit):
 
 
 def decide(call):
-    (lowest,) = call.vote(call.argument("x") + rank())
+    lowest = call.agree(x=votes.Min(call.argument("x") + rank()))["x"]
     with call.commit():
         return lowest
 
@@ -75,7 +75,7 @@ def test_all_get_the_minimum_with_no_collective_and_old_keys_go():
 
 
 def between_the_votes(call):
-    (lowest,) = call.vote(call.argument("x"))
+    lowest = call.agree(x=votes.Min(call.argument("x")))["x"]
     if lowest == 1:
         fail_on(1)
     with call.commit():

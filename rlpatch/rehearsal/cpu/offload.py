@@ -69,19 +69,13 @@ def _tell_host_from_device(class_name: str, module: Any) -> None:
     engine.to = to
 
 
-def _keep_rows_on_host(passes: Any) -> None:
-    """A batch stays there until each of its micro-batches begins, and so do the copies that regrouping makes."""
-    passes._Moved.prepare = memory.on_host()(passes._Moved.prepare)
-
-
-def _keep_drivers_rows_on_host(planning: Any) -> None:
-    """Where workers are forked without Ray, the driver's code runs inside them."""
-    planning.rows_of = memory.on_host()(planning.rows_of)
+def _keep_samples_on_host(pipeline: Any) -> None:
+    """A batch stays there until each of its micro-batches begins, and so do the copies that repacking makes."""
+    pipeline._plan_and_exchange = memory.on_host()(pipeline._plan_and_exchange)
 
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
-    "rlpatch.trainers.skyrl.planning": _keep_drivers_rows_on_host,
-    "rlpatch.regrouping.passes": _keep_rows_on_host,
+    "rlpatch.batching.pipeline": _keep_samples_on_host,
     "verl.utils.device": _name_verls_device,
     "verl.utils.megatron_utils": _adapt_movers,
     "verl.utils.fsdp_utils": _adapt_movers,

@@ -89,7 +89,6 @@ MEGATRON = Upstream(
             # With an MTP head, SkyRL has a step of its own, which calls this.
             Site(f"{OPTIMIZER}:ChainedOptimizer.step_with_ready_grads", read=_staging),
         ),
-        **seams.PREPARE_GRADIENTS.at(Site(f"{OPTIMIZER}:ChainedOptimizer.prepare_grads")),
     },
     bypass=is_compiling,
 )
