@@ -15,9 +15,8 @@ from pathlib import Path
 from statistics import median
 
 import in_turn
-from regrouping import ONE_ROW
+from repacking import ONE_ROW
 
-import rlpatch
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.ranks import fork_ranks
 from rlpatch.rehearsal.task import Task
@@ -31,7 +30,6 @@ def uneven_seeds(task: Task) -> list[int]:
     from rlpatch.rehearsal.rollouts import make_rollouts
 
     in_turn.silence()
-    rlpatch.apply(**in_turn.only("balance") | {"timing": False, "balance": {"force": True}})
     workers = importlib.import_module(f"rlpatch.rehearsal.{in_turn.TRAINER}.workers")
     trainer = workers.Trainer(task, Layout(dp=2, overrides=tuple(BY_TOKENS)))
     return list(in_turn.uneven(trainer, lambda seed: make_rollouts(seed, ROWS, LONGEST), BATCHES))

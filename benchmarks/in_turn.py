@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import time
 import warnings
@@ -19,8 +20,10 @@ from typing import Any
 
 import rlpatch
 from rlpatch.bootstrap.session import RUN_VARIABLE
+from rlpatch.core import origins
 from rlpatch.core.source import find_release
 from rlpatch.patches import PATCHES
+from rlpatch.planning import cost, steps
 from rlpatch.rehearsal import platform
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.layout import Layout
@@ -29,6 +32,7 @@ from rlpatch.rehearsal.task import GROUP_SIZE, Task
 from rlpatch.telemetry.record import find_record, read_record
 from rlpatch.telemetry.savings import Ledger
 from rlpatch.trainers import SKYRL, VERL
+from rlpatch.trainers.verl import presplit
 
 RELEASE = find_release(SKYRL) or find_release(VERL)
 TRAINER = RELEASE.upstream.distribution
@@ -92,10 +96,24 @@ def silence() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
-def uneven(trainer: Any, make: Callable[[int], Any], count: int) -> dict[int, dict[str, float]]:
-    """The first seeds whose batches the trainer itself deals unevenly, with what `balance` logs of each."""
-    dealt = ((seed, trainer.deal(make(seed))) for seed in range(10_000))
-    return dict(itertools.islice((each for each in dealt if each[1]["rlpatch/imbalance/before"] >= UNEVEN), count))
+def uneven(trainer: Any, make: Callable[[int], Any], count: int) -> dict[int, float]:
+    """The first seeds whose batches the trainer itself dispatches unevenly, with the modelled imbalance of each."""
+    found = ((seed, _imbalance(trainer, make(seed))) for seed in range(10_000))
+    return dict(itertools.islice((each for each in found if each[1] >= UNEVEN), count))
+
+
+def _imbalance(trainer: Any, rollouts: Any) -> float:
+    rows = len(rollouts)
+    if TRAINER == "verl":
+        batch = sys.modules[type(trainer).__module__]._as_batch(rollouts)
+        trainer._balance(batch)
+        lengths = batch.batch["attention_mask"].sum(-1).tolist()
+        by_step = presplit.steps_of(trainer.config, trainer._engines, rows, dp=2)
+    else:
+        lengths = [len(prompt) + len(own) for prompt, own in zip(rollouts.prompts, rollouts.responses, strict=True)]
+        half = trainer.config.trainer.policy_mini_batch_size * GROUP_SIZE // 2
+        by_step = [[range(at, at + half), range(at + half, at + 2 * half)] for at in range(0, rows, 2 * half)]
+    return steps.imbalance(cost.work(lengths, cost.USUAL_CROSSOVER), by_step, range(rows))
 
 
 def in_turn(
@@ -161,9 +179,10 @@ def _count() -> Counter[str]:
     from megatron.core.optimizer import ChainedOptimizer
 
     counts, init = Counter[str](), GPTModel.__init__
+    origins.LIBRARIES.add(__name__)  # these hooks only count, and a job's own would cost it the shortcuts
 
-    def note(place: str, module: Any, given: Any) -> None:
-        kind = place + ("training" if module.training else "log_prob")
+    def note(place: str, _: object, given: Any) -> None:
+        kind = place + ("training" if sys.modules["torch"].is_grad_enabled() else "log_prob")
         counts.update({kind: len(given[0]), f"{kind} micro-batches": 1})
 
     def counting(model: Any, *args: Any, **kwargs: Any) -> None:

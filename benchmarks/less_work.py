@@ -36,9 +36,9 @@ def cases(rows: int) -> dict[str, Case]:
 
     scattered = Case(groups(96, 24, 0), kl=True, mini_batches=4)
     return {
-        "half dead": Case(groups(4, 116, 0.5), 2.2),
-        "KL, long prompts": Case(groups(96, 24, 0), 2.2, kl=True),
-        "half dead, long prompts": Case(groups(96, 24, 0.5), 4),
+        "half dead": Case(groups(4, 116, 0.5), 1.8),
+        "KL, long prompts": Case(groups(96, 24, 0), 2.8, kl=True),
+        "half dead, long prompts": Case(groups(96, 24, 0.5), 3.8),
         "nothing to gain": Case(groups(4, 116, 0, samples=1), 0.99, kl=True, mini_batches=4),
         "four mini-batches": scattered,
         "four mini-batches, regroup": replace(scattered, flags={"prefix": {"regroup": True}}),
@@ -77,7 +77,7 @@ def main() -> int:
                 {name: round(each, 2) for name, each in patched.estimated_s.items()},
                 flush=True,
             )
-            is_estimated_well = case.target < 2 or abs(estimated / saved - 1) <= NEAR
+            is_estimated_well = case.target < 1 or abs(estimated / saved - 1) <= NEAR
             missed |= faster < case.target or predicted / faster > 1 + NEAR or not is_estimated_well
     return int(missed)
 

@@ -31,7 +31,7 @@ def verdict(task: Task, fault: str, size: float, rows: int) -> Any:
 
     in_turn.silence()
     planted.FAULTS[fault][1](size)
-    rlpatch.apply(verify=True, timing=False, overlap={"bucket_size": 20_000})
+    rlpatch.apply(timing=False, overlap={"bucket_size": 20_000})
     overrides = (*in_turn.batching(rows, 2, False), in_turn.by_tokens(1200), *checks.BF16)
     workers = importlib.import_module(f"rlpatch.rehearsal.{in_turn.TRAINER}.workers")
     workers.Trainer(task, Layout(dp=2, overrides=overrides)).step(make_groups(0, 40, 12, 0.25, rows // 4))

@@ -1,13 +1,13 @@
 """Rehearse every Megatron example script of a trainer's repository, unedited.
 
 Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--again]
-                [--verify | --verify-alone]
+                [--verify-alone]
        sweep.py --report [--dir D]
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
 was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
-`--memory` counts bytes. `--verify` turns `verify` on in the patched runs. `--verify-alone` takes its word for the
-verdict, and runs stock only where the patched run fails.
+`--memory` counts bytes. `--verify-alone` takes `verify`'s word for the verdict, and runs
+ stock only where the patched run fails.
 """
 
 import argparse
@@ -48,7 +48,9 @@ KINDS = {
     "without a fused head": lambda job: not job.fused_head,
     "of any kind": lambda _: True,
 }
-IDLE = re.compile(r"0\.0% of the tokens|(\d+) micro-batches that were set by rows ran as \1$")
+IDLE = re.compile(
+    r"0\.0% of the tokens|(\d+) micro-batches that were set by rows ran as \1$|it leaves out [^(;]*\(0\.0% of all\)(;|$)"
+)
 TARGETS = {
     ("balance",): ("with several DP ranks", 0.9),
     ("overlap",): ("with several DP ranks", 0.75),
@@ -143,6 +145,7 @@ def work(queue, trainer, folder, arguments):
 
 def line(result):
     detail = f"{result['gap']:.1e}" if result["gap"] is not None else " ".join(str(result["error"]).split())[:200]
+    detail += f" {result['metrics']}"[:400] if result.get("metrics") else ""
     detail += f" {result['corrects']}" if result.get("corrects") else ""
     return f"{result['verdict']:13} {sum(result['seconds'].values()):4.0f} s  {result['script']}  {detail}"
 
@@ -203,6 +206,10 @@ def report(folder):
         print(
             f"Peak memory over stock's, on {len(ratios)}: median {ratios[len(ratios) // 2]:.3f}, most {ratios[-1]:.3f}"
         )
+    trials = [
+        each["verify_peak_bytes"] / each["peak_bytes"]["stock"] for each in equal if each.get("verify_peak_bytes")
+    ]
+    print(f"In verify's trials, the most was {max(trials, default=0):.3f}")
     are_sound = all(each["verdict"] in ("equal", "stock_fails") or each["corrects"] for each in results)
     return not wrong and are_sound and all(are_met) and "differs" not in verified
 
@@ -228,13 +235,13 @@ if __name__ == "__main__":
     parser.add_argument("checkout", nargs="?", type=Path)
     parser.add_argument("--dir", type=Path, default=Path("rlpatch-runs/sweep"))
     parser.add_argument("--only", default="")
-    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=2)  # the second batch is the first with every shortcut
     parser.add_argument("--jobs", type=int, default=2)
-    for flag in ("--bf16", "--memory", "--verify", "--verify-alone", "--again", "--report"):
+    for flag in ("--bf16", "--memory", "--verify-alone", "--again", "--report"):
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     # Megatron's own buckets are larger than these models.
-    os.environ.update(RLPATCH_OVERLAP_BUCKET_SIZE="10000", RLPATCH_VERIFY=str(given.verify or given.verify_alone))
+    os.environ.update(RLPATCH_OVERLAP_BUCKET_SIZE="10000")
     if given.checkout:
         sweep(given.checkout.resolve(), given.dir.resolve() / given.checkout.resolve().name, given)
     if given.report:

@@ -31,7 +31,7 @@ OVERRIDES = {
 BATCHES, REPEATS, TARGET = 3, 8, 1.2
 
 
-def measure(task: Task) -> list[tuple[float, float, float, float]]:
+def measure(task: Task) -> list[tuple[float, float, float]]:
     from rlpatch.rehearsal.rollouts import make_rollouts
 
     in_turn.silence()
@@ -40,17 +40,16 @@ def measure(task: Task) -> list[tuple[float, float, float, float]]:
     only_balance = {patch.name: patch.name == "balance" for patch in PATCHES}
     rlpatch.apply(**only_balance)
     make, results = partial(make_rollouts, longest=480), []
-    for seed, metrics in in_turn.uneven(trainer, make, BATCHES).items():
+    for seed, imbalance in in_turn.uneven(trainer, make, BATCHES).items():
         batch = make(seed)
         stock, patched = [], []
         for _ in range(REPEATS):  # in turn, on the same workers
             rlpatch.undo()
             stock.append(trainer.step(batch).update_s)
             rlpatch.apply(**only_balance)
+            trainer.step(batch)  # in which it probes the loss
             patched.append(trainer.step(batch).update_s)
-        results.append(
-            (metrics["rlpatch/imbalance/before"], metrics["rlpatch/imbalance/after"], min(stock), min(patched))
-        )
+        results.append((imbalance, min(stock), min(patched)))
     return results
 
 
@@ -61,12 +60,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder)).write(width=384)
         results = fork_ranks(2, lambda: measure(task), timeout_s=1800)[0]
-    for before, after, stock, patched in results:
-        print(
-            f"{TRAINER}: imbalance {before:.2f} to {after:.2f}, predicting x{before / after:.2f}; "
-            f"update {stock:.2f} s to {patched:.2f} s, x{stock / patched:.2f}"
-        )
-    return int(min(stock / patched for _, _, stock, patched in results) < TARGET)
+    for imbalance, stock, patched in results:
+        print(f"{TRAINER}: imbalance {imbalance:.2f}; update {stock:.2f} s to {patched:.2f} s, x{stock / patched:.2f}")
+    return int(min(stock / patched for _, stock, patched in results) < TARGET)
 
 
 if __name__ == "__main__":

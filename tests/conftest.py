@@ -50,7 +50,7 @@ class Shell:
             out, err = process.communicate(timeout=timeout)
         finally:
             process.kill()
-        assert process.returncode == status, f"{out[-3000:]}\n{err[-5000:]}"
+        assert status in (None, process.returncode), f"{out[-3000:]}\n{err[-5000:]}"
         return subprocess.CompletedProcess(command, process.returncode, out, err)
 
     def python(self, source, **options):

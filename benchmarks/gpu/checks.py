@@ -13,13 +13,14 @@ import torch
 
 from benchmarks.gpu import model as models
 from benchmarks.gpu import passes
+from rlpatch.batching.interfaces import Sample
 from rlpatch.ops import backend, benchmark, logprob_entropy
 from rlpatch.ops.sketch import Sketch
 from rlpatch.patches import allocator
-from rlpatch.patches.verify.judging import Difference
+from rlpatch.patches.verify.judging import Difference, Products
 from rlpatch.rehearsal.rollouts import make_groups
 from rlpatch.telemetry.clocks import EventClock
-from rlpatch.trainers.megatron.trials import MegatronTrials
+from rlpatch.trainers.megatron.model import MegatronModel
 
 Figures = dict[str, Any]
 GIB = 1 << 30
@@ -43,24 +44,27 @@ class Bench:
         return models.build(self.size, self.dtype)
 
     @functools.cached_property
-    def samples(self) -> list[passes.Sample]:
+    def samples(self) -> list[Sample]:
         """Eight for each prompt, which is four times as long as they are. Half the groups are dead."""
         made = make_groups(0, 4 * self.size.response, self.size.response, 0.5, self.size.groups, 8)
         scored = sum(map(len, made.responses))
         rows = zip(made.prompts, made.responses, made.advantages.tolist(), strict=True)
-        return [passes.Sample(torch.cat([prompt, own]), len(own), weight / scored) for prompt, own, weight in rows]
+        return [
+            Sample({"tokens": torch.cat([prompt, own]), "advantages": torch.full(own.shape, weight / scored)}, {})
+            for prompt, own, weight in rows
+        ]
 
     def train(self) -> float:
         return seconds_of(lambda: passes.train(self.model, self.samples))
 
     def read(self, warm_ups: int = 2, repeats: int = 0) -> Reading:
-        """`prefix` checks itself in its first pass, and plans on the outcome from its second."""
+        """The first pass also probes the model, and `autotune` needs a reading."""
         for _ in range(warm_ups):
             self.train()
         torch.cuda.reset_peak_memory_stats()
         seconds, sketch = median(self.train() for _ in range(repeats or self.size.repeats)), Sketch(0)
         peak = torch.cuda.max_memory_allocated()
-        for gradient in MegatronTrials([self.model]).gradients():
+        for gradient in MegatronModel([self.model]).gradients(reduced=True):
             sketch.add(gradient)
         return Reading(seconds, peak / GIB, sketch.sums.tolist())
 
@@ -72,14 +76,14 @@ class Bench:
     def noise(self) -> Difference:
         """As `verify` measures it."""
         stock = self.stock
-        with MegatronTrials([self.model]).rounding_otherwise(1):
-            return Difference.between(stock.sketch, self.read(0, 1).sketch)
+        with MegatronModel([self.model]).perturbed(1):
+            return _difference(stock.sketch, self.read(0, 1).sketch)
 
     def beside_stock(self, **options: Mapping[str, Any]) -> Figures:
         stock, noise = self.stock, self.noise
         with tempfile.TemporaryDirectory() as folder, passes.patched(folder, **options) as patches:
             ours, outcomes = self.read(), {each.patch.name: each.outcome() for each in patches}
-        difference, acted = Difference.between(stock.sketch, ours.sketch), {each.state for each in outcomes.values()}
+        difference, acted = _difference(stock.sketch, ours.sketch), {each.state for each in outcomes.values()}
         return {
             "passed": difference.is_within([noise]) and acted == {"applied"} and ours.peak_gib <= 1.01 * stock.peak_gib,
             "stock_s": stock.seconds,
@@ -91,6 +95,12 @@ class Bench:
             "noise": noise.gap,
             "patches": {name: f"{each.state}: {each.reason}" for name, each in outcomes.items()},
         }
+
+
+def _difference(stock: list[float], other: list[float]) -> Difference:
+    found = Products.of(stock, other).difference()
+    assert found, "stock's gradient is zero, or not finite"
+    return found
 
 
 def seconds_of(work: Callable[[], object]) -> float:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,34 +11,22 @@ from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
+from torch.nn import functional
 
 from rlpatch import seams
-from rlpatch.config.launch import Form, Launch
-from rlpatch.config.lookup import Release
-from rlpatch.config.model import Model
+from rlpatch.batching.interfaces import LOG_PROBS, BudgetSetting, PassContext, Sample, SampleInfo
 from rlpatch.core import LivePatch, Site, Upstream, UpstreamCall
 from rlpatch.core.engine import Engine
-from rlpatch.job import Job, Observed
+from rlpatch.core.patch import with_hosts
 from rlpatch.patches import PATCHES
-from rlpatch.planning.regrouping import Outline
 from rlpatch.trainers import MEGATRON, TORCH
 from rlpatch.trainers.logits_readers import parallel_log_probs, reader
-from rlpatch.trainers.megatron.sharing import MegatronModel
+from rlpatch.trainers.megatron.model import MegatronModel
 
 ROWS_PER_MICRO_BATCH = 8
 
 
-@dataclass(frozen=True)
-class Sample:
-    tokens: Tensor
-    scored: int
-    weight: float  # its advantage, over the batch's scored tokens
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    samples: list[Sample]
-    of: int  # Megatron divides each loss by the number of micro-batches
+MicroBatch = list[Sample]  # each has `tokens`, and `advantages` for its response
 
 
 def log_probs(logits: Tensor, labels: Tensor) -> Tensor:
@@ -51,7 +38,7 @@ def train(model: Any, samples: list[Sample]) -> None:
     model.zero_grad_buffer()
     get_forward_backward_func()(
         forward_step_func=_forward,
-        data_iterator=iter([MicroBatch(each, len(parts)) for each in parts]),
+        data_iterator=iter([Lists().collate(own, len(parts), own) for own in parts]),
         model=[model],
         num_microbatches=len(parts),
         seq_length=1,
@@ -62,67 +49,81 @@ def train(model: Any, samples: list[Sample]) -> None:
 
 def _forward(iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
     micro_batch = next(iterator)
-    lengths = [len(each.tokens) for each in micro_batch.samples]
-    bounds, weights = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), torch.zeros(sum(lengths))
-    for sample, end in zip(micro_batch.samples, bounds[1:].tolist(), strict=True):
-        weights[end - 1 - sample.scored : end - 1] = sample.weight * micro_batch.of
-    tokens, weights = torch.cat([each.tokens for each in micro_batch.samples])[None].cuda(), weights.cuda()
+    lengths = Lists().output_lengths(micro_batch)
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    tokens = torch.cat([sample.fields["tokens"] for sample in micro_batch])[None].cuda()
     packed = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=max(lengths), max_seqlen_kv=max(lengths))
     logits = model(tokens, None, None, packed_seq_params=packed)
-    return log_probs(logits, tokens.roll(-1, 1))[0], lambda output: (-(output * weights).sum(), {})
+    return log_probs(logits, tokens.roll(-1, 1))[0], functools.partial(_loss, data=micro_batch)
 
 
-class Samples:
-    """As `rlpatch.seams.Format` asks."""
+def _loss(output: Tensor, data: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+    """Megatron divides each loss by the number of micro-batches."""
+    weights = [
+        functional.pad(own.fields["advantages"], (span.start, 1)) for own, span in zip(data, _spans(data), strict=True)
+    ]
+    return -(output * torch.cat(weights).to(output.device)).sum() * data[0].origin["count"], {}
 
-    def outline(self, micro_batch: MicroBatch) -> list[Outline]:
-        return [Outline(len(each.tokens), each.scored, each.scored, not each.weight) for each in micro_batch.samples]
 
-    def tokens(self, micro_batch: MicroBatch) -> list[Any]:
-        return [each.tokens.numpy() for each in micro_batch.samples]
+def _spans(micro_batch: MicroBatch) -> list[slice]:
+    sizes = ((len(own.fields["tokens"]) - 1, len(own.fields["advantages"])) for own in micro_batch)
+    return [slice(end - response, end) for end, response in sizes]
 
-    def log_probs(self, output: Tensor, result: object, micro_batch: MicroBatch) -> list[Tensor]:
-        rows = output.cpu().split([len(each.tokens) for each in micro_batch.samples])
-        return [row[-1 - each.scored : -1] for row, each in zip(rows, micro_batch.samples, strict=True)]
 
-    def split(self, micro_batch: MicroBatch, count: int) -> list[seams.Row]:
-        return [seams.Row({"sample": each}, {}) for each in micro_batch.samples]
+class Lists:
+    """The part of `rlpatch.batching.interfaces.BatchAdapter` that a training pass needs."""
 
-    def join(self, rows: list[seams.Row], count: int, is_whole: bool, like: object) -> MicroBatch:
-        return MicroBatch([row.fields["sample"] for row in rows], count)
+    response_spans = staticmethod(_spans)
 
-    def weighing(self, rows: list[seams.Row], count: int) -> contextlib.AbstractContextManager[None]:
+    def describe(self, micro_batch: MicroBatch) -> list[SampleInfo]:
+        fields = [(own.fields["tokens"], own.fields["advantages"]) for own in micro_batch]
+        return [SampleInfo(len(tokens), len(gains), is_zero_advantage=not gains.any()) for tokens, gains in fields]
+
+    def token_ids(self, micro_batch: MicroBatch) -> list[Any]:
+        return [own.fields["tokens"].numpy() for own in micro_batch]
+
+    def output_lengths(self, micro_batch: MicroBatch) -> list[int]:
+        return [len(own.fields["tokens"]) for own in micro_batch]
+
+    def collate(self, samples: list[Sample], count: int, like: object, *, is_whole: bool = False) -> MicroBatch:
+        return [Sample(own.fields, {"count": count}) for own in samples]
+
+    def split(self, micro_batch: MicroBatch, count: int = 0) -> list[Sample]:
+        return list(micro_batch)
+
+    def stock_weights(self, samples: list[Sample], count: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def by_row(self, result: object, rows: int) -> list[None]:
-        return [None] * rows
+    def outputs(self, loss: Any, output: Tensor, micro_batch: MicroBatch) -> list[dict[str, Tensor]]:
+        return [{LOG_PROBS: row} for row in output.split(self.output_lengths(micro_batch))]
 
-    def as_stock(self, results: list[Any], by_row: object, share: float) -> list[Any]:
-        return results
+    def evaluate(self, loss: Any, micro_batch: MicroBatch, outputs: list[dict[str, Tensor]]) -> tuple[Any, ...]:
+        return loss(torch.cat([own[LOG_PROBS] for own in outputs]), data=micro_batch)
+
+    def _nothing(self, *_: object) -> list[Any]:
+        return []
+
+    def replay_blocker(self, *_: object) -> None:
+        return None
+
+    copy, images, old_log_probs = split, _nothing, _nothing
 
 
-class PlainJob(Job):
-    """Its loss is a sum over tokens, so nothing depends on how rows are grouped."""
-
-    megatron = has_known_workers = True
-    why_ranks_matter = why_micro_batches_matter = why_dead_rows_matter = why_prefixes_differ = None
-
-
-def _packing(call: UpstreamCall) -> seams.Packing:
+def _context(call: UpstreamCall) -> PassContext:
     model = call.argument("model")
-    observed = Observed(dp=1, model=Model("", {}), transformer={})
-    job = PlainJob(Launch(None, Form.RESOLVED), Release("megatron", None, "installed"), observed=observed)
-    budget = seams.BudgetSetting("train", "tokens", 1, functools.partial(sum, map(Tensor.numel, model.parameters())))
-    return seams.Packing(job, seams.Padding(), budget, Samples(), None, True, MegatronModel([model]))
+    budget = BudgetSetting("train", "tokens", 1, functools.partial(sum, map(Tensor.numel, model.parameters())))
+    return PassContext(True, budget_setting=budget, adapter=Lists(), model=MegatronModel([model]))
 
 
 def _pass(call: UpstreamCall) -> seams.Pass:
-    return seams.Pass(True, sum(len(each.tokens) for each in call.argument("samples")), [call.argument("model")])
+    return seams.Pass(
+        True, sum(len(own.fields["tokens"]) for own in call.argument("samples")), [call.argument("model")]
+    )
 
 
 SITES = {
     **seams.PASS.at(Site(f"{__name__}:train", read=_pass)),
-    **seams.PACKED_PASS.at(Site(f"{__name__}:train", read=_packing)),
+    **seams.BATCH_PASS.at(Site(f"{__name__}:train", read=_context)),
     **seams.SCORE.at(reader(f"{__name__}:log_probs", "", "logits labels", parallel_log_probs)),
 }
 
@@ -133,7 +134,7 @@ def patched(folder: str, **options: Mapping[str, Any]) -> Iterator[list[LivePatc
     defaults = {patch.name: {name: each.default for name, each in patch.options.items()} for patch in PATCHES}
     chosen = [each for each in PATCHES if each.name in options]
     live = [LivePatch(each, defaults[each.name] | dict(options[each.name]), folder=folder) for each in chosen]
-    engine = Engine(live, (TORCH, MEGATRON, Upstream("rlpatch", __name__, SITES)), seams.NESTING)
+    engine = Engine(with_hosts(live), (TORCH, MEGATRON, Upstream("rlpatch", __name__, SITES)), seams.NESTING)
     engine.start()
     try:
         yield live

@@ -78,6 +78,8 @@ class Examiner:
         )
         old.has_placeholders = tally["has_placeholders"]
         constraints, flags = Constraints.from_tally(tally), frozenset(flag for flag in FLAGS if tally[f"is_{flag}_on"])
+        for live in filter(None, map(state.active, set(FLAGS) - flags)):
+            live.fail("the vote before a pass", "it is off on another rank")
         memory = TokenMemory(tally["computed_memory"], tally["shared_memory"])
         is_probed, has_checked_sharing = tally["is_probed"], tally["has_checked_sharing"]
         may_share = "prefix" in flags and not constraints.implied().share_prefixes

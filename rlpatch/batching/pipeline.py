@@ -152,6 +152,8 @@ def _options(
         grows = tuner.may_grow and not tuned.hands_off
         if is_tuned := tokens != configured or grows:
             budget, proven = tokens, min(tokens, int(MARGIN * agreed.tally["proven"])) if grows else 0
+        elif not (packs or tuned.hands_off) and agreed.tally["measured"] < UNLIMITED:
+            budget, is_tuned = int(MARGIN * agreed.tally["measured"]), True  # padding takes stock past its own budget
     shares = "prefix" in may_repack and not constraints.share_prefixes
     balance, config = state.running_patch("balance"), context.hf_config or {}
     by_tokens = balance and balance.options["cost"] == "tokens"

@@ -1,7 +1,7 @@
-"""Train a launch on this machine's CPU, shrunk, stock and then patched, and compare the gradients.
+"""Train a launch on this machine's CPU, shrunk, stock and then patched, and compare the gradients and the metrics.
 
 The file is read as `check` reads it, and the script is not run. The entry point and the reward that it names are.
-Exits with 0 if the gradients are equal, with 1 on a fault of rlpatch's, and otherwise with 2.
+Exits with 0 if they are equal, with 1 on a fault of rlpatch's, and otherwise with 2.
 """
 
 import argparse

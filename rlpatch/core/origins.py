@@ -29,8 +29,8 @@ def module_of(code: FrameType | FunctionType) -> str:
 
 
 def is_standard(package: str) -> bool:
-    """Return whether the package comes with Python."""
-    return package in sys.stdlib_module_names
+    """Return whether the package comes with Python. `namedtuple` compiles each class in a module of its own."""
+    return package in sys.stdlib_module_names or package.startswith("namedtuple_")
 
 
 def is_library(code: FrameType | FunctionType) -> bool:

@@ -94,7 +94,7 @@ class LivePatch(Generic[Own]):
 
     def fail(self, where: str, reason: str) -> None:
         self.sites[where] = Outcome(State.FAILED, reason)
-        if self.patch.together:
+        if self.patch.together or self.host:  # a host asks all ranks which of its guests are on
             self.turn_off(reason)
 
     def unusable_sites(self) -> str:

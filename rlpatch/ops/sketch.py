@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 WIDTH = 4099  # a prime, so that no layer's width is in step with it; lengths come out within about 1%
-ROWS = 256
+MOST_ROWS = 256
+PIECES = 16  # at least, so that the temporaries take far less memory than the values
 
 
 class Sketch:
@@ -14,14 +15,14 @@ class Sketch:
 
     def __init__(self, seed: int) -> None:
         self._offsets, self._seed = random.Random(seed), seed
-        self._signs: Tensor | None = None
+        self._signs = torch.empty(0)
         self.sums = torch.zeros(WIDTH, dtype=torch.float64)
 
     def add(self, values: Tensor) -> None:
-        size = WIDTH * ROWS
-        if self._signs is None:
+        size = WIDTH * min(max(values.numel() // (PIECES * WIDTH), 1), MOST_ROWS)
+        if len(self._signs) < 2 * size:
             drawn = torch.randint(2, (2 * size,), dtype=torch.int8, generator=torch.Generator().manual_seed(self._seed))
-            self._signs = (2 * drawn - 1).to(values.device)
+            self._signs = drawn.mul_(2).sub_(1).to(values.device)
         sums = values.new_zeros(WIDTH, dtype=torch.float64)
         for part in values.detach().view(-1).split(size):
             start = self._offsets.randrange(size)

@@ -96,7 +96,9 @@ def presplit_context() -> PassContext | None:
 
 def presplit_blocker(context: PassContext, flag: str, is_forced: bool) -> Incompatible | None:
     """Return why such a pass must be split as the trainer splits it."""
-    blocker = context.constraints.implied().repack or (SHIFTS_METRICS if context.training else None)
+    # Old log-probs from other micro-batches would round differently, and the PPO ratio would not be exactly 1.
+    shifts_metrics = context.training or context.kind == "log_prob"
+    blocker = context.constraints.implied().repack or (SHIFTS_METRICS if shifts_metrics else None)
     return blocker.overridden_by(f"{flag}.force") if blocker and not is_forced else None
 
 

@@ -35,6 +35,20 @@ def decide(job: Job, options: Options) -> Decision:
     return Act("it holds micro-batches to the budget", doubt=job.router_doubt)
 
 
+def admit_longest(call: Call[seams.Budget | None, Presplit]) -> object:
+    """verl stops the job if a sequence exceeds the budget. The pipeline holds the others to it afterwards."""
+    if batching.presplit_context() or (budget := call.facts) is None or max(budget.lengths) <= budget.tokens:
+        return call.proceed()
+    _warn_if_oversize(max(budget.lengths), budget.tokens)
+    return budget.run(budget.least)
+
+
+def _warn_if_oversize(longest: int, budget: int) -> None:
+    if longest > budget:
+        text = f"a sequence of {longest} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
+        warn_once("pack oversize", text)
+
+
 def split(call: Call[seams.Split | None, Presplit]) -> object:
     context = batching.presplit_context()
     if context is None or (splitting := call.facts) is None:
@@ -43,9 +57,7 @@ def split(call: Call[seams.Split | None, Presplit]) -> object:
         call.state.blocker = blocker
         return call.proceed()
     rows, budget = PaddedRows(splitting.lengths, **asdict(context.padding)), splitting.budget
-    if (longest := max(rows.aligned)) > budget:
-        text = f"a sequence of {longest} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
-        warn_once("pack oversize", text)
+    _warn_if_oversize(max(rows.aligned), budget)
     tightest = rows.fewest(budget)
 
     @functools.cache
@@ -89,7 +101,7 @@ PATCH = Patch(
     "pack",
     "Micro-batches never exceed the token budget, and are as few as can be",
     options={"force": Option(False, "pack even if the loss or its logged means depend on the micro-batches")},
-    wraps=seams.SPLIT.to(split),
+    wraps=seams.SPLIT.to(split) | seams.BUDGET.to(admit_longest),
     decide=decide,
     state=Presplit,
     describe=describe,

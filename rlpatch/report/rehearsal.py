@@ -40,6 +40,9 @@ def show_rehearsal(result: dict[str, Any]) -> None:
         out.print(table("Not rehearsed", ("what",), ((what,) for what in result["left_out"])))
     if result["patches"]:
         out.print(patch_table(result["patches"]))
+    if result["metrics"]:
+        values = ((name, *map(_value, pair)) for name, pair in result["metrics"].items())
+        out.print(table("Metrics that differ", ("metric", "stock", "patched"), values))
     for line in _verdict(result).splitlines():
         out.print(plain(line), soft_wrap=True)
 
@@ -59,5 +62,7 @@ def _verdict(result: dict[str, Any]) -> str:
         return f"THE GRADIENTS DIFFER: {result['error'] or 'some are missing, or not finite'}\n{log}"
     gap = f"over {result['optimizer_steps']} optimizer steps, the gap is {result['gap']:.1e} of the largest gradient"
     if verdict == "equal":
-        return f"The gradients are equal: {gap}, within {result['tolerance']:.0e}."
+        return f"The gradients and the metrics are equal: {gap}, within {result['tolerance']:.0e}."
+    if result["gap"] <= result["tolerance"]:
+        return f"THE METRICS DIFFER, though the gradients are equal: {gap}.\n{log}"
     return f"THE GRADIENTS DIFFER: {gap}, in {result['parameter']}.\n{result['corrects'] or log}"

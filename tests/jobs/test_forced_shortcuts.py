@@ -38,9 +38,9 @@ def server(tmp_path_factory):
 
 @pytest.mark.parametrize(("model", "settings", "shortcut", "reason", "end"), CASES.values(), ids=CASES)
 def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model, settings, shortcut, reason, end):
-    command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parent)
+    command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parents[1])
     config = sweep_models.write([model], tmp_path / "model")
-    plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), steps=1, counts_memory=False, model=config)
+    plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), steps=2, counts_memory=False, model=config)
     stock = runs.run(server, command, plan, lambda _: None)
     assert stock.error is None
 
@@ -52,6 +52,7 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
     careful = patched()
     assert careful["verdict"] == "equal", (careful["error"], careful["gap"])
     assert reason in (tmp_path / "rehearsal/patched/journal.jsonl").read_text()  # the driver's outcomes are there too
+    command.variables["RLPATCH_VERIFY"] = "0"
     forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=forcing.{shortcut}")
     assert forced["verdict"] == end
 

@@ -37,10 +37,11 @@ def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
     plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"))
     both = runs.run_both(server, command, plan, lambda _: None)
     result = result_of(command, both)
-    assert result["verdict"] == "equal", (result["error"], result["gap"], result["log"])
+    assert result["verdict"] == "equal", (result["error"], result["gap"], result["metrics"], result["log"])
     assert result["optimizer_steps"] == 4
     assert [name for name, each in result["patches"].items() if each["state"] == "failed"] == []
     peaks = result["peak_bytes"]
     acting = [name for name, each in result["patches"].items() if each["state"] == "applied"]
     print(f"gap {result['gap']:.1e}; peak x{peaks['patched'] / peaks['stock']:.4f};", *acting)
     assert peaks["patched"] <= peaks["stock"]
+    assert (result["verify_peak_bytes"] or 0) <= 1.01 * peaks["stock"]  # its stock pass, and what the others cached

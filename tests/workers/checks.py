@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from rlpatch.rehearsal import metrics
 from rlpatch.rehearsal.layout import Layout
 from tests.support import RELEASE, TRAINER
 
@@ -11,9 +12,10 @@ FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.
     TRAINER
 ]
 # The other patches leave every bit as it is.
-EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix"), False)
+EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix", "verify"), False)
 STRICT = {"strict": True, "overlap": False} | EXACT
 ALL_THE_WORK = {"skip": False, "prefix": False}
+UNVERIFIED = {"verify": False}  # so that the other guards must hold alone
 ONLY_LOGITS = STRICT | {"logits": True}
 # With a second optimizer step in each batch, the loss depends on what the first one learned.
 TWO_MINI_BATCHES = {
@@ -130,7 +132,15 @@ def gradient_gap(stock, patched):
     )
 
 
+def differing_metrics(stock, patched):
+    found = {}
+    for steps in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
+        found |= metrics.differences(*(metrics.comparable(step.metrics) for step in steps), TOLERANCE)
+    return found
+
+
 def assert_same_learning(stock, patched):
     assert gradient_gap(stock, patched) < TOLERANCE
     for before, after in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
         torch.testing.assert_close(after.log_probs, before.log_probs, rtol=TOLERANCE, atol=0)
+    assert differing_metrics(stock, patched) == {}

@@ -5,16 +5,16 @@ import itertools
 import os
 from collections import Counter
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
-from rlpatch import seams
-from rlpatch.patches import PATCHES, skip
+from rlpatch import patches, seams
+from rlpatch.patches import batching
 
+PATCHES = (batching.HOST, *patches.PATCHES)
 CULPRIT = "1"
 START = "start"
 # A real job has one driver, but here every rank runs the driver's code, so these fail on all ranks alike.
 IN_DRIVER = (seams.CONFIGURE, seams.DEAL, seams.LOG_METRICS, seams.BEGIN_BATCH, seams.OLD_LOG_PROBS)
-IN_DRIVER += (seams.UPDATE_POLICY, seams.MISMATCH)
+IN_DRIVER += (seams.UPDATE_POLICY, seams.REQUEST_LOG_PROBS)
 MOMENTS = ("first call", "later call", "on the way out")
 
 
@@ -49,9 +49,6 @@ class Injector:
     fired: set = field(default_factory=set)
 
     def install(self):
-        # A real driver does not share its rank's failed sites, so it asks the workers, and every copy here must too.
-        driver = SimpleNamespace(live=SimpleNamespace(unusable_sites=str))
-        skip._ask_workers = lambda _, *args, ask=skip._ask_workers: ask(driver, *args)
         for patch in PATCHES:
             if patch.together and not any(self._is_in_driver(place) for place in self.faults if place[0] == patch.name):
                 # A real driver goes on as before when its patch fails in a rank.

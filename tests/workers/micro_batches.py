@@ -1,8 +1,15 @@
 """Watch what the model really gets."""
 
+from rlpatch.core.hook import running
 from tests.workers.checks import ALL_THE_WORK
 
 micro_batches = []
+
+
+def is_real_pass():
+    """The probe and `verify` also run the model."""
+    pipeline = running.get("batching")
+    return not (pipeline and (pipeline.is_paused or pipeline.state.is_trial))
 
 
 def watch_micro_batches():
@@ -11,7 +18,10 @@ def watch_micro_batches():
     from megatron.core.models.gpt import GPTModel
 
     def note(module, _, kwargs):
-        micro_batches.append((torch.is_grad_enabled(), kwargs["packed_seq_params"].cu_seqlens_q_padded.diff().tolist()))
+        if is_real_pass():
+            micro_batches.append(
+                (torch.is_grad_enabled(), kwargs["packed_seq_params"].cu_seqlens_q_padded.diff().tolist())
+            )
 
     init = GPTModel.__init__
 

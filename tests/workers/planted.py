@@ -1,56 +1,39 @@
 """Faults to plant in the patches, for `verify` to find. Each function takes how large to make its fault."""
 
-from dataclasses import replace
+from rlpatch.batching import execution, loss, pipeline, prefix_tree, probe, state
+from rlpatch.batching.constraints import Constraints
+
+
+def _without_the_replays_check():
+    execution.Execution._check = lambda *_: Constraints()
 
 
 def drop_live_rows(count=1):
-    from rlpatch.regrouping import passes
+    own = pipeline._without_gradient
 
-    own = passes._without_dead_rows
+    def dropping(samples, context, agreed):
+        no_backward, no_forward = own(samples, context, agreed)
+        live = [number for number, sample in enumerate(samples) if not (sample.is_zero_advantage or sample.is_filler)]
+        return no_backward | set(live[: count * ("skip" in agreed.flags and context.training)]), no_forward
 
-    def dropping(rows, sampled):
-        rows, stands_for = own(rows, sampled)
-        live = [number for number, row in enumerate(rows) if not row.is_dead and row.is_wanted]
-        is_first_step = next(steps) % 2 == 0
-        dropped = live[:count] if is_first_step else []
-        return [replace(row, is_wanted=False) if at in dropped else row for at, row in enumerate(rows)], stands_for
-
-    steps = iter(range(10**6))
-    passes._without_dead_rows = dropping
+    pipeline._without_gradient = dropping
+    _without_the_replays_check()
 
 
 def miscount(share=0.05):
-    """Where dead rows are left out, the loss's denominator is off."""
-    from rlpatch import regrouping
-    from rlpatch.regrouping import passes
-
-    own = passes._Moved._weighed
-
-    def weighed(self, grouped, number, loss):
-        factor = 1 + share * ("skip" in regrouping.current().wishes)
-        inner = own(self, grouped, number, loss)
-        return lambda *args: (lambda value, *rest: (value * factor, *rest))(*inner(*args))
-
-    passes._Moved._weighed = weighed
+    """While `skip` is on, the loss's denominator is off."""
+    own = loss.surrogate
+    loss.surrogate = lambda *args: own(*args) * (1 + share * bool(state.active("skip")))
 
 
 def overstate_prefixes(tokens=1):
-    """Rows are taken to agree for longer than they do. The check on first use cannot see it."""
-    from rlpatch.patches import prefix
-    from rlpatch.planning import prefixes
+    """Samples are taken to agree for longer than they do, and the check on first use does not see it."""
+    own = prefix_tree._common
 
-    own, sharing_of = prefixes._common, prefixes.sharing_of
+    def too_long(one, other):
+        return min(common + tokens, len(one), len(other)) if (common := own(one, other)) > 9 else 0
 
-    def too_long(*args):
-        prefixes._common = lambda one, other: (
-            min(common + tokens, len(one), len(other)) if (common := own(one, other)) > 9 else 0
-        )
-        try:
-            return sharing_of(*args)
-        finally:
-            prefixes._common = own
-
-    prefixes.sharing_of, prefix._check = too_long, lambda *_: 0.0
+    prefix_tree._common, probe.Drift.exceeds = too_long, lambda *_: False
 
 
 def skip_reductions(buckets=1):

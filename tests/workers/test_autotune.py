@@ -17,7 +17,6 @@ from tests.workers.checks import (
     FROZEN,
     OLDEST,
     STRICT,
-    TWO_MINI_BATCHES,
     assert_same_learning,
     for_actor_and_ref,
     setting,
@@ -111,21 +110,7 @@ def test_a_budget_that_passes_the_target_is_lowered_and_the_same_is_learned(job,
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(TRAINER != "skyrl", reason="verl splits each pass by itself")
-def test_passes_that_skyrl_wants_split_alike_stay_so(job):
-    paired = ("trainer.recompute_old_logprobs_per_minibatch=true", TWO_MINI_BATCHES)
-    run = job(130, GROWING, steps=3, overrides=paired)
-    passes = sorted(events(run.folder, "pass"), key=lambda event: event["began"])
-    log_prob, training = (
-        [(each["figures"]["micro_batches"], each["figures"]["tokens"]) for each in passes if each["label"] == label]
-        for label in ("log_prob", "train")
-    )
-    assert log_prob == training
-    assert training[-1][1] > 130
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(TRAINER != "skyrl", reason="verl chooses the training budget in the training pass")
+@pytest.mark.skipif(TRAINER != "skyrl", reason="a setting of SkyRL's")
 @pytest.mark.parametrize("flags", [TUNING, GROWING], ids=["lowering", "growing"])
 def test_a_budget_chosen_while_the_optimizer_is_offloaded_leaves_room_for_it(job, flags):
     paired = ("trainer.recompute_old_logprobs_per_minibatch=true",)
@@ -208,9 +193,9 @@ def test_a_loss_that_depends_on_grouping_keeps_its_budget(job, capfd):
 def test_a_fault_on_one_rank_turns_it_off_on_all_without_a_hang(job):
     def break_the_second_rank():
         if os.environ["RANK"] == "1":
-            from rlpatch.patches import autotune
+            from rlpatch.batching.budget import tuning
 
-            autotune.PeakReading = None
+            tuning.PeakReading = None
 
     run = job(RIGHT, TUNING, before=break_the_second_rank, dp=2)
     assert [rank.patches["autotune"].state for rank in run.ranks] == ["failed"] * 2

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from tests.workers.checks import (
     TOLERANCE,
     assert_every_patch_ran,
     assert_same_learning,
+    differing_metrics,
     for_actor_and_ref,
     gradient_gap,
     layout,
@@ -38,7 +40,7 @@ def test_with_every_default_the_gradients_are_the_same(train, shape):
     print("gradient gap", gradient_gap(stock, patched))
     assert_same_learning(stock, patched)
     assert_every_patch_ran(patched)
-    if "dp" in shape or not LEGACY:
+    if "dp" in shape:
         assert trained_on(patched.ranks[0]) != trained_on(stock.ranks[0])
     assert patched.ranks[0].patches["balance"].state == ("applied" if "dp" in shape else "not_needed")
 
@@ -53,20 +55,9 @@ def test_the_reinforce_loss_is_regrouped(train):
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
 
 
-MICRO_BATCH_MEANS = {
-    "verl": {"actor/pg_clipfrac", "actor/ppo_kl"},
-    "skyrl": {"policy/loss_metrics/clip_ratio", "policy/policy_entropy"},
-}
-
-
-@pytest.mark.slow
-@not_legacy
-def test_the_only_logged_metrics_that_move_are_those_that_the_manual_names(train):
-    stock, patched = (run.ranks[0].steps[0].metrics for run in both(train, layout(token_budget(BUDGET), dp=2)))
-    moved = {name for name in stock if patched[name] != pytest.approx(stock[name], rel=1e-4, abs=1e-7)}
-    moved = {name for name in moved if not any(part in name for part in ("perf/", "mfu", "_microbatches"))}
-    assert moved
-    assert moved <= MICRO_BATCH_MEANS[TRAINER]
+def imbalance(training):
+    after, before = map(float, re.findall(r"\d\.\d+", training.ranks[0].patches["balance"].reason))
+    return before, after
 
 
 def slowest_ranks_tokens(training):
@@ -98,12 +89,9 @@ def test_each_step_keeps_its_rows_and_the_slowest_rank_gets_less(train, override
     shape = layout(FROZEN, *INDEPENDENT_LOSS, *whole, *overrides, dp=2)
     stock, patched = both(train, shape, {"balance": {"cost": "tokens"}}, batches=[make_rollouts(1)])
     assert_same_learning(stock, patched)
-    metrics = patched.ranks[0].steps[0].metrics
+    before, after = imbalance(patched)
     assert slowest_ranks_tokens(patched) < slowest_ranks_tokens(stock)
-    gain = metrics["rlpatch/imbalance/before"] / metrics["rlpatch/imbalance/after"]
-    assert gain == pytest.approx(slowest_ranks_tokens(stock) / slowest_ranks_tokens(patched))
-    assert metrics["rlpatch/imbalance/after"] < 1.03
-    assert 1 <= metrics["rlpatch/imbalance/log_probs_after"] < 1.03
+    assert after < min(before, 1.03)
 
 
 @only_skyrl
@@ -117,8 +105,8 @@ def test_a_mini_batch_that_does_not_divide_is_balanced_around_its_padding(train)
     shape = layout(FROZEN, "trainer.recompute_old_logprobs_per_minibatch=false", dp=2)
     stock, patched = both(train, shape, batches=[make_rollouts(1, rows=30)], before=cut_unevenly)
     assert_same_learning(stock, patched)
-    metrics = patched.ranks[0].steps[0].metrics
-    assert metrics["rlpatch/imbalance/after"] < metrics["rlpatch/imbalance/before"]
+    before, after = imbalance(patched)
+    assert after < before
 
 
 def test_only_stock_overflows_the_budget_once_padding_counts(train):
@@ -159,10 +147,12 @@ def test_a_virtual_pipeline_gets_a_multiple_of_its_stages(train):
 
 @pytest.mark.slow
 @claimed("FSDP and FSDP2 workers")
-def test_fsdp_is_balanced_and_packed(train):
+def test_fsdp_logs_what_stock_logs_unless_it_is_forced_to_balance_and_pack(train):
     loss = "++actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean"
     shape = layout(*for_actor_and_ref("strategy=fsdp2"), FROZEN, loss, token_budget(BUDGET), dp=2)
-    stock, patched = train(shape, steps=1), train(shape, {}, steps=1)
+    forced = {name: {"force": True} for name in ("balance", "pack")}
+    stock, careful, patched = (train(shape, flags, steps=1) for flags in (None, {"logits": False}, forced))
+    assert differing_metrics(stock, careful) == {} != differing_metrics(stock, patched)
     assert gradient_gap(stock, patched) < 3e-2  # verl runs FSDP's forward pass in bf16
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
 
@@ -204,9 +194,8 @@ def test_under_fsdp_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(
 @pytest.mark.skipif(not LEGACY or OLDEST, reason="only the legacy workers from 0.6 leave such rows out")
 def test_on_megatron_the_rows_beside_a_fully_masked_one_keep_their_weights(train):
     shape = layout(FROZEN, *INDEPENDENT_LOSS, dp=2)
-    flags = (None, {}, {"balance": {"force": True}})
-    stock, careful, forced = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in flags)
-    assert gradient_gap(stock, careful) < TOLERANCE < 5e-3 < gradient_gap(stock, forced)
+    stock, careful = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in (None, {}))
+    assert_same_learning(stock, careful)
     assert [careful.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
 
 

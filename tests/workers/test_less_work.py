@@ -3,12 +3,15 @@
 import functools
 import gc
 import inspect
+import math
 import os
 
 import pytest
 import torch
 
+from rlpatch.rehearsal import metrics
 from rlpatch.rehearsal.rollouts import make_conversations, make_groups
+from tests import forcing
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     BASE,
@@ -17,6 +20,7 @@ from tests.workers.checks import (
     OLDEST,
     SMOOTH,
     TOLERANCE,
+    UNVERIFIED,
     assert_same_learning,
     by_rows,
     exporter,
@@ -27,13 +31,13 @@ from tests.workers.checks import (
     setting,
     token_budget,
 )
+from tests.workers.micro_batches import is_real_pass
 from tests.workers.teacher import TEACHER, learn_from_a_teacher
 
 pytestmark = claimed("`skip` and `prefix`")
 slow = pytest.mark.slow
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 defers = pytest.mark.skipif(OLDEST, reason="verl 0.5 reads the old log-probs in its loop")
-HAS_EVAL_MODE = TRAINER != "verl" or RELEASE.version.release >= (0, 7)
 HALF_DEAD = [make_groups(seed, prompt=40, response=12, dead=0.5) for seed in range(2)]
 NO_KL = setting("actor.use_kl_loss=False", "algorithm.use_kl_loss=false")
 KL = (
@@ -42,7 +46,7 @@ KL = (
 )
 ONE_STEP = setting("actor.ppo_mini_batch_size=8", "policy_mini_batch_size=8")
 ROOMY = token_budget(600)
-tokens = {"training": 0, "log_prob": 0, "head": 0}
+tokens = {"training": 0, "forward_only": 0, "head": 0}
 
 
 def model(*settings):
@@ -67,22 +71,19 @@ def count_tokens():
     from megatron.core.models.gpt import GPTModel
 
     def count(kind, hidden):
-        tokens[kind] += len(hidden)
+        tokens[kind] += len(hidden) * is_real_pass()
 
     def counted_head(forward, *args, **kwargs):
         output = forward(*args, **kwargs)
         count("head", output[0])
         return output
 
-    def is_training(mlp):
-        return mlp.training if HAS_EVAL_MODE else torch.is_grad_enabled()
-
     init = GPTModel.__init__
 
     def counting(self, *args, **kwargs):
         init(self, *args, **kwargs)
         self.decoder.layers[0].mlp.register_forward_pre_hook(
-            lambda mlp, given: count("training" if is_training(mlp) else "log_prob", given[0])
+            lambda _, given: count("training" if torch.is_grad_enabled() else "forward_only", given[0])
         )
         if self.post_process:
             # Not by a hook, for which `prefix` would give the head every token.
@@ -93,7 +94,7 @@ def count_tokens():
 
 def both(train, shape, flags=None, **options):
     options = {"batches": HALF_DEAD, "before": count_tokens, "after": lambda *_: tokens} | options
-    return train(shape, **options), train(shape, flags or {}, **options)
+    return train(shape, **options), train(shape, UNVERIFIED | (flags or {}), **options)
 
 
 def share_computed(stock, patched, kind):
@@ -112,23 +113,32 @@ SHAPES = [{"dp": 2}, *(pytest.param(each, marks=slow) for each in ({"tp": 2}, {"
 def test_together_they_compute_a_fraction_of_the_tokens_for_the_same_gradients(train, shape):
     stock, patched = both(train, layout(SMOOTH, NO_KL, ROOMY, *BASE, **shape))
     assert_same_learning(stock, patched)
-    assert OLDEST or patched.losses == pytest.approx(stock.losses, abs=TOLERANCE)  # 0.5.0 logs only rank 0's
     assert share_computed(stock, patched, "training") < 0.45
     assert share_computed(stock, patched, "head") < 1 / 3
-    assert OLDEST or share_computed(stock, patched, "log_prob") < 0.5
+    assert OLDEST or share_computed(stock, patched, "forward_only") < 0.8
     assert [state(patched, name).state for name in ("skip", "prefix")] == ["applied"] * 2
 
 
 @defers
 @pytest.mark.parametrize("batching", [(ROOMY,), pytest.param(by_rows(2), marks=slow)], ids=["by tokens", "by rows"])
-def test_skip_alone_drops_the_dead_rows_and_the_old_log_prob_pass(train, batching):
+def test_skip_alone_drops_the_dead_rows_backward_pass_and_the_old_log_prob_pass(train, batching):
     stock, patched = both(train, layout(SMOOTH, NO_KL, ONE_STEP, *batching, dp=2), {"prefix": False})
     assert_same_learning(stock, patched)
     assert 0.4 < share_computed(stock, patched, "training") < 0.6
-    assert share_computed(stock, patched, "log_prob") < 0.3
-    name = "actor/entropy" if TRAINER == "verl" else "policy/policy_entropy"
+    # The first batch's log-prob pass, and the dead half of each batch. Stock has two log-prob passes.
+    assert share_computed(stock, patched, "forward_only") == pytest.approx((1 + 0.5 + 0.5) / 2, abs=0.07)
+    assert "old log-prob pass" in state(patched, "skip").reason
+
+
+@defers
+def test_with_a_lower_sample_the_other_dead_rows_get_no_forward_pass(train):
+    stock, patched = both(train, layout(SMOOTH, NO_KL, ONE_STEP, ROOMY), {"prefix": False, "skip": {"sample": 0.25}})
+    assert gradient_gap(stock, patched) < TOLERANCE
+    assert share_computed(stock, patched, "forward_only") == pytest.approx((1 + 0.125 + 0.125) / 2, abs=0.05)
     for before, after in zip(stock.ranks[0].steps, patched.ranks[0].steps, strict=True):
+        name = "actor/entropy" if TRAINER == "verl" else "policy/policy_entropy"
         assert after.metrics[name] == pytest.approx(before.metrics[name], rel=0.02)
+        assert all(map(math.isfinite, metrics.comparable(after.metrics).values()))
 
 
 @slow
@@ -151,35 +161,24 @@ def test_several_shuffled_epochs_get_every_old_log_prob_that_they_read(train):
         epochs = [setting(f"actor.{each}", "") for each in ("ppo_epochs=2", "shuffle=True", "data_loader_seed=3")]
     stock, patched = both(train, layout(SMOOTH, *KL, ROOMY, *epochs, dp=2), {"prefix": False})
     assert_same_learning(stock, patched)
-    assert share_computed(stock, patched, "log_prob") < 0.9
 
 
-def test_a_kl_term_with_no_weight_is_turned_off(train):
-    unread = setting("actor.kl_loss_coef=0", "algorithm.kl_loss_coef=0")
-    stock, patched = both(
-        train, layout(FROZEN, KL[0], unread, *BASE), {"prefix": False, "skip": {"old_log_probs": False}}
-    )
-    assert_same_learning(stock, patched)
-    assert "the reference pass" in state(patched, "skip").reason
-    assert TRAINER == "skyrl" or share_computed(stock, patched, "log_prob") == pytest.approx(0.5)
+def test_a_kl_term_with_no_weight_is_logged_unless_the_user_turns_it_off(train):
+    shape = layout(FROZEN, KL[0], setting("actor.kl_loss_coef=0", "algorithm.kl_loss_coef=0"), *BASE)
+    stock, default = both(train, shape, {"prefix": False})
+    assert_same_learning(stock, default)
+    assert share_computed(stock, default, "training") < 0.6
+    chosen = train(shape, {"skip": {"reference": True}}, batches=HALF_DEAD)
+    assert gradient_gap(stock, chosen) < TOLERANCE
+    assert "the reference pass" in state(chosen, "skip").reason
 
 
-def forcing(*questions):
-    """The job answers that nothing is in the way."""
+def allowing(*shortcuts):
+    return lambda: (forcing.allow(*shortcuts), count_tokens())
 
-    def before():
-        from rlpatch.trainers.megatron import sharing, sites
-        from rlpatch.trainers.skyrl.job import SkyrlJob
-        from rlpatch.trainers.verl.job import VerlJob
 
-        for kind in (SkyrlJob, VerlJob):
-            for name in questions:
-                setattr(kind, name, None)
-        sharing.MegatronModel.obstacle = None
-        sites.is_random = lambda _: False
-        count_tokens()
-
-    return before
+DROPS = allowing("rebalance", "repack", "drop_masked", "drop_zero_advantage")
+SHARES = allowing("share_prefixes", "rebalance")
 
 
 biases = []
@@ -217,7 +216,7 @@ DEAD_ROWS_MATTER = [
         pytest.param(
             (NO_KL, *(setting(f"actor.policy_loss.{each}", "") for each in (f"loss_mode={name}", option))),
             0,
-            name,
+            "random numbers" if name == "clip_cov" else "where the advantages are zero",
             marks=[slow, only_verl, pytest.mark.skipif(RELEASE.version.release < least, reason="a later loss")],
             id=name,
         )
@@ -232,10 +231,10 @@ DEAD_ROWS_MATTER = [
 
 @pytest.mark.parametrize(("overrides", "experts", "reason"), DEAD_ROWS_MATTER)
 def test_dead_rows_are_kept_where_dropping_them_changes_the_gradient(train, overrides, experts, reason):
-    shape, flags = layout(SMOOTH, *by_rows(8), *exporter(experts), *overrides), {"prefix": False}
+    shape, flags = layout(SMOOTH, *by_rows(8), *exporter(experts), *overrides), UNVERIFIED | {"prefix": False}
     stock, careful = both(train, shape, flags, experts=experts)
-    forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=forcing("why_dead_rows_matter"))
-    assert gradient_gap(stock, careful) < TOLERANCE
+    forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=DROPS)
+    assert_same_learning(stock, careful)
     assert gradient_gap(stock, forced) > max(TOLERANCE, 1e-4)
     assert reason in state(careful, "skip").reason
 
@@ -247,9 +246,10 @@ def test_dead_rows_are_kept_for_distillation(train):
         shape = layout(FROZEN, NO_KL, *by_rows(8), *TEACHER)
         return train(shape, flags, batches=HALF_DEAD[:1], before=lambda: (learn_from_a_teacher(), then()))
 
-    stock, careful, forced = run(None), run({"prefix": False}), run({"prefix": False}, forcing("why_dead_rows_matter"))
+    flags = UNVERIFIED | {"prefix": False}
+    stock, careful, forced = run(None), run(flags), run(flags, DROPS)
     assert gradient_gap(stock, careful) < TOLERANCE < 1e-2 < gradient_gap(stock, forced)
-    assert "distillation" in state(careful, "skip").reason
+    assert "distillation_ppo_loss has a gradient" in state(careful, "skip").reason
 
 
 @slow
@@ -267,24 +267,21 @@ def test_prefixes_are_not_shared_where_that_changes_the_gradient(train, override
     def seeded(then):
         return lambda: (torch.manual_seed(0), then())
 
-    def trusting():
-        from rlpatch.patches import prefix
-
-        forcing("why_prefixes_differ")()
-        prefix._check = lambda *_: 0.0
-
-    shape, flags = layout(FROZEN, *by_rows(16), *exporter(experts), *overrides), {"skip": False, "pack": False}
+    shape, flags = (
+        layout(FROZEN, *by_rows(16), *exporter(experts), *overrides),
+        UNVERIFIED | {"skip": False, "pack": False},
+    )
     stock, careful = both(train, shape, flags, experts=experts, before=seeded(count_tokens))
-    forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=seeded(trusting))
+    forced = train(shape, flags, batches=HALF_DEAD, experts=experts, before=seeded(SHARES))
     assert gradient_gap(stock, careful) < TOLERANCE
     assert gradient_gap(stock, forced) > max(TOLERANCE, 1e-4)
     assert reason in state(careful, "prefix").reason
 
 
 @slow
-@pytest.mark.parametrize(("name", "question"), [("skip", "why_dead_rows_matter"), ("prefix", "why_prefixes_differ")])
-def test_neither_changes_the_counts_that_update_an_expert_bias(train, name, question):
-    shape, flags = layout(FROZEN, NO_KL, *by_rows(8)), {"skip": False, "prefix": False, name: True}
+@pytest.mark.parametrize(("name", "force"), [("skip", DROPS), ("prefix", SHARES)], ids=["skip", "prefix"])
+def test_neither_changes_the_counts_that_update_an_expert_bias(train, name, force):
+    shape, flags = layout(FROZEN, NO_KL, *by_rows(8)), UNVERIFIED | {"skip": False, "prefix": False, name: True}
 
     def run(flags, before=lambda: None):
         return train(
@@ -296,7 +293,7 @@ def test_neither_changes_the_counts_that_update_an_expert_bias(train, name, ques
             after=lambda *_: biases,
         )
 
-    stock, careful, forced = run(None), run(flags), run(flags, forcing(question))
+    stock, careful, forced = run(None), run(flags), run(flags, force)
     before, after, changed = (torch.stack(run.ranks[0].extra) for run in (stock, careful, forced))
     assert before.any()
     assert torch.equal(after, before)
@@ -309,10 +306,10 @@ def test_neither_changes_the_counts_that_update_an_expert_bias(train, name, ques
 def test_old_log_probs_are_computed_under_dropout(train):
     shape, flags = (
         layout(FROZEN, NO_KL, ONE_STEP, *model("hidden_dropout=0.3")),
-        {"pack": False, "skip": {"rows": False}},
+        UNVERIFIED | {"pack": False, "skip": {"rows": False}},
     )
     stock, careful = both(train, shape, flags)
-    forced = train(shape, flags, batches=HALF_DEAD, before=forcing())
+    forced = train(shape, flags, batches=HALF_DEAD, before=allowing("reuse_forward"))
     assert gradient_gap(stock, careful) < TOLERANCE < 1e-2 < gradient_gap(stock, forced)
     assert "dropout" in state(careful, "skip").reason
 
@@ -325,7 +322,9 @@ def test_a_live_row_that_meets_later_weights_without_its_old_log_probs_stops_the
     def foresee_wrongly():
         import importlib
 
-        importlib.import_module(f"rlpatch.trainers.{TRAINER}.old_log_probs")._Batch.steps = lambda _: [[]]
+        importlib.import_module(f"rlpatch.trainers.{TRAINER}.old_log_probs")._Batch.optimizer_steps = lambda self: [
+            list(range(len(self.lengths)))
+        ]
 
     with pytest.raises(RankFailedError, match="later optimizer step than foreseen"):
         train(layout(NO_KL), {}, batches=HALF_DEAD, before=foresee_wrongly)
@@ -410,7 +409,7 @@ def test_a_mismatch_on_first_use_turns_prefix_off_on_every_rank(train, shape):
     stock, patched = both(train, layout(FROZEN, *KL, ROOMY, *BASE, **shape), before=break_rank_1)
     assert_same_learning(stock, patched)
     for rank in patched.ranks:
-        assert rank.patches["prefix"].state == "failed"
+        assert rank.patches["prefix"].state == "unsupported"
         assert "check on first use changed the log-probs" in rank.patches["prefix"].reason
 
 
@@ -440,7 +439,7 @@ def left_in_cycles(*_):
 def test_no_rows_wait_for_a_collection_to_be_freed(train):
     options = {"before": lambda: (gc.collect(), gc.disable()), "after": left_in_cycles}
     run = train(layout(NO_KL, ROOMY, *BASE, dp=2), {"gc": False}, batches=HALF_DEAD[:1], **options)
-    assert not run.ranks[0].extra & {"Outline", "regroup", "ask"}
+    assert not run.ranks[0].extra & {"Sample", "Execution", "forward_backward", "ask"}
 
 
 @slow

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from rlpatch.patches import PATCHES
 from rlpatch.rehearsal import collectives
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.layout import Layout
@@ -16,7 +15,7 @@ from rlpatch.rehearsal.ranks import RankFailedError
 from rlpatch.rehearsal.rollouts import make_rollouts
 from tests.support import NEWEST, TRAINER
 from tests.workers.checks import SMOOTH, TOLERANCE, ddp, gradient_gap, token_budget
-from tests.workers.injection import CULPRIT, MOMENTS, InjectedError, Injector, places_of, rounds
+from tests.workers.injection import CULPRIT, MOMENTS, PATCHES, InjectedError, Injector, places_of, rounds
 
 pytestmark = pytest.mark.skipif(not NEWEST, reason="the newest release of each trainer is enough")
 slow = pytest.mark.slow
@@ -28,7 +27,8 @@ ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 OUT_OF_REACH = {
     *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH"),
     *("GENERATE", "ROLLOUT_WAKE", "ROLLOUT_SLEEP", "WEIGHT_TRANSFER"),
-    *(("HOOK_UP", "PARTITION", "MEND_ROWS", "BEGIN_BATCH") if TRAINER == "skyrl" else ("MISMATCH",)),
+    *(("HOOK_UP", "PARTITION", "MEND_ROWS", "BEGIN_BATCH") if TRAINER == "skyrl" else ()),
+    *("RUN_ENTRY_POINT", "START_LOGGER", "CONNECT", "SUBMIT_JOB"),
 }
 
 
@@ -124,7 +124,7 @@ def test_an_error_at_any_seam_leaves_the_job_as_stock(job, stock, unharmed, shap
 
 
 def test_errors_in_every_patch_that_ranks_share_leave_the_job_as_stock(job, stock, unharmed):
-    faults = {("pack", "SPLIT"), ("autotune", "PACKED_PASS"), ("overlap", "OPTIMIZER"), ("logits", "SCORE")}
+    faults = {("batching", "MICRO_BATCHES"), ("autotune", "BATCH_PASS"), ("overlap", "OPTIMIZER"), ("logits", "SCORE")}
     assert inject(job, stock, unharmed, "tp", "later call", faults) == faults
 
 
@@ -147,7 +147,10 @@ def breaking(target):
     [
         ("pack", "planning.packing:tightest", "pp"),
         ("pack", "planning.packing:even_out", "dp"),
-        ("autotune", "patches.autotune:choose", "dp"),
+        ("prefix", "batching.prefix_tree:prefix_hashes", "tp"),
+        ("balance", "batching.exchange:_pickled", "dp"),
+        ("skip", "batching.execution:Execution.collate", "dp"),
+        ("autotune", "batching.budget.tuning:choose", "dp"),
         ("overlap", "trainers.megatron.ddp:MegatronReplicas.reduce_only_after_last_micro_batch", "dp"),
         ("overlap", "trainers.megatron.ddp:MegatronReplicas.checksums", "dp"),
         ("logits", "ops.deferred:check", "tp"),

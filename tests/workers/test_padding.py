@@ -22,6 +22,7 @@ from tests.workers.checks import (
     setting,
     token_budget,
 )
+from tests.workers.micro_batches import is_real_pass
 
 pytestmark = [
     claimed("`balance`, `pack` and `overlap`"),
@@ -46,7 +47,7 @@ def watch_tokens():
 
     def note(decoder, _, kwargs):
         shares = decoder.config.tensor_model_parallel_size if decoder.config.sequence_parallel else 1
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and is_real_pass():
             trained_on.append(kwargs["hidden_states"].shape[:2].numel() * shares)
 
     init = GPTModel.__init__
@@ -74,7 +75,9 @@ def tokens_and_peak(*_):
 def test_only_stock_passes_the_budget(train, overrides, tp):
     budget, options = 240 if tp == 1 else 135, {"steps": 1, "before": watch_tokens, "after": tokens_and_peak}
     shape = layout(FROZEN, token_budget(budget), *overrides, tp=tp)
-    stock, patched = (train(shape, flags, device=1 << 40, **options) for flags in (None, {"logits": False}))
+    stock, patched = (
+        train(shape, flags, device=1 << 40, **options) for flags in (None, {"logits": False, "verify": False})
+    )
     (stock_tokens, stock_peak), (tokens, peak) = stock.ranks[0].extra, patched.ranks[0].extra
     print(f"{RELEASE}: up to {max(stock_tokens)} and {max(tokens)} tokens, and {stock_peak} and {peak} bytes")
     assert_same_learning(stock, patched)

@@ -22,6 +22,7 @@ class LiveBytes(TorchDispatchMode):
         self.size = size
         self.allocated = self.peak = self.reserved = self.peak_reserved = 0
         self.training_peak = 0  # never reset, and without verify's trials, some of which are stock's
+        self.trial_peak = 0
         self.is_in_trial = False
         self.foreign = 0  # held by other processes
         self.unmapped = 0  # counted as allocated, but with no pages behind them, as a sleeping vLLM's are
@@ -77,7 +78,9 @@ class LiveBytes(TorchDispatchMode):
     def _add(self, size: int) -> None:
         self.allocated += size
         self.peak, self.reserved = max(self.peak, self.allocated), max(self.reserved, self.allocated)
-        if not self.is_in_trial:
+        if self.is_in_trial:
+            self.trial_peak = max(self.trial_peak, self.allocated)
+        else:
             self.training_peak = max(self.training_peak, self.allocated)
         if self.free < 0:  # torch gives up its cache before it fails
             self.reserved = self.allocated

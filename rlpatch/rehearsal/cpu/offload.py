@@ -74,8 +74,21 @@ def _keep_samples_on_host(pipeline: Any) -> None:
     pipeline._plan_and_exchange = memory.on_host()(pipeline._plan_and_exchange)
 
 
+def _move_micro_batches_as_stock_does(trials: Any) -> None:
+    """On a GPU this copy takes the place of the forward step's own move, which here copies nothing."""
+    trials.Trials._to_device = memory.on_host()(trials.Trials._to_device)
+
+
+def _keep_random_state_on_host(saved_state: Any) -> None:
+    """Even a GPU generator's state is a tensor on the host."""
+    save = memory.on_host()(saved_state._save_random_state)
+    saved_state._save_random_state = lambda: memory.on_host()(save())
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "rlpatch.batching.pipeline": _keep_samples_on_host,
+    "rlpatch.patches.verify.trials": _move_micro_batches_as_stock_does,
+    "rlpatch.trainers.megatron.saved_state": _keep_random_state_on_host,
     "verl.utils.device": _name_verls_device,
     "verl.utils.megatron_utils": _adapt_movers,
     "verl.utils.fsdp_utils": _adapt_movers,

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import rlpatch
-from rlpatch.rehearsal import journal
+from rlpatch.core.bindings import swapped
+from rlpatch.rehearsal import journal, metrics
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.launch import plan
 
@@ -73,6 +74,7 @@ def _at_step(optimizer: object, shards: dict[str, Shard], group: Any) -> None:
     owner = min(dist.get_process_group_ranks(group)) if group else dist.get_rank()
     step, folder = f"{list(_steps).index(id(optimizer))}-{_steps[id(optimizer)]}", plan.current().shared
     figures = {"step": step, "rank": dist.get_rank(), "peak": memory.counter().training_peak}
+    figures["trial_peak"] = memory.counter().trial_peak
     with _disable_current_modes(), torch.no_grad():  # the rehearsed device must not count these copies
         if plan.current().patched:
             kept = [torch.load(file, mmap=True) for file in folder.glob(f"gradients-{step}-{owner}-*.pt")]
@@ -149,6 +151,14 @@ def _note_after(kind: type, name: str) -> None:
 
 
 def _watch_driver(tracking: Any) -> None:
+    log = tracking.Tracking.log
+
+    @functools.wraps(log)
+    def keep_then_log(self: Any, data: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+        journal.write("metrics", step=str(step), values=metrics.comparable(data))
+        return log(self, data, step, *args, **kwargs)
+
+    tracking.Tracking.log = keep_then_log
     _note_after(tracking.Tracking, "log")
 
 
@@ -157,11 +167,8 @@ def _mark_trials(trials: Any) -> None:
 
     @functools.wraps(run)
     def marked(*args: Any, **kwargs: Any) -> Any:
-        memory.counter().is_in_trial = True
-        try:
+        with swapped(memory.counter(), "is_in_trial", True):
             return run(*args, **kwargs)
-        finally:
-            memory.counter().is_in_trial = False
 
     trials.Trials.run = marked
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from rlpatch.core.outcome import Outcome, most_telling
+from rlpatch.rehearsal import metrics
 from rlpatch.rehearsal.launch.reading import Command
 from rlpatch.rehearsal.launch.runs import Attempt
 
@@ -20,17 +21,21 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "verdict": "stock_fails" if stock.error else "patched_fails",
         "error": last.error,
         "gap": None,
+        "metrics": {},
         "corrects": None,
         "tolerance": TOLERANCE[stock.plan.bf16],
         "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
         "patches": patches_in(last),
         "shape": next(iter(stock.reported("shape")), {}).get("shape"),
         "peak_bytes": {run.plan.own.name: _peak(run) for run in runs},
+        "verify_peak_bytes": _peak(last, "trial_peak") or None,
         "seconds": {run.plan.own.name: round(run.seconds, 1) for run in runs},
         "log": str(last.log),
     }
     if not last.error:
         result |= _comparison(stock, last)
+        if differing := _differing_metrics(stock, last):
+            result |= {"metrics": differing} | ({"verdict": "differs"} if result["verdict"] == "equal" else {})
         if not stock.reported("batch"):
             left_out.append("This training loop's batches could not be replayed. Each run drew its own.")
     return result | {"left_out": list(dict.fromkeys(left_out))}
@@ -62,6 +67,20 @@ def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
     }
 
 
+def _differing_metrics(stock: Attempt, patched: Attempt) -> metrics.Differences:
+    """Return each metric's values at the first step at which they differ. JSON has no NaN, so that is None."""
+    by_step: dict[str, tuple[dict[str, float], dict[str, float]]] = defaultdict(lambda: ({}, {}))
+    for side, run in enumerate((stock, patched)):
+        for entry in run.reported("metrics"):
+            by_step[entry["step"]][side].update(entry["values"])
+    found: metrics.Differences = {}
+    for logged in by_step.values():
+        found = metrics.differences(*logged, TOLERANCE[stock.plan.bf16]) | found
+    return {
+        name: [each if each is None or math.isfinite(each) else None for each in found[name]] for name in sorted(found)
+    }
+
+
 def patches_in(run: Attempt) -> dict[str, dict[str, object]]:
     by_name = defaultdict(list)
     for outcomes in {entry["process"]: entry["outcomes"] for entry in run.reported("patches")}.values():
@@ -70,5 +89,5 @@ def patches_in(run: Attempt) -> dict[str, dict[str, object]]:
     return {name: most_telling(outcomes).as_dict() for name, outcomes in by_name.items()}
 
 
-def _peak(run: Attempt) -> int | None:
-    return max((entry["peak"] for entry in run.reported("gradients")), default=None)
+def _peak(run: Attempt, kind: str = "peak") -> int | None:
+    return max((entry[kind] for entry in run.reported("gradients")), default=None)

@@ -1,4 +1,4 @@
-"""rlpatch's list of verl's grouping-independent losses, against this release's own loss functions."""
+"""What `check` forecasts of verl's losses, against this release's own loss functions."""
 
 import pytest
 
@@ -50,7 +50,7 @@ def test_no_loss_that_is_called_independent_depends_on_the_grouping(workers, mod
         policy = PolicyLossConfig(loss_mode=loss, **({"dro_beta": 0.1} if loss == "dro" else {}))
         settings = {"loss_agg_mode": mode, "loss_scale_factor": scale, "policy_loss": policy}
         actor = ActorConfig(strategy="megatron", rollout_n=1, use_dynamic_bsz=True, **settings)
-        if live_job({WORKERS: {"actor": actor}}, Observed(uses_engines=True)).loss_grouping is None:
+        if live_job({WORKERS: {"actor": actor}}, Observed(uses_engines=True)).loss_forecast().implied().repack is None:
             trusted.append(loss)
             if not torch.allclose(gradient(actor, [[0, 1, 2], [3, 4, 5]]), gradient(actor, [[0], [2, 4], [1, 3, 5]])):
                 wrongly_trusted.append(loss)

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from rlpatch.rehearsal.rollouts import Rollouts, make_rollouts
+from tests import forcing
 from tests.support import RELEASE, TRAINER, claimed
 from tests.workers.checks import (
     ALL_THE_WORK,
     BASE,
     FROZEN,
     LEGACY,
-    OLDEST,
     TOLERANCE,
+    UNVERIFIED,
     assert_same_learning,
     by_rows,
     exporter,
@@ -68,7 +69,8 @@ def router(*settings):
 def without_weights():
     as_they_come()
     formats = importlib.import_module(f"rlpatch.trainers.{TRAINER}.micro_batches")
-    (formats.Padded if LEGACY else formats.Dicts).weighing = lambda *_: contextlib.nullcontext()
+    (formats.Padded if LEGACY else formats.Dicts).stock_weights = lambda *_: contextlib.nullcontext()
+    forcing.allow("repack")
 
 
 WEIGHED = [
@@ -94,26 +96,20 @@ def test_rows_that_move_keep_the_weights_that_stock_gave_them(train, overrides):
     shape = layout(FROZEN, *BASE, *overrides, dp=2)
     stock, patched = both(train, shape, batches=UNEVEN, before=as_they_come)
     assert_same_learning(stock, patched)
-    if not OLDEST:  # it logs only the first rank's
-        assert patched.losses == pytest.approx(stock.losses, rel=10 * TOLERANCE, abs=1e-7)
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
     assert trained_on(patched.ranks[0]) != trained_on(stock.ranks[0])
-    unweighed = gradient_gap(stock, train(shape, ALL_THE_WORK, batches=UNEVEN, before=without_weights))
+    unweighed = gradient_gap(stock, train(shape, ALL_THE_WORK | UNVERIFIED, batches=UNEVEN, before=without_weights))
     is_a_plain_sum = overrides[-1].endswith("sum-norm") and RELEASE.version.release < (0, 7)
     assert unweighed < TOLERANCE if is_a_plain_sum else unweighed > max(2e-3, TOLERANCE)
 
 
-@only_skyrl
-def test_skyrls_logged_kl_and_entropy_stay_as_they_were(train):
-    stock, patched = (
-        run.ranks[0].steps[0].metrics for run in both(train, layout(FROZEN, *by_rows(1), *SKYRL_KL, dp=2))
-    )
-    for name in ("policy/policy_kl", "policy/policy_entropy", "policy/final_loss"):
-        assert patched[name] == pytest.approx(stock[name], rel=1e-5)
-
-
 WHOLE = [
-    pytest.param(actor("policy_loss.loss_mode=kl_cov", "policy_loss.kl_cov_ratio=0.2"), 0, "kl_cov", marks=only_verl),
+    pytest.param(
+        actor("policy_loss.loss_mode=kl_cov", "policy_loss.kl_cov_ratio=0.2"),
+        0,
+        "depends on the others",
+        marks=only_verl,
+    ),
     pytest.param(router("moe_router_load_balancing_type=aux_loss", "moe_aux_loss_coeff=1.0"), 4, "MoE router"),
 ]
 
@@ -132,7 +128,7 @@ def test_where_no_weight_would_do_micro_batches_move_whole(train, overrides, exp
     if batching == by_rows(2):
         assert sorted(trained_on(patched.ranks[0])) != sorted(trained_on(stock.ranks[0]))
     assert reason in patched.ranks[0].patches["pack"].reason
-    forced = train(shape, {"balance": {"force": True}, "pack": {"force": True}}, **options)
+    forced = train(shape, UNVERIFIED | {"balance": {"force": True}, "pack": {"force": True}}, **options)
     assert gradient_gap(stock, forced) > max(TOLERANCE, 2e-3)
 
 
@@ -162,7 +158,9 @@ def test_single_rows_are_packed_within_the_tokens_that_stock_held_at_once(train,
 @pytest.mark.parametrize("shape", [{}, {"pp": 2}], ids=str)
 def test_packing_single_rows_raises_no_stages_peak(train, shape):
     options = {"batches": [make_rollouts(1, longest=400)], "device": 1 << 32, "after": note_peak}
-    stock, patched = (train(layout(FROZEN, *by_rows(1), **shape), each, **options) for each in (None, ALL_THE_WORK))
+    stock, patched = (
+        train(layout(FROZEN, *by_rows(1), **shape), each, **options) for each in (None, ALL_THE_WORK | UNVERIFIED)
+    )
     for before, after in zip(stock.ranks, patched.ranks, strict=True):
         assert after.extra <= before.extra
 
@@ -178,7 +176,7 @@ def test_single_rows_are_packed_for_a_virtual_pipeline(train):
 
 @slow
 @only_verl
-def test_the_workers_trade_where_the_driver_has_not_dealt(train):
+def test_balance_alone_evens_out_the_ranks(train):
     shape = layout(FROZEN, *BASE, *by_rows(2), dp=2)
     stock, patched = both(train, shape, {"pack": False}, batches=UNEVEN, before=as_they_come)
     assert_same_learning(stock, patched)
@@ -188,9 +186,8 @@ def test_the_workers_trade_where_the_driver_has_not_dealt(train):
 
 @slow
 @pytest.mark.skipif(TRAINER != "verl" or LEGACY, reason="the engines have this loss")
-def test_bypass_mode_is_dealt_and_packed(train):
+def test_bypass_mode_is_balanced_and_packed(train):
     bypass = actor("policy_loss.loss_mode=bypass_mode", "policy_loss.rollout_correction.rollout_is=token")
     stock, patched = both(train, layout(FROZEN, token_budget(135), *bypass, dp=2), batches=UNEVEN)
     assert_same_learning(stock, patched)
     assert [patched.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
-    assert "rlpatch/imbalance/after" in patched.ranks[0].steps[0].metrics

@@ -1,7 +1,7 @@
 """`balance` and `pack` where they must keep stock's weights: wall-clock time and peak memory, on real workers.
 
-    scripts/environments.py verl-0.7.1 python benchmarks/regrouping.py
-    scripts/environments.py skyrl-0.5.0 python benchmarks/regrouping.py
+    scripts/environments.py verl-0.7.1 python benchmarks/repacking.py
+    scripts/environments.py skyrl-0.5.0 python benchmarks/repacking.py
 
 Both launches have a KL loss. Most rows are short and a few are long.
 """

@@ -1,0 +1,38 @@
+"""Compare what two runs of a job have logged."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# Times, rates and memory differ between any two runs, and rlpatch's own metrics are in only one.
+NOT_COMPARABLE = re.compile(
+    r"^(rlpatch|timing[a-z_]*|system|ray|vllm)/"
+    r"|(?<![a-z])(time|seconds|latency|duration|throughput|mfu|t?flops|mem|memory|idle|per_s(ec(ond)?)?)(?![a-z])"
+)
+LEAST_RELATIVE = 1e-4  # a metric is often a small difference of sums in fp32
+Differences = dict[str, list[float | None]]
+
+
+def comparable(logged: Mapping[str, Any]) -> dict[str, float]:
+    """Return the scalars among these that two runs of one batch should agree on."""
+    scalars = ((str(name), value) for name, value in logged.items() if _is_scalar(value))
+    return {name: float(value) for name, value in scalars if not NOT_COMPARABLE.search(name.lower())}
+
+
+def differences(stock: Mapping[str, float], patched: Mapping[str, float], tolerance: float) -> Differences:
+    """Return both values of each metric that rounding cannot account for. None stands for a missing one."""
+    pairs = {name: [stock.get(name), patched.get(name)] for name in {**stock, **patched}}
+    return {name: pair for name, pair in pairs.items() if not _agree(pair[0], pair[1], tolerance)}
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, int | float) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str))
+
+
+def _agree(stock: float | None, patched: float | None, tolerance: float) -> bool:
+    if stock is None or patched is None:
+        return False
+    if math.isnan(stock):  # as the mean of no samples is
+        return math.isnan(patched)
+    return math.isclose(stock, patched, rel_tol=max(tolerance, LEAST_RELATIVE), abs_tol=tolerance)

@@ -1,0 +1,24 @@
+"""Make rlpatch take a shortcut that it would refuse, so that a test can show why it refuses."""
+
+from dataclasses import replace
+
+from rlpatch.batching.constraints import SHORTCUTS, Constraints
+
+
+def allow(*shortcuts):
+    """Every objection to these is dropped, whether it came from the settings, the probe or a replayed loss."""
+    cleared = dict.fromkeys(shortcuts or SHORTCUTS)
+    implied, from_tally = Constraints.implied, Constraints.from_tally
+    Constraints.implied = lambda self: replace(implied(self), **cleared)
+    Constraints.from_tally = lambda texts: replace(from_tally(texts), **cleared)
+
+
+def dead_rows():
+    allow("repack", "drop_masked", "drop_zero_advantage")
+
+
+def old_log_probs():
+    from rlpatch.trainers.verl.job import VerlJob
+
+    VerlJob.old_log_probs_blocker = None
+    allow("reuse_forward")
