@@ -49,7 +49,8 @@ KINDS = {
     "of any kind": lambda _: True,
 }
 IDLE = re.compile(
-    r"0\.0% of the tokens|(\d+) micro-batches that were set by rows ran as \1$|it leaves out [^(;]*\(0\.0% of all\)(;|$)"
+    r"0\.0% of the tokens|(\d+) micro-batches that were set by rows ran as \1$"
+    r"|it leaves out [^(;]*\(0\.0% of all\)(;|$)"
 )
 TARGETS = {
     ("balance",): ("with several DP ranks", 0.9),

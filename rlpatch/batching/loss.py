@@ -123,8 +123,9 @@ def without_data(loss: Loss) -> Loss:
 
 def name_of(loss: Loss) -> str:
     """Return the name of the job's loss function, which a trainer may have put inside one of its own."""
-    inner = getattr(loss, "keywords", {}).get("loss_function") or loss
-    return next(map(origins.name_of, origins.functions_behind(inner)), repr(inner))
+    while isinstance(loss, functools.partial):
+        loss = loss.keywords.get("loss_function") or loss.func
+    return next(map(origins.name_of, origins.functions_behind(loss)), repr(loss))
 
 
 @contextlib.contextmanager

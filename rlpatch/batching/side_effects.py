@@ -12,7 +12,7 @@ import itertools
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
@@ -40,6 +40,8 @@ RANDOM = {
     *("random", "rand", "randn", "rand_like", "randn_like", "randint", "randperm", "bernoulli", "bernoulli_"),
     *("multinomial", "normal_", "uniform_", "dropout"),
 }
+WRAPPING = ("rlpatch.core.hook", "rlpatch.core.call")
+COMMUNICATING = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _ABSENT = object()
 
 
@@ -248,7 +250,7 @@ class Observer:
         elif event == "return" and frame in self._open:
             self._note_changes(frame)
         elif event == "c_call" and getattr(argument, "__name__", "") in OUTPUT and not _prints(argument):
-            self._note(_watched_caller(frame, through_libraries=True), "writes to a file or a socket")
+            self._note(_watched_caller(frame, ("torch", "numpy", "ray")), "writes to a file or a socket")
 
     def _on_call(self, frame: FrameType) -> None:
         module, name = origins.module_of(frame), frame.f_code.co_name
@@ -256,8 +258,10 @@ class Observer:
             self._unwatched = frame
         elif not origins.is_library(frame):
             self._save_what_it_names(frame)
-        elif module == "torch.distributed.distributed_c10d" and name.startswith(COLLECTIVES):
-            caller = _watched_caller(frame)
+        elif module.startswith("ray.") and name == "_remote":
+            self._note(_watched_caller(frame, ("ray",)), "calls a Ray actor or task")
+        elif module in COMMUNICATING and name.startswith(COLLECTIVES):
+            caller = _watched_caller(frame, origins.LIBRARIES - {"rlpatch"} if self._may_stop else ("torch",))
             # A trainer's forward step has its own, among the ranks that work on the same samples.
             if caller and (self._may_stop or origins.package_of(caller) not in origins.TRAINERS):
                 self._note(caller, "makes a collective")
@@ -313,13 +317,14 @@ def _save_global(variables: dict[str, Any], name: str) -> Saved:
     return Saved(variables, lambda: _differ(variables.get(name, _ABSENT), old), lambda: _put(variables, name, old))
 
 
-def _watched_caller(frame: FrameType | None, through_libraries: bool = False) -> FrameType | None:
-    """Return the watched function that made this call. Megatron's own calls are not those of its caller."""
-    passable = {"torch", "numpy", "ray"} if through_libraries else {"torch", "rlpatch"}
+def _watched_caller(frame: FrameType | None, passable: Collection[str] = ("torch",)) -> FrameType | None:
+    """Return the watched function that made this call, through the passable libraries and no others."""
+    is_in_patch = False  # between a patch's wrapper and the function that it wraps
     while frame is not None and origins.is_library(frame):
         package, module = origins.package_of(frame), origins.module_of(frame)
-        is_wrapper = package != "rlpatch" or module.startswith("rlpatch.core.")
-        if not (origins.is_standard(package) or (package in passable and is_wrapper)):
+        if module in WRAPPING:
+            is_in_patch = frame.f_code.co_name != "wrapper"
+        elif not (is_in_patch or origins.is_standard(package) or package in passable):
             return None
         frame = frame.f_back
     return frame
