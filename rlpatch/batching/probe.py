@@ -31,7 +31,7 @@ from rlpatch.batching.loss_probe import probe_loss
 from rlpatch.batching.side_effects import Observer
 from rlpatch.core import Call, Incompatible
 from rlpatch.core.errors import is_out_of_memory
-from rlpatch.core.votes import Sum
+from rlpatch.core.votes import RefusedError, Sum
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -223,7 +223,7 @@ def measure(call: Call[Any, Any], probe: Probe, known: Constraints, sharing: Sha
     if sharing:
         found |= sharing.logits_constraints()
     found, drifts = _agree(call, found, together=probe.together, from_old=probe.from_old)
-    if drifts["together"].exceeds(probe.model.tolerance):
+    if drifts["together"].exceeds(probe.model.tolerance) and not found.rerun:
         why = unknown_code("a sample's log-probs depend on the other samples in its micro-batch")
         found |= Constraints(repack=why, share_prefixes=why, reuse_forward=why)
     if drifts["from_old"].exceeds(probe.model.tolerance):
@@ -252,7 +252,10 @@ def _run_on_all_ranks(call: Call[Any, Any], schedule: Schedule, run: Callable[[]
         except Exception as error:
             if schedule.pipeline.stages > 1 or is_out_of_memory(error):
                 raise
-            call.agree(patient=True)  # this fails if another rank was left in a collective
+            try:
+                call.agree()
+            except RefusedError:  # another rank was left in a collective
+                raise error from None
             return unknown_code(f"the model failed on a small micro-batch ({type(error).__name__}: {error})")
     call.agree(patient=True)
     return None

@@ -88,7 +88,7 @@ def describe(live: LivePatch[Presplit], applied: Outcome) -> Outcome:
         batching.blocker_in(live, lambda found: repack_blocker(found, "pack", is_forced)) if histories else None
     )
     if blocker := live.state.blocker or in_pipeline:
-        rest = "; log-prob passes are packed" if parts else ""
+        rest = "; other passes are packed" if parts else ""
         return replace(blocker.outcome(applied.calls), reason=blocker.reason + rest)
     return (
         replace(applied, reason="; ".join(parts))

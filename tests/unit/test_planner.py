@@ -101,6 +101,14 @@ def test_samples_of_one_prompt_meet_in_one_micro_batch():
     assert [len({number % 4 for number in own}) for own in flat(plan.main.ranks)] == [1] * 4
 
 
+def test_a_bucket_as_large_as_the_budget_is_not_overfilled_by_shared_samples():
+    infos = [info_of([number // 8] * 3000 + [9 + number] * 500, 500) for number in range(32)]
+    switches = dict.fromkeys(("repack", "minimize_count", "share_prefixes"), True)
+    options = PlanOptions(PaddedRows((), total_multiple=16_384), token_memory=prefix_tree.TokenMemory(), **switches)
+    plan = plan_pass(infos, [numpy.arange(32).reshape(8, 4).tolist()], options)
+    assert max(3500 * len(own) for own in plan.main.ranks[0]) <= 16_384
+
+
 def test_only_the_samples_that_even_out_the_ranks_move():
     infos = [SampleInfo(1000 if number < 32 else 500) for number in range(64)]
     stock = numpy.arange(64).reshape(2, 8, 4).tolist()

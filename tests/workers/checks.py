@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.
     TRAINER
 ]
 # The other patches leave every bit as it is.
-EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix", "verify"), False)
+EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix", "autotune", "verify"), False)
 STRICT = {"strict": True, "overlap": False} | EXACT
 ALL_THE_WORK = {"skip": False, "prefix": False}
 UNVERIFIED = {"verify": False}  # so that the other guards must hold alone
@@ -29,6 +31,11 @@ ENGINE_WORKERS_OF_0_7 = [
     "trainer.use_legacy_worker_impl=disable",
     "++actor_rollout_ref.actor.megatron.param_offload=True",
 ]
+
+
+def own_code(source):
+    """Run the source as a job's own module. What is in the `tests` package is taken for an instrument, and trusted."""
+    exec(textwrap.dedent(source), {"__name__": "plugin"})
 
 
 def layout(*overrides, **shape):

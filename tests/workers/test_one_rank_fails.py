@@ -4,10 +4,12 @@ import functools
 import importlib
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 import torch
 
+from rlpatch.core import votes
 from rlpatch.rehearsal import collectives
 from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.layout import Layout
@@ -105,7 +107,8 @@ def inject(job, stock, unharmed, shape, moment, faults):
     patched = job(shape, {}, Injector(due, moment == "on the way out"))
     culprit = patched.ranks[int(CULPRIT)]
     assert_as_stock(stock(shape), patched)
-    assert all(culprit.patches[name].state == "failed" for name, _ in culprit.extra.injector.fired)
+    failed = {"balance" if name == "batching" else name for name, _ in culprit.extra.injector.fired}  # it has no status
+    assert all(culprit.patches[name].state == "failed" for name in failed)
     return culprit.extra.injector.fired
 
 
@@ -148,7 +151,7 @@ def breaking(target):
         ("pack", "planning.packing:tightest", "pp"),
         ("pack", "planning.packing:even_out", "dp"),
         ("prefix", "batching.prefix_tree:prefix_hashes", "tp"),
-        ("balance", "batching.exchange:_pickled", "dp"),
+        ("balance", "batching.exchange:Exchange.pack", "dp"),
         ("skip", "batching.execution:Execution.collate", "dp"),
         ("autotune", "batching.budget.tuning:choose", "dp"),
         ("overlap", "trainers.megatron.ddp:MegatronReplicas.reduce_only_after_last_micro_batch", "dp"),
@@ -188,6 +191,7 @@ def test_a_bug_in_one_ranks_stand_ins_changes_no_collective(job, stock, target):
         ("ops.softmax:Share.join", "tp"),
     ],
 )
-def test_an_error_in_a_collective_that_other_ranks_have_entered_stops_the_job(job, target, shape):
+def test_an_error_in_a_collective_that_other_ranks_have_entered_stops_the_job(job, monkeypatch, target, shape):
+    monkeypatch.setattr(votes, "LONGEST_WAIT", timedelta(seconds=10))  # for the others, if the error is in the probe
     with pytest.raises(RankFailedError, match=f"injected at {target}"):
         job(shape, {}, before=breaking(target))

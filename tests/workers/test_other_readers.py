@@ -3,12 +3,12 @@
 import functools
 import itertools
 import os
-import re
 
 import pytest
 import torch
 
 import rlpatch
+from rlpatch.core import origins
 from rlpatch.rehearsal import collectives
 from rlpatch.rehearsal.layout import Layout
 from rlpatch.rehearsal.rollouts import make_conversations, make_rollouts
@@ -115,10 +115,10 @@ def test_a_hook_on_the_head_that_keeps_its_output_finds_no_gradient_in_it(train)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("use", ["a loss term", "scaling the gradient"])
-def test_a_hook_on_one_rank_of_two_gets_every_tokens_logits_under_prefix(train, use):
+def test_a_hook_on_one_rank_of_two_turns_prefix_off_on_both(train, use):
     options = {
         "batches": [make_conversations(0, turn=8)],  # no padding, whose logits mean nothing
-        "before": functools.partial(use_on_first_rank, is_model, [USES[use]]),
+        "before": lambda: (origins.LIBRARIES.remove("tests"), use_on_first_rank(is_model, [USES[use]])),
         "after": lambda *_: collectives.sequences(),
     }
     layout = Layout(tp=2, overrides=(FROZEN, ENTROPY, WARM, *by_rows(8)))
@@ -126,7 +126,7 @@ def test_a_hook_on_one_rank_of_two_gets_every_tokens_logits_under_prefix(train, 
     assert_same_learning(stock, patched)
     assert collectives.mismatches([rank.extra for rank in patched.ranks]) == []
     for rank in patched.ranks:
-        assert re.fullmatch(r"[1-9]\S+ of the tokens .*; the head ran on all, .*", rank.patches["prefix"].reason)
+        assert "on_output watches the model" in rank.patches["prefix"].reason
 
 
 @newest_verl
@@ -189,7 +189,7 @@ def test_a_critics_values_are_not_taken_for_logits_and_its_int32_lengths_are_pac
     before, after = rank.extra, rank.patches["logits"]
     assert after.calls > before.calls
     assert (after.state, after.reason) == ("applied", before.reason)
-    assert rank.patches["pack"].state == "applied"
+    assert "other passes are packed" in rank.patches["pack"].reason
 
 
 def pass_labels_as_for_mtp():
