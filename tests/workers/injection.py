@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from rlpatch import patches, seams
-from rlpatch.patches import batching
+from rlpatch.patches import batching, skip
 
 PATCHES = (batching.HOST, *patches.PATCHES)
 CULPRIT = "1"
@@ -28,15 +29,18 @@ def places_of(patch):
 
 def rounds(moment, reached):
     """Each round is one job's faults, as (patch, place). An error turns a `together` patch off, so it gets one."""
-    columns = []
+    columns = defaultdict(list)
     for patch in PATCHES:
         least = 2 if moment == "later call" else 1
         places = [(patch.name, place) for place in places_of(patch) if reached[patch.name, place] >= least]
         starts = [each for each in places if each[1] == START]
         seams = [each for each in places if each[1] != START]
-        groups = [[each] for each in seams] if patch.together else [seams]
-        columns.append([*groups, starts] if moment == "first call" else groups)
-    return [list(itertools.chain(*groups)) for groups in itertools.zip_longest(*columns, fillvalue=[])]
+        groups = [[each] for each in seams] if patch.together or patch.host else [seams]
+        # The pipeline's failure turns `skip` off too, and here that would reach the driver's side on one rank alone.
+        columns["skip" if patch is batching.HOST else patch.name] += (
+            [*groups, starts] if moment == "first call" else groups
+        )
+    return [list(itertools.chain(*groups)) for groups in itertools.zip_longest(*columns.values(), fillvalue=[])]
 
 
 @dataclass
@@ -49,6 +53,10 @@ class Injector:
     fired: set = field(default_factory=set)
 
     def install(self):
+        # A real driver does not share its rank's failed sites, so it asks the workers, and every copy here must too.
+        skip._drivers_blocker = lambda live, batch, own=skip._drivers_blocker: own(
+            SimpleNamespace(options=live.options, unusable_sites=str), batch
+        )
         for patch in PATCHES:
             if patch.together and not any(self._is_in_driver(place) for place in self.faults if place[0] == patch.name):
                 # A real driver goes on as before when its patch fails in a rank.
