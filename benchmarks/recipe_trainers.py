@@ -21,6 +21,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.jobs import matrix
 from tests.jobs.test_edited_trainers import LAUNCH, shortcuts_taken
 
+FSDP_KEYS = (
+    "model.enable_gradient_checkpointing",
+    "model.fsdp_config.param_offload",
+    "model.fsdp_config.optimizer_offload",
+)
 # Each trainer's entry point, and the settings that it cannot start without.
 TRAINERS = {
     "dapo.main_dapo": ["algorithm.filter_groups.enable=False"],
@@ -28,8 +33,8 @@ TRAINERS = {
     "entropy.main_entropy": [],
     "rep_exp.main_rep_exp": [],
     "flowrl.main_flowrl": [],
-    "prime.main_prime": [],
-    "sppo.main_sppo": [],
+    "prime.main_prime": [f"reward_model.{key}=False" for key in (*FSDP_KEYS, "enable")],
+    "sppo.main_sppo": [f"{matrix.ACTOR}._target_=verl.workers.config.McoreActorConfig", f"~{matrix.ACTOR}.sppo_eta"],
     "spin.main_spin": [],
     "spo.spo_main_ppo": [],
     "gvpo.gvpo_main_ppo": [],

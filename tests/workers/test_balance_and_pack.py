@@ -127,7 +127,7 @@ def test_a_sequence_over_the_budget_is_alone_and_warned_about_once(train, capfd)
     patched = train(
         layout(FROZEN, token_budget(60)), {}, steps=1, before=watch_micro_batches, after=lambda *_: micro_batches
     )
-    assert_same_learning(stock, patched)
+    assert gradient_gap(stock, patched) < TOLERANCE  # stock's metrics are those of another budget
     over = [
         [length for length in lengths if length > 1] for lengths in trained_on(patched.ranks[0]) if sum(lengths) > 75
     ]

@@ -78,15 +78,19 @@ def count_tokens():
         count("head", output[0])
         return output
 
-    init = GPTModel.__init__
+    def count_mlp(_, given):
+        if torch.is_grad_enabled():
+            count("training", given[0])
+        elif not has_backward[-1]:  # otherwise it is about to be recomputed
+            count("forward_only", given[0])
+
+    init, has_backward = GPTModel.__init__, []
 
     def counting(self, *args, **kwargs):
         init(self, *args, **kwargs)
-        self.decoder.layers[0].mlp.register_forward_pre_hook(
-            lambda _, given: count("training" if torch.is_grad_enabled() else "forward_only", given[0])
-        )
+        self.decoder.register_forward_pre_hook(lambda *_: has_backward.append(torch.is_grad_enabled()))
+        self.decoder.layers[0].mlp.register_forward_pre_hook(count_mlp)
         if self.post_process:
-            # Not by a hook, for which `prefix` would give the head every token.
             self.output_layer.forward = functools.partial(counted_head, self.output_layer.forward)
 
     GPTModel.__init__ = counting
@@ -114,7 +118,8 @@ def test_together_they_compute_a_fraction_of_the_tokens_for_the_same_gradients(t
     stock, patched = both(train, layout(SMOOTH, NO_KL, ROOMY, *BASE, **shape))
     assert_same_learning(stock, patched)
     assert share_computed(stock, patched, "training") < 0.45
-    assert share_computed(stock, patched, "head") < 1 / 3
+    # SkyRL's log-prob pass is told only the width of the longest response, which here covers the prompts too.
+    assert share_computed(stock, patched, "head") < (1 / 3 if TRAINER == "verl" else 0.55)
     assert OLDEST or share_computed(stock, patched, "forward_only") < 0.8
     assert [state(patched, name).state for name in ("skip", "prefix")] == ["applied"] * 2
 

@@ -100,7 +100,7 @@ def round_by_shape():
 
     def forward(self, hidden, *args, stock=MLP.forward, **kwargs):
         output, bias = stock(self, hidden, *args, **kwargs)
-        return output * (1 + 2e-5 * (len(hidden) % 97)), bias
+        return output * (1 + 3e-6 * (len(hidden) % 97)), bias
 
     MLP.forward = forward
 

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing.util
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +64,11 @@ class Tuning:
             multiprocessing.util.Finalize(
                 None, lambda: say_what_to_keep(overrides(self.kinds.values())), exitpriority=1
             )
-        if found := saved.load():
-            kind.ceiling = found[0]
-            tell(
-                f"autotune: an earlier job ran out of memory in a {setting.kind} pass; delete {found[1]} to forget that"
-            )
+        # What was too much for a log-prob pass is too much for training.
+        for name in ("train", "log_prob") if setting.kind == "train" else (setting.kind,):
+            if found := replace(saved, job=job | {"kind": name}).load():
+                kind.ceiling = min(kind.ceiling, found[0])
+                tell(f"autotune: an earlier job ran out of memory in a {name} pass; delete {found[1]} to forget that")
         return kind
 
     def ballot(self, kind: TunedBudget, least: int) -> dict[str, Min]:
