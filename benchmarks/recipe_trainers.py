@@ -1,6 +1,6 @@
 """Rehearse the trainers of verl-project/verl-recipe on Megatron: their gradients, metrics and shortcuts.
 
-    scripts/environments.py verl-0.7.1 python benchmarks/recipe_trainers.py CHECKOUT [PATTERN]
+    scripts/environments.py verl-0.6.1 python benchmarks/recipe_trainers.py CHECKOUT [PATTERN]
 
 Their code is not edited. Most ship only a config for FSDP, so a copy of that is given Megatron's defaults.
 `verify` is off, so that the other guards must hold alone.
@@ -21,29 +21,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.jobs import matrix
 from tests.jobs.test_edited_trainers import LAUNCH, shortcuts_taken
 
-FSDP_KEYS = (
-    "model.enable_gradient_checkpointing",
-    "model.fsdp_config.param_offload",
-    "model.fsdp_config.optimizer_offload",
+ENTRY_POINTS = (
+    *("dapo.main_dapo", "dapo.dapo_transfer_queue.main_dapo", "entropy.main_entropy", "flowrl.main_flowrl"),
+    *("rep_exp.main_rep_exp", "prime.main_prime", "sppo.main_sppo", "spin.main_spin", "spo.spo_main_ppo"),
+    *("gvpo.gvpo_main_ppo", "specRL.histoSpec.main_ppo", "partial_rollout.main_ppo", "reward_queue.main"),
+    *("async_flow.grpo_main", "gkd.megatron.main_gkd"),
 )
-# Each trainer's entry point, and the settings that it cannot start without.
-TRAINERS = {
-    "dapo.main_dapo": ["algorithm.filter_groups.enable=False"],
-    "dapo.dapo_transfer_queue.main_dapo": [],
-    "entropy.main_entropy": [],
-    "rep_exp.main_rep_exp": [],
-    "flowrl.main_flowrl": [],
-    "prime.main_prime": [f"reward_model.{key}=False" for key in (*FSDP_KEYS, "enable")],
-    "sppo.main_sppo": [f"{matrix.ACTOR}._target_=verl.workers.config.McoreActorConfig", f"~{matrix.ACTOR}.sppo_eta"],
-    "spin.main_spin": [],
-    "spo.spo_main_ppo": [],
-    "gvpo.gvpo_main_ppo": [],
-    "specRL.histoSpec.main_ppo": [],
-    "partial_rollout.main_ppo": [],
-    "reward_queue.main": [],
-    "async_flow.grpo_main": [],
-    "gkd.megatron.main_gkd": [],
-}
 
 
 def prepare(checkout: Path, root: Path) -> None:
@@ -53,11 +36,9 @@ def prepare(checkout: Path, root: Path) -> None:
         config.write_text(re.sub(r"- ppo_trainer\b", "- ppo_megatron_trainer", config.read_text()))
 
 
-def rehearse(root: Path, module: str, settings: list[str]) -> dict:
+def rehearse(root: Path, module: str) -> dict:
     launch = [word for word in LAUNCH[2:] if not word.startswith("--config-name")]
-    (root / "train.sh").write_text(
-        f"python3 -m recipe.{module} {' '.join((*launch, *matrix.on_ranks(2), *settings))}\n"
-    )
+    (root / "train.sh").write_text(f"python3 -m recipe.{module} {' '.join((*launch, *matrix.on_ranks(2)))}\n")
     command = [sys.executable, "-m", "rlpatch", "rehearse", "train.sh", "--json", "--steps=3"]
     done = subprocess.run(command, cwd=root, env=os.environ | {"RLPATCH_VERIFY": "0"}, capture_output=True, text=True)
     return json.loads(done.stdout) if done.stdout else {"verdict": "stock_fails", "error": done.stderr.strip()}
@@ -67,8 +48,8 @@ def main(checkout: str, pattern: str = "") -> int:
     are_sound = True
     with tempfile.TemporaryDirectory() as folder:
         prepare(Path(checkout), root := Path(folder))
-        for module in filter(re.compile(pattern).search, TRAINERS):
-            result = rehearse(root, module, TRAINERS[module])
+        for module in filter(re.compile(pattern).search, ENTRY_POINTS):
+            result = rehearse(root, module)
             if result["error"]:
                 print(f"{module}: {result['verdict']}: {' '.join(result['error'].split())[:300]}", flush=True)
             else:
