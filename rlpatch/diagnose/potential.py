@@ -11,9 +11,10 @@ from rlpatch.diagnose import phases
 from rlpatch.diagnose.dead_groups import least_dead, samples_per_prompt
 from rlpatch.diagnose.finding import Finding
 from rlpatch.diagnose.table import Steps, median
+from rlpatch.planning.cost import TRAINING_PASSES
 
 MOST_DEAD = 0.9  # assumed: a job with more would hardly learn
-STILL_SAMPLED = 1 / 16
+BACKWARD = 1 - 1 / TRAINING_PASSES  # of a training pass
 FOR_MEGATRON = "it is for Megatron, and this job is not on it"
 UNSEEN = {
     "pack": "a log does not show the micro-batches",
@@ -82,7 +83,7 @@ def _skip(steps: Steps, passes: _Passes) -> Range:
     dead = np.array([least, max(least, MOST_DEAD)])
     in_loss = steps.setting("use_kl_loss") or steps.setting("entropy_coeff") or "kl_loss" in steps.figures
     first = np.array([1 / count if count else 0, 1 / (count or 1)])
-    old = (first + (1 - first) * dead) * (1 - STILL_SAMPLED) * (not steps.setting("use_kl_in_reward"))
+    old = first * (not steps.setting("use_kl_in_reward"))
     if "fwd_logprobs_values_reward" in steps.phases and steps.setting("use_kl_loss") != 0:
         old *= (0.5, 0.5 if in_loss else 1)  # SkyRL times the reference pass with it
     unknown = ["how many rows are dead"] * (found is None) + ["the number of mini-batches"] * (not count)
@@ -91,7 +92,7 @@ def _skip(steps: Steps, passes: _Passes) -> Range:
     why += [f"at least {least:.0%} of the rows are dead"] * (found is not None)
     why += [f"the log does not give {' or '.join(unknown)}"] * bool(unknown)
     sure = np.array([bool(megatron), 1])
-    return passes.take("; ".join(why), dead * sure * (not in_loss), old * sure)
+    return passes.take("; ".join(why), BACKWARD * dead * sure * (not in_loss), old * sure)
 
 
 def _prefix(steps: Steps, passes: _Passes) -> Range:
@@ -110,6 +111,8 @@ def _prefix(steps: Steps, passes: _Passes) -> Range:
 
 
 def _balance(steps: Steps, passes: _Passes) -> Range:
+    if _is_megatron(steps) is False:
+        return Range(0.0, 0.0, FOR_MEGATRON)
     if _mini_batches(steps) != 1 or not {"busiest_load", "mean_load"} <= steps.figures.keys():
         return Range(0.0, None, "a log does not show each optimizer step's imbalance")
     uneven = max(float(np.nan_to_num(1 - median(steps.figures["mean_load"] / steps.figures["busiest_load"]))), 0)

@@ -37,8 +37,11 @@ def decide(job: Job, options: Options) -> Decision:
 
 def admit_longest(call: Call[seams.Budget | None, Presplit]) -> object:
     """verl stops the job if a sequence exceeds the budget. The pipeline holds the others to it afterwards."""
-    if batching.presplit_context() or (budget := call.facts) is None or max(budget.lengths) <= budget.tokens:
+    if (budget := call.facts) is None or max(budget.lengths) <= budget.tokens:
         return call.proceed()
+    context = batching.presplit_context()
+    if context and not batching.presplit_blocker(context, "pack", bool(call.live.options["force"])):
+        return call.proceed()  # `split` takes it
     _warn_if_oversize(max(budget.lengths), budget.tokens)
     return budget.run(budget.least)
 

@@ -18,13 +18,14 @@ def signed(seconds: float) -> str:
 
 
 def verify_text(found: Plain) -> str:
-    if None in (found["gap"], found["noise"], found["stock_s"], found["patched_s"]):
-        return "verify has not run. RLPATCH_VERIFY=1 runs the first batch both stock and patched."
-    off = f" It turned off {', '.join(found['patches'])}." if found["patches"] else ""
-    return (
-        f"verify: {found['verdict']}. The gradients are {found['gap']:.1e} apart, where rounding alone gives "
-        f"{found['noise']:.1e}. Stock took {span(found['stock_s'])}, and patched {span(found['patched_s'])}.{off}"
-    )
+    if None in (found["gap"], found["noise"]):
+        return "verify has not run."
+    text = f"verify: {found['verdict'].replace('_', ' ')}. Stock and patched are {found['gap']:.1e} apart"
+    text += f", where rounding alone gives {found['noise']:.1e}."
+    if None not in (found["stock_s"], found["patched_s"]):
+        stock, patched = span(found["stock_s"]), span(found["patched_s"])
+        text += f" An optimizer step's passes took {stock} in stock, and {patched} patched."
+    return text + (f" It turned off {', '.join(found['patches'])}." if found["patches"] else "")
 
 
 def saved_rows(saved: dict[str, Plain]) -> list[tuple[str, ...]]:

@@ -94,8 +94,8 @@ def could_save(diagnosed, settings, **metrics):
 
 def test_what_each_patch_would_save_is_a_range_and_nothing_is_counted_twice(diagnosed):
     one_step = "model_engine=megatron a.ppo_mini_batch_size=50 a.use_dynamic_bsz=True"
-    found, old = could_save(diagnosed, one_step), 0.15 * 15 / 16
-    assert found["skip"] == pytest.approx((0.45 * 0.95**4 + old, 0.45 * 0.9 + old), abs=1e-4)
+    found, old = could_save(diagnosed, one_step), 0.15
+    assert found["skip"] == pytest.approx((0.3 * 0.95**4 + old, 0.3 * 0.9 + old), abs=1e-4)
     assert found["prefix"][1] == pytest.approx((0.6 - found["skip"][1]) * 0.8 * 0.75 * 0.95)
     assert found["overlap"] == found["balance"] == (0, None)
     assert found["skip"][0] < found[""][0] < found[""][1] < 0.6

@@ -16,8 +16,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-import wrapt
-
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.imports import after_import
 from rlpatch.core.messages import tell
@@ -54,7 +52,8 @@ class DryRun:
         os.environ.update(NO_LOGGERS)
         after_import("torch.optim.optimizer", self._forbid_steps)
         if FOLDER_VARIABLE in os.environ:
-            sys.stdout, sys.stderr = (stream and _WatchedStream(stream) for stream in (sys.stdout, sys.stderr))
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                _watch_for_verdict(stream)
             atexit.register(self._hold_the_script)
 
     def redirect_writes(self) -> None:
@@ -76,13 +75,18 @@ class DryRun:
             _deliver(logged or Verdict("not_run", "the trainer ended before its first update"))
 
 
-class _WatchedStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def write(self, text: str) -> Any:
-        written = self.__wrapped__.write(text)
+def _watch_for_verdict(stream: Any) -> None:
+    """The stream must stay the same object: Ray can pickle a logger only if it writes to `sys.stdout` itself."""
+    real_write = stream.write
+
+    def write(text: str) -> Any:
+        written = real_write(text)
         if isinstance(text, str) and ENDED in text and (verdict := Verdict.from_output(text)):
-            self.__wrapped__.flush()
+            stream.flush()
             _deliver(verdict)
         return written
+
+    stream.write = write
 
 
 def _deliver(verdict: Verdict) -> None:
