@@ -41,7 +41,7 @@ HELD_BACK = [
     (VERL, PADDED, "autotune", None, f"{MODEL}.use_remove_padding=True"),
     (VERL, PADDED, "prefix", "settings", f"{MODEL}.use_remove_padding=True"),
     (VERL, f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "pack", "changes_results", f"{ACTOR}.loss_scale_factor=9"),
-    (VERL, f"{ACTOR}.loss_agg_mode=mine", "pack", "unknown_code", "RLPATCH_PACK_FORCE=1"),
+    (VERL, f"{ACTOR}.policy_loss.loss_mode=kl_cov", "pack", "changes_results", "RLPATCH_PACK_FORCE=1"),
     (SKYRL, "trainer.remove_microbatch_padding=false", "pack", None, "trainer.remove_microbatch_padding=true"),
 ]
 
@@ -71,8 +71,8 @@ def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch
         (VERL, f"{MEGATRON}.context_parallel_size=8", "dense", "+-++++"),
         (VERL, f"{MEGATRON}.use_megatron_fsdp=True", "dense", "-+++++"),
         (VERL, f"{DDP}.use_custom_fsdp=True", "dense", "-+++++"),
-        (VERL, f"{ACTOR}.loss_agg_mode=mine {ACTOR}.policy_loss.loss_mode=mine", "dense", "++x+x+"),
-        (VERL, DROPOUT, "dense", "+++++x"),
+        (VERL, f"{ACTOR}.loss_agg_mode=mine {ACTOR}.policy_loss.loss_mode=mine", "dense", "++++++"),  # probed later
+        (VERL, DROPOUT, "dense", "+xx+xx"),
         (VERL, "RLPATCH=observe", "dense", "oooooo"),
         (LEGACY, BUDGET, "dense", "++++++"),
         (SKYRL, "trainer.algorithm.use_entropy_loss=true", "dense", "++++x+"),
@@ -114,11 +114,12 @@ def test_a_value_that_the_script_leaves_open_is_named(check):
 
 
 def test_the_text_tells_a_change_of_results_from_unknown_code(tmp_path, capsys):
-    (tmp_path / "a.sh").write_text(script("fsdp", f"{ENGINE} {ACTOR}.loss_agg_mode=mine {DROPOUT}"))
-    main(["check", "a.sh", VERL])
+    (tmp_path / "a.sh").write_text(script("fsdp", f"{ENGINE} {ACTOR}.policy_loss.loss_mode=kl_cov"))
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["deepstack"]))
+    main(["check", "a.sh", VERL, f"--model={tmp_path}"])
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    assert "upstream's code is unknown" in lines["pack"]
-    assert "would change your results" in lines["prefix"]
+    assert "upstream's code is unknown" in lines["prefix"]
+    assert "would change your results" in lines["pack"]
 
 
 def test_a_model_folder_without_a_config_is_refused(check):
@@ -142,8 +143,8 @@ def test_values_are_judged_by_hydras_own_grammar(checked, value, rules):
     assert checked(VERL, f'"data.train_files={value}"').rules("error") == rules
 
 
-@pytest.mark.parametrize(("release", "pack"), [("0.8.0", "unsupported"), ("0.9.1", "applied")])
-def test_a_critics_older_loss_holds_back_pack_but_not_the_policys_budget(checked, release, pack):
+@pytest.mark.parametrize("release", ["0.8.0", "0.9.1"])
+def test_a_critic_holds_back_neither_pack_nor_the_policys_budget(checked, release):
     changes = f"{BUDGET} algorithm.adv_estimator=gae critic.use_dynamic_bsz=True"
     patches = checked(VERL, changes, f"--trainer=verl=={release}").data["patches"]
-    assert (patches["pack"]["state"], patches["autotune"]["state"]) == (pack, "applied")
+    assert (patches["pack"]["state"], patches["autotune"]["state"]) == ("applied", "applied")
