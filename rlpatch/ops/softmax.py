@@ -116,7 +116,8 @@ class _Node(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
         kept: _Kept = ctx.kept
-        _awaiting_backward.discard(kept)
+        if kept:
+            _awaiting_backward.discard(kept)
         if all(each is None for each in gradients):
             return None, None
         (logits,), (top, total, _), zero = ctx.saved_tensors, kept.summary, torch.zeros_like(kept.summary[0])
@@ -130,6 +131,8 @@ class _Node(torch.autograd.Function):
         for rows, (block, target) in _blocks(logits, out):
             divisions = [each.of(rows) for each in kept.divisions]
             backend.gradient(block, divisions, terms[:, rows], columns[rows], gradients[1] is not None, target)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.kept = None  # the trainers keep each micro-batch's outputs, and so this node, until the pass ends
         return out, None
 
 

@@ -107,7 +107,7 @@ class Source:
                 with torch.set_grad_enabled(with_gradient):
                     made[result] = function(*tree_map_only(Value, made.__getitem__, arguments))
         for value, tensor in made.items():
-            value.real = tensor
+            value.real, value.rows = tensor, value.rows.to("meta")  # only its shape is needed from now on
         if self.edge is not None:
             _run_last([tensor for tensor in made.values() if tensor is not None], self.edge.node)
         self.logits, self._notes, self._scores = None, [], _Scores()

@@ -8,6 +8,7 @@ import torch
 from rlpatch.batching import state
 from rlpatch.batching.examination import FLAGS
 from rlpatch.core import votes
+from rlpatch.rehearsal.cpu import memory
 from rlpatch.rehearsal.rollouts import make_groups, make_rollouts
 from tests.support import NEWEST, TRAINER, claimed
 from tests.workers.checks import (
@@ -139,6 +140,26 @@ def test_the_first_stages_peak_is_no_higher_when_the_mlp_is_recomputed(train):
     stock, patched = both(train, layout(FROZEN, token_budget(1000), *recomputed, pp=2), batches=batches, **options)
     assert patched.ranks[0].patches["prefix"].state == "applied"
     assert all(after.extra <= before.extra for before, after in zip(stock.ranks, patched.ranks, strict=True))
+
+
+READS_LOGITS = """
+from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead as Engine
+sharpness = []
+def measure(engine, logits, *args, stock=Engine._lm_head_logits_processor, **kwargs):
+    sharpness.append(logits.detach().softmax(-1).square().log1p().mean().item())
+    return stock(engine, logits, *args, **kwargs)
+Engine._lm_head_logits_processor = measure
+"""
+
+
+@pytest.mark.skipif(not NEWEST or TRAINER != "verl", reason="the edit is in the newest verl's words")
+def test_where_code_reads_the_logits_the_peak_is_not_a_byte_above_stocks(train):
+    batches = [make_groups(seed, prompt=100, response=8, groups=2, samples=8) for seed in range(2)]
+    options = {"device": 1 << 32, "vocabulary": 4000, "after": lambda *_: memory.counter().training_peak}
+    job = layout(FROZEN, NO_KL, token_budget(350))
+    stock, patched = both(train, job, batches=batches, before=lambda: own_code(READS_LOGITS), **options)
+    assert "something else reads the logits" in patched.ranks[0].patches["logits"].reason
+    assert patched.ranks[0].extra <= stock.ranks[0].extra
 
 
 def test_a_pass_has_at_most_four_votes_once_the_job_is_under_way(train, workers):

@@ -42,8 +42,16 @@ def save_everything(modules: Sequence[Any]) -> Restore:
     def restore() -> None:
         for part in parts:
             part()
+        _clear_rotary_caches(modules)
 
     return restore
+
+
+def _clear_rotary_caches(modules: Sequence[Any]) -> None:
+    """Megatron caches a rotary table for each length, and those of a trial would stay on the device."""
+    for kind in {type(module) for module in modules}:
+        if hasattr(kind.forward, "cache_clear"):
+            kind.forward.cache_clear()
 
 
 def _save_fp8_scales(modules: Sequence[Any]) -> Iterator[Callable[[], Any]]:
