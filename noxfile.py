@@ -12,13 +12,13 @@ nox.options.default_venv_backend = "none"
 nox.options.envdir = ".envs/nox"
 nox.options.tags = ["ranks", "rest"]
 
-WITHOUT_A_TRAINER = [f"tests/{part}" for part in ("unit", "ray", "diagnose", "check", "recipes", "rehearsal")]
+WITHOUT_A_TRAINER = ["tests/unit", "tests/integration/ray", "--ignore=tests/unit/ops/kernel"]
 NEWEST = ["verl-0.9.1", "skyrl-0.5.0"]
 LEGACY = "verl-0.7.1"  # stands for all releases with the legacy workers
 WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.4.0", "skyrl-0.3.0"]
 # Each benchmark's environment, and arguments that make it small. Targets are judged only where there are none.
 BENCHMARKS = {
-    "check_examples": ("verl-0.9.1", "rlpatch/recipes"),
+    "check_examples": ("verl-0.9.1", "rlpatch/tools/recipes"),
     "collector": ("verl-0.9.1", "16", "25"),
     "creep": ("verl-0.9.1", "25"),
     "detection": ("verl-0.9.1", "20"),
@@ -91,7 +91,8 @@ def lowest(session):
     install = ("uv", "pip", "install", "--python", str(folder), "--resolution", "lowest-direct")
     wheels = ("--only-binary", ":all:", "--no-binary", "rlpatch,antlr4-python3-runtime")  # Hydra's has no wheel
     session.run(*install, *wheels, "--editable", ".", "pytest>=8", "hypothesis>=6.100", "playwright>=1.66", silent=True)
-    parts = ("lowest", "check", "diagnose", "unit/test_record.py", "unit/test_reporter.py", "recipes/test_command.py")
+    parts = ("e2e/lowest", "unit/tools/check", "unit/tools/diagnose", "unit/tools/recipes/test_command.py")
+    parts += ("unit/telemetry/test_record.py", "unit/telemetry/test_reporter.py")
     tests = (*(f"tests/{part}" for part in parts), "-k", "not tensorboard", "--disable-warnings")
     session.run(str(folder / "bin/python"), "-m", "pytest", "-q", *tests, *session.posargs, external=True)
 
@@ -99,72 +100,79 @@ def lowest(session):
 @nox.session(tags=["all"])
 def kernel(session):
     """The Triton kernels, interpreted on the CPU and compiled for an H100."""
-    pytest(session, f"{NEWEST[0]}+triton", "tests/kernel")
+    pytest(session, f"{NEWEST[0]}+triton", "tests/unit/ops/kernel")
 
 
 @nox.session(tags=["all"])
 @releases(environments.RELEASES)
 def workers(session, release):
     """A release's source, and its real workers as forked ranks."""
-    pytest(session, release, "tests/workers", "-m", "not slow")
+    pytest(session, release, "tests/integration/workers", "-m", "not slow")
 
 
 @nox.session(tags=["ranks"])
 @releases(NEWEST[::-1])  # the other lane builds verl's environment meanwhile
 def main_workers(session, release):
     """`workers`, on the newest releases."""
-    pytest(session, release, "tests/workers", "-m", "not slow")
+    pytest(session, release, "tests/integration/workers", "-m", "not slow")
 
 
 @nox.session(tags=["ranks"])
 def legacy_workers(session):
     """The patched functions against the release's source, and its workers trained stock and patched."""
-    pytest(session, LEGACY, "tests/workers/test_sites.py", "tests/workers/test_training.py", "-m", "not slow")
+    pytest(
+        session,
+        LEGACY,
+        "tests/integration/workers/test_sites.py",
+        "tests/integration/workers/test_training.py",
+        "-m",
+        "not slow",
+    )
 
 
 @nox.session(tags=["rest"])
 @releases(NEWEST)
 def job(session, release):
     """Whole jobs under Ray, rehearsed stock and patched."""
-    pytest(session, release, "tests/jobs", "-m", "not slow")
+    pytest(session, release, "tests/e2e/jobs", "-m", "not slow")
 
 
 @nox.session(tags=["all"])
 @releases(environments.RELEASES)
 def slow_workers(session, release):
     """Checkpoints, MoE, more layouts, and changed copies of the trainer."""
-    pytest(session, release, "tests/workers", "-m", "slow")
+    pytest(session, release, "tests/integration/workers", "-m", "slow")
 
 
 @nox.session(tags=["all"])
 @releases(WHOLE_JOBS)
 def all_jobs(session, release):
     """Whole jobs, stock beside patched, and with faults injected."""
-    pytest(session, release, "tests/jobs")
+    pytest(session, release, "tests/e2e/jobs")
 
 
 @nox.session(tags=["all"])
 def verl_lora(session):
     """The matrix's cases that need a newer Megatron-Bridge."""
-    pytest(session, f"{NEWEST[0]}-bridge-0.6", "tests/jobs/test_matrix.py", "-k", "lora")
+    pytest(session, f"{NEWEST[0]}-bridge-0.6", "tests/e2e/jobs/test_matrix.py", "-k", "lora")
 
 
 @nox.session(tags=["all"])
 def newer_models(session):
     """Whole jobs with images, MTP and router replay, and what goes wrong in them without rlpatch's care."""
-    pytest(session, "verl-0.9.0+vision", "tests/jobs/test_forced_shortcuts.py")
+    pytest(session, "verl-0.9.0+vision", "tests/e2e/jobs/test_forced_shortcuts.py")
 
 
 @nox.session(tags=["all"])
 def install(session):
     """The demo from a wheel and from a git URL, outside the checkout."""
-    pytest(session, NEWEST[0], "tests/install/test_install.py")
+    pytest(session, NEWEST[0], "tests/e2e/install/test_install.py")
 
 
 @nox.session(tags=["all", "rest"])
 def gpu_bundle(session):
     """`scripts/gpu`, small on the CPU, from its bundle."""
-    pytest(session, "skyrl-0.5.0", "tests/install/test_gpu_bundle.py")  # this environment has Python 3.12
+    pytest(session, "skyrl-0.5.0", "tests/e2e/install/test_gpu_bundle.py")  # this environment has Python 3.12
 
 
 @nox.session(tags=["all"])

@@ -17,9 +17,9 @@ from statistics import median
 import in_turn
 from repacking import ONE_ROW
 
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness.layout import Layout
 
 ROWS, MINI_BATCHES, LONGEST, BATCHES, NEAR = 32, 2, 2000, 3, 0.15
 BY_TOKENS = [*in_turn.batching(ROWS, MINI_BATCHES, False), in_turn.by_tokens(2 * LONGEST)]
@@ -27,10 +27,10 @@ CASES = {"by tokens": BY_TOKENS, "one row, KL": [*in_turn.batching(ROWS, MINI_BA
 
 
 def uneven_seeds(task: Task) -> list[int]:
-    from rlpatch.rehearsal.rollouts import make_rollouts
+    from tests.harness.rollouts import make_rollouts
 
     in_turn.silence()
-    workers = importlib.import_module(f"rlpatch.rehearsal.{in_turn.TRAINER}.workers")
+    workers = importlib.import_module(f"tests.harness.{in_turn.TRAINER}.workers")
     trainer = workers.Trainer(task, Layout(dp=2, overrides=tuple(BY_TOKENS)))
     return list(in_turn.uneven(trainer, lambda seed: make_rollouts(seed, ROWS, LONGEST), BATCHES))
 
@@ -41,7 +41,7 @@ def usual_total(seconds: list[float]) -> float:
 
 def main() -> int:
     given, missed = in_turn.begin(__doc__, width=128, repeats=3), False
-    from rlpatch.rehearsal.rollouts import make_rollouts
+    from tests.harness.rollouts import make_rollouts
 
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder)).write(width=given.width)

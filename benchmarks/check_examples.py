@@ -11,11 +11,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from rlpatch.check.files import check_file
-from rlpatch.check.memory.estimate import DEVICES
-from rlpatch.check.output import as_json
-from rlpatch.check.readers.source import load
 from rlpatch.core.errors import RlpatchError
+from rlpatch.tools.check.files import check_file
+from rlpatch.tools.check.memory.estimate import DEVICES
+from rlpatch.tools.check.output import as_json
+from rlpatch.tools.check.readers.source import load
 
 
 def named_gpu(file):

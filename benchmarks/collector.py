@@ -17,19 +17,19 @@ from pathlib import Path
 
 import psutil
 
-from rlpatch.cli import main as command
-from rlpatch.diagnose.live import Watcher
-from rlpatch.diagnose.readers.any_file import read_steps
-from rlpatch.diagnose.verdict import diagnose
-from rlpatch.rehearsal import loopback
 from rlpatch.telemetry.collector import Delivery
 from rlpatch.telemetry.links import RayLink
 from rlpatch.telemetry.reporter import MOST_QUEUED
 from rlpatch.telemetry.rows import Destination
+from rlpatch.tools.cli import main as command
+from rlpatch.tools.diagnose.live import Watcher
+from rlpatch.tools.diagnose.readers.any_file import read_steps
+from rlpatch.tools.diagnose.verdict import diagnose
+from rlpatch.tools.rehearsal import loopback
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.diagnose.browser import opened
-from tests.diagnose.simulated import GIB, process_row, rank_rows
+from tests.unit.tools.diagnose.browser import opened
+from tests.unit.tools.diagnose.simulated import GIB, process_row, rank_rows
 
 SLOW_RANK, MOST_BEHIND_S = 7, 5
 HOST = socket.gethostname()

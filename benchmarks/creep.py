@@ -14,18 +14,19 @@ from pathlib import Path
 from statistics import median
 
 import rlpatch
-from rlpatch.rehearsal import platform, probe
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal import platform
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness import probe
+from tests.harness.layout import Layout
 
 STEPS_PER_READING = 25
 TARGET = 1.05
 
 
 def measure(task: Task, syncs: int, patched: bool) -> list[tuple[float, float, int]]:
-    from rlpatch.rehearsal.rollouts import make_rollouts
-    from rlpatch.rehearsal.verl.workers import Trainer
+    from tests.harness.rollouts import make_rollouts
+    from tests.harness.verl.workers import Trainer
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if patched:

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpatch.diagnose.readers.any_file import read_steps
-from rlpatch.diagnose.verdict import diagnose
+from rlpatch.tools.diagnose.readers.any_file import read_steps
+from rlpatch.tools.diagnose.verdict import diagnose
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.diagnose.simulated import Simulated, verl_log
+from tests.unit.tools.diagnose.simulated import Simulated, verl_log
 
 NOISE, AUTOCORRELATION, LENGTHS = (0.01, 0.03), (0.0, 0.6), (1.0, 2.5)
 FOUND, FALSE_ALARMS = 0.95, 0.01

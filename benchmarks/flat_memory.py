@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 import rlpatch
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
 
 STEPS = 1_000
 WINDOW = 100

@@ -14,8 +14,8 @@ import warnings
 from pathlib import Path
 
 import rlpatch
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
 
 CYCLES_PER_STEP = 2_000  # on the first rank; the second makes half as many again
 STALL_S = 0.1

@@ -12,10 +12,10 @@ import warnings
 from pathlib import Path
 
 import rlpatch
-from rlpatch.rehearsal import platform
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal import platform
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness.layout import Layout
 
 STEPS = 20  # two of the patch's scheduled collections
 TARGET = 20
@@ -23,8 +23,8 @@ TARGET = 20
 
 def measure(task: Task, patched: bool) -> tuple[float, float]:
     """Seconds of CPU time, and full collections, in a step."""
-    from rlpatch.rehearsal.rollouts import make_rollouts
-    from rlpatch.rehearsal.verl.workers import Trainer
+    from tests.harness.rollouts import make_rollouts
+    from tests.harness.verl.workers import Trainer
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if patched:
@@ -44,7 +44,7 @@ def main() -> int:
     os.environ["OMP_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
     platform.install()
-    import rlpatch.rehearsal.verl.workers  # noqa: F401
+    import tests.harness.verl.workers  # noqa: F401
 
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -24,15 +24,15 @@ from rlpatch.core import origins
 from rlpatch.core.source import find_release
 from rlpatch.patches import PATCHES
 from rlpatch.planning import cost, steps
-from rlpatch.rehearsal import platform
-from rlpatch.rehearsal.cpu import memory
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks, prepare_to_fork
-from rlpatch.rehearsal.task import GROUP_SIZE, Task
 from rlpatch.telemetry.record import find_record, read_record
 from rlpatch.telemetry.savings import Ledger
+from rlpatch.tools.rehearsal import platform
+from rlpatch.tools.rehearsal.cpu import memory
+from rlpatch.tools.rehearsal.ranks import fork_ranks, prepare_to_fork
+from rlpatch.tools.rehearsal.task import GROUP_SIZE, Task
 from rlpatch.trainers import SKYRL, VERL
 from rlpatch.trainers.verl import presplit
+from tests.harness.layout import Layout
 
 RELEASE = find_release(SKYRL) or find_release(VERL)
 TRAINER = RELEASE.upstream.distribution
@@ -86,7 +86,7 @@ def begin(usage: str | None, width: int, repeats: int, **sizes: int) -> argparse
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
     platform.install()
-    importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+    importlib.import_module(f"tests.harness.{TRAINER}.workers")
     prepare_to_fork()
     return parser.parse_args()
 
@@ -150,7 +150,7 @@ def in_turn(
         counts, seconds = _count(), []
         if flags is not None:
             rlpatch.apply(**flags)
-        workers = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+        workers = importlib.import_module(f"tests.harness.{TRAINER}.workers")
         trainer, log = workers.Trainer(task, Layout(dp=2, overrides=tuple(overrides))), _logger()
         for step, batch in enumerate(own_batches):
             if step == WARM_UPS:

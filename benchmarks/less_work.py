@@ -29,7 +29,7 @@ class Case:
 
 
 def cases(rows: int) -> dict[str, Case]:
-    from rlpatch.rehearsal.rollouts import make_conversations, make_groups
+    from tests.harness.rollouts import make_conversations, make_groups
 
     def groups(prompt: int, response: int, dead: float, samples: int = 8) -> Callable[[int], Any]:
         return lambda seed: make_groups(seed, prompt, response, dead, rows // samples, samples)

@@ -16,13 +16,13 @@ from pathlib import Path
 import in_turn
 from in_turn import TRAINER, setting
 
-from rlpatch.check.memory.estimate import estimate
-from rlpatch.check.memory.phases import total
 from rlpatch.job import Observed
-from rlpatch.rehearsal.cpu import memory
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.check.memory.estimate import estimate
+from rlpatch.tools.check.memory.phases import total
+from rlpatch.tools.rehearsal.cpu import memory
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness.layout import Layout
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -31,7 +31,7 @@ ROWS, PROMPT, RESPONSE, VOCABULARY, NEAR, MIB = 8, 32, 224, 2048, 0.1, 1 << 20
 
 def cases() -> dict[str, tuple[dict[str, int], list[str], int]]:
     """A layout, settings, and the number of experts."""
-    from tests.workers.checks import for_actor_and_ref
+    from tests.integration.workers.checks import for_actor_and_ref
 
     def model(*settings: str) -> list[str]:
         sections = ("actor.megatron.override_transformer_config", "policy.megatron_config.transformer_config_kwargs")
@@ -57,12 +57,12 @@ def cases() -> dict[str, tuple[dict[str, int], list[str], int]]:
 def measure(task: Task, layout: Layout) -> tuple[int, int, float, float]:
     import torch
 
-    from rlpatch.rehearsal.rollouts import Rollouts
+    from tests.harness.rollouts import Rollouts
 
     in_turn.silence()
     os.environ[memory.SIZE_VARIABLE] = str(1 << 36)
     memory.count_in_this_thread()
-    trainer = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers").Trainer(task, layout)
+    trainer = importlib.import_module(f"tests.harness.{TRAINER}.workers").Trainer(task, layout)
     texts = (list(torch.randint(1, 257, (ROWS, length))) for length in (PROMPT, RESPONSE))
     batch, device = Rollouts(*texts, torch.ones(ROWS)), memory.counter()
     if TRAINER == "verl" and not trainer.config.actor_rollout_ref.actor.use_kl_loss:
@@ -84,7 +84,7 @@ def measure(task: Task, layout: Layout) -> tuple[int, int, float, float]:
 
 def main() -> int:
     given, missed = in_turn.begin(__doc__, width=256, repeats=1), False
-    from tests.workers.checks import BF16, by_rows
+    from tests.integration.workers.checks import BF16, by_rows
 
     lengths = {
         "verl": [f"data.max_prompt_length={PROMPT}", f"data.max_response_length={RESPONSE}"],

@@ -10,9 +10,9 @@ import in_turn
 
 import rlpatch
 from rlpatch.core.hook import running
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness.layout import Layout
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -26,14 +26,14 @@ SIZES = {
 
 
 def verdict(task: Task, fault: str, size: float, rows: int) -> Any:
-    from rlpatch.rehearsal.rollouts import make_groups
-    from tests.workers import checks, planted
+    from tests.harness.rollouts import make_groups
+    from tests.integration.workers import checks, planted
 
     in_turn.silence()
     planted.FAULTS[fault][1](size)
     rlpatch.apply(timing=False, overlap={"bucket_size": 20_000})
     overrides = (*in_turn.batching(rows, 2, False), in_turn.by_tokens(1200), *checks.BF16)
-    workers = importlib.import_module(f"rlpatch.rehearsal.{in_turn.TRAINER}.workers")
+    workers = importlib.import_module(f"tests.harness.{in_turn.TRAINER}.workers")
     workers.Trainer(task, Layout(dp=2, overrides=overrides)).step(make_groups(0, 40, 12, 0.25, rows // 4))
     return running["verify"].state.last
 

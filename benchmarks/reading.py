@@ -15,11 +15,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlpatch.diagnose.readers.any_file import read_steps
-from rlpatch.diagnose.verdict import diagnose
+from rlpatch.tools.diagnose.readers.any_file import read_steps
+from rlpatch.tools.diagnose.verdict import diagnose
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.diagnose.simulated import Simulated, record_rows, verl_log, write_record
+from tests.unit.tools.diagnose.simulated import Simulated, record_rows, verl_log, write_record
 
 MB_PER_S, MOST_MB, MOST_GROWTH = 50, 300, 13
 # As many other metrics as verl 0.4 logs, which makes a line of 1.6 kB.

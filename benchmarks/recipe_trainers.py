@@ -18,8 +18,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.jobs import matrix
-from tests.jobs.test_edited_trainers import LAUNCH, shortcuts_taken
+from tests.e2e.jobs import matrix
+from tests.e2e.jobs.test_edited_trainers import LAUNCH, shortcuts_taken
 
 ENTRY_POINTS = (
     *("dapo.main_dapo", "dapo.dapo_transfer_queue.main_dapo", "entropy.main_entropy", "flowrl.main_flowrl"),

@@ -30,7 +30,7 @@ CASES = {"balance": ([in_turn.by_tokens(1024)] if TRAINER == "verl" else ONE_ROW
 
 def main() -> int:
     given, missed = in_turn.begin(__doc__, width=384, repeats=8), False
-    from rlpatch.rehearsal.rollouts import make_rollouts
+    from tests.harness.rollouts import make_rollouts
 
     batches = [make_rollouts(seed, ROWS, LONGEST) for seed in range(given.repeats)]
     for name, (micro_batches, mini_batches) in CASES.items():

@@ -21,7 +21,7 @@ def main() -> int:
         command = ["unshare", "--map-root-user", "--net", "sh", "-c", SET_UP, "sh", sys.executable, *sys.argv]
         return subprocess.run(command, env=os.environ | {INSIDE: "1"}).returncode
     given = in_turn.begin(__doc__, width=384, repeats=5)
-    from rlpatch.rehearsal.rollouts import make_groups
+    from tests.harness.rollouts import make_groups
 
     # Equal work on both ranks, so that neither waits for the other. Megatron's buckets are larger than this model.
     batches = [make_groups(seed, 4, 116, groups=ROWS, samples=1) for seed in range(given.repeats)]

@@ -26,15 +26,15 @@ from pathlib import Path
 import sweep_models
 from packaging.version import Version
 
-from rlpatch.check.files import check_file
-from rlpatch.check.forecast import forecast
-from rlpatch.check.readers.source import load
 from rlpatch.config.lookup import known
 from rlpatch.config.model import read_model
-from rlpatch.rehearsal.launch import host, runs
-from rlpatch.rehearsal.launch.plan import Plan
-from rlpatch.rehearsal.launch.reading import read_command
-from rlpatch.rehearsal.launch.result import patches_in, result_of
+from rlpatch.tools.check.files import check_file
+from rlpatch.tools.check.forecast import forecast
+from rlpatch.tools.check.readers.source import load
+from rlpatch.tools.rehearsal.launch import host, runs
+from rlpatch.tools.rehearsal.launch.plan import Plan
+from rlpatch.tools.rehearsal.launch.reading import read_command
+from rlpatch.tools.rehearsal.launch.result import patches_in, result_of
 
 FOLDERS = ("examples", "recipe", "verl", "skyrl")
 # These scripts cannot start with their defaults. They get the variables that they offer for that.

@@ -18,14 +18,14 @@ from statistics import median
 
 import rlpatch
 from rlpatch.core.hook import Hook
-from rlpatch.rehearsal import loopback, platform
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
 from rlpatch.seams import LoggedStep
 from rlpatch.settings import FLAGS
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.timeline import Activity
+from rlpatch.tools.rehearsal import loopback, platform
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness.layout import Layout
 
 STEPS = 15
 SHORT_STEP_S = FLAGS["timing.short_step_s"].default
@@ -75,8 +75,8 @@ def count_time_in_wrappers() -> list[float]:
 
 
 def step_cost(task: Task) -> tuple[float, float, float, float]:
-    from rlpatch.rehearsal.rollouts import make_rollouts
-    from rlpatch.rehearsal.verl.workers import Trainer
+    from tests.harness.rollouts import make_rollouts
+    from tests.harness.verl.workers import Trainer
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     in_wrappers = count_time_in_wrappers()

@@ -19,10 +19,10 @@ from in_turn import TRAINER
 
 import rlpatch
 from rlpatch.patches import PATCHES
-from rlpatch.rehearsal import platform
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.ranks import fork_ranks
-from rlpatch.rehearsal.task import Task
+from rlpatch.tools.rehearsal import platform
+from rlpatch.tools.rehearsal.ranks import fork_ranks
+from rlpatch.tools.rehearsal.task import Task
+from tests.harness.layout import Layout
 
 OVERRIDES = {
     "verl": ("actor_rollout_ref.actor.ppo_mini_batch_size=4", "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1024"),
@@ -32,10 +32,10 @@ BATCHES, REPEATS, TARGET = 3, 8, 1.2
 
 
 def measure(task: Task) -> list[tuple[float, float, float]]:
-    from rlpatch.rehearsal.rollouts import make_rollouts
+    from tests.harness.rollouts import make_rollouts
 
     in_turn.silence()
-    workers = importlib.import_module(f"rlpatch.rehearsal.{TRAINER}.workers")
+    workers = importlib.import_module(f"tests.harness.{TRAINER}.workers")
     trainer = workers.Trainer(task, Layout(dp=2, overrides=OVERRIDES[TRAINER]))
     only_balance = {patch.name: patch.name == "balance" for patch in PATCHES}
     rlpatch.apply(**only_balance)

@@ -1,1 +1,1 @@
-../rlpatch/recipes/skyrl-qwen3-30b-a3b.sh
+../rlpatch/tools/recipes/skyrl-qwen3-30b-a3b.sh

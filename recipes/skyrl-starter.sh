@@ -1,1 +1,1 @@
-../rlpatch/recipes/skyrl-starter.sh
+../rlpatch/tools/recipes/skyrl-starter.sh

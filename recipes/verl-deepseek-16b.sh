@@ -1,1 +1,1 @@
-../rlpatch/recipes/verl-deepseek-16b.sh
+../rlpatch/tools/recipes/verl-deepseek-16b.sh

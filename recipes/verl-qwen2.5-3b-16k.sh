@@ -1,1 +1,1 @@
-../rlpatch/recipes/verl-qwen2.5-3b-16k.sh
+../rlpatch/tools/recipes/verl-qwen2.5-3b-16k.sh

@@ -1,1 +1,1 @@
-../rlpatch/recipes/verl-starter.sh
+../rlpatch/tools/recipes/verl-starter.sh

@@ -1,5 +1,5 @@
 import sys
 
-from rlpatch.cli import main
+from rlpatch.tools.cli import main
 
 sys.exit(main())

@@ -11,8 +11,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from rlpatch.check.releases import sources, tables
 from rlpatch.config.launch import UNKNOWN
+from rlpatch.tools.check.releases import sources, tables
 
 ENGINES = {"verl": ("dp", "megatron", "mindspeed", "torchtitan", "veomni"), "skyrl": ("dp",)}
 # No rule reads the defaults of these, so only their names are kept.

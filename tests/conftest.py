@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import rlpatch
-from rlpatch.rehearsal import loopback
+from rlpatch.tools.rehearsal import loopback
 from tests.support import claims
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)

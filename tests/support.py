@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from rlpatch.core.source import find_release
-from rlpatch.report.status import status_of
 from rlpatch.telemetry.record import find_record, read_record
+from rlpatch.tools.report.status import status_of
 from rlpatch.trainers import SKYRL, VERL
 
 ROOT = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ from typing import Any
 
 import rlpatch
 from rlpatch.core.imports import after_import
-from rlpatch.rehearsal.cpu import cuda, megatron, memory
+from rlpatch.tools.rehearsal.cpu import cuda, megatron, memory
 
 FULL_GIB = 75  # a smaller GPU gets shorter rows and fewer layers
 PACKAGES = ("torch", "triton", "megatron-core", "liger-kernel")

@@ -18,9 +18,9 @@ from rlpatch.ops import backend, benchmark, logprob_entropy
 from rlpatch.ops.sketch import Sketch
 from rlpatch.patches import allocator
 from rlpatch.patches.verify.judging import Difference, Products
-from rlpatch.rehearsal.rollouts import make_groups
 from rlpatch.telemetry.clocks import EventClock
 from rlpatch.trainers.megatron.model import MegatronModel
+from tests.harness.rollouts import make_groups
 
 Figures = dict[str, Any]
 GIB = 1 << 30

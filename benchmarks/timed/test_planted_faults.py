@@ -7,19 +7,19 @@ import time
 import pytest
 
 import rlpatch
-from rlpatch.diagnose.readers.any_file import read_steps
-from rlpatch.diagnose.verdict import diagnose
-from rlpatch.rehearsal.layout import Layout
-from rlpatch.rehearsal.rollouts import Rollouts, make_rollouts
+from rlpatch.tools.diagnose.readers.any_file import read_steps
+from rlpatch.tools.diagnose.verdict import diagnose
+from tests.harness.layout import Layout
+from tests.harness.rollouts import Rollouts, make_rollouts
+from tests.integration.workers.checks import FROZEN, setting
 from tests.support import RELEASE, with_model
-from tests.workers.checks import FROZEN, setting
 
 pytestmark = pytest.mark.skipif(str(RELEASE) != "verl 0.9.1", reason="records are alike, so one release will do")
 TWO_RANKS = Layout(dp=2, overrides=(FROZEN,))
 
 
 def make_rank_1_slow():
-    from rlpatch.rehearsal.cpu.kernels.attention import DotProductAttention
+    from rlpatch.tools.rehearsal.cpu.kernels.attention import DotProductAttention
 
     attend = DotProductAttention.forward
     if os.environ["RANK"] == "1":
@@ -95,7 +95,7 @@ def test_skewed_lengths_are_more_tokens(faults):
     budget = Layout(dp=2, overrides=(FROZEN, setting("actor.ppo_max_token_len_per_gpu=2048", "")))
 
     def deal_in_order():
-        from rlpatch.rehearsal.verl.workers import Trainer
+        from tests.harness.verl.workers import Trainer
 
         Trainer._balance = lambda *_: {}  # what `trainer.balance_batch=False` does
 

@@ -28,7 +28,7 @@ def read_config(call: Call[LaunchConfig | None, None]) -> object:
 
 def _warn_about_findings(config: LaunchConfig, active: session.Session) -> list[str]:
     """Returns the errors."""
-    from rlpatch.check.running import check_config  # only one process of a job needs it
+    from rlpatch.tools.check.running import check_config  # only one process of a job needs it
 
     patches = frozenset(live.patch.name for live in active.engine.patches if live.installed().state not in TROUBLE)
     errors = []

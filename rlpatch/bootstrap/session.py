@@ -20,7 +20,6 @@ from rlpatch.core.outcome import TROUBLE
 from rlpatch.core.patch import with_hosts
 from rlpatch.core.source import find_release
 from rlpatch.core.votes import Votes
-from rlpatch.diagnose.live import Watcher
 from rlpatch.patches import PATCHES
 from rlpatch.seams import NESTING
 from rlpatch.settings import Settings
@@ -29,6 +28,7 @@ from rlpatch.telemetry.collector import Watch
 from rlpatch.telemetry.links import FileLink, RayLink
 from rlpatch.telemetry.reporter import POLL_S
 from rlpatch.telemetry.rows import Destination, new_run_name, run_name
+from rlpatch.tools.diagnose.live import Watcher
 from rlpatch.trainers import UPSTREAMS
 from rlpatch.trainers.ray import CONNECT_SITE
 from rlpatch.trainers.torch import find_peers

@@ -70,7 +70,7 @@ def callers() -> Iterator[FrameType]:
     """Yield the trainer's and the job's own frames on the stack, from the innermost outwards."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = origins.package_of(frame)
-        if package == "ray" or origins.module_of(frame) == "rlpatch.rehearsal.lockstep":
+        if package == "ray" or origins.module_of(frame) == "tests.harness.lockstep":
             return  # what is further out started the process, or is the driver
         if not (origins.is_library(frame) or _only_passes_on(frame.f_code, package)):
             yield frame
@@ -85,7 +85,7 @@ def caller_of_trainer() -> Iterator[FrameType]:
     """Yield the frames that led to the current wrapper, without rlpatch's own wrappers and torch's decorators."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = origins.module_of(frame)
-        if module.startswith("rlpatch.rehearsal.") or not origins.is_library(frame):
+        if module.startswith(("rlpatch.tools.rehearsal.", "tests.harness.")) or not origins.is_library(frame):
             yield frame
 
 

@@ -4,17 +4,17 @@ import sys
 import pytest
 
 import rlpatch
-from rlpatch.rehearsal.ranks import RankFailedError, fork_ranks
+from rlpatch.tools.rehearsal.ranks import RankFailedError, fork_ranks
 from tests.support import status
 
 
 def test_importing_and_applying_import_nothing_heavy(shell):
     shell.python(
         """
-        import sys, rlpatch, rlpatch.cli
+        import sys, rlpatch, rlpatch.tools.cli
         states = {name: outcome.state for name, outcome in rlpatch.apply().items() if outcome.state != "pending"}
         assert not states, states
-        heavy = {"torch", "ray", "verl", "skyrl", "megatron", "numpy", "rlpatch.rehearsal"} & set(sys.modules)
+        heavy = {"torch", "ray", "verl", "skyrl", "megatron", "numpy", "rlpatch.tools.rehearsal"} & set(sys.modules)
         assert not heavy, heavy
         """
     )

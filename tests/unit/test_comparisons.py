@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.workers.checks import assert_same_learning, gradient_gap
+from tests.integration.workers.checks import assert_same_learning, gradient_gap
 
 
 def training(later_gradient=1.0, log_prob=-1.0):

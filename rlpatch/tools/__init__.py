@@ -1,0 +1,1 @@
+"""The commands, and what only they need. `rlpatch.apply()` imports nothing from here."""

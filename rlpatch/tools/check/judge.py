@@ -1,0 +1,102 @@
+"""Run the rules on a launch, and settle how sure each finding is."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlpatch.config.launch import Finding, Form, Launch
+from rlpatch.config.lookup import Pins, Release, UnknownError
+from rlpatch.config.model import Model
+from rlpatch.job import Job, Observed
+from rlpatch.tools.check.megatron import rules as megatron
+from rlpatch.tools.check.releases import is_confirmed
+from rlpatch.tools.check.rules import common, hardware, keys
+from rlpatch.tools.check.skyrl import rules as skyrl
+from rlpatch.tools.check.verl import rules as verl
+from rlpatch.tools.check.verl import size_rules, unread_rules
+from rlpatch.trainers import JOBS
+
+CHECKS: dict[str | None, Sequence[Callable[[Any], Iterator[Finding]]]] = {
+    "verl": (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS),
+    "skyrl": (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *skyrl.CHECKS),
+    "megatron": (*common.LAYOUT_CHECKS, *megatron.CHECKS),
+    "nemo": (megatron.nemo_batch,),
+}
+_ARITHMETIC = ("parallel-sizes", "batch-sizes", "token-budget", "virtual-pipeline", "too-big")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    job: Job
+    findings: list[Finding]
+
+
+def judge(launch: Launch, releases: Sequence[Release], pins: Pins, model: Model | None = None) -> Verdict:
+    """Of several releases, those that fit its keys best are tried, and an error must be one on all of them."""
+    jobs = [JOBS[str(launch.trainer)](launch, release, pins, observed=Observed(model=model)) for release in releases]
+    misfits = [len(keys.misfits(job)) for job in jobs]
+    first, *others = (job for job, count in zip(jobs, misfits, strict=True) if count == min(misfits))
+    findings = list(_findings(first))
+    for job in others if any(finding.severity == "error" for finding in findings) else ():
+        errors = {(finding.rule, finding.keys[:1]) for finding in _findings(job) if finding.severity == "error"}
+        doubt = f"That is so on {first.release}, but not on {job.release}: give the release with --trainer."
+        findings = [each if (each.rule, each.keys[:1]) in errors else _doubted(each, doubt) for each in findings]
+    return Verdict(first, findings)
+
+
+def _findings(job: Job) -> Iterator[Finding]:
+    for check in CHECKS[job.launch.trainer]:
+        job.used_defaults = False
+        with contextlib.suppress(UnknownError):
+            for finding in check(job):
+                placed = replace(finding, line=finding.line or job.line_of(finding.keys))
+                placed = placed if check in keys.CHECKS else _qualified(placed, job)
+                yield _with_patches(_unless_another_release(placed, job), job.launch)
+
+
+def _unless_another_release(finding: Finding, job: Job) -> Finding:
+    if job.launch.is_old_verl and job.release.origin in ("installed", "assumed"):
+        return _doubted(finding, "But these keys are from a verl before 0.3, which rlpatch does not know.")
+    takes_hydra = finding.rule == "bad-argument" and job.launch.trainer == "skyrl"
+    if finding.severity == "error" and (job.used_defaults or takes_hydra) and keys.looks_like_a_fork(job):
+        return _doubted(finding, "That is so upstream, but this looks like a fork.")
+    return finding
+
+
+def _qualified(finding: Finding, job: Job) -> Finding:
+    launch = job.launch
+    if launch.incomplete and job.used_defaults:
+        return _doubted(finding, "That assumes defaults, which a part that could not be read may change.")
+    if launch.guessed and finding.rule in _ARITHMETIC:
+        return _doubted(finding, "That assumes the script's defaults, which a file that it sources may change.")
+    if not job.stock and _needs_stock_loop(finding, job):
+        return _doubted(finding, f"That is so in {launch.trainer}'s own training loop, but this job has another.")
+    if launch.form is Form.FRAGMENT and not any(key in job.given for key in finding.keys):
+        return _doubted(finding, "That is so with the defaults, but more settings may follow.")
+    if not is_confirmed(job.release):
+        return _doubted(finding, f"This rule was not confirmed for {job.release}.")
+    if job.release.keys_from and job.used_defaults:
+        return _doubted(finding, f"That assumes the defaults of {job.release.keys_from}.")
+    return finding
+
+
+def _needs_stock_loop(finding: Finding, job: Job) -> bool:
+    """SkyRL's other entry points share its checks and defaults. verl's bring their own, and cut their own batches."""
+    if job.launch.trainer == "skyrl":
+        return job.launch.is_old_skyrl and job.used_defaults
+    return finding.rule in ("batch-sizes", "virtual-pipeline") or not all(key in job.given for key in finding.keys)
+
+
+def _doubted(finding: Finding, why: str) -> Finding:
+    if finding.severity != "error":
+        return finding
+    return replace(finding, severity="warning", message=f"{finding.message} {why}")
+
+
+def _with_patches(finding: Finding, launch: Launch) -> Finding:
+    if finding.fixed_by in launch.patches:
+        return replace(finding, severity="note", fix=f"None is needed: rlpatch's {finding.fixed_by} patch fixes it.")
+    if finding.fixed_by:
+        return replace(finding, fix=f"{finding.fix} Or run with rlpatch, whose {finding.fixed_by} patch fixes it.")
+    return finding

@@ -1,0 +1,51 @@
+"""A NeMo 2 script. Its calls are parsed one by one, since a pasted script often has lost its indentation."""
+
+import ast
+import contextlib
+import math
+import re
+
+from rlpatch.config.launch import UNKNOWN, Form, Launch, Setting
+from rlpatch.tools.check.shell.arithmetic import calculate
+
+_CALL = re.compile(r"^[^#\n]*?\b(HFAutoModel\w+|\w*DataModule|Trainer|\w+Strategy)(?=\()", re.M)
+_ASSIGNMENT = re.compile(r"^[ \t]*([A-Za-z_]\w*) = (.{1,300})$", re.M)
+_LONGEST = 200  # lines in a call
+
+
+def read_python(text: str) -> Launch | None:
+    if not re.search(r"^\s*(from|import) nemo\b", text, re.M):
+        return None
+    names: dict[str, object] = {}
+    for match in _ASSIGNMENT.finditer(text):
+        node = _parsed(match[2])
+        names[match[1]] = _value(node, names) if node and match[1] not in names else UNKNOWN
+    launch = Launch("nemo", Form.FRAGMENT)
+    for match in list(_CALL.finditer(text))[:50]:
+        line, rows = text.count("\n", 0, match.start(1)) + 1, text[match.start(1) :].split("\n", _LONGEST)[:_LONGEST]
+        ends = (count for count, row in enumerate(rows, 1) if ")" in row)
+        call = next(filter(None, (_parsed("\n".join(rows[:count]).rstrip(", ")) for count in ends)), None)
+        if isinstance(call, ast.Call):
+            launch.line = launch.line or line
+            if match[1].startswith("HFAutoModel"):
+                launch.settings["model"] = Setting(match[1], line)
+            launch.incomplete |= any(keyword.arg is None for keyword in call.keywords)
+            for keyword in (each for each in call.keywords if each.arg and each.arg != "model"):
+                launch.settings[str(keyword.arg)] = Setting(_value(keyword.value, names), line + keyword.lineno - 1)
+    return launch if launch.settings else None
+
+
+def _parsed(expression: str) -> ast.expr | None:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.parse(expression, mode="eval").body
+    return None
+
+
+def _value(node: ast.expr, names: dict[str, object]) -> object:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str | int | float | None):
+        return UNKNOWN if node.value == math.inf else node.value
+    if isinstance(node, ast.Name):
+        return names.get(node.id, UNKNOWN)
+    product = isinstance(node, ast.BinOp) and "/" not in ast.unparse(node)
+    number = calculate(ast.unparse(node), lambda name: repr(names.get(name))) if product else None
+    return UNKNOWN if number is None else number

@@ -1,0 +1,106 @@
+"""Rules that hold for more than one trainer."""
+
+from collections.abc import Iterator
+
+from rlpatch.config.launch import Finding, Form
+from rlpatch.config.lookup import known
+from rlpatch.job import Job
+from rlpatch.patches.overlap import sets_grad_reduce
+from rlpatch.tools.check.forecast import settings_of
+from rlpatch.tools.check.logits import WITH_PATCH, logits_of
+from rlpatch.tools.check.size_findings import PARALLEL_STATE, uneven_gpus
+from rlpatch.trainers.megatron.settings import DELAYED_WGRAD
+
+LARGE_PEAK_GB = 20  # a quarter of an 80 GB device
+
+
+def gpus_divide(job: Job) -> Iterator[Finding]:
+    source = PARALLEL_STATE if job.megatron else "torch.distributed.device_mesh, init_device_mesh"
+    yield from uneven_gpus(job, job.gpus, job.split_keys, source)
+
+
+def experts_divide(job: Job) -> Iterator[Finding]:
+    if job.megatron and job.dp:
+        tp, pp, _ = job.split_keys
+        ep, etp = (tp.replace("tensor", "expert"), tp.replace("tensor_model", "expert_tensor"))
+        etp = etp.replace("tensor-model", "expert-tensor")
+        if job.size(ep, 1) > 1:  # Megatron splits experts as it does other layers, unless told otherwise
+            yield from uneven_gpus(job, job.gpus, (ep, etp if job.get(etp) else tp, pp), PARALLEL_STATE)
+
+
+def overlap(job: Job) -> Iterator[Finding]:
+    if not job.megatron:
+        return
+    gather, reduce = f"{job.ddp_key}.overlap_param_gather", f"{job.ddp_key}.overlap_grad_reduce"
+    if job.overlap.tensor_parallel:
+        yield Finding(
+            "tp-comm-overlap",
+            "error" if job.vocabulary_split > 1 or "overlap" in job.launch.patches else "warning",
+            (f"{job.transformer_key}.tp_comm_overlap",),
+            "tp_comm_overlap needs one fixed sequence length, and buffers that the trainer does not set up. Rollouts "
+            "vary in length, so with tensor parallelism the job crashes. rlpatch refuses to start with it.",
+            "Remove it.",
+            "https://github.com/NVIDIA/TransformerEngine/issues/1303",
+        )
+    is_delayed = job.overlap.late_gradients in DELAYED_WGRAD and not job.get(f"{job.ddp_key}.delay_wgrad_compute")
+    if job.overlap.grad_reduce and is_delayed and known(lambda: job.replicas) != 1:
+        yield Finding(
+            "overlap-gradients",
+            "error",
+            (reduce, f"{job.transformer_key}.{job.overlap.late_gradients}"),
+            f"With {job.overlap.late_gradients}, a weight's gradient comes after overlap_grad_reduce has reduced its "
+            "bucket. Under gradient_accumulation_fusion the gradient is then wrong, with no message.",
+            "Turn one of the two off.",
+            "megatron/core/distributed/distributed_data_parallel.py, skip_backward_post_hook",
+            fixed_by="overlap",
+        )
+    if not job.overlap.param_gather:
+        return
+    is_set_for_it = "overlap" in job.launch.patches and sets_grad_reduce(job, settings_of(job).options("overlap"))
+    if not (job.overlap.grad_reduce or is_set_for_it):
+        message = "Megatron supports overlap_param_gather only with overlap_grad_reduce, and nothing checks that here."
+        fix = f"Set {reduce} as well, or neither."
+        yield Finding("param-gather", "warning", (gather, reduce), message, fix, "megatron/training/arguments.py")
+    if known(lambda: job.replicas) != 1 and not job.gathers_before_export:
+        yield Finding(
+            "stale-weights",
+            "error",
+            (gather,),
+            "With overlap_param_gather, updated weights are gathered only in the next forward pass. With more than "
+            "one DP or CP rank, the rollout engine gets stale weights, while the loss looks normal.",
+            "Turn it off.",
+            "megatron/core/distributed/distributed_data_parallel.py, start_param_sync",
+            fixed_by="overlap",
+        )
+
+
+def single_samples(job: Job) -> Iterator[Finding]:
+    key = job.step_keys[1]
+    is_settled = job.stock and (job.launch.form is not Form.FRAGMENT or job.chosen(key))
+    if is_settled and job.get(job.estimator_key) == "grpo" and job.size(key) == 1:
+        message = "GRPO compares a prompt's samples. With one sample there is no baseline: it learns raw rewards."
+        source = f"{job.launch.trainer}'s compute_grpo_outcome_advantage"
+        yield Finding("group-size", "warning", (key, job.estimator_key), message, f"Set {key} to 2 or more.", source)
+
+
+def logits_memory(job: Job) -> Iterator[Finding]:
+    logits = logits_of(job)
+    if logits.copies is None or (peak := logits.size * logits.copies) < LARGE_PEAK_GB:
+        return
+    key, patched = job.budget_key if job.by_tokens else job.micro_key, logits.size * WITH_PATCH
+    yield Finding(
+        "logits-memory",
+        "warning",
+        (key,),
+        f"One micro-batch's logits take up to {logits.size:.1f} GB ({logits.sum}). Log-probs, entropy and their "
+        f"gradients raise that to about {peak:.0f} GB"
+        f"{f', or {patched:.0f} GB with rlpatch' if logits.patchable else ''}. "
+        "That shows as memory spikes in the update, and can run out of memory.",
+        f"Lower {key}, or spread each sequence over more GPUs. The rollout's gpu_memory_utilization has no part in it.",
+        "docs/check.md, Logits memory",
+        fixed_by="logits" if logits.patchable and patched < LARGE_PEAK_GB else None,
+    )
+
+
+LAYOUT_CHECKS = (gpus_divide, experts_divide)
+CHECKS = (*LAYOUT_CHECKS, overlap, single_samples, logits_memory)

@@ -1,0 +1,1 @@
+"""The launch rules and the memory footprint that are particular to SkyRL."""

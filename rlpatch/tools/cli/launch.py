@@ -1,0 +1,120 @@
+"""Run any launch command with rlpatch applied, unedited.
+
+Signals reach the command, and its exit status is rlpatch's.
+"""
+
+import argparse
+import errno
+import os
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from rlpatch.core.errors import RlpatchError, SettingsError
+from rlpatch.core.messages import tell
+from rlpatch.core.paths import user_path, working_folder
+from rlpatch.patches import PATCHES
+from rlpatch.settings import Settings, check_flag, resolve
+from rlpatch.tools.cli.tee import run_with_log
+
+BOOT = str(Path(__file__).parents[2] / "bootstrap/boot")
+BOOT_VARIABLE = "_RLPATCH_BOOT"  # read by rlpatch-run.pth, for scripts that overwrite PYTHONPATH
+NOT_FOUND, NOT_RUNNABLE = 127, 126
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "rlpatch run [--disable P] [--set P.KEY=V] [--dir D] [--log F] -- COMMAND..."
+    describe_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def describe_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--disable", action="append", default=[], metavar="P", help="turn a patch off")
+    parser.add_argument("--set", action="append", default=[], metavar="P.KEY=V", help="set any flag")
+
+
+def describe_options(parser: argparse.ArgumentParser) -> None:
+    describe_flags(parser)
+    parser.add_argument("--dir", metavar="D", help="the folder for run records (default: rlpatch-runs)")
+    parser.add_argument("--log", metavar="F", help="also append the output to F, in place of `| tee`")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return launch(without_dashes(arguments.command), arguments)
+
+
+def without_dashes(command: list[str]) -> list[str]:
+    return command[1:] if command[:1] == ["--"] else command
+
+
+def prepared(command: list[str], settings: Settings, subcommand: str = "run") -> tuple[list[str], dict[str, str]]:
+    """The command, and the environment in which its processes apply rlpatch."""
+    environment = dict(os.environ)
+    if not command:
+        raise RlpatchError(f"no command to run: rlpatch {subcommand} -- COMMAND...")
+    if not command[0]:
+        raise RlpatchError("the command's name is empty: is a variable in it not set?")
+    if settings.mode != "off":
+        environment = {name: value for name, value in environment.items() if not name.startswith("RLPATCH_")}
+        environment |= settings.as_variables() | {BOOT_VARIABLE: BOOT}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT, environment.get("PYTHONPATH"))))
+    return _with_interpreter(command), environment
+
+
+def launch(command: list[str], arguments: argparse.Namespace) -> int:
+    """`arguments` holds what `describe_options` added."""
+    command, environment = prepared(command, settings_of(arguments))
+    try:
+        if arguments.log is not None:
+            return run_with_log(command, environment, user_path(arguments.log))
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        tell(f"error: cannot run {command[0]}: {_missing_interpreter(command[0], error) or error.strerror}")
+        return NOT_FOUND if error.errno == errno.ENOENT else NOT_RUNNABLE
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    flags: dict[str, object] = {}
+    for setting in arguments.set:
+        flag, equals, value = setting.partition("=")
+        check_flag(flag)
+        if not equals:
+            raise SettingsError(f"--set needs a value: --set {flag}=VALUE")
+        flags[flag] = value
+    for name in (name for names in arguments.disable for name in names.split(",")):
+        check_flag(name, (patch.name for patch in PATCHES), "patch")
+        flags[name] = False
+    return resolve(flags if arguments.dir is None else flags | {"dir": arguments.dir}, os.environ)
+
+
+def _with_interpreter(command: list[str]) -> list[str]:
+    """Launch scripts often lack an execute bit or a #! line, and are named without ./"""
+    script = Path(command[0])
+    on_path = os.sep not in command[0] and shutil.which(command[0])
+    if on_path or not os.path.isfile(script) or not os.access(script, os.R_OK):
+        return command
+    runnable = str((working_folder() or Path()) / script)
+    with script.open("rb") as file:
+        start = file.read(256)
+    if b"\0" in start:
+        return [runnable, *command[1:]] if os.access(script, os.X_OK) else command
+    first_line = start.partition(b"\n")[0]
+    is_python = script.suffix == ".py" or (start.startswith(b"#!") and b"python" in first_line)
+    runs_itself = os.access(script, os.X_OK) and start.startswith(b"#!")
+    if first_line.endswith(b"\r") and (runs_itself or not is_python):
+        fix = f"sed -i 's/\\r$//' {shlex.quote(runnable)}"
+        tell(f"warning: {script} has Windows line endings, which break #! lines and continuations. To fix them: {fix}")
+    if runs_itself:
+        return [runnable, *command[1:]]
+    return [sys.executable if is_python else "bash", *command]
+
+
+def _missing_interpreter(program: str, error: OSError) -> str | None:
+    """The kernel's error for that reads as if the script itself were missing."""
+    if error.errno == errno.ENOENT and os.sep in program and os.path.isfile(program):
+        return "the interpreter that it names does not exist"
+    return None

@@ -1,0 +1,100 @@
+"""A job that died: of what, where, and what helps there."""
+
+from collections.abc import Iterator
+
+from rlpatch.tools.diagnose.crash import CANCELLED, Crash
+from rlpatch.tools.diagnose.finding import Doubt, Finding
+from rlpatch.tools.diagnose.table import Steps
+
+LONGEST_QUOTE = 400
+WHAT = {
+    "device_memory": "ran out of GPU memory",
+    "host_memory": "ran out of host memory, not GPU memory,",
+    "collective_timeout": "timed out in a collective",
+    "disk": "could not write to its disk",
+    "error": "stopped on an error",
+}
+WHERE = {
+    **{name: f"in the {name} pass" for name in ("forward", "backward")},
+    "log_prob": "in a log-prob pass",
+    "optimizer": "in the optimizer's step",
+    "grad_norm": "while clipping gradients",
+    "grad_sync": "while reducing gradients",
+    "train_other": "in the update",
+    "weight_sync": "while handing over to the rollout engine",
+    "offload": "while moving the model to or from the host",
+    "checkpoint": "while saving or loading a checkpoint",
+    "start_up": "while starting its workers",
+    **{name: f"in the {name}" for name in ("rollout", "reward", "validation")},
+}
+_FEWER_TOKENS = (
+    "Put fewer tokens in a micro-batch: lower its size or its token budget, or turn recomputation on. "
+    "rlpatch's `logits` and `autotune` patches lower this peak."
+)
+_LESS_STATE = (
+    "This memory does not depend on the batch. Spread the model over more GPUs, train a LoRA, or keep the optimizer "
+    "on the CPU. `rlpatch check` names a layout that fits."
+)
+_BESIDE_THE_ENGINE = (
+    "The trainer and the rollout engine do not fit together. Offload the parameters and the optimizer, or lower "
+    "`gpu_memory_utilization`."
+)
+DEVICE_FIXES = {
+    **dict.fromkeys(("forward", "backward", "train_other"), _FEWER_TOKENS),
+    "log_prob": "Lower the log-prob passes' own micro-batch size or token budget. rlpatch's `logits` patch helps too.",
+    **dict.fromkeys(("optimizer", "grad_norm", "grad_sync"), _LESS_STATE),
+    **dict.fromkeys(("weight_sync", "offload"), _BESIDE_THE_ENGINE),
+    **dict.fromkeys(("rollout", "validation"), "Lower `gpu_memory_utilization` or `max_num_batched_tokens`."),
+    "start_up": "Check that no other job holds the GPUs. `rlpatch check` says whether the model fits this layout.",
+    "checkpoint": "Save sharded checkpoints, and not the whole model on one rank.",
+}
+FIXES = {
+    "device_memory": "`rlpatch check` estimates each phase's peak, and names a layout that fits.",
+    "host_memory": "Ask for more host memory or more nodes, or offload less: optimizer state takes 12 bytes a "
+    "parameter. Fewer data-loader and reward workers help too.",
+    "collective_timeout": "This rank waited for one that was stuck, slow or dead. Read the other ranks' logs, or run "
+    "`py-spy dump` on each while it hangs. Raise the timeout only if a phase really takes that long.",
+    "disk": "The disk is most likely full. Free space, or keep fewer checkpoints.",
+    "error": "rlpatch does not know this error. `rlpatch check` and `rlpatch rehearse` find many before a job starts.",
+}
+UNEXPLAINED = "A process died without saying why. Look for the OOM killer in its node's `dmesg`, and in Ray's logs."
+
+
+def detect(steps: Steps) -> Iterator[Finding | Doubt]:
+    if crash := steps.crash:
+        error = crash.first
+        evidence = {"error": error.text, "after_step": crash.after_step, "process": error.process}
+        evidence |= {"other_errors": crash.echoes, "restarted": crash.was_restarted}
+        where = {"cause": error.cause, "likely": False, "rank": error.rank}
+        yield Finding("crash", True, crash.phase or "step", _message(crash), _fix(crash), evidence, **where)  # type: ignore[arg-type]
+    elif last := steps.last_error:
+        yield Doubt("crash", f"no step follows this error: {last.text[:LONGEST_QUOTE]}")
+
+
+def _message(crash: Crash) -> str:
+    error = crash.first
+    when = (
+        f"after step {crash.after_step:,}"
+        if crash.after_step
+        else ""
+        if crash.had_trained
+        else "before any step in this log"
+    )
+    who = f"on rank {error.rank}" if error.rank is not None else f"({error.process})" if error.process else ""
+    words = " ".join(filter(None, ("The job", WHAT[error.cause], WHERE.get(crash.phase or ""), who, when)))
+    quote = error.text[:LONGEST_QUOTE] + "..." * (len(error.text) > LONGEST_QUOTE)
+    return f"{words}{', and was restarted' * crash.was_restarted}. The first error: {quote}"
+
+
+def _fix(crash: Crash) -> str:
+    error = crash.first
+    fix = DEVICE_FIXES.get(crash.phase or "") if error.cause == "device_memory" else None
+    if error.cause == "device_memory" and "cache" in error.text.partition("See documentation")[0]:
+        fix = "The rollout engine has no room for its cache. Raise `gpu_memory_utilization` or the engine's TP."
+    elif CANCELLED.search(error.text):
+        fix = "Slurm ended the job. Resume from the last checkpoint."
+    elif error.text.startswith("KeyboardInterrupt"):
+        fix = "It was interrupted from outside."
+    fix = fix or (UNEXPLAINED if error.is_echo else FIXES[error.cause])
+    is_saving = crash.phase == "checkpoint" and not any("load_checkpoint" in each for each in error.frames)
+    return fix + " That checkpoint is incomplete: resume from the one before." * is_saving

@@ -1,0 +1,25 @@
+"""How long responses are as the run goes on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlpatch.tools.diagnose.table import Column, Indices, Steps
+
+FEWEST_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Lengths:
+    name: str
+    levels: Column  # the median of each part of the run, which is at least three steps
+    parts: list[Indices]  # their rows
+
+
+def lengths_of(steps: Steps, most_parts: int) -> Lengths | None:
+    for figure, name in (("response_length", "The mean response"), ("tokens", "A step's batch")):
+        values = steps.figures.get(figure)
+        if values is not None and len(rows := np.flatnonzero(values > 0)) >= FEWEST_STEPS:
+            parts = np.array_split(rows, min(most_parts, len(rows) // 3))
+            return Lengths(name, np.array([np.median(values[part]) for part in parts]), parts)
+    return None

@@ -1,0 +1,63 @@
+"""A record's steps as flat arrays, so that thousands of ranks fit in memory. The collector keeps these too."""
+
+import math
+from array import array
+
+from rlpatch.telemetry.run import Event, Step, Usage
+from rlpatch.tools.diagnose.readers.names import SECONDS, row_of, timer_column
+
+PLANNED = ("scheduled", "deep", "freeze")  # pauses that rlpatch itself makes, on all ranks at once
+MOST_FIGURES = 128
+_UNKNOWN = array("f", [math.nan])
+
+
+class PackedStep:
+    """One step. `places` gives each process its place in the arrays, and all of a run's steps share it."""
+
+    def __init__(self, step: Step, places: dict[str, int]) -> None:
+        self.number = step.number
+        timers = {column: seconds for name, seconds in step.phases.items() if (column := timer_column(name))}
+        self.row = row_of(dict(step.metrics)) | timers | {SECONDS: step.seconds}
+        self.figures: dict[str, array[float]] = {}
+        self.fullest: Event | None = None
+        self._places = places
+        for process, usage in step.usage.items():
+            # The driver may be a rank too, and the trainer's timers are not that rank's phases.
+            own = {name: seconds - step.phases.get(name, 0) for name, seconds in usage.phases.items()}
+            phases = {name: seconds for name, seconds in own.items() if seconds} if process == step.driver else None
+            self.add_usage(process, usage, phases)
+        for event in step.events:
+            self.add_event(event)
+
+    def add_usage(self, process: str, usage: Usage, phases: dict[str, float] | None = None) -> None:
+        place = self._places.setdefault(process, len(self._places))
+        for name, seconds in (usage.phases if phases is None else phases).items():
+            self._add(f"working/{name}", place, seconds - usage.wait.get(name, 0))
+        for name, seconds in usage.timers.items():
+            self._add("gc" if name == "gc" else f"timer/{name}", place, seconds)
+        if usage.wait:
+            self._add("wait", place, usage.wait_s)
+        if "tokens" in usage.counts:
+            self._add("tokens", place, usage.counts["tokens"])
+        for name, size in usage.memory.items():
+            self._add(name, place, size, highest=True)
+
+    def add_event(self, event: Event) -> None:
+        place = self._places.setdefault(event.process, len(self._places))
+        if event.label in PLANNED and event.name in ("gc", "cleanup"):
+            self._add(f"planned_{event.name}", place, event.ended - event.began)
+        elif event.name == "pass" and event.figures.get("peak", 0) > (
+            self.fullest.figures["peak"] if self.fullest else 0
+        ):
+            self.fullest = event
+
+    def _add(self, figure: str, place: int, amount: float, highest: bool = False) -> None:
+        values = self.figures.get(figure)
+        if not abs(amount) < 1e15 or (values is None and len(self.figures) >= MOST_FIGURES):
+            return
+        if values is None:
+            values = self.figures[figure] = _UNKNOWN * len(self._places)
+        if place >= len(values):
+            values.extend(_UNKNOWN * (len(self._places) - len(values)))
+        old = values[place]
+        values[place] = amount if math.isnan(old) else max(old, amount) if highest else old + amount

@@ -1,0 +1,78 @@
+"""The column that each logged metric belongs in. The names are the same in a console, W&B and TensorBoard."""
+
+import contextlib
+import functools
+import re
+
+from rlpatch.tools.diagnose import phases
+
+GIB = 1 << 30
+SECONDS = "seconds"
+LEARNING = "learning/"
+SIGNED = "signed/"  # figures that may be negative
+STEP_AGAIN = "figure/step_again"
+FIXED_STEP = "figure/fixed_step"  # the step time of a trainer whose config sets the size of every step
+_COLUMNS: dict[str, tuple[str, float]] = {
+    **dict.fromkeys(("timing_s/step", "timing/step", "train/time(s)"), (SECONDS, 1)),
+    **dict.fromkeys(("iteration-time", "iteration-time/iteration-time"), (FIXED_STEP, 1)),
+    **dict.fromkeys(("train_step_timing", "train_step_timing in s"), (FIXED_STEP, 1)),
+    "perf/time_per_step": (STEP_AGAIN, 1),
+    "perf/throughput": ("figure/tokens_per_gpu_second", 1),
+    **dict.fromkeys(("perf/total_num_tokens", "total_num_tokens", "train/global_tokens"), ("figure/tokens", 1)),
+    **dict.fromkeys(("response_length/mean", "generate/avg_num_tokens"), ("figure/response_length", 1)),
+    "prompt_length/mean": ("figure/prompt_length", 1),
+    **dict.fromkeys(("generate/batch_num_seq", "batch-size", "global_batch_size"), ("figure/sequences", 1)),
+    **{f"{role}perf/max_memory_allocated_gb": ("memory/device_peak", GIB) for role in ("", "actor/")},
+    **{f"{role}perf/cpu_memory_used_gb": ("memory/node", GIB) for role in ("", "actor/")},
+    **dict.fromkeys(("critic/score/mean", "reward/avg_raw_reward"), (f"{LEARNING}reward", 1)),
+    **dict.fromkeys(("actor/pg_loss", "policy/policy_loss", "lm loss"), (f"{LEARNING}loss", 1)),
+    **dict.fromkeys(
+        ("actor/grad_norm", "policy/grad_norm", "policy/raw_grad_norm", "grad-norm"), (f"{LEARNING}grad_norm", 1)
+    ),
+    **dict.fromkeys(("actor/entropy", "policy/policy_entropy"), (f"{LEARNING}entropy", 1)),
+    **{f"critic/score/{end}": (f"{SIGNED}score_{end}", 1) for end in ("min", "max")},
+    **{f"critic/advantages/{end}": (f"{SIGNED}advantage_{end}", 1) for end in ("min", "max")},
+    **dict.fromkeys(("actor/kl_loss", "policy/policy_kl"), ("figure/kl_loss", 1)),
+    **dict.fromkeys(("fully_async/trainer/idle_ratio", "fully_async/total_wait_time"), ("figure/is_async", 1)),
+    "fully_async/rollouter/idle_ratio": ("figure/rollout_idle", 1),
+    "global_seqlen/balanced_max": ("figure/busiest_load", 1),
+    "global_seqlen/mean": ("figure/mean_load", 1),
+    "rlpatch/skipped/rows": ("figure/skipped_rows", 1),
+    "rlpatch/saved_s/rlpatch": (f"{SIGNED}patched", 1),
+    "mem-allocated-bytes": ("memory/device_allocated", 1),
+    "mem-max-allocated-bytes": ("memory/device_peak", 1),
+}
+_MEGATRON_TIMERS = {f"{name}-time": name for name in ("forward-backward", "forward-compute", "backward-compute")}
+_MEGATRON_TIMERS["optimizer-time"] = "optimizer"
+_TIMER = re.compile(r"(?:timing(?:_s)?/){1,2}(.+)")  # verl's asynchronous trainer doubles the prefix
+_BY_LOWER_CASE = {name.lower(): name for name in _COLUMNS}
+
+
+@functools.lru_cache(maxsize=4096)
+def column_of(metric: str) -> tuple[str, float] | None:
+    """The column, and the factor that gives its unit."""
+    if known := _BY_LOWER_CASE.get(metric.lower()):
+        return _COLUMNS[known]
+    if metric.startswith("reward/avg_pass_at_"):
+        return "figure/pass_at_n", 1
+    timer = _TIMER.fullmatch(metric)
+    column = timer_column(timer[1] if timer else _MEGATRON_TIMERS.get(metric, ""))
+    return (column, 1) if column else None
+
+
+def timer_column(timer: str) -> str | None:
+    if timer in phases.INSIDE_GENERATION:
+        return f"figure/{phases.INSIDE_GENERATION[timer]}"
+    if not timer or "/" in timer or timer in phases.LEFT_OUT or timer.startswith(phases.LEFT_OUT_PREFIXES):
+        return None
+    return f"phase/{timer}"
+
+
+def row_of(metrics: dict[str, object]) -> dict[str, float]:
+    """Nulls, words and metrics that have no column are left out."""
+    row = {}
+    for metric, value in metrics.items():
+        if (column := column_of(metric)) and isinstance(value, (int, float, str)):
+            with contextlib.suppress(ValueError, OverflowError):
+                row[column[0]] = float(value) * column[1]
+    return row

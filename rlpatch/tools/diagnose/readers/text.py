@@ -1,0 +1,65 @@
+"""What the readers of console logs share."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
+from typing import Protocol
+
+from rlpatch.tools.diagnose.readers.rows import Rows
+from rlpatch.tools.diagnose.table import Steps
+
+NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_TIMESTAMP = re.compile(r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)(?:[.,](\d{1,9}))?")
+_TIMER = re.compile(r"\| ([\w-]{1,80}): (\d+\.\d\d)")  # with fewer decimals, the line was cut
+
+
+class LogReader(Protocol):
+    rows: Rows
+
+    def feed(self, text: str) -> None:
+        """Take whole lines, without colour codes."""
+
+    def table(self) -> Steps: ...
+
+
+class GpuCount:
+    """The product of two settings in the config, which a trainer prints before its first step."""
+
+    def __init__(self, *keys: str) -> None:
+        self._values = {re.compile(rf"{key}(?:'?: |=)(\d{{1,5}})\b"): 0 for key in keys}
+
+    def feed(self, text: str) -> None:
+        for pattern in self._values:
+            for value in pattern.findall(text):
+                self._values[pattern] = int(value)
+
+    def count(self) -> int | None:
+        return math.prod(self._values.values()) or None
+
+
+def marked_lines(text: str, markers: Sequence[str]) -> Iterator[str]:
+    """The lines that hold any of these strings. Most lines hold none, and `find` passes them far faster than `re`."""
+    spans = set()
+    for marker in markers:
+        end = 0
+        while (at := text.find(marker, end)) >= 0:
+            end = text.index("\n", at)
+            spans.add((text.rfind("\n", 0, at) + 1, end))
+    return (text[start:end] for start, end in sorted(spans))
+
+
+def timestamp(line: str) -> float | None:
+    """The last on the line, since a job tool puts its own in front of the trainer's."""
+    try:
+        *whole, fraction = _TIMESTAMP.findall(line)[-1]
+        year, month, day, hour, minute, second = map(int, whole)
+        moment = datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc)
+    except (IndexError, ValueError):
+        return None
+    return moment.timestamp() + float(f"0.{fraction}0")
+
+
+def timers_in(line: str) -> dict[str, float]:
+    """Seconds from `time (ms) | name: 1.00 | ...`, which Megatron-LM wrote and DeepSpeed took over."""
+    return {name: float(value) / 1e3 for name, value in _TIMER.findall(line, line.index("time (ms) |"))}

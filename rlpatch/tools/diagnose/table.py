@@ -1,0 +1,181 @@
+"""The table of steps that every reader fills and every detector reads. NaN means that a figure was not logged."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlpatch.core.outcome import Outcome
+from rlpatch.telemetry.run import Event, Process
+from rlpatch.tools.diagnose.crash import Crash, Error
+
+Column = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Indices = NDArray[np.int64]
+MOST_WARM_UP = 5  # steps
+
+
+def median(values: Column) -> float:
+    known = values[np.isfinite(values)]
+    return float(np.median(known)) if len(known) else np.nan
+
+
+def total(columns: list[Column], like: Column) -> Column:
+    return sum((np.nan_to_num(column) for column in columns), np.zeros_like(like))
+
+
+def across_ranks(matrix: Column) -> Column:
+    """Each step's mean over the ranks that reported."""
+    count = np.isfinite(matrix).sum(axis=1)
+    return np.where(count, np.nansum(matrix, axis=1, dtype=float) / np.maximum(count, 1), np.nan)
+
+
+@dataclass
+class Ranks:
+    """Matrices with a row for each step and a column for each rank."""
+
+    processes: list[Process]
+    working: dict[str, Column]  # by phase, without the waiting
+    figures: dict[str, Column] = field(default_factory=dict)  # wait, tokens, gc, planned, and each kind of memory
+    fullest: list[Event | None] = field(default_factory=list)  # each step's pass with the highest peak
+    rank_of: dict[str, int] = field(default_factory=dict)  # by the process id that an event carries
+
+    def work(self, phases: tuple[str, ...] | None = None) -> Column:
+        """The sum of these phases, or of all where the ranks have none of them."""
+        chosen = [self.working[name] for name in phases or () if name in self.working] or list(self.working.values())
+        work = total(chosen, chosen[0])
+        return np.where(work > 0, work, np.nan)
+
+
+@dataclass
+class Steps:
+    format: str
+    number: Indices  # the trainer's own, rising
+    age: Indices  # steps since the job last started
+    seconds: Column  # as logged
+    phases: dict[str, Column] = field(default_factory=dict)  # none lies inside another
+    pauses: dict[str, Column] = field(default_factory=dict)  # validation and checkpoint
+    figures: dict[str, Column] = field(default_factory=dict)  # tokens, lengths, and `announced` pauses of unknown size
+    memory: dict[str, Column] = field(default_factory=dict)  # bytes
+    limits: dict[str, float] = field(default_factory=dict)  # bytes on a `host` and on a `device`, if the user says
+    ranks: Ranks | None = None
+    patches: dict[str, Outcome] = field(default_factory=dict)
+    source: str = ""
+    gpus: int | None = None
+    unused_lines: int = 0
+    restarts: int = 0
+    fixed_work: bool = False  # a step's size is set by the config, so no token count is needed
+    timers_cover_step: bool = True  # they are meant to, unlike a user's own timers or a choice of columns
+    leak_warning: bool = False  # torch warned of a collective without an autograd kernel
+    notes: list[str] = field(default_factory=list)
+    learning: dict[str, Column] = field(default_factory=dict)  # infinite where NaN or infinity was logged
+    gains: dict[str, Any] = field(default_factory=dict)  # a record's `verify` and `saved`, as `status` gives them
+    signed: dict[str, Column] = field(default_factory=dict)  # the extremes of scores and advantages
+    settings: dict[str, str] = field(default_factory=dict)  # a few, by the last part of their keys
+    crash: Crash | None = None
+    last_error: Error | None = None  # that the job may have survived
+
+    def setting(self, name: str) -> float | None:
+        """A switch is 0 or 1."""
+        text = self.settings.get(name, "").lower()
+        with contextlib.suppress(ValueError):
+            value = float({"true": "1", "false": "0"}.get(text, text))
+            return value if 0 <= value < 1e9 else None
+        return None
+
+    def __len__(self) -> int:
+        return len(self.number)
+
+    @cached_property
+    def timed(self) -> int:
+        return int((np.isfinite(self.seconds) | (self.in_phases > 0)).sum())
+
+    @cached_property
+    def in_phases(self) -> Column:
+        return total(list(self.phases.values()), self.seconds)
+
+    @cached_property
+    def stride(self) -> int:
+        """How many steps a row stands for."""
+        return int(np.median(np.diff(self.number))) if len(self) > 1 else 1
+
+    @cached_property
+    def busy(self) -> Column:
+        """Step time without validation and checkpoints. Releases differ in which it includes, so the sums decide."""
+        pauses = [np.nan_to_num(column) for column in self.pauses.values()]
+        slack = self.seconds - self.in_phases
+        usual = median(slack[total(pauses, slack) == 0])
+        slack -= 0 if np.isnan(usual) else usual
+        inside = np.zeros_like(slack)
+        for chosen in (*itertools.combinations(pauses, 1), pauses):
+            paused = total(list(chosen), slack)
+            inside = np.where((abs(slack - paused) < abs(slack - inside)) & (paused < self.seconds), paused, inside)
+        announced = np.isfinite(self.figures.get("announced", np.full(len(self), np.nan)))
+        return np.where(announced & (announced.sum() <= len(self) / 2), np.nan, self.seconds - inside)
+
+    @cached_property
+    def steady(self) -> Mask:
+        """Timed steps after warm-up: the first of each start, and slow ones that follow it."""
+        warming = self.age == 0
+        for start in np.flatnonzero(warming)[:1000]:
+            settled = median(self.busy[start + 1 : start + 3 * MOST_WARM_UP])
+            for row in range(start + 1, min(start + MOST_WARM_UP, len(self))):
+                if not self.busy[row] > 1.25 * settled:
+                    break
+                warming[row] = True
+        return np.asarray(np.isfinite(self.busy) & ~warming)
+
+    @cached_property
+    def typical_s(self) -> float:
+        return median(self.busy[self.steady])
+
+    @cached_property
+    def whole(self) -> Column:
+        """Step time with validation and checkpoints."""
+        return np.fmax(self.busy + total(list(self.pauses.values()), self.seconds), self.seconds)
+
+    @cached_property
+    def run_s(self) -> float:
+        return float(np.nansum(self.whole)) * self.stride
+
+    @cached_property
+    def breakdown(self) -> dict[str, float]:
+        """Shares of the whole run, the largest first."""
+        is_timed, columns = np.isfinite(self.whole), self.phases | self.pauses
+        parts = {name: float(np.nansum(column[is_timed])) for name, column in columns.items()}
+        rest = "other" if parts else "step"
+        parts[rest] = parts.get(rest, 0) + max(float(np.nansum(self.whole)) - sum(parts.values()), 0)
+        whole = sum(parts.values())
+        return {name: parts[name] / whole for name in sorted(parts, key=lambda name: -parts[name]) if parts[name]}
+
+    @cached_property
+    def load(self) -> Column | None:
+        """Tokens in each step, or the best thing in proportion to them."""
+        figures = self.figures
+        lengths = figures.get("response_length")
+        if lengths is not None and "prompt_length" in figures:
+            lengths = lengths + figures["prompt_length"]
+        sequences = figures.get("sequences")
+        product = None if lengths is None or sequences is None else lengths * sequences
+        known = (each for each in (figures.get("tokens"), product, lengths, sequences) if each is not None)
+        return next((np.where(each > 0, each, np.nan) for each in known if (each > 0).sum() > len(self) / 2), None)
+
+    @cached_property
+    def finest_phases(self) -> dict[str, Column]:
+        """The ranks' own phases where there are any, then the driver's."""
+        working = self.ranks.working if self.ranks else {}
+        own = {name: across_ranks(matrix) for name, matrix in working.items()}
+        return own | {name: column for name, column in self.phases.items() if name not in own}
+
+    def first_of(self, names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if name in self.finest_phases), None)
+
+    def patched(self, patch: str) -> bool:
+        outcome = self.patches.get(patch)
+        return outcome is not None and outcome.state.value in ("applied", "not_needed")

@@ -1,0 +1,118 @@
+"""Run every detector, and put a price on what they find."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from rlpatch.tools.diagnose.detectors import (
+    creep,
+    died,
+    diverged,
+    length_collapse,
+    length_growth,
+    memory_growth,
+    memory_spike,
+    outlier,
+    periodic_stall,
+    shares,
+    straggler,
+    untimed,
+)
+from rlpatch.tools.diagnose.finding import Doubt, Finding
+from rlpatch.tools.diagnose.potential import could_save
+from rlpatch.tools.diagnose.table import Steps, median
+
+MOST_STEPS_LISTED = 200
+DETECTORS: tuple[Callable[[Steps], Iterable[Finding | Doubt]], ...] = tuple(
+    module.detect
+    for module in (
+        creep,
+        periodic_stall,
+        straggler,
+        memory_growth,
+        memory_spike,
+        untimed,
+        outlier,
+        length_growth,
+        length_collapse,
+    )
+)
+WITH_FEW_STEPS = (died.detect, diverged.detect, shares.detect)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    steps: Steps
+    findings: list[Finding]  # a crash, then the other faults, and the dearest of them first
+    doubts: list[Doubt]
+
+    @property
+    def verdict(self) -> str:
+        return "faults" if any(each.fault for each in self.findings) else "cannot_tell" if self.doubts else "healthy"
+
+    def as_dict(self) -> dict[str, Any]:
+        steps = self.steps
+        summary = {
+            "source": steps.source,
+            "format": steps.format,
+            "verdict": self.verdict,
+            "timed_steps": steps.timed,
+            "median_step_s": median(steps.seconds),
+            "first_step": int(steps.number[0]) if len(steps) else None,
+            "last_step": int(steps.number[-1]) if len(steps) else None,
+            "run_s": steps.run_s,
+            "gpus": steps.gpus,
+            "restarts": steps.restarts,
+            "unused_lines": steps.unused_lines,
+            "breakdown": steps.breakdown,
+            "findings": [self._priced(finding) for finding in self.findings],
+            "cannot_tell": [asdict(doubt) for doubt in self.doubts],
+            "notes": steps.notes,
+        }
+        with np.errstate(all="ignore"):
+            summary["could_save"] = could_save(steps, self.findings) if steps.run_s else None
+        plain: dict[str, Any] = _plain(summary)
+        return plain
+
+    def _priced(self, finding: Finding) -> dict[str, Any]:
+        fields = {name: value for name, value in asdict(finding).items() if value not in (None, ())}
+        if finding.at:
+            fields["at"] = finding.at[:MOST_STEPS_LISTED]
+        lost, gpus = fields.pop("lost_s", None), self.steps.gpus
+        if finding.cause is None:
+            del fields["likely"]
+        elif finding.likely:
+            fields["message"] += f" Likely cause: {finding.cause}."
+        share = None if lost is None or not self.steps.run_s else min(lost / self.steps.run_s, 1)
+        gpu_hours = None if lost is None or gpus is None else lost * gpus / 3600
+        return fields | {"cost": {"seconds": lost, "share": share, "gpu_hours": gpu_hours}}
+
+
+def diagnose(steps: Steps) -> Diagnosis:
+    detectors = (*DETECTORS * bool(steps.steady.any()), *WITH_FEW_STEPS)
+    with np.errstate(all="ignore"):  # NaN stands for what was not logged
+        results = [result for detect in detectors for result in detect(steps)]
+    if not steps.steady.any():
+        results.append(Doubt("speed", "no step after warm-up has a time" if steps.timed else "no step has a time"))
+    findings = [result for result in results if isinstance(result, Finding)]
+    findings = [finding for finding in findings if not _part_of_a_stall(finding, findings)]
+    findings.sort(key=lambda finding: (finding.kind != "crash", not finding.fault, -(finding.lost_s or 0)))
+    return Diagnosis(steps, findings, list(dict.fromkeys(result for result in results if isinstance(result, Doubt))))
+
+
+def _part_of_a_stall(finding: Finding, findings: list[Finding]) -> bool:
+    stall = next((each for each in findings if each.kind == "periodic_stall"), None)
+    return stall is not None and finding.kind == "outlier" and set(finding.at) <= set(stall.at)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no numpy types and no NaN."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(each) for each in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return (float(f"{value:.9g}") if math.isfinite(value) else None) if isinstance(value, float) else value

@@ -1,0 +1,93 @@
+"""What a rehearsal found."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from rlpatch.core.outcome import Outcome, most_telling
+from rlpatch.tools.rehearsal import metrics
+from rlpatch.tools.rehearsal.launch.reading import Command
+from rlpatch.tools.rehearsal.launch.runs import Attempt
+
+TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
+ONLY_ROUNDING = 1e-7  # of the run's largest gradient: a step of dead rows has that from a KL term that should be zero
+LOST_HOOKS = "Only parameters whose gradient hooks stock has lost differ. `autograd_leak` keeps those hooks."
+
+
+def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
+    stock, last = runs[0], runs[-1]
+    left_out = [*command.left_out, *(entry["what"] for run in runs for entry in run.reported("left_out"))]
+    result: dict[str, Any] = {
+        "verdict": "stock_fails" if stock.error else "patched_fails",
+        "error": last.error,
+        "gap": None,
+        "metrics": {},
+        "corrects": None,
+        "tolerance": TOLERANCE[stock.plan.bf16],
+        "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
+        "patches": patches_in(last),
+        "shape": next(iter(stock.reported("shape")), {}).get("shape"),
+        "peak_bytes": {run.plan.own.name: _peak(run) for run in runs},
+        "verify_peak_bytes": _peak(last, "trial_peak") or None,
+        "seconds": {run.plan.own.name: round(run.seconds, 1) for run in runs},
+        "log": str(last.log),
+    }
+    if not last.error:
+        result |= _comparison(stock, last)
+        if differing := _differing_metrics(stock, last):
+            result |= {"metrics": differing} | ({"verdict": "differs"} if result["verdict"] == "equal" else {})
+        if not stock.reported("batch"):
+            left_out.append("This training loop's batches could not be replayed. Each run drew its own.")
+    return result | {"left_out": list(dict.fromkeys(left_out))}
+
+
+def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
+    """The gap is the largest difference in an optimizer step, over that step's largest gradient on any rank."""
+    taken = [sorted((each["step"], each["rank"]) for each in run.reported("gradients")) for run in (stock, patched)]
+    if taken[0] != taken[1]:
+        return {"verdict": "differs", "error": "the two runs took different numbers of optimizer steps"}
+    steps = defaultdict(list)
+    for entry in patched.reported("gradients"):
+        steps[entry["step"]].append(entry)
+    largest = {step: max(entry["largest"] for entry in entries) for step, entries in steps.items()}
+    if not all(map(math.isfinite, largest.values())) or not any(largest.values()):
+        error = "its gradients are not finite, or all zero, so nothing was compared. More --steps may help."
+        return {"verdict": "stock_fails", "error": error}
+    most = max(largest.values())
+    scales = {step: each if each > ONLY_ROUNDING * most else most for step, each in largest.items()}
+    scaled = [(entry, scales[step]) for step, entries in steps.items() for entry in entries]
+    gap, parameter = max((entry["difference"] / scale, entry["parameter"]) for entry, scale in scaled)
+    unexplained, tolerance = max(entry["unexplained"] / scale for entry, scale in scaled), TOLERANCE[stock.plan.bf16]
+    return {
+        "verdict": "equal" if gap <= tolerance else "differs",
+        "corrects": LOST_HOOKS if unexplained <= tolerance < gap else None,
+        "gap": gap if math.isfinite(gap) else None,
+        "parameter": parameter,
+        "optimizer_steps": len({step.partition("-")[2] for step in steps}),
+    }
+
+
+def _differing_metrics(stock: Attempt, patched: Attempt) -> metrics.Differences:
+    """Return each metric's values at the first step at which they differ. JSON has no NaN, so that is None."""
+    by_step: dict[str, tuple[dict[str, float], dict[str, float]]] = defaultdict(lambda: ({}, {}))
+    for side, run in enumerate((stock, patched)):
+        for entry in run.reported("metrics"):
+            by_step[entry["step"]][side].update(entry["values"])
+    found: metrics.Differences = {}
+    for logged in by_step.values():
+        found = metrics.differences(*logged, TOLERANCE[stock.plan.bf16]) | found
+    return {
+        name: [each if each is None or math.isfinite(each) else None for each in found[name]] for name in sorted(found)
+    }
+
+
+def patches_in(run: Attempt) -> dict[str, dict[str, object]]:
+    by_name = defaultdict(list)
+    for outcomes in {entry["process"]: entry["outcomes"] for entry in run.reported("patches")}.values():
+        for name, each in outcomes.items():
+            by_name[name].append(Outcome.from_dict(each))
+    return {name: most_telling(outcomes).as_dict() for name, outcomes in by_name.items()}
+
+
+def _peak(run: Attempt, kind: str = "peak") -> int | None:
+    return max((entry[kind] for entry in run.reported("gradients")), default=None)

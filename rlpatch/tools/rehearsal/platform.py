@@ -1,0 +1,69 @@
+"""Switch the CPU platform on. Each part waits for its package, so Ray's helper processes stay light."""
+
+import functools
+import multiprocessing.context
+import os
+from types import ModuleType
+from typing import Any
+
+from rlpatch.core.imports import after_import
+from rlpatch.tools.rehearsal import journal
+from rlpatch.tools.rehearsal.cpu import absent, cuda, megatron, offload, packages
+from rlpatch.tools.rehearsal.skyrl import platform as skyrl
+from rlpatch.tools.rehearsal.verl import platform as verl
+from tests.harness import probe
+
+RAY_CLUSTER = {
+    "address": "local",  # never the user's cluster
+    "num_cpus": 32,
+    "num_gpus": 16,  # only bookkeeping, so that the trainers' placement groups fit
+    "include_dashboard": False,
+    "object_store_memory": 300 << 20,
+}
+
+
+@functools.cache
+def install() -> None:
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions, which takes minutes here
+    # Megatron spawns helpers as it saves. Each would import everything again, and without this platform.
+    contexts = vars(multiprocessing.context)["_concrete_contexts"]
+    contexts["spawn"] = contexts["fork"]
+    packages.install()
+    absent.install()
+    after_import("datasets.arrow_dataset", _filter_in_one_process)
+    after_import("ray.exceptions", _note_errors_of_tasks)
+    for part in (cuda, megatron, verl, skyrl, offload, probe):
+        for module, adapt in part.ADAPTERS.items():
+            after_import(module, adapt)
+
+
+def _filter_in_one_process(datasets: Any) -> None:
+    """The trainers start up to eight processes for this, however few the prompts."""
+    keep = datasets.Dataset.filter
+    datasets.Dataset.filter = lambda *args, **kwargs: keep(*args, **kwargs | {"num_proc": None})
+
+
+def _note_errors_of_tasks(exceptions: Any) -> None:
+    """Ray shows one rank's error only once the others have ended, and they may wait for that rank for ever."""
+    init = exceptions.RayTaskError.__init__
+
+    def init_and_note(error: Any, *args: Any, **kwargs: Any) -> None:
+        init(error, *args, **kwargs)
+        journal.write("raised", text=f"{type(error.cause).__name__}: {error.cause}")
+
+    exceptions.RayTaskError.__init__ = init_and_note
+
+
+def install_in_driver() -> None:
+    install()
+    after_import("ray", _start_ray_locally)
+
+
+def _start_ray_locally(ray: ModuleType) -> None:
+    init = ray.init
+
+    def init_locally(**options: Any) -> Any:
+        runtime_env = {**(options.get("runtime_env") or {}), "worker_process_setup_hook": f"{__name__}.install"}
+        return init(**{**options, **RAY_CLUSTER, "runtime_env": runtime_env})
+
+    vars(ray)["init"] = init_locally

@@ -1,0 +1,89 @@
+"""Where a rehearsal meets SkyRL: its config as it is parsed, its engine, its rewards and each batch."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from rlpatch.tools.rehearsal.launch.batches import as_in_stock
+from rlpatch.tools.rehearsal.shrink.data import bonus
+from rlpatch.tools.rehearsal.shrink.settings import Settings
+from rlpatch.tools.rehearsal.skyrl import shrink
+
+LATER_IMPORTS = [
+    "skyrl.backends.skyrl_train.workers.megatron.megatron_worker",
+    "skyrl.backends.skyrl_train.inference_servers.setup",
+    *("skyrl.train.trainer", "skyrl.train.generators.skyrl_gym_generator", "rlpatch.tools.rehearsal.skyrl.server"),
+]
+_unpatched: dict[str, Callable[..., Any]] = {}
+
+
+def _shrink_what_is_parsed(module: Any) -> None:
+    parse = module.SkyRLTrainConfig.from_cli_overrides.__func__
+
+    def parse_then_shrink(kind: type, arguments: Any) -> Any:
+        given = module.overrides_dict_to_dotlist(arguments) if isinstance(arguments, dict) else list(arguments)
+        settings = Settings(dataclasses.asdict(parse(kind, given)))
+
+        def as_changed() -> Any:
+            changes = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.changes.items())
+            return parse(kind, [*given, *changes])
+
+        shrink.keep_to_this_machine(settings)
+        _unpatched["validate"](as_changed())  # shrinking mends sizes that do not divide
+        shrink.shrink(settings)
+        settings.finish()
+        return as_changed()
+
+    module.SkyRLTrainConfig.from_cli_overrides = classmethod(parse_then_shrink)
+
+
+def _serve_rollouts(setup: Any) -> None:
+    build = setup.build_new_inference_client
+
+    @functools.wraps(build)
+    def build_on_our_server(config: Any, *args: Any, **kwargs: Any) -> Any:
+        from rlpatch.tools.rehearsal.skyrl.server import Server
+
+        engine = config.generator.inference_engine
+        engine.external_proxy_url, engine.external_server_urls = Server(config.trainer.policy.model.path).url, None
+        return build(config, *args, **kwargs)
+
+    setup.build_new_inference_client = build_on_our_server
+
+
+def _add_bonus(gym: Any) -> None:
+    make = gym.make
+
+    def make_with_bonus(*args: Any, **kwargs: Any) -> Any:
+        environment = make(*args, **kwargs)
+        step, task = environment.step, (kwargs.get("extras") or {}).get("reward_spec")
+
+        def step_with_bonus(action: str) -> Any:
+            outcome = step(action)
+            return outcome | {"reward": outcome["reward"] + bonus(action, task)}
+
+        environment.step = step_with_bonus
+        return environment
+
+    gym.make = make_with_bonus
+
+
+def _replay_batches(module: Any) -> None:
+    convert = module.RayPPOTrainer.convert_to_training_input
+
+    @functools.wraps(convert)
+    def replay(self: Any, generator_output: Any, uids: Any) -> Any:
+        return convert(self, *as_in_stock("rollouts", lambda: (generator_output, uids)))
+
+    module.RayPPOTrainer.convert_to_training_input = replay
+
+
+ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "skyrl.train.config.config": _shrink_what_is_parsed,
+    "skyrl.train.utils.utils": lambda module: _unpatched.update(validate=module.validate_cfg),
+    "skyrl.backends.skyrl_train.inference_servers.setup": _serve_rollouts,
+    "skyrl.train.trainer": _replay_batches,
+    "skyrl_gym": _add_bonus,
+}

@@ -1,0 +1,65 @@
+"""Give SkyRL the letters task, and a way to send weights that needs no GPU."""
+
+import io
+import os
+import urllib.request
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rlpatch.tools.rehearsal.cpu.cuda import returning
+from tests.harness import job
+
+Weights = Iterable[tuple[str, Any]]
+
+
+class Wire:
+    """Stands where NCCL or CUDA IPC would. The export that it drains is SkyRL's own."""
+
+    skyrl_handles_prefix_cache_reset = skyrl_force_disable_expandable_segments = skyrl_empty_cache_after_send = False
+
+    def __init__(self, url: str | None, export: Callable[[], Weights]) -> None:
+        self._url, self._export = url, export
+        self.weights: dict[str, Any] = {}
+
+    def send_weights(self) -> None:  # from 0.4
+        for _ in range(job.exports_per_sync() - 1):
+            deque(self._export(), maxlen=0)
+        self._send(self._export())
+
+    async def send_chunks(self, chunks: Iterable[Any], **_: object) -> None:  # 0.3
+        self._send(pair for chunk in chunks for pair in zip(chunk.names, chunk.tensors, strict=True))
+
+    def _send(self, weights: Weights) -> None:
+        import torch
+
+        self.weights = {name: tensor.detach().clone() for name, tensor in weights}
+        if self._url and os.environ["RANK"] == "0":
+            body = io.BytesIO()
+            torch.save(self.weights, body)
+            urllib.request.urlopen(f"{self._url}/weights", body.getvalue()).close()
+
+
+def _send_weights_over_wire(worker: Any) -> None:
+    async def init_weight_sync_state(self: Any, client: Any, engine_config: Any) -> None:
+        import torch
+
+        source = self._build_weight_source(torch.float32, "nccl") if hasattr(self, "_build_weight_source") else ()
+        export = (lambda: source) if isinstance(source, Iterable) else source.iter_full  # 0.5 renamed __iter__
+        wire = Wire(engine_config.external_proxy_url, export)
+        self._weight_sync_engine = self._weight_transfer_sender = wire
+        self._weight_sync_inference_client = client
+
+    worker.Worker.init_weight_sync_state = init_weight_sync_state
+
+
+def _register_task(gym: Any) -> None:
+    gym.register(id="letters", entry_point="tests.harness.skyrl.letters:Letters")
+
+
+ADAPTERS: dict[str, Callable[[Any], object]] = {
+    "skyrl.backends.skyrl_train.workers.worker": _send_weights_over_wire,
+    "skyrl.train.utils.tracking": lambda module: job.keep_metrics_of(module.ConsoleLogger),
+    "skyrl.train.utils.utils": lambda module: vars(module).update(peer_access_supported=returning(False)),
+    "skyrl_gym": _register_task,
+}

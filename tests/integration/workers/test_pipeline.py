@@ -1,0 +1,208 @@
+"""The batch pipeline's guards and costs, and what a GPU would show that a CPU hides. `verify` is off throughout."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from rlpatch.batching import state
+from rlpatch.batching.examination import FLAGS
+from rlpatch.core import votes
+from rlpatch.tools.rehearsal.cpu import memory
+from tests.harness.rollouts import make_groups, make_rollouts
+from tests.integration.workers.checks import (
+    BASE,
+    FROZEN,
+    OLDEST,
+    UNVERIFIED,
+    assert_same_learning,
+    by_rows,
+    differing_metrics,
+    layout,
+    own_code,
+    setting,
+    token_budget,
+)
+from tests.integration.workers.micro_batches import micro_batches, trained_on, watch_micro_batches
+from tests.integration.workers.test_less_work import HALF_DEAD, NO_KL, ONE_STEP, ROOMY, both, model, share_computed
+from tests.integration.workers.test_repacking import UNEVEN, as_they_come
+from tests.support import NEWEST, TRAINER, claimed
+
+pytestmark = claimed("`skip` and `prefix`")
+slow = pytest.mark.slow
+only_newest = pytest.mark.skipif(not NEWEST, reason="the edit is in the newest releases' words")
+LOSS = {
+    "verl": "from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY as losses\nname, key = 'vanilla', 'log_prob'",
+    "skyrl": "from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry\n"
+    "losses, name, key = PolicyLossRegistry._functions, 'regular', 0",
+}[TRAINER]
+
+
+def changed_loss(statement):
+    """The statement may change `loss`, given the micro-batch's `log_probs`."""
+    return lambda: own_code(f"""{LOSS}
+def edited(*args, stock=losses[name], **kwargs):
+    (loss, metrics), log_probs = stock(*args, **kwargs), (dict(enumerate(args)) | kwargs)[key]
+    {statement}
+    return loss, metrics
+losses[name] = edited
+""")
+
+
+@only_newest
+@pytest.mark.parametrize(
+    ("statement", "reason", "shape"),
+    [
+        ("loss = loss * (2 if len(log_probs) == 8 else 1)", "depends on the others", {"dp": 2}),
+        pytest.param("loss = loss + log_probs.mean() * (len(log_probs) == 8)", "has a gradient", {"pp": 2}, marks=slow),
+        pytest.param("assert len(log_probs) in (1, 2, 4, 8)", "failed on a repacked", {"dp": 2}, marks=slow),
+    ],
+    ids=["a weight", "a term", "an error"],
+)
+def test_a_fault_that_the_probe_cannot_see_is_found_before_the_optimizer_steps(train, capfd, statement, reason, shape):
+    batches = [make_groups(seed, prompt=8, response=30, dead=0.375) for seed in range(2)]
+    job = layout(FROZEN, NO_KL, ONE_STEP, *by_rows(8), **shape)
+    stock, patched = both(train, job, batches=batches, before=changed_loss(statement))
+    assert_same_learning(stock, patched)
+    assert reason in patched.ranks[0].patches["skip"].reason
+    assert capfd.readouterr().err.count("a pass was run again") == 1
+
+
+@slow
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("output = MoEAuxLossAutoScaler.apply(output, output.square().mean())", "MoEAuxLossAutoScaler adds"),
+        ("output = output - output.mean(0)", "depend on the other samples"),
+        ("self.calls = getattr(self, 'calls', 0) + 1; output = output * (1 + self.calls / 50)", "keeps state"),
+    ],
+    ids=["a loss inside the model", "mixing samples", "state"],
+)
+def test_an_edited_layer_keeps_stocks_micro_batches(train, change, reason):
+    source = f"""
+        from megatron.core.transformer.mlp import MLP
+        from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+
+        def forward(self, *args, stock=MLP.forward, **kwargs):
+            output, bias = stock(self, *args, **kwargs)
+            {change}
+            return output, bias
+
+        MLP.forward = forward
+    """
+    stock, patched = both(train, layout(FROZEN, NO_KL, ROOMY, *BASE, dp=2), before=lambda: own_code(source))
+    assert_same_learning(stock, patched)
+    assert reason in patched.ranks[0].patches["prefix"].reason
+
+
+def round_by_shape():
+    """As a GPU's kernels do, which are chosen by the number of tokens."""
+    from megatron.core.transformer.mlp import MLP
+
+    def forward(self, hidden, *args, stock=MLP.forward, **kwargs):
+        output, bias = stock(self, hidden, *args, **kwargs)
+        return output * (1 + 3e-6 * (len(hidden) % 97)), bias
+
+    MLP.forward = forward
+
+
+@only_newest
+def test_the_ratio_is_exactly_one_where_stock_scores_and_trains_on_the_same_micro_batches(train):
+    narrow = {
+        "verl": ("policy_loss.loss_mode=gspo", "clip_ratio_low=1e-6", "clip_ratio_high=1e-6"),
+        "skyrl": ("policy_loss_type=gspo", "eps_clip_low=1e-6", "eps_clip_high=1e-6", "loss_reduction=sequence_mean"),
+    }[TRAINER]
+    scoring = ("rollout.log_prob_use_dynamic_bsz=False", "rollout.log_prob_micro_batch_size_per_gpu=8")
+    settings = [setting(f"actor.{each}", f"algorithm.{each}") for each in narrow]
+    settings += [setting(each, "") for each in scoring if TRAINER == "verl"]
+    job, flags = layout(FROZEN, NO_KL, ONE_STEP, *by_rows(8), *settings), {"skip": {"old_log_probs": False}}
+    clipped = "actor/pg_clipfrac" if TRAINER == "verl" else "policy/loss_metrics/clip_ratio"
+
+    def forgetting():
+        from rlpatch.batching.old_log_probs import OldLogProbs
+
+        OldLogProbs.remember = lambda *_: None
+        round_by_shape()
+
+    runs = (*both(train, job, flags, before=round_by_shape), both(train, job, flags, before=forgetting)[1])
+    stock, patched, without = (max(step.metrics[clipped] for step in run.ranks[0].steps) for run in runs)
+    assert stock == patched == 0
+    assert without > 0.05
+
+
+@slow
+@pytest.mark.skipif(OLDEST, reason="its Megatron cannot recompute only the MLP")
+def test_the_first_stages_peak_is_no_higher_when_the_mlp_is_recomputed(train):
+    recomputed = model("recompute_granularity=selective", "recompute_modules=[mlp]")
+    recomputed += ("trainer.gradient_checkpointing=false",) * (TRAINER == "skyrl")
+    batches = [make_groups(seed, prompt=200, response=40, groups=2, samples=16) for seed in range(2)]
+    options = {"device": 1 << 32, "before": None, "after": lambda *_: torch.cuda.max_memory_allocated()}
+    stock, patched = both(train, layout(FROZEN, token_budget(1000), *recomputed, pp=2), batches=batches, **options)
+    assert patched.ranks[0].patches["prefix"].state == "applied"
+    assert all(after.extra <= before.extra for before, after in zip(stock.ranks, patched.ranks, strict=True))
+
+
+READS_LOGITS = """
+from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead as Engine
+sharpness = []
+def measure(engine, logits, *args, stock=Engine._lm_head_logits_processor, **kwargs):
+    sharpness.append(logits.detach().softmax(-1).square().log1p().mean().item())
+    return stock(engine, logits, *args, **kwargs)
+Engine._lm_head_logits_processor = measure
+"""
+
+
+@pytest.mark.skipif(not NEWEST or TRAINER != "verl", reason="the edit is in the newest verl's words")
+def test_where_code_reads_the_logits_the_peak_is_not_a_byte_above_stocks(train):
+    batches = [make_groups(seed, prompt=100, response=8, groups=2, samples=8) for seed in range(2)]
+    options = {"device": 1 << 32, "vocabulary": 4000, "after": lambda *_: memory.counter().training_peak}
+    job = layout(FROZEN, NO_KL, token_budget(350))
+    stock, patched = both(train, job, batches=batches, before=lambda: own_code(READS_LOGITS), **options)
+    assert "something else reads the logits" in patched.ranks[0].patches["logits"].reason
+    assert patched.ranks[0].extra <= stock.ranks[0].extra
+
+
+def test_a_pass_has_at_most_four_votes_once_the_job_is_under_way(train, workers):
+    per_step = []
+
+    def count_votes():
+        cast, step = votes.Votes.cast, workers.Trainer.step
+        workers.Trainer.step = lambda *args: (per_step.append(Counter()), step(*args))[1]
+        votes.Votes.cast = lambda self, *args, **kwargs: (
+            per_step and per_step[-1].update([self.patch]),
+            cast(self, *args, **kwargs),
+        )[1]
+
+    job = layout(FROZEN, NO_KL, ONE_STEP, ROOMY, *BASE, dp=2)
+    run = train(job, {}, batches=HALF_DEAD * 2, device=1 << 32, before=count_votes, after=lambda *_: per_step)
+    passes = 2 if OLDEST else 1  # elsewhere the training pass stands in for the log-prob pass
+    assert 0 < run.ranks[0].extra[-1].total() <= 4 * passes, run.ranks[0].extra[-1]
+
+
+def only(*flags):
+    return UNVERIFIED | {flag: flag in flags for flag in FLAGS}
+
+
+def test_without_pack_the_number_of_micro_batches_stays(train):
+    options = {"batches": [make_rollouts(1)], "before": watch_micro_batches, "after": lambda *_: micro_batches}
+    job = layout(FROZEN, *BASE, *by_rows(1), dp=2)
+    stock, unpacked, packed = (
+        train(job, flags, **options) for flags in (None, only(*{*FLAGS} - {"pack"}), only("pack"))
+    )
+    assert len(trained_on(stock.ranks[0])) == len(trained_on(unpacked.ranks[0])) > len(trained_on(packed.ranks[0]))
+
+
+def test_without_balance_no_sample_changes_rank(train):
+    def bytes_sent(*_):
+        return sum(history.bytes_sent for history in state.current().histories.values())
+
+    job, options = layout(FROZEN, *BASE, *by_rows(2), dp=2), {"batches": UNEVEN, "before": as_they_come}
+    kept, moved = (train(job, flags, after=bytes_sent, **options) for flags in (only(*FLAGS[1:]), only("balance")))
+    assert [rank.extra for rank in kept.ranks] == [0, 0]
+    assert moved.ranks[0].extra > 0
+    assert differing_metrics(kept, moved) == {}
+
+
+def test_without_skip_and_prefix_every_token_is_computed(train):
+    stock, patched = both(train, layout(FROZEN, NO_KL, ROOMY, *BASE), only("balance", "pack", "autotune"))
+    assert share_computed(stock, patched, "training") == pytest.approx(1, abs=0.01)  # SkyRL adds filler rows

@@ -1,0 +1,133 @@
+"""Whether a launch fits its GPUs."""
+
+import json
+
+import pytest
+
+from rlpatch.config.lookup import known
+from rlpatch.config.model import Model
+from rlpatch.tools.architecture import architecture_of, least_parameters
+from tests.unit.tools.check.launches import ACTOR, MEGATRON, MODEL, POLICY, script
+
+VERL, SKYRL = "--trainer=verl==0.9.1", "--trainer=skyrl==0.5.0"
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+DENSE = dict(zip(SIZES, (32, 4096, 14336, 32, 8), strict=True)) | {"vocab_size": 128_256}
+SPARSE = dict(zip(SIZES, (48, 2048, 6144, 32, 4), strict=True)) | {"vocab_size": 151_936, "head_dim": 128}
+SPARSE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+LATENT = dict(zip(SIZES, (61, 7168, 18432, 128, 128), strict=True)) | {"vocab_size": 129_280, "n_routed_experts": 256}
+LATENT |= {"moe_intermediate_size": 2048, "n_shared_experts": 1, "first_k_dense_replace": 3, "kv_lora_rank": 512}
+LATENT |= {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+
+
+@pytest.fixture
+def checked(check, tmp_path):
+    def checked(kind, changes, *options, config=DENSE):
+        (folder := tmp_path / str(hash(str(config)))).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        return check(script(kind, changes), SKYRL if "skyrl" in kind else VERL, f"--model={folder}", *options)
+
+    return checked
+
+
+@pytest.mark.parametrize(("config", "billions"), [(DENSE, 8.03), (SPARSE, 30.5), ({"text_config": LATENT}, 671)])
+def test_parameters_are_counted_as_the_models_makers_do(config, billions):
+    assert architecture_of(Model("", config)).parameters / 1e9 == pytest.approx(billions, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("Qwen/Qwen3-235B-A22B", 235),
+        ("/runs/70b/Qwen2.5-0.5B-Instruct/actor", 0.5),
+        ("qwen2.5-1_5b", 1.5),
+        ("Mixtral-8x7B", 44.8),
+        ("distilled-from-72B-to-3B", 3),
+        ("/cache/snapshots/7ae557b604", None),
+        ("llama-bnb-4bit", None),
+    ],
+)
+def test_a_name_gives_a_floor(name, billions):
+    assert known(lambda: least_parameters(Model(name, {})) / 0.95e9) == pytest.approx(billions)
+
+
+def parts(result, phase="training"):
+    return result.data["memory"]["phases"][phase]["parts"]
+
+
+def test_the_state_follows_the_layout(checked):
+    split = parts(checked("megatron", f"{MEGATRON}.tensor_model_parallel_size=2"))
+    assert [split[name] for name in ("weights", "gradients", "optimizer")] == pytest.approx(
+        [8.03, 16.06, 12.05], abs=0.01
+    )
+    experts = parts(checked("skyrl-megatron", f"{POLICY}.expert_model_parallel_size=8", config=SPARSE))
+    assert (experts["weights"], experts["optimizer"]) == pytest.approx((2 * (1.54 + 29 / 8), 12 * 30.53 / 8), abs=0.05)
+    assert parts(checked("fsdp", f"{MODEL}.lora_rank=16"))["optimizer"] < 0.1
+
+
+def test_offload_frees_the_rollout_and_not_training(checked):
+    offload = f"{MEGATRON}.param_offload=True {MEGATRON}.optimizer_offload=True"
+    resident, offloaded = (checked("megatron", each, "--gpu-memory=80") for each in ("", offload))
+    assert parts(resident) == parts(offloaded)
+    assert parts(offloaded, "rollout") == {"rollout": pytest.approx(0.5 * 80 * 2**30 / 1e9)}
+    small = DENSE | {"num_hidden_layers": 22}
+    crowded, roomy = (checked("megatron", each, "--gpu-memory=80", config=small) for each in ("", offload))
+    assert (len(crowded.found("crowded-rollout")), roomy.found("crowded-rollout")) == (1, [])
+    memory = resident.data["memory"]
+    assert memory["peak_gb"] == pytest.approx(sum(memory["parts"].values()))
+
+
+def test_recomputation_and_rlpatch_lower_the_peak(checked):
+    stock = parts(checked("megatron", ""))
+    lean = parts(checked("megatron", f"{MEGATRON}.override_transformer_config.recompute_granularity=full", "--patched"))
+    assert lean["activations"] < stock["activations"] / 8
+    assert lean["logits"] == pytest.approx(stock["logits"] * 1.1 / 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("fsdp", DENSE | {"num_hidden_layers": 320}), ("megatron", SPARSE), ("skyrl-megatron", SPARSE)]
+)
+def test_the_layout_that_it_names_fits(checked, kind, config):
+    (finding,) = checked(kind, "", "--gpu-memory=80", config=config).found("too-big")
+    assert finding["severity"] == "error"
+    mended = checked(kind, finding["fix"].partition(": ")[2].rstrip("."), "--gpu-memory=80", config=config)
+    assert not mended.found("too-big")
+    assert mended.data["memory"]["peak_gb"] < 80
+
+
+@pytest.mark.parametrize(
+    ("header", "size", "severities"),
+    [
+        ("", "72B", ["error"]),
+        ("", "8B", ["warning"]),
+        ("", "3B", []),
+        ("#SBATCH --gres=gpu:a40:1\n", "4B", ["error"]),
+        ("#SBATCH --gres=gpu:h200:1\n", "4B", []),
+    ],
+)
+def test_without_a_config_or_a_size_it_still_refuses_what_cannot_fit(check, header, size, severities):
+    changes = f"{MODEL}.path=org/Model-{size} trainer.n_gpus_per_node=1 {ACTOR}.fsdp_config.optimizer_offload=True"
+    result = check(header + script("fsdp", f"{changes} actor_rollout_ref.rollout.tensor_model_parallel_size=1"), VERL)
+    assert [each["severity"] for each in result.found("too-big")] == severities
+    assert result.data["memory"]["is_floor"]
+
+
+@pytest.mark.parametrize(
+    "config", [DENSE | {"hidden_size": "wide"}, DENSE | {"num_hidden_layers": 0}, {"text_config": [1], "a": 1}]
+)
+def test_a_config_that_makes_no_sense_gives_no_estimate(checked, config):
+    assert checked("fsdp", "", config=config).data["memory"] is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "trips", "fits"),
+    [
+        ("fsdp", f"{ACTOR}.ulysses_sequence_parallel_size", 8, 4),
+        ("megatron", f"{MEGATRON}.tensor_model_parallel_size", 8, 4),
+        ("fsdp", "actor_rollout_ref.rollout.tensor_model_parallel_size", 8, 4),
+    ],
+)
+def test_heads_must_divide(checked, kind, key, trips, fits):
+    config = DENSE | {"num_attention_heads": 12, "num_key_value_heads": 4}
+    (finding,) = checked(kind, f"{key}={trips}", config=config).found("parallel-sizes")
+    assert (finding["severity"], finding["fix"]) == ("error", f"Set {key}={fits}.")
+    assert not checked(kind, f"{key}={fits}", config=config).found("parallel-sizes")

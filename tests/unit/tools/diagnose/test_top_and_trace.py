@@ -1,0 +1,102 @@
+import gzip
+import itertools
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from rlpatch.tools.cli import main
+from rlpatch.tools.report.terminal import console
+from rlpatch.tools.report.top import Follower, view
+from tests.unit.telemetry.test_record import FORMAT_1
+from tests.unit.tools.diagnose.simulated import record
+
+
+def uneven(steps, ranks=4):
+    return record(steps, ranks, change=lambda _, rank: rank == 3 and {"tokens": 8192})
+
+
+@pytest.mark.parametrize("save", [bytes, gzip.compress])
+def test_top_prints_each_ranks_last_step_into_a_pipe(tmp_path, capsys, save):
+    (tmp_path / "run-1-a.jsonl").write_bytes(save(uneven(3).encode()))
+    assert main(["top"]) == 0
+    out = capsys.readouterr().out
+    assert "Step 3 took" in out
+    rows = re.findall(r"actor (\d) +node-0 +([\d.]+) +([\d.]+) .* ([\d,]+) +8\.00", out)
+    assert [(rank, round(float(work), -1), round(float(wait), -1), tokens) for rank, work, wait, tokens in rows] == [
+        *((rank, 10, 10, "4,096") for rank in "012"),
+        ("3", 20, 0, "8,192"),
+    ]
+
+
+def test_a_short_screen_shows_silent_ranks_and_then_the_busiest(tmp_path, capsys):
+    lines = uneven(1, ranks=64).splitlines(keepends=True)
+    (tmp_path / "run").write_text("".join(line for line in lines if '"work", "process": "r40"' not in line))
+    follower = Follower(tmp_path / "run")
+    follower.catch_up()
+    console().print(view(follower, 2))
+    assert re.findall(r"actor (\d+)", capsys.readouterr().out) == ["40", "3"]
+
+
+def test_top_follows_a_growing_record_in_a_terminal(shell):
+    whole, file = uneven(3), shell.folder / "run-1-a.jsonl"
+    torn = len(uneven(2)) + 30
+    file.write_text(whole[:torn])
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "rlpatch", "top", "--interval", "0.05"]
+    environment = shell.environment | {"TERM": "xterm", "COLUMNS": "80"}
+    job = subprocess.Popen(
+        command,
+        stdin=terminal,
+        stdout=terminal,
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(terminal)
+
+    def shows(text):
+        return any(text in os.read(screen, 1 << 16) for _ in range(1000))
+
+    try:
+        assert shows(b"Step 2 took")
+        with file.open("a") as growing:
+            growing.write(whole[torn:])
+        assert shows(b"Step 3 took")
+        job.send_signal(signal.SIGINT)
+        assert shows(b"\x1b[?25h"), "the cursor is back"
+        assert job.wait(30) == 0
+    finally:
+        job.kill()
+        os.close(screen)
+
+
+def traced(path):
+    assert main(["trace", str(path), "-o", "trace.json"]) == 0
+    with open("trace.json") as file:
+        return json.load(file, parse_constant=pytest.fail)["traceEvents"]
+
+
+def test_a_trace_of_a_real_record_has_its_ranks_steps_and_seconds():
+    events, rows = traced(FORMAT_1), list(map(json.loads, FORMAT_1.read_text().splitlines()))
+    names = [each["args"]["name"].partition(" (")[0] for each in events if each["name"] == "process_name"]
+    assert {"actor_rollout_ref 0", "actor_rollout_ref 1", "driver 0"} <= set(names)
+    slices = [each for each in events if each["ph"] == "X"]
+    assert [each["name"] for each in slices if each["name"].startswith("step ")] == ["step 1", "step 2"]
+    backward = sum(row.get("phases", {}).get("backward", 0) for row in rows)
+    assert sum(each["dur"] for each in slices if each["name"] == "backward") == pytest.approx(1e6 * backward, abs=20)
+    assert any(each["ph"] == "C" and each["name"] == "host" for each in events)
+
+
+def test_slices_on_a_track_never_overlap(tmp_path, capsys):
+    events = {"gc": 2.0, "events": [{"name": "gc", "label": "automatic", "figures": {"collected": 7}}] * 2}
+    (tmp_path / "run").write_text(record(3, change=lambda *_: events) + '{"kind": "work", "began": NaN}\n')
+    slices = sorted((each for each in traced("run") if each["ph"] == "X"), key=lambda each: each["tid"])
+    for _, track in itertools.groupby(slices, lambda each: each["tid"]):
+        assert all(0 <= one["ts"] <= one["ts"] + one["dur"] <= then["ts"] for one, then in itertools.pairwise(track))
+    assert sum(each["name"] == "gc automatic" and each["args"] == {"collected": 7} for each in slices) == 24
+    assert "Skipped 1 damaged" in capsys.readouterr().out
