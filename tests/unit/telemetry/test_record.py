@@ -16,7 +16,7 @@ from rlpatch.telemetry.rows import Destination
 from rlpatch.tools.report.status import status_of
 from tests.support import ROOT, status
 
-FORMAT_1 = ROOT / "tests/unit/format-1.jsonl"
+FORMAT_1 = ROOT / "tests/unit/telemetry/format-1.jsonl"
 REUSES_TMP_PATH = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
