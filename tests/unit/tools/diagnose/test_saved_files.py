@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlpatch.telemetry.saved import ANY_PACKING_UP_TO, LONGEST_LINE
+from rlpatch.telemetry.saved import LONGEST_LINE
 from rlpatch.tools.cli import main
 from tests.unit.telemetry.test_record import REUSES_TMP_PATH
 from tests.unit.tools.diagnose.simulated import Simulated, megatron_log, record, verl_log
@@ -44,6 +44,7 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without bom": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "a latin-1 byte": lambda text: f"café\n{text}".encode("latin-1"),
     "gbk": lambda text: f"开始训练\n{text}".encode("gbk"),
     "zeros from a crash": lambda text: text + "\0" * 5000,
     "zeros from rotation": lambda text: "\0" * 4999 + text,
@@ -69,7 +70,7 @@ def test_lines_that_a_terminal_wrapped_are_joined(diagnosed, width):
 
 
 def test_standard_input(diagnosed, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(VERL.encode()))))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(gzip.compress(VERL.encode())))))
     assert main(["diagnose", "--json", "-"]) == 1
     assert json.loads(capsys.readouterr().out) == diagnosed(VERL) | {"source": "standard input"}
 
@@ -77,6 +78,13 @@ def test_standard_input(diagnosed, monkeypatch, capsys):
 def test_a_log_of_many_pieces_loses_no_step(diagnosed):
     chatter = "(WorkerDict pid=5) é" * 2000
     assert diagnosed(VERL.replace("\n", f"\n{chatter}\n")) == diagnosed(VERL)
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress])
+def test_an_archive_with_a_damaged_end_says_so(diagnosed, compress):
+    result = diagnosed(compress(VERL.encode())[:-4])
+    assert result["timed_steps"] == 60
+    assert "cut short" in result["notes"][0]
 
 
 def test_an_archive_cut_short_gives_what_came_before(diagnosed):
@@ -110,12 +118,20 @@ def test_another_kind_of_file_is_refused_with_the_formats(tmp_path, refused, com
 
 
 @pytest.mark.parametrize("command", ["diagnose", "status"])
-def test_the_limits_are_named(tmp_path, refused, command):
+def test_the_limit_on_a_line_is_named(tmp_path, refused, command):
     (tmp_path / "long").write_bytes(b"x" * (LONGEST_LINE + 1))
     assert f"line of over {LONGEST_LINE:,} characters" in refused(command, "long")
-    blank = gzip.compress((b" " * 9999 + b"\n") * 100)
-    (tmp_path / "bomb").write_bytes(gzip.compress(b"a\n") + blank * (100 * ANY_PACKING_UP_TO // 10**6))
-    assert "unpacks to over 200 times its size" in refused(command, "bomb")
+
+
+def test_a_log_that_compresses_very_well_is_read(diagnosed):
+    repeated = gzip.compress((b"retrying " * 999 + b"\n") * 1000)
+    assert diagnosed(repeated + gzip.compress(VERL.encode())) == diagnosed(VERL)
+
+
+def test_a_python_without_a_decompressor_says_so(tmp_path, refused, monkeypatch):
+    (tmp_path / "log.xz").write_bytes(lzma.compress(VERL.encode()))
+    monkeypatch.setitem(sys.modules, "lzma", None)
+    assert re.search("cannot read log.xz: .*lzma", refused("diagnose", "log.xz"))
 
 
 @pytest.mark.parametrize("command", ["diagnose", "report", "top", "trace", "status"])
