@@ -1,39 +1,45 @@
-"""The statistics that detectors share. All of it is linear in the number of steps."""
+"""The statistics that the detectors share. All of them take time linear in the number of steps."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special  # not scipy.stats, which takes a second to import, also inside a job
 
+from rlpatch.tools.diagnose.distributions import normal_quantile, student_tail
 from rlpatch.tools.diagnose.table import Column, Indices, Steps
 
 FEWEST_STEPS = 15  # after warm-up, for any judgement of a trend
 LEAST_NOISE = 1e-3  # of a time; below this is rounding
 BLOCK = 12  # steps that share a baseline
-TOKEN_POWER_DOUBT = 0.5  # time is taken to go as tokens to the power 1, give or take this
+TOKEN_EXPONENT_SD = 0.5  # the prior is that time goes as tokens to the power 1, with this standard deviation
 
 
 @dataclass(frozen=True)
 class Trend:
-    rows: Indices
-    rise: float  # in the logarithm, from the youngest step to the oldest
-    error: float
-    sigmas: float  # the rise over its error, as a normal deviate
+    """How a time changes over a run, at equal tokens."""
+
+    rows: Indices  # of the table, that were fitted
+    rise: float  # of log time, from the youngest step to the oldest
+    error: float  # the standard error of `rise`
+    sigmas: float  # the rise over its error, as a z-score
     adjusted: Column  # each row's time at the run's usual token count
 
     @property
     def growth(self) -> float:
+        """Return the rise as a fraction: 0.1 if the last step is 10% slower than the first."""
         return math.expm1(min(self.rise, 20))
 
 
 def spread(values: Column) -> float:
-    """The standard deviation, as outliers do not move it."""
-    return float(np.median(abs(values - np.median(values))) / special.ndtri(0.75))
+    """Return a robust standard deviation, from the median absolute deviation."""
+    return float(np.median(abs(values - np.median(values))) / normal_quantile(0.75))
 
 
 def trend(steps: Steps, seconds: Column, per_token: bool = False) -> Trend | None:
-    """How a time changes with the job's age at equal tokens: log time on age and log tokens, with AR(1) noise."""
+    """Regress log time on the job's age and log tokens, with AR(1) noise. Return None if there are too few steps.
+
+    With `per_token`, time is taken to be proportional to tokens, and their effect is not fitted.
+    """
     load = np.ones(len(steps)) if steps.load is None else steps.load
     rows = np.flatnonzero(steps.steady & (seconds > 0) & (load > 0))
     if len(rows) < FEWEST_STEPS or not np.ptp(steps.age[rows]):
@@ -46,24 +52,27 @@ def trend(steps: Steps, seconds: Column, per_token: bool = False) -> Trend | Non
     design, values = np.array(terms), np.log(seconds[rows]) - tokens
 
     weights, noise = np.zeros(len(terms)), 0.0
-    tamed = values
-    for _ in range(6):  # stalls are pulled in, so that they neither tilt the line nor hide it
-        weights, _ = _solve(design, tamed, noise)
+    winsorized = values
+    for _ in range(6):  # stalls are clipped, so that they neither tilt the line nor hide it
+        weights, _ = _solve(design, winsorized, noise)
         fitted = np.einsum("i,ij", weights, design)
         noise = max(spread(values - fitted), LEAST_NOISE)
         fitted += np.median(values - fitted)
-        tamed = fitted + np.clip(values - fitted, -2.5 * noise, 2.5 * noise)
+        winsorized = fitted + np.clip(values - fitted, -2.5 * noise, 2.5 * noise)
 
-    memory = _autocorrelation(tamed - fitted)
-    weights, error = _solve(_whiten(design, memory), _whiten(tamed, memory), noise * math.sqrt(1 - memory**2))
-    freedom = max(len(rows) * (1 - memory) / (1 + memory) - 1, 3)
+    rho = _autocorrelation(winsorized - fitted)
+    weights, error = _solve(_whiten(design, rho), _whiten(winsorized, rho), noise * math.sqrt(1 - rho**2))
+    dof = max(len(rows) * (1 - rho) / (1 + rho) - 1, 3)
     adjusted = np.exp(values - np.einsum("i,ij", weights[2:], design[2:]))
-    return Trend(rows, float(weights[1]), error, _as_normal(weights[1] / error, freedom), adjusted)
+    return Trend(rows, float(weights[1]), error, _z_score(float(weights[1] / error), dof), adjusted)
 
 
 def _solve(design: Column, values: Column, noise: float) -> tuple[Column, float]:
-    """Least squares, and the error of the second weight. A weak prior settles tokens that rise in step with age."""
-    prior = np.diag([1e-12, 1e-12, *[(max(noise, LEAST_NOISE) / TOKEN_POWER_DOUBT) ** 2] * (len(design) - 2)])
+    """Return the least-squares weights, and the standard error of the second, which is the weight of age.
+
+    A weak prior on the weights of tokens keeps the fit stable where tokens rise in step with age.
+    """
+    prior = np.diag([1e-12, 1e-12, *[(max(noise, LEAST_NOISE) / TOKEN_EXPONENT_SD) ** 2] * (len(design) - 2)])
     inverse = np.linalg.inv(np.einsum("ij,kj", design, design) + prior)  # einsum starts no BLAS threads
     weights = np.einsum("ik,k", inverse, np.einsum("ij,j", design, values))
     residuals = values - np.einsum("i,ij", weights, design)
@@ -72,23 +81,25 @@ def _solve(design: Column, values: Column, noise: float) -> tuple[Column, float]
 
 
 def _autocorrelation(residuals: Column) -> float:
+    """Return the residuals' lag-1 autocorrelation, corrected for its bias in a short series."""
     residuals = residuals - residuals.mean()
-    seen = float((residuals[1:] * residuals[:-1]).sum() / max((residuals**2).sum(), 1e-30))
-    return min(max(seen + (2 + 4 * seen) / len(residuals), 0.0), 0.97)  # a fitted line hides some of it
+    observed = float((residuals[1:] * residuals[:-1]).sum() / max((residuals**2).sum(), 1e-30))
+    return min(max(observed + (2 + 4 * observed) / len(residuals), 0.0), 0.97)  # a fitted line hides some of it
 
 
-def _whiten(values: Column, memory: float) -> Column:
-    first = values[..., :1] * math.sqrt(1 - memory**2)
-    return np.concatenate([first, values[..., 1:] - memory * values[..., :-1]], axis=-1)
+def _whiten(values: Column, rho: float) -> Column:
+    """Remove AR(1) correlation along the last axis (the Prais-Winsten transform)."""
+    first = values[..., :1] * math.sqrt(1 - rho**2)
+    return np.concatenate([first, values[..., 1:] - rho * values[..., :-1]], axis=-1)
 
 
-def _as_normal(t: float, freedom: float) -> float:
-    """The normal deviate that is as unlikely as this one of Student's."""
-    return math.copysign(float(special.ndtri(max(special.stdtr(freedom, -abs(t)), 1e-300))), t)
+def _z_score(t: float, dof: float) -> float:
+    """Return the z-score that has the same tail probability as this Student's t."""
+    return math.copysign(normal_quantile(max(student_tail(t, dof), 1e-300)), t)
 
 
 def baseline(values: Column, quantile: float = 0.5) -> Column:
-    """The level around each value."""
+    """Return the local level at each value: a quantile of each block of steps, interpolated between the blocks."""
     block = min(BLOCK, len(values))
     whole = len(values) // block
     blocks = np.vstack([values[: whole * block].reshape(whole, block), values[-block:]])
@@ -106,6 +117,7 @@ class Excess:
 
 
 def excess(steps: Steps, seconds: Column) -> Excess | None:
+    """Return how much longer each steady step took than its neighbours, or None if there are too few steps."""
     fitted = trend(steps, seconds)
     if fitted is None:
         return None
@@ -117,17 +129,6 @@ def excess(steps: Steps, seconds: Column) -> Excess | None:
 
 
 def line(x: Indices, y: Column) -> tuple[float, float]:
-    """The least-squares line's value at the least x, and its slope."""
+    """Return a least-squares line's value at the smallest x, and its slope."""
     slope, start = np.polyfit(x - x.min(), y, 1) if np.ptp(x) else (0.0, y.mean())
     return float(start), float(slope)
-
-
-def chance_of(hits: int, draws: int, marked: int, among: int) -> float:
-    """The logarithm of the chance that so many draws, or more, are marked ones."""
-    counts = np.arange(hits, min(draws, marked) + 1)
-    ways = _log_choose(marked, counts) + _log_choose(among - marked, draws - counts)
-    return float(np.logaddexp.reduce(ways) - _log_choose(among, draws))
-
-
-def _log_choose(n: int, k: Indices | int) -> Column:
-    return np.asarray(special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1))

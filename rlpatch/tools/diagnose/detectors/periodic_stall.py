@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlpatch.tools.diagnose import phases
+from rlpatch.tools.diagnose.distributions import hypergeom_logsf
 from rlpatch.tools.diagnose.finding import COLLECTIONS, Doubt, Finding, duration, turn_on
-from rlpatch.tools.diagnose.fitting import Excess, chance_of, excess
+from rlpatch.tools.diagnose.fitting import Excess, excess
 from rlpatch.tools.diagnose.slow_steps import explain, slow_rank
 from rlpatch.tools.diagnose.table import Column, Indices, Mask, Steps, median, total
 
@@ -72,7 +73,7 @@ def _exact(beats: Indices, slow: Mask) -> Iterator[Rhythm]:
         on_beat = np.flatnonzero(beats % period == offsets[counts.argmax()])
         hits = np.flatnonzero(slow[on_beat])
         if len(hits) >= FEWEST_STALLS and len(hits) >= 0.6 * (hits[-1] - hits[0] + 1):
-            chance = chance_of(len(hits), len(on_beat), int(slow.sum()), len(slow))
+            chance = hypergeom_logsf(len(hits), len(on_beat), int(slow.sum()), len(slow))
             yield Rhythm(chance + math.log(period**2 * math.log(len(slow))), period, on_beat[hits])
 
 

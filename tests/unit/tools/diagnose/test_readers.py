@@ -1,5 +1,6 @@
 """The formats that `diagnose` reads. The real trainers write two of them in the workers' `test_logs.py`."""
 
+import gzip
 import json
 import struct
 import sys
@@ -288,6 +289,18 @@ def test_pretraining_needs_no_token_counts_in_tensorboard(tmp_path, diagnosed):
     assert diagnosed(file)["verdict"] == "healthy"
     file.write_bytes(file.read_bytes() + struct.pack("<Q", 1 << 60) + bytes(99))
     assert diagnosed(file)["timed_steps"] == 50
+
+
+def test_compressed_tensorboard_events_read_the_same(tmp_path, diagnosed):
+    events = write_events(tmp_path, "1", [("timing_s/step", 2, step) for step in range(5)]).read_bytes()
+    assert diagnosed(events)["timed_steps"] == 5
+    assert diagnosed(gzip.compress(events)) == diagnosed(events)
+
+
+def test_events_without_their_loader_say_what_to_install(tmp_path, refused, monkeypatch):
+    (tmp_path / "events").write_bytes(struct.pack("<Q", 24) + bytes(15) + b"brain.Event:2")
+    monkeypatch.setitem(sys.modules, "tensorboard.backend.event_processing.event_file_loader", None)
+    assert "pip install tensorboard" in refused("diagnose", "events")
 
 
 def test_a_folder_of_several_tensorboard_runs_asks_for_one(tmp_path, refused):
