@@ -19,7 +19,7 @@ def logprob_entropy(
     *,
     overwrite: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The log-prob of each label and the entropy of each row of `softmax(logits / temperature)`, in fp32.
+    """Return each label's log-prob and each token's entropy under `softmax(logits / temperature)`, in fp32.
 
     `logits` is `[..., vocabulary]` and `labels` is `[...]`. A negative label gets log-prob 0 and no gradient.
     `temperature` is a number, or a tensor that broadcasts to `labels`. With `group`, each rank holds one
@@ -29,4 +29,4 @@ def logprob_entropy(
     """
     from rlpatch.ops import direct
 
-    return direct.logprob_entropy(logits, labels, temperature, group, overwrite)  # type: ignore[no-any-return]
+    return direct.logprob_entropy(logits, labels, temperature, group, overwrite=overwrite)  # type: ignore[no-any-return]

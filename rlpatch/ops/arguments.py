@@ -1,4 +1,4 @@
-"""Checks of what a caller gives `logprob_entropy`. None of them waits for the device."""
+"""Validate the arguments of `logprob_entropy`, without a device sync."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def check(logits: Tensor, labels: Tensor) -> None:
+    """Raise unless the logits are a float tensor with one integer label for each row, on the same device."""
     for name, given in (("logits", logits), ("labels", labels)):
         if not isinstance(given, Tensor) or given.is_nested:
             raise TypeError(f"{name} must be a plain tensor (for a nested one, pass its values()), not {type(given)}")
@@ -23,11 +24,12 @@ def check(logits: Tensor, labels: Tensor) -> None:
 
 
 def check_range(labels: Tensor, vocabulary: Tensor | int) -> None:
+    """Raise if a label is beyond the vocabulary. Negative labels are allowed: they mark ignored tokens."""
     _require(labels.long() < vocabulary, "a label is beyond the vocabulary (is it split? then pass `group`)")
 
 
 def per_row(temperature: float | Tensor, labels: Tensor) -> Tensor | None:
-    """None stands for 1, which saves a pass over the logits."""
+    """Return one temperature for each row, or None if it is the number 1, which saves a pass over the logits."""
     if not isinstance(temperature, Tensor):
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature must be positive and finite, not {temperature}")
@@ -39,14 +41,15 @@ def per_row(temperature: float | Tensor, labels: Tensor) -> Tensor | None:
     if temperature.dim() == labels.dim() + 1:  # shaped to divide the logits
         temperature = temperature.squeeze(-1)
     try:
-        each = temperature.to(labels.device).expand(labels.shape)
+        temperatures = temperature.to(labels.device).expand(labels.shape)
     except RuntimeError:
         raise ValueError(f"temperature {list(temperature.shape)} does not fit labels {list(labels.shape)}") from None
-    _require(each > 0, "temperature must be positive")
-    return each.reshape(-1)
+    _require(temperatures > 0, "temperature must be positive")
+    return temperatures.reshape(-1)
 
 
 def _require(condition: Tensor, message: str) -> None:
+    """Raise on a CPU. On a GPU, assert on the device, since reading the condition would wait for it."""
     if condition.device.type != "cpu":
         torch._assert_async(condition.all(), message)
     elif not condition.all():

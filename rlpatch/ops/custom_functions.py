@@ -1,4 +1,7 @@
-"""`torch.autograd.Function.apply` skips `__torch_function__`, so its arguments are converted on the way in."""
+"""Give custom autograd functions the real logits in place of a lazy tensor.
+
+`torch.autograd.Function.apply` skips `__torch_function__`, so its arguments are converted on the way in.
+"""
 
 import threading
 import weakref
@@ -14,9 +17,14 @@ _owners: set[int] = set()
 
 
 def convert_arguments_while_alive(owner: object, convert: Callable[[Any, type], Any]) -> None:
+    """Pass each argument of every `Function.apply` through `convert(argument, function)`, while `owner` is alive.
+
+    torch's own `apply` is back once the last owner has been freed.
+    """
+
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        converted = {name: convert(each, function) for name, each in kwargs.items()}
-        return super(_BASE, function).apply(*(convert(each, function) for each in args), **converted)
+        converted = {name: convert(argument, function) for name, argument in kwargs.items()}
+        return super(_BASE, function).apply(*(convert(argument, function) for argument in args), **converted)
 
     with _lock:
         _owners.add(id(owner))

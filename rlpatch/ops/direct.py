@@ -1,6 +1,6 @@
-"""The body of `logprob_entropy`, apart because it imports torch."""
+"""The body of `ops.logprob_entropy`. It is a module of its own because it imports torch."""
 
-from typing import Any
+from __future__ import annotations
 
 import torch
 import torch.distributed as dist
@@ -14,19 +14,21 @@ from rlpatch.ops.softmax import Softmax, working_type
 # A compiler would trace the node's backward before the labels are known, and leave their term out.
 @torch.compiler.disable
 def logprob_entropy(
-    logits: Tensor, labels: Tensor, temperature: float | Tensor, group: Any, overwrite: bool
+    logits: Tensor, labels: Tensor, temperature: float | Tensor, group: dist.ProcessGroup | None, *, overwrite: bool
 ) -> tuple[Tensor, Tensor]:
+    """Validate the arguments, and return log-probs and entropy as `ops.logprob_entropy` describes."""
     arguments.check(logits, labels)
-    each, dtype = arguments.per_row(temperature, labels), working_type(logits.dtype)
+    temperatures, dtype = arguments.per_row(temperature, labels), working_type(logits.dtype)
     first_column, vocabulary = _place_in_vocabulary(logits, group)
     arguments.check_range(labels, vocabulary)
-    softmax = Softmax(logits, [] if each is None else [Division(each.to(dtype, copy=True), dtype)], overwrite)
-    whole = softmax.share(labels.reshape(-1).long() - first_column).join(group)
-    return whole.log_probs(labels.reshape(-1), vocabulary).view(labels.shape), whole.entropy().view(labels.shape)
+    divisions = [] if temperatures is None else [Division(temperatures.to(dtype, copy=True), dtype)]
+    softmax = Softmax(logits, divisions, overwrite)
+    stats = softmax.stats(labels.reshape(-1).long() - first_column).join(group)
+    return stats.log_probs(labels.reshape(-1), vocabulary).view(labels.shape), stats.entropy().view(labels.shape)
 
 
-def _place_in_vocabulary(logits: Tensor, group: Any) -> tuple[Tensor | int, Tensor | int]:
-    """This rank's first column, and the whole width. The ranks' slices need not be equal."""
+def _place_in_vocabulary(logits: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor | int, Tensor | int]:
+    """Return this rank's first column, and the size of the whole vocabulary. The ranks' shards need not be equal."""
     if group is None or dist.get_world_size(group) == 1:
         return 0, logits.shape[-1]
     widths = logits.new_empty((dist.get_world_size(group), 1), dtype=torch.long)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -19,6 +18,7 @@ UNDIVIDED, DIVIDED, MULTIPLIED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(
 
 @triton.jit
 def _read(logits, columns, width, by, division: tl.constexpr, rounds: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Load a block of a row in fp32, divided and rounded as torch would. Columns past the end are -inf."""
     x = tl.load(logits + columns, mask=columns < width, other=0.0).to(tl.float32)
     if division == DIVIDED:
         x = tl.div_rn(x, by)  # `/` is approximate
@@ -46,6 +46,7 @@ def statistics_kernel(  # type: ignore[no-untyped-def]
     rounds: tl.constexpr,
     block: tl.constexpr,
 ):
+    """Reduce one row with an online softmax, which rescales the sums whenever the maximum rises."""
     row = tl.program_id(0).to(tl.int64)  # 14,135 rows of 151,936 pass 2**31
     logits += row * row_stride
     by = tl.load(divisors + row)
@@ -81,6 +82,7 @@ def gradient_kernel(  # type: ignore[no-untyped-def]
     rounds: tl.constexpr,
     block: tl.constexpr,
 ):
+    """Write one row's gradient. Each block is read before it is written, so `out` may be `logits`."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     out += row * out_stride
@@ -99,25 +101,31 @@ def gradient_kernel(  # type: ignore[no-untyped-def]
 
 
 def statistics(logits: Tensor, divisions: Sequence[Division], out: Tensor) -> None:
+    """Do what `plain.statistics` does, in one kernel launch."""
     _launch(statistics_kernel, logits, divisions, out, logits.stride(0), out.stride(0))
 
 
 def gradient(
-    logits: Tensor, divisions: Sequence[Division], terms: Tensor, labels: Tensor, sloped: bool, out: Tensor
+    logits: Tensor, divisions: Sequence[Division], terms: Tensor, labels: Tensor, has_slope: bool, out: Tensor
 ) -> None:
+    """Do what `plain.gradient` does, in one kernel launch. The slope is always applied."""
     _launch(gradient_kernel, logits, divisions, terms, labels, out, logits.stride(0), out.stride(0), terms.stride(0))
     torch.autograd.graph.increment_version(out)  # so that autograd notices a later use of overwritten logits
 
 
-def _launch(kernel: Any, logits: Tensor, divisions: Sequence[Division], *arguments: object) -> None:
-    """At most one division."""
+def _launch(kernel: triton.JITFunction, logits: Tensor, divisions: Sequence[Division], *arguments: object) -> None:
+    """Launch one program for each row. The kernels take at most one division."""
     count, width = logits.shape
     if divisions:
-        (only,) = divisions
-        by, how, rounds = only.by.contiguous(), MULTIPLIED if only.is_inverted else DIVIDED, only.dtype != torch.float32
+        (division,) = divisions
+        by, mode, rounds = (
+            division.by.contiguous(),
+            MULTIPLIED if division.is_inverted else DIVIDED,
+            division.dtype != torch.float32,
+        )
     else:
-        by, how, rounds = logits.new_ones(count, dtype=torch.float32), UNDIVIDED, False
+        by, mode, rounds = logits.new_ones(count, dtype=torch.float32), UNDIVIDED, False
     with torch.cuda.device(logits.device) if logits.is_cuda else contextlib.nullcontext():
         # Fusing a multiplication with the subtraction after it would skip a rounding that torch makes.
         options = {"block": BLOCK, "num_warps": WARPS, "enable_fp_fusion": False}
-        kernel[(count,)](logits, by, *arguments, width, division=how.value, rounds=rounds, **options)
+        kernel[(count,)](logits, by, *arguments, width, division=mode.value, rounds=rounds, **options)

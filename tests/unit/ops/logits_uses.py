@@ -42,7 +42,7 @@ class Blind(torch.Tensor):
     """Like other subclasses, it turns `__torch_function__` off while it runs."""
 
 
-doubled = Doubled.apply  # looked up before there is any stand-in
+doubled = Doubled.apply  # looked up before there is any lazy tensor
 
 
 def edit(change):
@@ -184,7 +184,7 @@ USES = {
 
 
 def run_use(use, logits):
-    """The use's term for the loss, and its function."""
+    """Return the use's term for the loss, and the function that gives its value after backward."""
     results = use(logits)
     results = results if isinstance(results, tuple) else (results,)
-    return sum(each for each in results if torch.is_tensor(each)), next(filter(callable, results), lambda: 0)
+    return sum(result for result in results if torch.is_tensor(result)), next(filter(callable, results), lambda: 0)

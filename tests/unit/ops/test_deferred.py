@@ -1,4 +1,4 @@
-"""Whatever is done to the stand-in, the results are those of the real tensor."""
+"""Whatever is done to the lazy tensor, the results are those of the real tensor."""
 
 import gc
 import weakref
@@ -14,30 +14,30 @@ from tests.unit.ops.logits_uses import USES, Doubled, run_use, term
 from tests.unit.ops.softmax_cases import example, float64
 
 LOGITS, LABELS = example([2, 6], 50)
-EACH = torch.linspace(0.5, 2, 12).view(2, 6, 1)
-torch_scores = []  # not empty while the reference runs
+TEMPERATURES = torch.linspace(0.5, 2, 12).view(2, 6, 1)
+in_reference = []  # not empty while the reference runs
 
 
 def log_probs(x, labels=LABELS):
-    """With `copy`, as in place of a trainer's function that keeps a softmax of its own."""
-    if torch_scores:
+    """Compute log-probs with `copy`, as in place of a trainer's function that keeps a softmax of its own."""
+    if in_reference:
         return float64(x, labels)[0]
     return deferred.share(x, labels, copy=True).log_probs(labels, x.shape[-1])
 
 
 def entropy(x):
-    return float64(x, torch.zeros(x.shape[:-1]))[1] if torch_scores else deferred.share(x, copy=True).entropy()
+    return float64(x, torch.zeros(x.shape[:-1]))[1] if in_reference else deferred.share(x, copy=True).entropy()
 
 
 def as_verl_on_megatron(x):
     x = x.float()
-    x.div_(EACH)
+    x.div_(TEMPERATURES)
     copy = x.clone()
     return entropy(x), log_probs(copy)
 
 
 def as_verl_on_fsdp(x):
-    x = x[:1].squeeze(0) / EACH[0]
+    x = x[:1].squeeze(0) / TEMPERATURES[0]
     return log_probs(x, LABELS[0]), entropy(x)
 
 
@@ -56,7 +56,7 @@ def padded_again(x):
         wider[0, 2:], wider[1, 1:] = rows[0, :4], rows[1, :5]
         return wider
 
-    x = deferred.padded(x.div_(2), place).div_(EACH)
+    x = deferred.padded(x.div_(2), place).div_(TEMPERATURES)
     return log_probs(x), entropy(x)
 
 
@@ -84,7 +84,7 @@ def changed_after_the_copy(x):
     return entropy(x), log_probs(copy)
 
 
-def changed_after_scoring(x):
+def changed_after_log_probs(x):
     first = log_probs(x.clone())
     return first, x.sub_(1).square().sum(-1)
 
@@ -94,15 +94,15 @@ def read_in_backward(x):
     return log_probs(x), checkpoint(entropy, x, use_reentrant=True)
 
 
-NOTED = [as_verl_on_megatron, as_verl_on_fsdp, as_skyrl, without_padding, divided_through_a_view]
-NOTED += [with_a_metric_and_no_gradient, padded_again, divided_after_the_copy]
-NOTED += [lambda x: (log_probs(x), log_probs(x, LABELS // 2))]
+RECORDED = [as_verl_on_megatron, as_verl_on_fsdp, as_skyrl, without_padding, divided_through_a_view]
+RECORDED += [with_a_metric_and_no_gradient, padded_again, divided_after_the_copy]
+RECORDED += [lambda x: (log_probs(x), log_probs(x, LABELS // 2))]
 REPLAYED = [
     lambda x: (checkpoint(log_probs, x.div_(0.5), use_reentrant=False),),
     changed_after_the_copy,
-    changed_after_scoring,
+    changed_after_log_probs,
     read_in_backward,
-    lambda x: (Doubled.apply(x.div_(EACH)[:, 1:]).sin().sum(-1),),
+    lambda x: (Doubled.apply(x.div_(TEMPERATURES)[:, 1:]).sin().sum(-1),),
     lambda x: (log_probs(x), Doubled.apply(x).sin().sum(-1)),
     lambda x: (log_probs(x[..., :-1], LABELS // 2),),
     lambda x: (log_probs(x[:, :, :1], LABELS * 0), entropy(x)),
@@ -114,26 +114,26 @@ REPLAYED = [
 ]
 
 
-def stand_in(logits):
+def lazy(logits):
     return deferred.defer(logits, lambda _: None)
 
 
 def outcome(use, is_ours, head):
-    """Either with a stand-in and our scores, or with neither."""
-    torch_scores[:] = [] if is_ours else [True]
+    """Return a use's results and gradient, with a lazy tensor and our log-probs or with neither."""
+    in_reference[:] = [] if is_ours else [True]
     try:
         leaf = LOGITS.clone().requires_grad_()
-        logits = stand_in(head(leaf)) if is_ours else head(leaf)
+        logits = lazy(head(leaf)) if is_ours else head(leaf)
         results = use(logits)
         del logits
-        sum(each.sum() for each in results if torch.is_tensor(each)).backward()
+        sum(result.sum() for result in results if torch.is_tensor(result)).backward()
     finally:
-        torch_scores.clear()
-    return [each() if callable(each) else each for each in results], leaf.grad
+        in_reference.clear()
+    return [result() if callable(result) else result for result in results], leaf.grad
 
 
 def as_a_view(leaf):
-    """Megatron's head gives one."""
+    """Return the logits as a view, as Megatron's head does."""
     return (leaf.view(12, 50) * 1).view(2, 6, 50)
 
 
@@ -143,7 +143,7 @@ def assert_as_real(use, heads=(torch.clone, as_a_view)):
         torch.testing.assert_close(ours, real, rtol=1e-4, atol=1e-5, check_dtype=False)
 
 
-@pytest.mark.parametrize("use", NOTED + REPLAYED)
+@pytest.mark.parametrize("use", RECORDED + REPLAYED)
 def test_results_and_gradients_are_the_real_tensors(use, monkeypatch):
     replayed, replay = set(), Source.replay
     monkeypatch.setattr(Source, "replay", lambda source: replayed.add(id(source)) or replay(source))
@@ -151,15 +151,15 @@ def test_results_and_gradients_are_the_real_tensors(use, monkeypatch):
     assert len(replayed) == (use in REPLAYED)
 
 
-@pytest.mark.parametrize("when", ["first", "after the division", "after the scores"])
+@pytest.mark.parametrize("when", ["first", "after the division", "after the log-probs"])
 @pytest.mark.parametrize("name", USES)
-def test_the_stand_in_survives_any_use(name, when, monkeypatch):
+def test_the_lazy_tensor_survives_any_use(name, when, monkeypatch):
     def step(x):
         used = run_use(USES[name], x) if when == "first" else ()
-        x.div_(EACH)
+        x.div_(TEMPERATURES)
         used = run_use(USES[name], x) if when == "after the division" else used
-        scores = entropy(x), log_probs(x.clone())
-        return *scores, *(run_use(USES[name], x) if when == "after the scores" else used)
+        outputs = entropy(x), log_probs(x.clone())
+        return *outputs, *(run_use(USES[name], x) if when == "after the log-probs" else used)
 
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
     torch.compiler.reset()
@@ -169,18 +169,18 @@ def test_the_stand_in_survives_any_use(name, when, monkeypatch):
 @pytest.mark.parametrize("name", USES)
 def test_and_without_gradients(name):
     def step(x):
-        added, later = run_use(USES[name], x.div_(EACH))
+        added, later = run_use(USES[name], x.div_(TEMPERATURES))
         return log_probs(x), added, later()
 
     with torch.no_grad():
-        torch.testing.assert_close(step(stand_in(LOGITS.clone())), step(LOGITS.clone()), rtol=0, atol=0)
+        torch.testing.assert_close(step(lazy(LOGITS.clone())), step(LOGITS.clone()), rtol=0, atol=0)
 
 
-def test_retain_grad_after_the_scores_gets_their_gradient():
+def test_retain_grad_after_the_log_probs_gets_their_gradient():
     def step(x):
-        scores = entropy(x.div_(EACH)), log_probs(x.clone())
+        outputs = entropy(x.div_(TEMPERATURES)), log_probs(x.clone())
         x.retain_grad()
-        return *scores, lambda: x.grad
+        return *outputs, lambda: x.grad
 
     assert_as_real(step)
 
@@ -192,15 +192,15 @@ def test_whoever_holds_the_heads_own_output_sees_what_they_would_have(hold):
         raw = leaf.view(12, 50) * 1
         kept, x = hold(raw), hand_over(raw.view(2, 6, 50))
         del raw
-        (log_probs(x.div_(EACH)).sum() + term(kept)).backward()
+        (log_probs(x.div_(TEMPERATURES)).sum() + term(kept)).backward()
         return kept.detach(), leaf.grad
 
-    torch.testing.assert_close(run(stand_in), run(lambda x: x))
+    torch.testing.assert_close(run(lazy), run(lambda x: x))
 
 
 def test_a_graph_that_is_retained_can_run_again():
     leaf = LOGITS.clone().requires_grad_()
-    loss = log_probs(stand_in(leaf * 1)).sum()
+    loss = log_probs(lazy(leaf * 1)).sum()
     once = torch.autograd.grad(loss, leaf, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(loss, leaf), once, rtol=0, atol=0)
 
@@ -210,22 +210,22 @@ def test_a_graph_that_is_retained_can_run_again():
     "steps",
     [
         lambda x: x.div_(0.7),
-        lambda x: x / EACH.to(x.dtype),
+        lambda x: x / TEMPERATURES.to(x.dtype),
         lambda x: x.float().div_(0.7),
-        lambda x: x.div_(0.7).float().div_(EACH),
+        lambda x: x.div_(0.7).float().div_(TEMPERATURES),
     ],
 )
-def test_a_replay_changes_no_bit_of_a_score(dtype, steps):
-    x = steps(stand_in(LOGITS.to(dtype, copy=True)))
-    noted = log_probs(x), entropy(x)
+def test_a_replay_changes_no_bit_of_a_log_prob_or_entropy(dtype, steps):
+    x = steps(lazy(LOGITS.to(dtype, copy=True)))
+    from_recorded = log_probs(x), entropy(x)
     assert deferred.is_deferred(x)
     real = steps(LOGITS.to(dtype, copy=True))
-    torch.testing.assert_close(noted, (log_probs(real), entropy(real)), rtol=0, atol=0)
+    torch.testing.assert_close(from_recorded, (log_probs(real), entropy(real)), rtol=0, atol=0)
 
 
-def test_autograd_functions_are_left_alone_once_no_stand_in_is_alive():
+def test_autograd_functions_are_left_alone_once_no_lazy_tensor_is_alive():
     gc.collect()
-    x = stand_in(LOGITS.clone())
+    x = lazy(LOGITS.clone())
     assert "apply" in vars(torch.autograd.function._SingleLevelFunction)
     del x
     assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
@@ -271,10 +271,10 @@ def test_casts_clones_and_divisions_take_no_memory_and_nothing_waits_for_a_colle
 
 @pytest.mark.parametrize(("is_deferred", "calls"), [(False, 0), (True, 1)])
 def test_megatron_fsdps_hook_on_a_view_of_the_logits_outlives_verls_division(is_deferred, calls):
-    heard = []
+    hook_calls = []
     view = (LOGITS.clone().requires_grad_() * 1).view_as(LOGITS)
-    torch.autograd.graph.register_multi_grad_hook([view], heard.append, mode="any")
+    torch.autograd.graph.register_multi_grad_hook([view], hook_calls.append, mode="any")
     logits = deferred.defer(view, lambda _: None) if is_deferred else view
     del view
-    log_probs(logits.div_(EACH)).sum().backward()
-    assert len(heard) == calls
+    log_probs(logits.div_(TEMPERATURES)).sum().backward()
+    assert len(hook_calls) == calls

@@ -124,10 +124,10 @@ def saving_as_they_are(head, x):
 def test_under_saved_tensor_hooks_logits_that_another_loss_needs_are_not_overwritten(under):
     logits, labels = example([4], 9)
 
-    def with_z_loss(score):
+    def with_z_loss(compute):
         def head(x):
             x = x * 1
-            z_loss, (log_probs, entropy) = x.logsumexp(-1).square(), score(x, labels)
+            z_loss, (log_probs, entropy) = x.logsumexp(-1).square(), compute(x, labels)
             return log_probs + z_loss, entropy
 
         return run(lambda x: under(head, x), logits)
@@ -139,8 +139,10 @@ def test_under_saved_tensor_hooks_logits_that_another_loss_needs_are_not_overwri
 def test_several_calls_on_one_tensor(rows):
     logits, labels = example([3, 5], 9)
 
-    def by_row(score):
-        return run(lambda x: map(torch.stack, zip(*(score(x[row], labels[row]) for row in rows), strict=True)), logits)
+    def by_row(compute):
+        return run(
+            lambda x: map(torch.stack, zip(*(compute(x[row], labels[row]) for row in rows), strict=True)), logits
+        )
 
     torch.testing.assert_close(by_row(logprob_entropy), by_row(float64), check_dtype=False)
 
@@ -176,16 +178,16 @@ def test_a_bad_argument_is_named(logits, labels, temperature, message):
 @pytest.mark.parametrize("rows", [0, 7, 700])
 def test_an_unevenly_split_vocabulary_takes_two_collectives(rows):
     logits, labels = example([rows], 1000, masked=True)
-    logits[:3, :400], labels[:3] = -math.inf, 999  # all of rank 0's share
+    logits[:3, :400], labels[:3] = -math.inf, 999  # all of rank 0's shard
     logits[:3, 999] = 1
     temperature = torch.linspace(0.5, 2, rows)
 
     def rank():
         dist.init_process_group("gloo")
-        mine = logits.split([400, 250, 350], dim=-1)[int(os.environ["RANK"])]
+        shard = logits.split([400, 250, 350], dim=-1)[int(os.environ["RANK"])]
         group = dist.group.WORLD
         before = group._get_sequence_number_for_group()
-        results = run(lambda x: logprob_entropy(x, labels, temperature, group), mine.contiguous())
+        results = run(lambda x: logprob_entropy(x, labels, temperature, group), shard.contiguous())
         return *results, group._get_sequence_number_for_group() - before
 
     log_probs, entropies, gradients, collectives = zip(*fork_ranks(3, rank), strict=True)

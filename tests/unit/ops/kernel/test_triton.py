@@ -15,7 +15,7 @@ from tests.unit.ops.softmax_cases import assert_matches_float64, example, float6
 
 
 def interpreted(work, ranks=1):
-    """In a fork, since Triton chooses its interpreter as it is imported."""
+    """Run `work` in forked ranks, since Triton chooses its interpreter as it is imported."""
 
     def rank():
         os.environ["TRITON_INTERPRET"] = "1"
@@ -67,18 +67,18 @@ def test_a_row_that_starts_beyond_two_to_the_31_elements():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_noted_division_rounds_as_the_real_one(dtype):
+def test_a_recorded_division_rounds_as_the_real_one(dtype):
     def work():
         from rlpatch.ops import deferred  # it imports Triton
 
         logits, labels = example([3], 5000, dtype)
         assert backend.refusal(logits.device) is None
         plain.statistics = None
-        noted = deferred.defer(logits.clone(), pytest.fail).div_(0.7)
-        return [tuple(deferred.share(each, labels)) for each in (noted, logits.div_(0.7))]
+        lazy = deferred.defer(logits.clone(), pytest.fail).div_(0.7)
+        return [tuple(deferred.share(tensor, labels)) for tensor in (lazy, logits.div_(0.7))]
 
-    ((noted, real),) = interpreted(work)
-    torch.testing.assert_close(noted, real, rtol=0, atol=0)
+    ((lazy, real),) = interpreted(work)
+    torch.testing.assert_close(lazy, real, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ def test_a_rank_whose_kernel_is_bad_falls_back_alone_with_the_same_collectives(f
         elif dist.get_rank() == 1:
             assert backend.refusal(logits.device) is None
             setattr(kernels, fault, broken)
-        mine = logits.chunk(2, -1)[dist.get_rank()].contiguous()
-        results = run(lambda x: logprob_entropy(x, labels, group=dist.group.WORLD), mine)
+        shard = logits.chunk(2, -1)[dist.get_rank()].contiguous()
+        results = run(lambda x: logprob_entropy(x, labels, group=dist.group.WORLD), shard)
         return *results, backend.choice.refusal, collectives.sequences()
 
     log_probs, entropies, gradients, reasons, made = zip(*interpreted(work, ranks=2), strict=True)
