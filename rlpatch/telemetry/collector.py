@@ -1,4 +1,4 @@
-"""Receives every process's rows, writes the record, and answers the end of a step with its summary."""
+"""Receive every process's entries, write the record, and answer the end of a step with its summary."""
 
 import socket
 import time
@@ -13,37 +13,41 @@ from rlpatch.telemetry.rows import Destination, Row
 from rlpatch.telemetry.run import MOST_AWAITING_A_STEP, Run, Step
 from rlpatch.telemetry.summary import summarise
 
-# Given the record's path, it makes what is told of each step once no more of its rows are expected.
+# Given the record's path, it returns a callback, which gets each step once no more of its entries are expected.
 Watch = Callable[[str], Callable[[Run, Step], object]]
-MOST_AWAITING_ALONE = 4096  # rows; without Ray only one rank ever ends a step, and the others must not fill up
+MOST_AWAITING_WITHOUT_RAY = 4096  # entries; without Ray only one rank ever ends a step, and the others must not fill up
 
 
 @dataclass(frozen=True)
 class Delivery:
+    """One message from a process: its entries, and when by that host's clock it was sent."""
+
     host: str
     sent: float
-    rows: list[Row]
+    entries: list[Row]
 
 
 @dataclass(frozen=True)
 class Reply:
-    summary: dict[str, float] = field(default_factory=dict)
-    problem: str | None = None
-    has_work: bool = False
+    """The collector's answer to a delivery."""
+
+    summary: dict[str, float] = field(default_factory=dict)  # of the step that the delivery ended, if any
+    problem: str | None = None  # with writing the record
+    has_work: bool = False  # whether any process has measured anything yet
     budgets: tuple[str, ...] = ()  # autotune's overrides, from rank 0 of each group of workers
 
 
-def _is_work(row: Row) -> bool:
-    """A process collects garbage even if it does nothing."""
-    return row["kind"] != "process" and (row["kind"], row.get("name")) != ("event", "gc")
+def _is_work(entry: Row) -> bool:
+    """Return whether the entry shows that the job did something. Even an idle process collects garbage."""
+    return entry["kind"] != "process" and (entry["kind"], entry.get("name")) != ("event", "gc")
 
 
 class Collector:
-    """A Ray actor under Ray, and a plain object without it."""
+    """Writes one job's record. It is a Ray actor under Ray, and otherwise a plain object in each process."""
 
     def __init__(self, destination: Destination, watch: Watch | None = None, under_ray: bool = False) -> None:
         self._writer = RecordWriter(destination)
-        self._run = Run(keep_steps=2, most_awaiting=MOST_AWAITING_A_STEP if under_ray else MOST_AWAITING_ALONE)
+        self._run = Run(keep_steps=2, most_awaiting=MOST_AWAITING_A_STEP if under_ray else MOST_AWAITING_WITHOUT_RAY)
         self._watcher = watch(str(destination.path)) if watch else None
         self._gauges = Gauges(destination.run) if under_ray else None
         self._host = socket.gethostname()
@@ -53,30 +57,33 @@ class Collector:
         self._budgets: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}  # processes whose description the disk refused
 
-    def receive(self, batch: Delivery) -> Reply:
-        rows = batch.rows
-        if offset := self._clock_offset(batch):
-            rows = [row | {key: row[key] + offset for key in ("began", "ended") if key in row} for row in rows]
+    def receive(self, delivery: Delivery) -> Reply:
+        """Append a delivery to the record, with its times moved to this host's clock, and reply."""
+        entries = delivery.entries
+        if offset := self._clock_offset(delivery):
+            entries = [
+                entry | {key: entry[key] + offset for key in ("began", "ended") if key in entry} for entry in entries
+            ]
         summary: dict[str, float] = {}
-        for row in rows:
-            self._run.add(row)
-            if row["kind"] == "step":
+        for entry in entries:
+            self._run.add(entry)
+            if entry["kind"] == "step":
                 summary = summarise(self._run, self._run.steps[-1])
-                self._show(summary)
-            elif row["kind"] == "process":
-                self._note_budgets(row["process"])
-        if rows:
-            self._write(rows)
-        self._has_work = self._has_work or any(map(_is_work, rows))
+                self._publish(summary)
+            elif entry["kind"] == "process":
+                self._keep_budgets(entry["process"])
+        if entries:
+            self._write(entries)
+        self._has_work = self._has_work or any(map(_is_work, entries))
         return Reply(summary, self._problem, self._has_work, tuple(self._budgets.values()))
 
-    def _note_budgets(self, name: str) -> None:
+    def _keep_budgets(self, name: str) -> None:
         process = self._run.processes[name]
         if process.position and process.rank == 0 and "autotune" in process.patches:
             self._budgets[name] = process.patches["autotune"].overrides
 
-    def _show(self, summary: dict[str, float]) -> None:
-        """Neither of these is worth the record."""
+    def _publish(self, summary: dict[str, float]) -> None:
+        """Pass the step on to live diagnosis and Ray's gauges. One that fails is turned off, and recording goes on."""
         try:
             if self._watcher and len(self._run.steps) > 1:
                 self._watcher(self._run, self._run.steps[-2])
@@ -90,22 +97,23 @@ class Collector:
             self._gauges = None
             warn_once("gauges", f"Ray's gauges have stopped ({error!r}). Training and the record go on.")
 
-    def _clock_offset(self, batch: Delivery) -> float:
-        """Another host's clock may be off. Its quickest recent message shows by how much."""
-        if batch.host == self._host:
+    def _clock_offset(self, delivery: Delivery) -> float:
+        """Return what to add to another host's times, estimated from its quickest recent message."""
+        if delivery.host == self._host:
             return 0.0
-        self._delays[batch.host].append(time.time() - batch.sent)
-        return min(self._delays[batch.host])
+        self._delays[delivery.host].append(time.time() - delivery.sent)
+        return min(self._delays[delivery.host])
 
-    def _write(self, rows: list[Row]) -> None:
+    def _write(self, entries: list[Row]) -> None:
         try:
-            self._writer.append([*map(self._description, self._unwritten), *rows])
+            self._writer.append([*map(self._description, self._unwritten), *entries])
             self._unwritten.clear()
         except OSError as error:
-            self._unwritten.update((row["process"], None) for row in rows if row["kind"] == "process")
+            self._unwritten.update((entry["process"], None) for entry in entries if entry["kind"] == "process")
             self._problem = f"cannot write {self._writer.path} ({error.strerror}); the record has a gap until it can"
 
     def _description(self, name: str) -> Row:
+        """Return an entry with all that is known of a process, in place of the partial ones that were lost."""
         process = self._run.processes[name]
         fields = {key: value for key, value in vars(process).items() if key != "total"}
         patches = {patch: outcome.as_dict() for patch, outcome in process.patches.items()}

@@ -1,27 +1,27 @@
-"""What can be read from the device and the host without waiting for either."""
+"""Read the device's and the host's memory figures, without a device sync."""
 
 import functools
 import os
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsInt
 
 import psutil
 
-AVAILABLE_EVERY_S = 30  # it is far dearer to read than the rest
+AVAILABLE_EVERY_S = 30  # the node's free memory is far slower to read than the other figures
 _process = functools.cache(psutil.Process)
 
 
 def cuda_in_use() -> Any:
-    """`torch.cuda` if this process has already initialised it. Never initialises it."""
+    """Return `torch.cuda` if this process has already initialised it, or else None. It never initialises CUDA."""
     cuda = sys.modules.get("torch.cuda")
     is_initialized = getattr(cuda, "is_initialized", None)
     return cuda if is_initialized and is_initialized() else None
 
 
 def allocator() -> Any:
-    """`torch.cuda` if it has memory figures, which it has not before it is initialised."""
+    """Return `torch.cuda` if its allocator has statistics, as it does once it is initialised, or else None."""
     return sys.modules["torch.cuda"] if _statistics() else None
 
 
@@ -40,7 +40,10 @@ _highest = _Highest()
 
 
 def counted() -> dict[str, int]:
-    """torch's own figures, in bytes. The peak is that of the whole run, which the trainers report too."""
+    """Return torch's own memory figures in bytes, or nothing if there is no device.
+
+    The peak is that of the whole run, which the trainers report too.
+    """
     if not (stats := _statistics()):
         return {}
     cuda = sys.modules["torch.cuda"]
@@ -53,24 +56,28 @@ def counted() -> dict[str, int]:
 
 
 def unmapped(reserved: int) -> int:
-    """What torch counts beyond all that the device holds: a vLLM asleep in this process has no pages."""
+    """Return the bytes that torch counts as reserved but the device does not hold.
+
+    A vLLM engine that sleeps in this process has unmapped its pages, and torch does not know.
+    """
     free, total = sys.modules["torch.cuda"].mem_get_info()
     return max(int(reserved - (total - free)), 0)
 
 
 def host() -> int:
+    """Return this process's resident memory, in bytes."""
     return _process(os.getpid()).memory_info().rss
 
 
 def memory() -> dict[str, int]:
-    """In bytes, without what is unmapped."""
+    """Return the host's and the device's memory figures in bytes, without what is unmapped."""
     figures = {"host": host(), "host_available": _available(time.monotonic() // AVAILABLE_EVERY_S)} | counted()
     if "device_total" in figures:
-        absent = unmapped(figures["device_reserved"])
+        unmapped_now = unmapped(figures["device_reserved"])
         for name in ("device_allocated", "device_reserved"):
-            figures[name] = max(figures[name] - absent, 0)
+            figures[name] = max(figures[name] - unmapped_now, 0)
         # The peak falls in training, while the engine sleeps, even if it is awake now.
-        _highest.unmapped = max(_highest.unmapped, absent)
+        _highest.unmapped = max(_highest.unmapped, unmapped_now)
         if _highest.unmapped:
             _highest.allocated = max(_highest.allocated, figures["device_allocated"])
             figures["device_peak"] = max(figures["device_peak"] - _highest.unmapped, _highest.allocated)
@@ -79,9 +86,11 @@ def memory() -> dict[str, int]:
 
 @functools.lru_cache(maxsize=1)
 def _available(_period: float) -> int:
+    """Return the node's available memory. `_period` is only the key of the cache."""
     return psutil.virtual_memory().available
 
 
-def start_copy(amount: Any) -> Any:
+def start_copy(amount: Any) -> SupportsInt:
     """Start moving a count to the host. `int()` on a device tensor would wait for the device."""
-    return amount.to("cpu", non_blocking=True) if getattr(amount, "is_cuda", False) else amount
+    on_host: SupportsInt = amount.to("cpu", non_blocking=True) if getattr(amount, "is_cuda", False) else amount
+    return on_host

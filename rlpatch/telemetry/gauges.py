@@ -1,9 +1,12 @@
-"""Each step's figures as Ray's own metrics, which Ray exports to Prometheus."""
+"""Publish each step's figures as Ray's own metrics, which Ray exports to Prometheus."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlpatch.telemetry.run import Run, Step
+
+if TYPE_CHECKING:
+    from ray.util.metrics import Gauge
 
 _GAUGES = {
     "step": ("The last step that ended", ()),
@@ -18,11 +21,13 @@ MEMORY = ("host", "device_peak")
 
 
 class Gauges:
+    """One run's gauges. They are created at the first step, so that importing this module imports no Ray."""
+
     def __init__(self, run_name: str) -> None:
         self._run_name = run_name
 
     @functools.cached_property
-    def _gauges(self) -> dict[str, Any]:
+    def _gauges(self) -> dict[str, "Gauge"]:
         from ray.util.metrics import Gauge
 
         return {
@@ -31,6 +36,7 @@ class Gauges:
         }
 
     def publish(self, run: Run, step: Step, summary: dict[str, float]) -> None:
+        """Set the gauges to this step's times, and to each rank's work, tokens and memory."""
         gauges = self._gauges
         gauges["step"].set(step.number)
         gauges["step_seconds"].set(step.seconds)

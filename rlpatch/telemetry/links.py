@@ -1,4 +1,4 @@
-"""The ways from a process to the collector."""
+"""Carry a process's entries to the collector: directly, or through Ray."""
 
 import threading
 from concurrent.futures import Future
@@ -10,28 +10,33 @@ from rlpatch.telemetry.rows import Destination
 
 
 class Link(Protocol):
-    def send(self, batch: Delivery) -> Future[Reply]: ...
+    """A connection to the collector."""
 
-    def close(self) -> None: ...
+    def send(self, delivery: Delivery) -> Future[Reply]:
+        """Start a delivery, and return the future of the collector's reply."""
+
+    def close(self) -> None:
+        """End the connection. Nothing is sent after this."""
 
 
 class FileLink:
-    """Without Ray, each process appends to the record itself."""
+    """The link without Ray: each process has its own collector, and appends to the record itself."""
 
     def __init__(self, destination: Destination, announce: bool, watch: Watch | None = None) -> None:
         self._collector = Collector(destination, watch)
         self._announcement = f"recording to {destination.path}" if announce else None
 
-    def send(self, batch: Delivery) -> Future[Reply]:
-        if self._announcement and batch.rows:
+    def send(self, delivery: Delivery) -> Future[Reply]:
+        """Write the delivery now, and return a finished future. The first one may announce the path."""
+        if self._announcement and delivery.entries:
             tell(self._announcement)
             self._announcement = None
         reply: Future[Reply] = Future()
-        reply.set_result(self._collector.receive(batch))
+        reply.set_result(self._collector.receive(delivery))
         return reply
 
     def close(self) -> None:
-        pass
+        """Do nothing, since the file is closed after each write."""
 
 
 class RayLink:
@@ -44,6 +49,7 @@ class RayLink:
         self._closed = False
 
     def open(self) -> None:
+        """Find or start the collector actor. Ray must be initialised."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -53,21 +59,23 @@ class RayLink:
             self._actor = ray.get_actor(name)
             return
         # On this node, so that the record is where the job was started, even with no shared disk.
-        here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
+        this_node = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
         actor_class: Any = ray.remote(Collector)
-        options = actor_class.options(name=name, get_if_exists=True, num_cpus=0, scheduling_strategy=here)
+        options = actor_class.options(name=name, get_if_exists=True, num_cpus=0, scheduling_strategy=this_node)
         self._actor = options.remote(self._destination, self._watch, under_ray=True)
 
-    def send(self, batch: Delivery) -> Future[Reply]:
+    def send(self, delivery: Delivery) -> Future[Reply]:
+        """Call the actor without waiting, and return the future of its reply."""
         with self._lock:
             if self._closed:  # Ray ends a process that calls it after shutdown
                 raise ConnectionError("Ray has shut down")
             if self._actor is None:
                 self.open()
-            reply: Future[Reply] = self._actor.receive.remote(batch).future()
+            reply: Future[Reply] = self._actor.receive.remote(delivery).future()
             return reply
 
     def close(self) -> None:
+        """Refuse further deliveries, after giving one that is under way a few seconds."""
         if self._lock.acquire(timeout=5):
             self._lock.release()
         self._closed = True

@@ -30,10 +30,16 @@ _UNTIMED = contextlib.nullcontext()
 
 
 class Recorder:
+    """Turns this process's spans, timers, events and steps into entries, and hands them to the reporter.
+
+    The `timing` patch starts it, and the session connects it. Either may come first.
+    """
+
     def __init__(self) -> None:
         self.timeline = Timeline(self._add_work)
         self.timers: dict[str, Timer] = {}
-        self.holds_model = self.speaks_once_driving = False
+        self.holds_model = False
+        self.speaks_once_driving = False  # whether it warns about the collector once it has ended a step
         self._running = self._device_events = False
         self._name = secrets.token_hex(4)
         self._identity: Row = {}
@@ -42,15 +48,17 @@ class Recorder:
         self._reporter: Reporter | None = None
         self._outcomes: Callable[[], Mapping[str, Outcome]] = dict
         self._link_for_forks: Callable[[], Link] | None = None
-        self._told: Row = {}
-        self._last_told = 0.0
+        self._last_description: Row = {}
+        self._described_at = 0.0
         self._finishes_at_exit = False
 
     def start(self, device_events: bool) -> None:
+        """Start measuring. With `device_events`, phases on a GPU are timed by CUDA events."""
         self._running, self._device_events = True, device_events
         self.timeline = Timeline(self._add_work, device_events)
 
     def stop(self) -> None:
+        """Send what is left, and stop measuring."""
         self.disconnect()
         self._running = False
         self.timers.clear()
@@ -63,24 +71,31 @@ class Recorder:
         speaks: bool,
         link_for_forks: Callable[[], Link] | None = None,
     ) -> None:
-        """Say where rows go from now on. Nothing is sent until there is something to report."""
+        """Send entries over this link from now on. Nothing is sent until there is something to report.
+
+        `outcomes` gives the patches' states. With `speaks`, this process warns if the collector fails. A forked child
+        connects through `link_for_forks`, and without that it reports nothing.
+        """
         self.disconnect()
         self._outcomes, self._link_for_forks = outcomes, link_for_forks
-        self._told, self._last_told = {}, 0.0
+        self._last_description, self._described_at = {}, 0.0
         self._reporter = Reporter(link, self._gather, speaks)
         if self.timers or self._identity:
             self._begin_reporting()
 
     def disconnect(self, wait_s: float = EXIT_WAIT_S) -> Reply:
+        """Send what is left, close the link, and return the collector's last reply."""
         last = self._reporter.stop(wait_s) if self._reporter else Reply()
         self._reporter = None
         return last
 
     def flush(self, wait_s: float = EXIT_WAIT_S) -> None:
+        """Wait until the collector has all entries so far, for at most `wait_s`."""
         if self._reporter:
             self._reporter.flush(wait_s)
 
     def timer(self, name: str) -> AbstractContextManager[None]:
+        """Return the timer of this name, creating it if needed. Names beyond `MOST_TIMERS` share the timer `other`."""
         if not self._running:
             return _UNTIMED
         name = str(name)
@@ -91,60 +106,66 @@ class Recorder:
         return self.timers[name]
 
     def event(self, name: str, label: str, began: float, figures: Mapping[str, float]) -> None:
-        """Something that ends now. It takes no lock: the reporter's thread fetches it."""
+        """Record an event that ends now. This takes no lock: the reporter's thread fetches the entry."""
         if self._running:
-            row = {"kind": "event", "process": self._name, "name": name, "label": label, "figures": dict(figures)}
-            self._events.append(row | {"began": began, "ended": time.time()})
+            entry = {"kind": "event", "process": self._name, "name": name, "label": label, "figures": dict(figures)}
+            self._events.append(entry | {"began": began, "ended": time.time()})
 
     def identify(self, role: str, position: Mapping[str, int]) -> None:
+        """Describe this process as a rank that holds a model. `position` has its `rank`, and its index on each axis."""
         axes = dict(position)
         self._identity = {"role": role, "rank": axes.pop("rank"), "position": axes}
-        self.holds_model, self._last_told = True, 0.0
+        self.holds_model, self._described_at = True, 0.0
         self._begin_reporting()
 
     def identify_by_default(self, role: str, rank: int = 0) -> None:
+        """Give this process a role and a rank, unless `identify` has."""
         if not self.holds_model:
             identity = {"role": role, "rank": rank}
             if identity != self._identity:
-                self._identity, self._last_told = identity, 0.0
+                self._identity, self._described_at = identity, 0.0
         self._begin_reporting()
 
     def end_step(self, step: LoggedStep, wait_s: float, short_step_s: float = 0.0) -> dict[str, float]:
-        """Record the driver's view of a step, and return the newest summary of the ranks."""
+        """Record the driver's view of a step, and return the newest summary of the ranks.
+
+        It waits up to `wait_s` for this step's summary. After a step shorter than `short_step_s` it returns an earlier
+        one.
+        """
         self.identify_by_default("driver")
         if self._reporter is None:
             return {}
         now = time.time()
-        row: Row = {"kind": "step", "process": self._name, "step": step.step, "seconds": step.seconds}
-        row |= {"began": now - step.seconds - step.seconds_after, "ended": now, "memory": device.memory()}
-        row |= {"phases": _finite(step.phases), "timers": self._gc_timer(), "metrics": _finite(step.metrics)}
+        entry: Row = {"kind": "step", "process": self._name, "step": step.step, "seconds": step.seconds}
+        entry |= {"began": now - step.seconds - step.seconds_after, "ended": now, "memory": device.memory()}
+        entry |= {"phases": _finite(step.phases), "timers": self._gc_timer(), "metrics": _finite(step.metrics)}
         if not_finite := [str(name) for name, value in step.metrics.items() if _is_not_finite(value)]:
-            row["not_finite"] = not_finite  # JSON has no NaN
+            entry["not_finite"] = not_finite  # JSON has no NaN
         self._reporter.speaks |= self.speaks_once_driving
         if step.seconds < short_step_s and self._reporter.summary:
-            self._reporter.send(row)  # the round trip would be a measurable part of the step
+            self._reporter.send(entry)  # the round trip would be a measurable part of the step
         else:
-            self._reporter.ask(row, wait_s=wait_s)
+            self._reporter.ask(entry, wait_s=wait_s)
         return self._reporter.summary
 
     def end_loop_step(self, step: int, began: float, leads: bool) -> None:
-        """In a loop with no driver, every rank reports its memory and collections, and the leader ends the step."""
+        """Report this rank's memory and collections in a loop with no driver. The rank that `leads` ends the step."""
         span = {"began": began, "ended": time.time()}
         self._add_work({"kind": "work", **span, "memory": device.memory()})
         if leads and self._reporter:
             self._reporter.speaks |= self.speaks_once_driving
-            row = {"kind": "step", "process": self._name, "step": step, "seconds": span["ended"] - began}
-            self._reporter.send(row | span)
+            entry = {"kind": "step", "process": self._name, "step": step, "seconds": span["ended"] - began}
+            self._reporter.send(entry | span)
 
     def in_fork(self) -> "Recorder":
-        """A fresh recorder for a forked child, which has none of this one's threads."""
+        """Return a fresh recorder for a forked child, which has none of this one's threads."""
         self.collections.stop_watching()
         self._reporter = None
         child = Recorder()
         if self._running:
             child.start(self._device_events)
             if self._link_for_forks:
-                child.connect(self._link_for_forks(), self._outcomes, True, self._link_for_forks)
+                child.connect(self._link_for_forks(), self._outcomes, speaks=True, link_for_forks=self._link_for_forks)
         return child
 
     def _begin_reporting(self) -> None:
@@ -160,37 +181,42 @@ class Recorder:
     def _gc_timer(self) -> dict[str, float]:
         return {"gc": self.collections.timer.take()}
 
-    def _add_work(self, row: Row) -> None:
+    def _add_work(self, entry: Row) -> None:
         if self._reporter:
-            self._reporter.send(row | {"process": self._name, "timers": self._gc_timer()})
+            self._reporter.send(entry | {"process": self._name, "timers": self._gc_timer()})
             self._begin_reporting()
 
-    def _gather(self, asked: bool, has_rows: bool) -> list[Row]:
-        rows = self._timer_rows() + [self._events.popleft() for _ in range(len(self._events))]
+    def _gather(self, asked: bool, has_entries: bool) -> list[Row]:
+        """Return the entries that the reporter's thread polls for: timers, events and this process's description."""
+        entries = self._timer_entries() + [self._events.popleft() for _ in range(len(self._events))]
         # Call counts change all through a long call, so they wait for a message that is going anyway.
-        due = time.monotonic() - self._last_told > CHECK_IN_S and bool(has_rows or rows or not self.timeline.open)
-        return self._process_rows() + rows if asked or due else rows
+        due = time.monotonic() - self._described_at > CHECK_IN_S and bool(
+            has_entries or entries or not self.timeline.open
+        )
+        return self._process_entries() + entries if asked or due else entries
 
-    def _timer_rows(self) -> list[Row]:
+    def _timer_entries(self) -> list[Row]:
         wall_offset = time.time() - time.perf_counter()
-        rows = []
+        entries = []
         for name, timer in list(self.timers.items()):
             if seconds := timer.take():
                 ended = timer.ended + wall_offset
                 span = {"began": ended - seconds, "ended": ended, "timers": {name: seconds}}
-                rows.append({"kind": "work", "process": self._name, **span})
-        return rows
+                entries.append({"kind": "work", "process": self._name, **span})
+        return entries
 
-    def _process_rows(self) -> list[Row]:
-        self._last_told = time.monotonic()
-        now: Row = {"host": socket.gethostname(), "pid": os.getpid(), **self._identity}
-        now["dropped"] = self._reporter.dropped if self._reporter else 0
-        now["patches"] = {name: outcome.as_dict(whole=True) for name, outcome in self._outcomes().items()}
-        changed, self._told = _changes(self._told, now), now
+    def _process_entries(self) -> list[Row]:
+        """Return an entry with what has changed in this process's description, if anything has."""
+        self._described_at = time.monotonic()
+        description: Row = {"host": socket.gethostname(), "pid": os.getpid(), **self._identity}
+        description["dropped"] = self._reporter.dropped if self._reporter else 0
+        description["patches"] = {name: outcome.as_dict(whole=True) for name, outcome in self._outcomes().items()}
+        changed, self._last_description = _changes(self._last_description, description), description
         return [{"kind": "process", "process": self._name, **changed}] if changed else []
 
 
 def _changes(old: Row, new: Row) -> Row:
+    """Return the fields of `new` that differ from `old`, at any depth."""
     return {
         key: _changes(old.get(key, {}), value) if isinstance(value, dict) else value
         for key, value in new.items()
@@ -211,6 +237,7 @@ _current = Recorder()
 
 
 def current() -> Recorder:
+    """Return this process's recorder."""
     return _current
 
 

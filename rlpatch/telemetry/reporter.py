@@ -1,4 +1,4 @@
-"""A thread that carries rows to the collector, so that training never waits for a disk or an actor."""
+"""A thread that carries entries to the collector, so that training never waits for a disk or an actor."""
 
 import contextlib
 import queue
@@ -17,11 +17,15 @@ from rlpatch.telemetry.rows import Row
 POLL_S = 0.2
 CHECK_IN_S = 1.0
 SILENCE_S = 120.0
-MOST_QUEUED = 4096  # rows; the oldest go first
+MOST_QUEUED = 4096  # entries; the oldest go first
 
 
 class Reporter:
-    """`gather(asked, has_rows)` adds the rows that are polled for, not queued."""
+    """Sends queued entries from a background thread, one delivery at a time.
+
+    `gather(asked, has_entries)` returns the entries that are polled for and not queued. Its arguments say whether a
+    caller is waiting for the reply, and whether a delivery is going out anyway.
+    """
 
     def __init__(self, link: Link, gather: Callable[[bool, bool], list[Row]], speaks: bool) -> None:
         self.speaks = speaks  # one process of a job warns about the collector, not all of them
@@ -32,14 +36,16 @@ class Reporter:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._host = socket.gethostname()
         self._last_sent = 0.0
-        self._started = self._stopped = self._late = False
+        self._started = self._stopped = self._is_overdue = False
 
     def start(self) -> None:
+        """Start the thread, unless it is already running."""
         if not self._started:
             self._started = True
             threading.Thread(target=self._serve, name="rlpatch-reporter", daemon=True).start()
 
     def send(self, *items: Row | futures.Future[Reply]) -> None:
+        """Queue entries without waiting. A full queue drops its oldest, and counts them in `dropped`."""
         if not self._stopped:
             self.dropped += max(len(self._queue) + len(items) - MOST_QUEUED, 0)
             self._queue.extend(items)
@@ -47,23 +53,28 @@ class Reporter:
                 self._wake.put(None)
             self.start()
 
-    def ask(self, *rows: Row, wait_s: float) -> Reply:
-        """Send, and wait for the reply. A stuck collector costs one wait, not one per step."""
-        if self._stopped or self._late:
-            self.send(*rows)
+    def ask(self, *entries: Row, wait_s: float) -> Reply:
+        """Queue entries and return the reply, or an empty one after `wait_s`.
+
+        After a timeout no call waits until the collector has answered, so a stuck collector costs one wait in all.
+        """
+        if self._stopped or self._is_overdue:
+            self.send(*entries)
             return Reply()
         reply: futures.Future[Reply] = futures.Future()
-        self.send(*rows, reply)
+        self.send(*entries, reply)
         if futures.wait([reply], wait_s).done:
             return reply.result()
-        self._late = True
+        self._is_overdue = True
         return Reply()
 
     def flush(self, wait_s: float) -> Reply:
-        self._late = False
+        """Wait for everything that is queued to be delivered, even after a timeout, and return the reply."""
+        self._is_overdue = False
         return self.ask(wait_s=wait_s) if self._started else Reply()
 
     def stop(self, wait_s: float) -> Reply:
+        """Flush, end the thread and close the link. Return the last reply."""
         last = self.flush(wait_s)
         self._stopped = True
         self._wake.put(None)
@@ -75,24 +86,25 @@ class Reporter:
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=POLL_S)
             items = [self._queue.popleft() for _ in range(len(self._queue))]
-            askers = [item for item in items if isinstance(item, futures.Future)]
+            waiting_replies = [item for item in items if isinstance(item, futures.Future)]
             reply = Reply()
             try:
-                reply = self._deliver([item for item in items if isinstance(item, dict)], asked=bool(askers))
+                reply = self._deliver([item for item in items if isinstance(item, dict)], asked=bool(waiting_replies))
             except Exception as error:
                 self._warn(f"the collector is gone ({type(error).__name__}); the record ends here")
                 self._stopped, self.summary = True, {}
-            self._late = False
-            for asker in askers:
-                asker.set_result(reply)
+            self._is_overdue = False
+            for future in waiting_replies:
+                future.set_result(reply)
 
-    def _deliver(self, rows: list[Row], asked: bool) -> Reply:
-        rows = self._gather(asked, bool(rows)) + rows
+    def _deliver(self, entries: list[Row], asked: bool) -> Reply:
+        """Send one delivery and wait for its reply. A process that warns also sends empty ones, to notice a failure."""
+        entries = self._gather(asked, bool(entries)) + entries
         checking_in = self.speaks and (asked or time.monotonic() - self._last_sent > CHECK_IN_S)
-        if not rows and not checking_in:
+        if not entries and not checking_in:
             return Reply()
         self._last_sent = time.monotonic()
-        pending = self._link.send(Delivery(self._host, time.time(), rows))
+        pending = self._link.send(Delivery(self._host, time.time(), entries))
         while not (pending.done() or futures.wait([pending], POLL_S).done):
             if self._stopped:
                 return Reply()

@@ -1,4 +1,4 @@
-"""The unit of the run record and of every message. docs/record.md gives the fields."""
+"""Entries, the unit of the run record and of every message, and the names of runs. docs/record.md has the fields."""
 
 import secrets
 import time
@@ -12,29 +12,32 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Destination:
-    """Where a run is recorded, and what its first row says."""
+    """Where a run is recorded, and what its header says."""
 
     folder: str
     run: str
-    about: Row
+    about: Row  # further fields of the header: versions and settings
 
     @property
     def path(self) -> Path:
+        """Return the record's file."""
         return Path(self.folder, f"{self.run}.jsonl")
 
     def header(self) -> Row:
+        """Return the record's first entry, stamped with the present time."""
         return {"kind": "run", "format": FORMAT, "run": self.run, "began": time.time(), **self.about}
 
 
 def new_run_name() -> str:
-    """Sorts by time, and is never the name of an earlier run."""
+    """Return a name that sorts by time and differs from those of earlier runs."""
     return run_name(time.time(), secrets.token_hex(3))
 
 
 def run_name(began: float, tag: str) -> str:
+    """Return `run-DATE-TIME-TAG` for a Unix time, in UTC."""
     return f"run-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(began))}-{tag}"
 
 
 def printable(value: object) -> str:
-    """Names in a row come from users' code, so a terminal must not obey them."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    """Return the value as text with control characters escaped, since a record holds names from users' code."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))

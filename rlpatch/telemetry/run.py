@@ -1,4 +1,4 @@
-"""A run, built up row by row: its processes, its steps, and what each process spent in each step."""
+"""A run, built up entry by entry: its processes, its steps, and what each process spent in each step."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from rlpatch.core.outcome import TROUBLE, Outcome, State, most_telling
 from rlpatch.telemetry.rows import Row
 
-MOST_AWAITING_A_STEP = 200_000  # rows
+MOST_AWAITING_A_STEP = 200_000  # entries
 
 
 def _number(value: object) -> float:
@@ -21,12 +21,14 @@ def _number(value: object) -> float:
     raise ValueError(f"{value!r} is not a finite number")
 
 
-def _numbers(row: Row, key: str) -> dict[str, float]:
-    return {name: _number(value) for name, value in row[key].items()} if key in row else {}
+def _numbers(entry: Row, key: str) -> dict[str, float]:
+    return {name: _number(value) for name, value in entry[key].items()} if key in entry else {}
 
 
 @dataclass
 class Usage:
+    """The seconds, counts and memory of one process, over a call, a step or the whole run."""
+
     phases: dict[str, float] = field(default_factory=dict)  # exclusive: they add up
     wait: dict[str, float] = field(default_factory=dict)  # the part of each phase spent on other ranks
     timers: dict[str, float] = field(default_factory=dict)  # these overlap the phases and each other
@@ -34,13 +36,15 @@ class Usage:
     memory: dict[str, float] = field(default_factory=dict)  # the highest reading
 
     @classmethod
-    def of(cls, row: Row) -> Usage:
-        return cls(*(_numbers(row, key) for key in ("phases", "wait", "timers", "counts", "memory")))
+    def of(cls, entry: Row) -> Usage:
+        """Read the figures of a `work` or `step` entry. It raises if one is not a finite number."""
+        return cls(*(_numbers(entry, key) for key in ("phases", "wait", "timers", "counts", "memory")))
 
     def add(self, other: Usage, scale: float = 1) -> None:
-        for mine, theirs in zip(self._sums(), other._sums(), strict=True):
-            for name, amount in theirs.items():
-                mine[name] = mine.get(name, 0) + amount * scale
+        """Add the other's times and counts, multiplied by `scale`, and keep the higher memory readings."""
+        for totals, amounts in zip(self._sums(), other._sums(), strict=True):
+            for name, amount in amounts.items():
+                totals[name] = totals.get(name, 0) + amount * scale
         for name, size in other.memory.items():
             self.memory[name] = max(self.memory.get(name, 0), size)
 
@@ -49,34 +53,39 @@ class Usage:
 
     @property
     def seconds(self) -> dict[str, float]:
+        """Return the phases and the timers in one mapping."""
         return {name: self.phases.get(name, 0) + self.timers.get(name, 0) for name in (*self.phases, *self.timers)}
 
     @property
     def wait_s(self) -> float:
+        """Return the seconds spent blocked on other ranks."""
         return sum(self.wait.values())
 
     @property
     def work_s(self) -> float:
+        """Return the seconds in phases that were not spent waiting."""
         return sum(self.phases.values()) - self.wait_s
 
 
 @dataclass
 class Process:
+    """What the record says of one process: its identity, its patches, and its usage over the whole run."""
+
     role: str = "process"
     host: str = ""
     pid: int = 0
     rank: int = 0
     position: dict[str, int] = field(default_factory=dict)  # dp, tp, pp and cp, if it holds a model
-    dropped: int = 0
+    dropped: int = 0  # entries, while the collector was slow
     patches: dict[str, Outcome] = field(default_factory=dict)
     total: Usage = field(default_factory=Usage)
 
-    def update(self, row: Row) -> None:
-        """A row holds only the fields that changed."""
-        patches = {name: self._changed(name, fields) for name, fields in row.get("patches", {}).items()}
-        whole: dict[str, int] = {key: int(_number(row[key])) for key in ("pid", "rank", "dropped") if key in row}
-        position = {axis: int(index) for axis, index in _numbers(row, "position").items()}
-        vars(self).update(whole, **{key: str(row[key]) for key in ("role", "host") if key in row})
+    def update(self, entry: Row) -> None:
+        """Apply a `process` entry, which holds only the fields that changed."""
+        patches = {name: self._changed(name, fields) for name, fields in entry.get("patches", {}).items()}
+        integers: dict[str, int] = {key: int(_number(entry[key])) for key in ("pid", "rank", "dropped") if key in entry}
+        position = {axis: int(index) for axis, index in _numbers(entry, "position").items()}
+        vars(self).update(integers, **{key: str(entry[key]) for key in ("role", "host") if key in entry})
         self.position.update(position)
         self.patches.update(patches)
 
@@ -97,13 +106,18 @@ class Event:
     figures: dict[str, float]
 
     @classmethod
-    def of(cls, row: Row) -> Event:
-        times = _number(row["began"]), _number(row["ended"])
-        return cls(str(row["name"]), str(row["process"]), *times, str(row.get("label", "")), _numbers(row, "figures"))
+    def of(cls, entry: Row) -> Event:
+        """Read an `event` entry."""
+        times = _number(entry["began"]), _number(entry["ended"])
+        return cls(
+            str(entry["name"]), str(entry["process"]), *times, str(entry.get("label", "")), _numbers(entry, "figures")
+        )
 
 
 @dataclass
 class Step:
+    """One training step: the driver's timers and metrics, and what each process spent during it."""
+
     number: int
     began: float
     ended: float
@@ -116,6 +130,12 @@ class Step:
 
 
 class Run:
+    """The state that a record's entries add up to.
+
+    It keeps only the last `keep_steps` steps, if that is given, and at most `most_awaiting` entries whose step has not
+    ended.
+    """
+
     def __init__(self, keep_steps: int | None = None, most_awaiting: int = MOST_AWAITING_A_STEP) -> None:
         self.header: Row = {}
         self.processes: dict[str, Process] = {}
@@ -125,23 +145,23 @@ class Run:
         self._keep_steps = keep_steps
         self._awaiting_step: deque[tuple[float, str, Usage | Event]] = deque(maxlen=most_awaiting)
 
-    def add(self, row: Row) -> None:
-        """Raises on a malformed row, and then nothing has changed. Unknown kinds are only counted."""
-        kind = row["kind"]
+    def add(self, entry: Row) -> None:
+        """Add an entry. A malformed one raises and changes nothing, and one of an unknown kind is only counted."""
+        kind = entry["kind"]
         if kind == "run":
-            self.header = self.header or row
+            self.header = self.header or entry
         elif kind == "process":
-            name = str(row["process"])
+            name = str(entry["process"])
             process = self.processes.get(name, Process())
-            process.update(row)
+            process.update(entry)
             self.processes[name] = process
         elif kind == "work":
-            middle = (_number(row["began"]) + _number(row["ended"])) / 2
-            self._add_work(middle, str(row["process"]), Usage.of(row))
+            middle = (_number(entry["began"]) + _number(entry["ended"])) / 2
+            self._add_work(middle, str(entry["process"]), Usage.of(entry))
         elif kind == "step":
-            self._add_step(row)
+            self._add_step(entry)
         elif kind == "event":
-            event = Event.of(row)
+            event = Event.of(entry)
             self.events.append(event)
             self._file_under_step((event.began + event.ended) / 2, event.process, event)
         else:
@@ -166,25 +186,25 @@ class Run:
             usage = self.steps[index].usage
             (usage.get(process) or usage.setdefault(process, Usage())).add(item)
 
-    def _add_step(self, row: Row) -> None:
-        began, ended, seconds = (_number(row[key]) for key in ("began", "ended", "seconds"))
-        step = Step(int(_number(row["step"])), began, ended, seconds, _numbers(row, "metrics"))
-        step.metrics |= dict.fromkeys(map(str, row.get("not_finite", ())), math.nan)
-        driver, own = str(row["process"]), Usage.of(row)
-        step.driver, step.phases = driver, dict(own.phases)
+    def _add_step(self, entry: Row) -> None:
+        began, ended, seconds = (_number(entry[key]) for key in ("began", "ended", "seconds"))
+        step = Step(int(_number(entry["step"])), began, ended, seconds, _numbers(entry, "metrics"))
+        step.metrics |= dict.fromkeys(map(str, entry.get("not_finite", ())), math.nan)
+        driver, usage = str(entry["process"]), Usage.of(entry)
+        step.driver, step.phases = driver, dict(usage.phases)
         if self.steps:
             step.began = self.steps[-1].ended
             step.ended = max(step.ended, step.began)
         self.steps.append(step)
         if self._keep_steps:
             del self.steps[: -self._keep_steps]
-        self.processes.setdefault(driver, Process()).total.add(own)
-        step.usage[driver] = own
+        self.processes.setdefault(driver, Process()).total.add(usage)
+        step.usage[driver] = usage
         for _ in range(len(self._awaiting_step)):
             self._file_under_step(*self._awaiting_step.popleft())
 
     def per_step(self, process: str) -> Usage:
-        """The mean over finished steps. Start-up is left out."""
+        """Return a process's mean usage over the finished steps, which leaves out start-up."""
         mean = Usage()
         for step in self.steps:
             if process in step.usage:
@@ -192,12 +212,16 @@ class Run:
         return mean
 
     def patches(self) -> dict[str, Outcome]:
-        """Trouble anywhere is shown. Otherwise the ranks speak for the job, or else whoever ran the patch."""
-        everyone = list(self.processes.values())
-        ranks = [process for process in everyone if process.position] or everyone
+        """Return one outcome for each patch, with its calls summed over all processes.
+
+        Trouble in any process is shown first. Otherwise the outcome is that of the ranks that ran the patch, or else of
+        any process that did.
+        """
+        processes = list(self.processes.values())
+        ranks = [process for process in processes if process.position] or processes
         overall = {}
-        for name in dict.fromkeys(name for process in everyone for name in process.patches):
-            outcomes = _outcomes(name, everyone)
+        for name in dict.fromkeys(name for process in processes for name in process.patches):
+            outcomes = _outcomes(name, processes)
             trouble = [outcome for outcome in outcomes if outcome.state in TROUBLE]
             shown = most_telling(trouble or _that_ran(_outcomes(name, ranks)) or _that_ran(outcomes) or outcomes)
             overall[name] = replace(shown, calls=sum(outcome.calls for outcome in outcomes))

@@ -1,4 +1,4 @@
-"""One step across all ranks, as the metrics that join the trainer's log."""
+"""Summarise one step across all ranks, as the metrics that join the trainer's log."""
 
 from collections import defaultdict
 
@@ -6,7 +6,7 @@ from rlpatch.telemetry import savings
 from rlpatch.telemetry.run import Run, Step
 
 GIB = 1 << 30
-SHARES = {  # each count, and those whose sum stock would have computed
+RATIOS = {  # each metric's numerator, and the counts that add up to its denominator
     "skipped/rows": ("skipped_rows", ("rows",)),
     "skipped/tokens": ("skipped_tokens", ("tokens", "skipped_tokens")),
     "shared/tokens": ("shared_tokens", ("tokens",)),
@@ -19,7 +19,8 @@ SHARES = {  # each count, and those whose sum stock would have computed
 
 
 def summarise(run: Run, step: Step) -> dict[str, float]:
-    samples: dict[str, list[float]] = defaultdict(list)
+    """Return the step's `rlpatch/*` metrics, which docs/timing.md lists."""
+    readings: dict[str, list[float]] = defaultdict(list)
     busiest = (0.0, 0)
     for name, usage in step.usage.items():
         process = run.processes[name]
@@ -34,17 +35,18 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
             if "backward" in usage.phases:
                 busiest = max(busiest, (usage.work_s, process.rank))
         for figure, value in figures.items():
-            samples[figure].append(value)
+            readings[figure].append(value)
     summary = {"rlpatch/step": float(step.number)}
     if busiest[0]:
         summary["rlpatch/busiest_rank"] = float(busiest[1])
-    for figure, values in sorted(samples.items()):
+    for figure, values in sorted(readings.items()):
         if not figure.endswith(("_most", "_mean")):
             summary[f"rlpatch/{figure}/mean"] = sum(values) / len(values)
             summary[f"rlpatch/{figure}/max"] = float(max(values))
-    for name, (part, others) in SHARES.items():
-        if whole := sum(sum(samples.get(each, ())) for each in others) if part in samples else 0:
-            summary[f"rlpatch/{name}"] = sum(samples[part]) / whole
+    for name, (numerator, terms) in RATIOS.items():
+        denominator = sum(sum(readings.get(term, ())) for term in terms)
+        if numerator in readings and denominator:
+            summary[f"rlpatch/{name}"] = sum(readings[numerator]) / denominator
     for name, saved in savings.Ledger(run.processes, [step]).priced().items():
         summary |= {f"rlpatch/saved_s/{name}": saved["seconds"], f"rlpatch/saved_gpu_hours/{name}": saved["gpu_hours"]}
     return summary

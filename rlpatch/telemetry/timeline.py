@@ -6,21 +6,29 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, SupportsInt
 
 from rlpatch.telemetry import device
 from rlpatch.telemetry.clocks import EventClock, HostClock
 from rlpatch.telemetry.rows import Row
 
+if TYPE_CHECKING:
+    from torch.cuda import Event
+
 
 class Activity(NamedTuple):
+    """What a rank is doing: its phase, and how it spends the time."""
+
     phase: str
     waiting: bool = False  # blocked in communication with other ranks
     computing: bool = False  # inside the model
 
 
 class Span:
-    """Reusable and re-entrant. It takes no lock: the list of open spans is only changed in single steps."""
+    """A context manager that makes an activity current.
+
+    It is reusable and re-entrant, and takes no lock: the list of open spans is only changed in atomic steps.
+    """
 
     __slots__ = ("_open", "_timeline", "activity")
 
@@ -47,7 +55,7 @@ class Span:
 
 
 class Timeline:
-    """Hands one row to `deliver` each time the outermost span ends."""
+    """Divides a rank's time among nested spans, and hands one entry to `deliver` when the outermost ends."""
 
     def __init__(self, deliver: Callable[[Row], None], device_events: bool = True) -> None:
         self.open: list[Span] = []
@@ -55,18 +63,21 @@ class Timeline:
         self.clock: HostClock[Span] | EventClock[Span] = HostClock(self.span(Activity("")))
         self._deliver, self._device_events = deliver, device_events
         self._began = 0.0
-        self._counts: list[tuple[str, Any]] = []
-        self._spare_events: list[Any] = []
+        self._counts: list[tuple[str, SupportsInt]] = []
+        self._spare_events: list[Event] = []
 
     @property
     def activity(self) -> Activity | None:
+        """Return the innermost span's activity, or None between calls."""
         return self.open[-1].activity if self.open else None
 
-    def count(self, name: str, amount: Any) -> None:
+    def count(self, name: str, amount: object) -> None:
+        """Add a number or a scalar tensor to the open call's count of that name. Between calls it is ignored."""
         if self.open:
             self._counts.append((name, device.start_copy(amount)))
 
     def begin(self, span: Span) -> None:
+        """Start a clock, as the outermost span opens."""
         cuda = device.cuda_in_use() if self._device_events else None
         self._began, self._counts = time.time(), []
         if cuda and not cuda.is_current_stream_capturing():
@@ -75,9 +86,10 @@ class Timeline:
             self.clock = HostClock(span)
 
     def finish(self) -> None:
-        self._deliver(self._row())
+        """Deliver the call's entry, as the outermost span closes."""
+        self._deliver(self._entry())
 
-    def _row(self) -> Row:
+    def _entry(self) -> Row:
         phases: dict[str, float] = defaultdict(float)
         wait: dict[str, float] = defaultdict(float)
         for span, seconds in self.clock.finish().items():

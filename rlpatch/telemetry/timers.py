@@ -26,7 +26,7 @@ class Timer:
             self._total += now - began
 
     def take(self) -> float:
-        """The seconds counted since the last take."""
+        """Return the seconds counted since the last call."""
         total = self._total
         fresh, self._taken = total - self._taken, total
         return fresh

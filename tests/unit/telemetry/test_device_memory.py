@@ -54,7 +54,7 @@ def test_a_sleeping_engine_is_left_out_also_of_the_peak_once_it_has_woken():
         memory.counter().unmapped = 0
         awake = device.memory()
         del weights
-        return [(each["device_allocated"] // MIB, each["device_peak"] // MIB) for each in (asleep, awake)]
+        return [(reading["device_allocated"] // MIB, reading["device_peak"] // MIB) for reading in (asleep, awake)]
 
     assert in_ranks(1, loop, None, GIB) == [[(100, 800), (700, 800)]]
 
@@ -70,7 +70,7 @@ def leak_beside_a_sleeping_engine(_):
 
 def growth_in(folder):
     findings = diagnose(read_steps(folder)).findings
-    return next(each for each in findings if each.kind == "memory_growth" and each.phase == "device")
+    return next(finding for finding in findings if finding.kind == "memory_growth" and finding.phase == "device")
 
 
 def test_the_steps_left_do_not_count_a_sleeping_engine(tmp_path):

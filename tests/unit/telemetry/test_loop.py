@@ -18,7 +18,7 @@ def test_a_loop_of_ones_own_is_recorded_step_by_step(tmp_path):
             with rlpatch.phase("mine"):
                 weight.sum().backward()
             rlpatch.step()
-        return {name: (each.state, each.calls) for name, each in rlpatch.status().items()}
+        return {name: (outcome.state, outcome.calls) for name, outcome in rlpatch.status().items()}
 
     for patches in in_ranks(2, loop, OFTEN):
         assert [patches[name][0] for name in ("gc", "allocator", "timing")] == ["applied"] * 3
@@ -39,7 +39,7 @@ def trainer_loop(tmp_path_factory):
     from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     task = Task(tmp_path_factory.mktemp("task")).write()
-    rows = torch.randint(1, 257, (48, 12), generator=torch.Generator().manual_seed(0))
+    samples = torch.randint(1, 257, (48, 12), generator=torch.Generator().manual_seed(0))
 
     class AlsoMarksSteps(TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -51,8 +51,8 @@ def trainer_loop(tmp_path_factory):
         trainer = Trainer(
             AutoModelForCausalLM.from_pretrained(task.model),
             TrainingArguments("out", **settings),
-            train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-            callbacks=[AlsoMarksSteps()] * marks,
+            train_dataset=[{"input_ids": sample, "labels": sample} for sample in samples],
+            callbacks=[AlsoMarksSteps()] if marks else [],
         )
         trainer.train()
         return [(line["loss"], line["grad_norm"]) for line in trainer.state.log_history[:-1]]

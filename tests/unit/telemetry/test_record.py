@@ -54,11 +54,11 @@ class Job:
         self.collector = Collector(self.destination)
         self.send(process("a", 0), process("b", 1))
 
-    def send(self, *rows, host=None, clock_error=0.0):
-        return self.collector.receive(Delivery(host or self.collector._host, time.time() + clock_error, list(rows)))
+    def send(self, *entries, host=None, clock_error=0.0):
+        return self.collector.receive(Delivery(host or self.collector._host, time.time() + clock_error, list(entries)))
 
     def backward_by_step(self, name):
-        return [each.usage[name].phases["backward"] for each in read_record(self.destination.path).steps]
+        return [ended_step.usage[name].phases["backward"] for ended_step in read_record(self.destination.path).steps]
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_patch_that_works_in_the_driver_is_not_hidden_by_idle_ranks(job):
     assert status(job.destination.path)["patches"]["balance"]["state"] == "applied"
 
 
-def test_a_row_of_an_unknown_kind_is_counted(job):
+def test_an_entry_of_an_unknown_kind_is_counted(job):
     job.send({"kind": "later"})
     assert status(job.destination.path)["unknown_rows"] == 1
 
@@ -132,8 +132,8 @@ def test_a_stored_record_of_format_1_opens_whole():
         ("actor_rollout_ref", 1),
         ("driver", None),
     ]
-    rows = [json.loads(line) for line in FORMAT_1.read_text().splitlines()]
-    backward = sum(row.get("phases", {}).get("backward", 0) for row in rows)
+    entries = [json.loads(line) for line in FORMAT_1.read_text().splitlines()]
+    backward = sum(entry.get("phases", {}).get("backward", 0) for entry in entries)
     assert sum(rank["phases"].get("backward", 0) for rank in report["ranks"]) == pytest.approx(backward)
 
 
@@ -156,11 +156,11 @@ JSON = st.recursive(
 
 @REUSES_TMP_PATH
 @given(st.data())
-def test_a_row_with_a_wrong_value_never_breaks_the_reader(tmp_path, data):
-    rows = [json.loads(line) for line in FORMAT_1.read_text().splitlines()]
-    row = rows[data.draw(st.integers(1, len(rows) - 1))]
-    row[data.draw(st.sampled_from(sorted(row)))] = data.draw(JSON)
-    (tmp_path / "odd").write_text("\n".join(map(json.dumps, rows)))
+def test_an_entry_with_a_wrong_value_never_breaks_the_reader(tmp_path, data):
+    entries = [json.loads(line) for line in FORMAT_1.read_text().splitlines()]
+    entry = entries[data.draw(st.integers(1, len(entries) - 1))]
+    entry[data.draw(st.sampled_from(sorted(entry)))] = data.draw(JSON)
+    (tmp_path / "odd").write_text("\n".join(map(json.dumps, entries)))
     report = status_of(read_record(tmp_path / "odd"))
     assert report["steps"] >= 1
     assert report["damaged_lines"] <= 1

@@ -16,8 +16,8 @@ class SlowLink:
     def __init__(self):
         self.sent = queue.Queue()
 
-    def send(self, batch):
-        self.sent.put((batch, reply := Future()))
+    def send(self, delivery):
+        self.sent.put((delivery, reply := Future()))
         return reply
 
     def close(self):
@@ -44,8 +44,8 @@ def test_a_stuck_collector_costs_one_wait_and_bounded_memory(link, reporter):
     assert reporter.dropped == 10
 
     stuck.set_result(Reply())
-    batch, _ = link.sent.get(timeout=30)
-    assert [row["n"] for row in batch.rows] == list(range(10, module.MOST_QUEUED + 10))
+    delivery, _ = link.sent.get(timeout=30)
+    assert [entry["n"] for entry in delivery.entries] == list(range(10, module.MOST_QUEUED + 10))
 
 
 @pytest.mark.parametrize(("speaks", "warnings"), [(True, 1), (False, 0)])

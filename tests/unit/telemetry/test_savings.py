@@ -16,12 +16,12 @@ from rlpatch.telemetry.savings import OPEN_STEPS, Ledger
 @pytest.fixture
 def counted(monkeypatch):
     def count(lengths, *layouts, training=True):
-        """In seconds, for a pass of one second on the first rank. A layout gives each rank's samples, one by one."""
+        """Return the seconds counted for a one-second pass on rank 0. A layout lists each rank's samples."""
         counts = Counter()
         timeline = SimpleNamespace(count=lambda name, amount: counts.update({name: amount / 1e6}))
         monkeypatch.setattr(recorder, "current", lambda: SimpleNamespace(timeline=timeline))
-        sizes = [[[lengths[number] for number in own] for own in layout] for layout in layouts]
-        ranks = [[[[number] for number in own] for own in layout] for layout in layouts]
+        sizes = [[[lengths[number] for number in numbers] for numbers in layout] for layout in layouts]
+        ranks = [[[[number] for number in numbers] for numbers in layout] for layout in layouts]
         plan = Plan(*map(Layout, ranks, sizes, sizes))
         options = PlanOptions(PaddedRows(()), training=training, rebalance=True, crossover=UNLIMITED)
         PassReport(plan, options, list(map(SampleInfo, lengths)), 0, None, 0, 1.0, 0.0).add_to(History())

@@ -64,8 +64,8 @@ def gpu(host, monkeypatch):
 
 
 def test_phases_are_exclusive_and_waiting_is_told_apart(host):
-    rows = []
-    timeline = Timeline(rows.append)
+    entries = []
+    timeline = Timeline(entries.append)
     with timeline.span(UPDATE):
         host.now += 1
         timeline.count("tokens", 5)
@@ -74,9 +74,9 @@ def test_phases_are_exclusive_and_waiting_is_told_apart(host):
                 host.now += 2
         with timeline.span(UPDATE._replace(waiting=True)):
             host.now += 8
-        assert not rows
-    (row,) = rows
-    assert (row["phases"], row["wait"], row["counts"]) == (
+        assert not entries
+    (entry,) = entries
+    assert (entry["phases"], entry["wait"], entry["counts"]) == (
         {"train_other": 9, "forward": 4},
         {"train_other": 8},
         {"tokens": 5},
@@ -84,14 +84,14 @@ def test_phases_are_exclusive_and_waiting_is_told_apart(host):
 
 
 def test_spans_may_end_out_of_order(host):
-    rows = []
-    timeline = Timeline(rows.append)
+    entries = []
+    timeline = Timeline(entries.append)
     first, second = timeline.span(FORWARD), timeline.span(BACKWARD)
     for act in (first.__enter__, second.__enter__, lambda: first.__exit__(*[None] * 3)):
         act()
         host.now += 1
     second.__exit__(None, None, None)
-    assert [row["phases"] for row in rows] == [{"forward": 1, "backward": 2}]
+    assert [entry["phases"] for entry in entries] == [{"forward": 1, "backward": 2}]
 
 
 def train_on(gpu, timeline, micro_batches=1):
@@ -108,32 +108,32 @@ def train_on(gpu, timeline, micro_batches=1):
     [(True, {"train_other": 0, "forward": 2, "backward": 4}), (False, {"train_other": 6, "forward": 0, "backward": 0})],
 )
 def test_events_give_the_devices_time_where_the_host_clock_cannot(gpu, events, expected):
-    rows = []
-    train_on(gpu, Timeline(rows.append, device_events=events))
-    assert rows[0]["phases"] == expected
+    entries = []
+    train_on(gpu, Timeline(entries.append, device_events=events))
+    assert entries[0]["phases"] == expected
 
 
 def test_a_device_that_is_still_busy_is_not_waited_for(gpu):
-    rows = []
-    timeline = Timeline(rows.append)
+    entries = []
+    timeline = Timeline(entries.append)
     with timeline.span(UPDATE), timeline.span(BACKWARD):
         gpu.queue(10)
         gpu.host.now += 3
-    assert rows[0]["phases"] == {"train_other": 0, "backward": 3}
+    assert entries[0]["phases"] == {"train_other": 0, "backward": 3}
 
 
 def test_events_are_reused_and_bounded(gpu):
-    rows = []
-    timeline = Timeline(rows.append)
+    entries = []
+    timeline = Timeline(entries.append)
     for _ in range(3):
         train_on(gpu, timeline, micro_batches=clocks.MOST_UNREAD)
     assert gpu.events_made == clocks.MOST_UNREAD
-    assert sum(rows[-1]["phases"].values()) == 6 * clocks.MOST_UNREAD
+    assert sum(entries[-1]["phases"].values()) == 6 * clocks.MOST_UNREAD
 
 
 def test_no_event_is_recorded_during_a_graph_capture(gpu):
-    rows = []
-    timeline = Timeline(rows.append)
+    entries = []
+    timeline = Timeline(entries.append)
     gpu.capturing = True
     train_on(gpu, timeline)
     with timeline.span(UPDATE):
@@ -143,7 +143,7 @@ def test_no_event_is_recorded_during_a_graph_capture(gpu):
         gpu.capturing = True
         train_on(gpu, timeline)
         gpu.capturing = False
-    assert [row["clock"] for row in rows] == ["host", "host", "cuda"]
+    assert [entry["clock"] for entry in entries] == ["host", "host", "cuda"]
 
 
 def test_a_timer_counts_overlapping_blocks_once(host):
