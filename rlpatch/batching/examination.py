@@ -11,6 +11,7 @@ from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import BatchAdapter, Model, PassContext, SampleInfo, Schedule
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Call, Cause, Incompatible
+from rlpatch.core.bindings import swapped
 from rlpatch.core.hook import running
 from rlpatch.core.votes import All, AnyRank, Max, Min
 
@@ -127,7 +128,8 @@ class Examiner:
         sharer = functools.partial(self.model.sharer, self.context.padding, scorer(), memory)
         sharing = probe.Sharing(sharer, self._logits_constraints) if may_share else None
         prepared = probe.Probe(self.adapter, self.model, self.schedule, self.infos, self.context.training, capacity)
-        with paused("timing", state.NAME):  # `verify` calls this from outside the pipeline's own wrapper
+        # Without a context the pipeline passes the probe's runs on, while its repairs for single samples stay active.
+        with paused("timing"), swapped(self._batching, "context", None):
             measured = probe.measure(call, prepared, known, sharing)
         earlier = self._measured.constraints if self._measured else Constraints()
         return replace(measured, constraints=earlier | measured.constraints)

@@ -281,7 +281,7 @@ class Execution:
                 found.append(computed[number].outputs)
                 continue
             found.append(own := {name: like.new_zeros(length, *like.shape[1:]) for name, like in self._like.items()})
-            if olds and not self.infos[number].is_filler:
+            if olds and LOG_PROBS in own and not self.infos[number].is_filler:
                 response = own[LOG_PROBS][spans[index]]
                 response.copy_(olds[index][len(olds[index]) - len(response) :].nan_to_num())
                 if ENTROPY in own:

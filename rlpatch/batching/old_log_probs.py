@@ -102,7 +102,7 @@ class OldLogProbs:
     ) -> MicroBatch:
         """Return a copy of the micro-batch for the loss, in which such samples have their own log-probs as the old."""
         own, copy = self.own_samples(adapter, micro_batch), adapter.copy(micro_batch)
-        if not own:
+        if not own or LOG_PROBS not in outputs[0]:  # a critic has none, nor has pure distillation
             return copy
         olds, spans = adapter.old_log_probs(copy), adapter.response_spans(micro_batch)
         for index, row in own.items():

@@ -33,7 +33,7 @@ from rlpatch.batching.samples import GlobalBatch, RankReport
 from rlpatch.batching.state import Batching
 from rlpatch.core import Call, Incompatible
 from rlpatch.core.errors import is_out_of_memory
-from rlpatch.core.messages import warn_once_for_job
+from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.core.votes import AnyRank, Max, Min, RefusedError
 from rlpatch.planning import cost, sampling
 from rlpatch.planning.budget import MARGIN, UNLIMITED
@@ -59,6 +59,9 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
     began, constraints = time.perf_counter(), agreed.constraints
     history = History() if batching.is_trial else batching.histories.setdefault(context.kind, History())
     history.constraints, history.dp_size, history.may_be_packed = constraints, schedule.dp_size, context.may_be_packed
+
+    if "pack" in agreed.flags and context.token_budget:
+        warn_if_oversize(longest, context.token_budget)
 
     exchange = Exchange(schedule.dp_group)
     checksums = old.computed_here if context.training else set()
@@ -132,6 +135,13 @@ def repack_blocker(constraints: Constraints, flag: str, is_forced: bool) -> Inco
     if is_forced or beyond_force:
         return beyond_force
     return constraints.repack and constraints.repack.overridden_by(f"{flag}.force")
+
+
+def warn_if_oversize(longest: int, budget: int) -> None:
+    """Say once that a sample is longer than the token budget."""
+    if longest > budget:
+        text = f"a sequence of {longest} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
+        warn_once("pack oversize", text)
 
 
 def _is_forced(flag: str) -> bool:

@@ -155,6 +155,8 @@ class Probe:
         if self.training and (observer.graph_change or self._adds_gradient):
             why = unknown_code(f"{observer.graph_change or 'a layer of the model'} adds to the gradient, or changes it")
             found |= Constraints(repack=why, share_prefixes=why)
+        if any(LOG_PROBS not in outputs for outputs in self._outputs):
+            found |= Constraints(reuse_forward=Incompatible("the training pass computes no log-probs"))
         for code, name in observer.functions.items():
             if code.co_name != "loss_func" and not OLD_LOG_PROB_KEYS.isdisjoint(code.co_consts):
                 found |= Constraints(reuse_forward=unknown_code(f"{name} reads the old log-probs"))

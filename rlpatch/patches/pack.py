@@ -12,7 +12,7 @@ import functools
 from dataclasses import asdict, dataclass, replace
 
 from rlpatch import seams
-from rlpatch.batching.pipeline import repack_blocker
+from rlpatch.batching.pipeline import repack_blocker, warn_if_oversize
 from rlpatch.core import Act, Call, Decision, LivePatch, NotNeeded, Option, Options, Outcome, Patch
 from rlpatch.core.messages import warn_once
 from rlpatch.core.votes import Max
@@ -42,14 +42,8 @@ def admit_longest(call: Call[seams.Budget | None, Presplit]) -> object:
     context = batching.presplit_context()
     if context and not batching.presplit_blocker(context, "pack", bool(call.live.options["force"])):
         return call.proceed()  # `split` takes it
-    _warn_if_oversize(max(budget.lengths), budget.tokens)
+    warn_if_oversize(max(budget.lengths), budget.tokens)
     return budget.run(budget.least)
-
-
-def _warn_if_oversize(longest: int, budget: int) -> None:
-    if longest > budget:
-        text = f"a sequence of {longest} tokens exceeds the budget of {budget}, and gets a micro-batch of its own"
-        warn_once("pack oversize", text)
 
 
 def split(call: Call[seams.Split | None, Presplit]) -> object:
@@ -60,7 +54,7 @@ def split(call: Call[seams.Split | None, Presplit]) -> object:
         call.state.blocker = blocker
         return call.proceed()
     rows, budget = PaddedRows(splitting.lengths, **asdict(context.padding)), splitting.budget
-    _warn_if_oversize(max(rows.aligned), budget)
+    warn_if_oversize(max(rows.aligned), budget)
     tightest = rows.fewest(budget)
 
     @functools.cache

@@ -8,7 +8,8 @@ from typing import Any
 # Times, rates and memory differ between any two runs, and rlpatch's own metrics are in only one.
 NOT_COMPARABLE = re.compile(
     r"^(rlpatch|timing[a-z_]*|system|ray|vllm)/"
-    r"|(?<![a-z])(time|seconds|latency|duration|throughput|mfu|t?flops|mem|memory|idle|per_s(ec(ond)?)?)(?![a-z])"
+    r"|(?<![a-z])(time|seconds|latency|duration|throughput|mfu|t?flops|mem|memory|idle|utilization)(?![a-z])"
+    r"|(?<![a-z])per_s(ec(ond)?)?(?![a-z])"
 )
 LEAST_RELATIVE = 1e-4  # a metric is often a small difference of sums in fp32
 Differences = dict[str, list[float | None]]

@@ -1,15 +1,22 @@
 """Watch what the model really gets."""
 
+import traceback
+
+from rlpatch.batching import probe
 from rlpatch.core.hook import running
 from tests.integration.workers.checks import ALL_THE_WORK
 
 micro_batches = []
 
 
+def _is_probing():
+    return any(frame.f_code is probe.measure.__code__ for frame, _ in traceback.walk_stack(None))
+
+
 def is_real_pass():
     """The probe and `verify` also run the model."""
     pipeline = running.get("batching")
-    return not (pipeline and (pipeline.is_paused or pipeline.state.is_trial))
+    return not (pipeline and (pipeline.state.is_trial or _is_probing()))
 
 
 def watch_micro_batches():

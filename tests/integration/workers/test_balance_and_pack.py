@@ -21,6 +21,7 @@ from tests.integration.workers.checks import (
     token_budget,
 )
 from tests.integration.workers.micro_batches import both, micro_batches, trained_on, watch_micro_batches
+from tests.integration.workers.test_repacking import as_they_come
 from tests.support import RELEASE, TRAINER, claimed
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
@@ -28,6 +29,8 @@ only_verl = pytest.mark.skipif(TRAINER != "verl", reason="a setting of verl's")
 only_skyrl = pytest.mark.skipif(TRAINER != "skyrl", reason="a setting of SkyRL's")
 not_legacy = pytest.mark.skipif(LEGACY, reason="the legacy workers' loss depends on the packing")
 BUDGET = 135
+# Before 0.9, verl's own partition of so few samples is already even.
+WATCH_UNEVEN = as_they_come if TRAINER == "verl" and RELEASE.version.release < (0, 9) else watch_micro_batches
 
 
 @pytest.mark.parametrize(
@@ -36,7 +39,9 @@ BUDGET = 135
     ids=str,
 )
 def test_with_every_default_the_gradients_are_the_same(train, shape):
-    stock, patched = both(train, layout(FROZEN, token_budget(BUDGET), *BASE, *INDEPENDENT_LOSS, **shape))
+    stock, patched = both(
+        train, layout(FROZEN, token_budget(BUDGET), *BASE, *INDEPENDENT_LOSS, **shape), before=WATCH_UNEVEN
+    )
     print("gradient gap", gradient_gap(stock, patched))
     assert_same_learning(stock, patched)
     assert_every_patch_ran(patched)
@@ -87,7 +92,9 @@ def test_each_step_keeps_its_rows_and_the_slowest_rank_gets_less(train, override
     whole = (setting("actor.use_dynamic_bsz=False", "micro_train_batch_size_per_gpu=8"),)
     whole += (setting("actor.ppo_micro_batch_size_per_gpu=8", ""),) * (TRAINER == "verl")
     shape = layout(FROZEN, *INDEPENDENT_LOSS, *whole, *overrides, dp=2)
-    stock, patched = both(train, shape, {"balance": {"cost": "tokens"}}, batches=[make_rollouts(1)])
+    stock, patched = both(
+        train, shape, {"balance": {"cost": "tokens"}}, batches=[make_rollouts(1)], before=WATCH_UNEVEN
+    )
     assert_same_learning(stock, patched)
     before, after = imbalance(patched)
     assert slowest_ranks_tokens(patched) < slowest_ranks_tokens(stock)

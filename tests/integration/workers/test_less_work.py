@@ -407,8 +407,8 @@ def test_a_mismatch_on_first_use_turns_prefix_off_on_every_rank(train, shape):
         from rlpatch.trainers.megatron import sharing
 
         if os.environ["RANK"] == "1":
-            take = sharing._take
-            sharing._take = lambda tokens, places: take(tokens, places.roll(1))
+            take = sharing._take  # in bf16, so small a model hides a mere shift within the tolerance
+            sharing._take = lambda tokens, places: take(tokens, places.roll(1)) * (-1 if OLDEST else 1)
         count_tokens()
 
     stock, patched = both(train, layout(FROZEN, *KL, ROOMY, *BASE, **shape), before=break_rank_1)

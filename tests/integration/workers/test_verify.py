@@ -71,11 +71,12 @@ def test_it_says_equal_and_training_goes_on_to_the_bit_as_without_it(train, over
 )
 def test_in_bf16_it_names_the_faulty_patch_and_every_rank_turns_that_off(train, fault):
     culprit, plant = planted.FAULTS[fault]
-    run = train(layout(*JOB, *BF16, dp=2), VERIFY, batches=BATCHES[:1], before=plant)
+    batches = [make_groups(0, prompt=60, response=20, dead=0.5)]  # each patch finds work to save, even alone
+    run = train(layout(*JOB, *BF16, dp=2), VERIFY, batches=batches, before=plant)
     assert (run.report["verify"]["verdict"], run.report["verify"]["patches"]) == ("differs", [culprit])
     assert [rank.patches[culprit].state for rank in run.ranks] == ["failed"] * 2
     assert "verify found" in run.ranks[0].patches[culprit].reason
-    stock = train(layout(*JOB, *BF16, dp=2), batches=BATCHES[:1])
+    stock = train(layout(*JOB, *BF16, dp=2), batches=batches)
     assert run.ranks[0].steps[0].grad_norm == pytest.approx(stock.ranks[0].steps[0].grad_norm, rel=0.03)
 
 
