@@ -82,7 +82,8 @@ def prepare(wanted: str) -> dict[str, str]:
     overlays = [_overlay(base, name) for name in (*ENVIRONMENTS[release], *extras)]
     return {
         "PATH": os.pathsep.join((str(base / "bin"), os.environ["PATH"])),
-        "PYTHONPATH": os.pathsep.join(map(str, overlays)),
+        # The root comes first, since verl's wheels have a package named `tests` too.
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, *overlays))),
         "PYTHONDONTWRITEBYTECODE": "",  # packages are compiled as they are first used, which is far less than all
     }
 

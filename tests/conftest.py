@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import rlpatch
 from rlpatch.tools.rehearsal import loopback
-from tests.support import claims
+from tests.support import ROOT, claims
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -17,6 +17,8 @@ settings.load_profile("quick")
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", RAY_ENABLE_AUTO_CONNECT="0", HF_HUB_OFFLINE="1")
 for name in [name for name in os.environ if name.startswith(("RLPATCH", "_RLPATCH"))]:
     del os.environ[name]
+# verl's wheels have a package named `tests` too, which must not hide ours from subprocesses and Ray's workers.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,11 @@
-"""Whether the functions that will run are those of a release that rlpatch was tested with.
+"""Tell whether the functions that will run are those of a release that rlpatch was tested with.
 
 `scripts/fingerprints.py` writes the table. See `rlpatch.core.fingerprints` for what counts as a change.
 """
 
 import functools
 import inspect
+import itertools
 import json
 import re
 import sys
@@ -18,6 +19,9 @@ from rlpatch.core import fingerprints, origins
 from rlpatch.core.fingerprints import Subject
 
 TABLE = Path(__file__).with_name("fingerprints.json")
+# A program that drives the trainer's workers itself, without Ray and the trainer's loop, adds its packages to these.
+RPC_MODULES = {"ray"}  # they deliver the driver's calls to a worker
+TRUSTED_LOOPS: set[str] = set()  # their training loops never read old log-probs before the update
 # Old log-probs and their entropy, and the metrics that are computed from those.
 OLD_LOG_PROBS = Subject(
     holders=frozenset(
@@ -43,25 +47,25 @@ LOGITS = Subject(frozenset({"logits", "action_logits", "action_hidden", "lm_head
 
 
 @functools.cache
-def _known() -> frozenset[str]:
+def _known_fingerprints() -> frozenset[str]:
     return frozenset(fingerprint for listed in json.loads(TABLE.read_bytes()).values() for fingerprint in listed)
 
 
 def is_known(code: CodeType, subject: Subject = OLD_LOG_PROBS) -> bool:
-    """Return whether the function treats the subject as one in a known release does."""
-    return fingerprints.fingerprint(code, subject) in _known()
+    """Return whether the function uses the subject's variables exactly as a function in a known release does."""
+    return fingerprints.fingerprint(code, subject) in _known_fingerprints()
 
 
 def _only_passes_on(code: CodeType, package: str) -> bool:
-    """A decorator of the trainer's own, such as the one that registers a worker's method."""
+    """Return whether this is a decorator of the trainer's own, such as the one that registers a worker's method."""
     return package in origins.TRAINERS and bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def unknown_among(targets: Iterable[Any]) -> str | None:
     """Return the first function behind these callables that is not known."""
-    for function in (function for target in targets for function in origins.functions_behind(target)):
-        is_passable = origins.is_library(function) or _only_passes_on(function.__code__, origins.package_of(function))
-        if not (is_passable or is_known(function.__code__)):
+    for function in itertools.chain.from_iterable(map(origins.functions_behind, targets)):
+        only_forwards = origins.is_library(function) or _only_passes_on(function.__code__, origins.package_of(function))
+        if not (only_forwards or is_known(function.__code__)):
             return origins.name_of(function)
     return None
 
@@ -70,7 +74,7 @@ def callers() -> Iterator[FrameType]:
     """Yield the trainer's and the job's own frames on the stack, from the innermost outwards."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = origins.package_of(frame)
-        if package == "ray" or origins.module_of(frame) == "tests.harness.lockstep":
+        if package in RPC_MODULES or origins.module_of(frame) in RPC_MODULES:
             return  # what is further out started the process, or is the driver
         if not (origins.is_library(frame) or _only_passes_on(frame.f_code, package)):
             yield frame
@@ -81,17 +85,20 @@ def unknown_callers() -> list[str]:
     return [origins.name_of(frame) for frame in callers() if not is_known(frame.f_code)]
 
 
+def _is_trusted_loop(frame: FrameType) -> bool:
+    return any(origins.module_of(frame).startswith(f"{package}.") for package in TRUSTED_LOOPS)
+
+
 def caller_of_trainer() -> Iterator[FrameType]:
     """Yield the frames that led to the current wrapper, without rlpatch's own wrappers and torch's decorators."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = origins.module_of(frame)
-        if module.startswith(("rlpatch.tools.rehearsal.", "tests.harness.")) or not origins.is_library(frame):
+        if _is_trusted_loop(frame) or not origins.is_library(frame):
             yield frame
 
 
 def is_known_loop(frame: FrameType) -> bool:
     """Return whether the frame is a known training loop, at the call that computes the old log-probs."""
-    if origins.is_library(frame):  # the tests' own loop
+    if _is_trusted_loop(frame):
         return True
     lines = fingerprints.window(frame.f_code, OLD_LOG_PROBS)
     return lines is not None and frame.f_lineno == lines.start and is_known(frame.f_code)

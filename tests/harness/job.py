@@ -2,32 +2,25 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from rlpatch.core.errors import RlpatchError
 from rlpatch.tools.rehearsal import loopback
 from tests.harness import probe
+from tests.harness.instruments import METRICS_FILE
 from tests.harness.layout import Layout
 
-METRICS_FILE = "metrics.jsonl"
-REPEATS_VARIABLE = "_RLPATCH_EXPORTS_PER_SYNC"
 METRIC_NAMES = {
     "verl": {"loss": "actor/pg_loss", "grad_norm": "actor/grad_norm", "reward": "critic/score/mean"},
     "skyrl": {"loss": "policy/policy_loss", "grad_norm": "policy/grad_norm", "reward": "reward/avg_raw_reward"},
 }
-TRAINING_TIMERS = (
-    *(f"timing_s/{name}" for name in ("old_log_prob", "ref", "update_actor")),
-    *(f"timing/{name}" for name in ("fwd_logprobs_values_reward", "train_critic_and_policy")),
-)
 
 
 class JobFailedError(RlpatchError):
@@ -41,9 +34,7 @@ class DemoJob:
     layout: Layout
     steps: int
     launcher: Sequence[str] = ()  # goes before `python`; see `under_rlpatch`
-    exports_per_sync: int = 1
     driver: Sequence[str] = ()  # Python's arguments, to start another driver than the rehearsal's own
-    width: int = 64  # of the model
 
     @property
     def log(self) -> Path:
@@ -57,10 +48,6 @@ class DemoJob:
     def series(self, figure: str) -> list[float]:
         return [step[METRIC_NAMES[self.trainer][figure]] for step in self.metrics()]
 
-    def training_seconds(self) -> list[float]:
-        """Of each step's log-prob passes and update."""
-        return [sum(step.get(name, 0) for name in TRAINING_TIMERS) for step in self.metrics()]
-
     def readings(self) -> list[list[probe.HookCount]]:
         return probe.read(self.folder)
 
@@ -68,11 +55,9 @@ class DemoJob:
         """Calls `watch` a few times a second."""
         environment = loopback.environment(self.folder) | {
             probe.FOLDER_VARIABLE: str(self.folder),
-            REPEATS_VARIABLE: str(self.exports_per_sync),
             "PYTHONWARNINGS": "ignore",
         }
-        sizes = {"steps": self.steps, "width": self.width}
-        request = json.dumps({"folder": str(self.folder), "layout": asdict(self.layout), **sizes})
+        request = json.dumps({"folder": str(self.folder), "layout": asdict(self.layout), "steps": self.steps})
         command = [*self.launcher, sys.executable, *(self.driver or ("-m", "tests.harness", self.trainer, request))]
         deadline = time.monotonic() + timeout_s
         with self.log.open("ab") as log:
@@ -100,25 +85,3 @@ class DemoJob:
 
 def under_rlpatch(folder: Path, *options: str) -> list[str]:
     return [sys.executable, "-m", "rlpatch", "run", "--dir", str(folder), *options, "--"]
-
-
-def keep_metrics(data: dict[str, object]) -> None:
-    """Called from the trainer's own console logger, whose text differs between releases."""
-    numbers = {key: float(value) for key, value in data.items() if hasattr(value, "__float__")}
-    if probe.FOLDER_VARIABLE in os.environ and any(key.endswith("/step") and "timing" in key for key in numbers):
-        with Path(os.environ[probe.FOLDER_VARIABLE], METRICS_FILE).open("a") as file:
-            print(json.dumps(numbers), file=file)
-
-
-def keep_metrics_of(logger: Any) -> None:
-    log = logger.log
-
-    def keep_then_log(self: object, data: dict[str, object], step: int) -> None:
-        keep_metrics(data)
-        log(self, data, step)
-
-    logger.log = keep_then_log
-
-
-def exports_per_sync() -> int:
-    return int(os.environ.get(REPEATS_VARIABLE, 1))

@@ -1,4 +1,7 @@
-"""Watch each optimizer step from outside rlpatch, so that stock and patched runs are measured alike."""
+"""Count leaked hooks and time the backward pass at each optimizer step, alike in stock and patched runs.
+
+Importing this module installs the probe. It takes readings only in a process that has `FOLDER_VARIABLE` set.
+"""
 
 import functools
 import json
@@ -8,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rlpatch.core.imports import after_import
 from rlpatch.patches.autograd_leak import leaked_hooks
 
 FOLDER_VARIABLE = "_RLPATCH_PROBE"
@@ -65,7 +69,5 @@ def _take_reading(chunks: Any) -> None:
     _backward_seconds.clear()
 
 
-ADAPTERS = {
-    "megatron.core.pipeline_parallel.schedules": _time_backward,
-    "megatron.core.distributed.finalize_model_grads": _read_at_each_step,
-}
+after_import("megatron.core.pipeline_parallel.schedules", _time_backward)
+after_import("megatron.core.distributed.finalize_model_grads", _read_at_each_step)

@@ -1,14 +1,14 @@
-"""Train a launch on this machine's CPU, shrunk, stock and then patched, and compare the gradients and the metrics.
+"""Train a shrunk copy of a launch on this machine's CPU, stock and patched, and compare the gradients and metrics.
 
-The file is read as `check` reads it, and the script is not run. The entry point and the reward that it names are.
-Exits with 0 if they are equal, with 1 on a fault of rlpatch's, and otherwise with 2.
+The script is only read, as `check` reads it. The Python entry point and the reward function that it names are run.
+Exits with 0 if the two runs are equal, with 1 if rlpatch is at fault, and otherwise with 2.
 """
 
 import argparse
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.paths import user_path
@@ -18,10 +18,15 @@ from rlpatch.tools.cli import check
 from rlpatch.tools.cli.diagnose import count
 from rlpatch.trainers import TRAINERS
 
+if TYPE_CHECKING:
+    from rlpatch.tools.rehearsal.launch.plan import Plan
+    from rlpatch.tools.rehearsal.launch.reading import Command
+
 STATUS = {"equal": 0, "differs": 1, "patched_fails": 1, "stock_fails": 2}
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options to its parser."""
     parser.add_argument("file", metavar="FILE", help="a script, config or log; - for standard input")
     parser.add_argument("--model", metavar="DIR", help="a folder with the model's config.json; weights are optional")
     parser.add_argument("--steps", type=count, default=2, metavar="N", help="training steps in each run (default: 2)")
@@ -32,49 +37,67 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rlpatch.tools.rehearsal.launch.reading import read_command
+    """Rehearse the launch, print the result, and return the exit status."""
+    from rlpatch.tools.rehearsal.launch import plan, reading
 
     model = arguments.model and str(user_path(arguments.model).absolute())
     if model and not os.path.isfile(os.path.join(model, "config.json")):
         raise RlpatchError(f"--model takes a folder with a config.json, and {model} has none")
-    variables, given = check.script_inputs(arguments)
+    variables, script_arguments = check.script_inputs(arguments)
     try:
-        command = read_command(Path(arguments.file), variables, given or [])
+        command = reading.read_command(Path(arguments.file), variables, script_arguments or [])
     except RlpatchError as error:
         raise RlpatchError(f"{arguments.file}: {error}") from None
-    release = find_release(next(each for each in TRAINERS if each.distribution == command.trainer))
+    release = find_release(next(upstream for upstream in TRAINERS if upstream.distribution == command.trainer))
     if release is None and not (command.root / command.trainer).is_dir():
         raise RlpatchError(f"this launch needs {command.trainer}, which is not installed: run rehearse where it is")
-    folder = user_path(arguments.dir).resolve() / new_run_name().replace("run", "rehearsal", 1)
-    try:
-        folder.mkdir(parents=True)
-    except OSError as error:
-        raise RlpatchError(f"cannot make {folder}: {error.strerror}") from None
-    result = _rehearse(command, folder, arguments, model)
-    (folder / "result.json").write_text(json.dumps(result, indent=2))
+    folder = make_folder(arguments.dir, "rehearsal")
+    options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
+    result = rehearse(command, plan.Plan(command.trainer, command.arguments, str(folder), **options))
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
         from rlpatch.tools.report.rehearsal import show_rehearsal
 
         show_rehearsal(result)
-    is_faulty = any(each["state"] == "failed" for each in result["patches"].values())
-    return 2 if result["corrects"] and not is_faulty else STATUS[result["verdict"]] or int(is_faulty)
+    return exit_status(result)
 
 
-def _rehearse(command: Any, folder: Path, arguments: argparse.Namespace, model: str | None) -> dict[str, Any]:
-    from rlpatch.tools.rehearsal.launch import host, plan, result, runs
+def make_folder(parent: str, kind: str) -> Path:
+    """Create and return a folder such as `PARENT/rehearsal-DATE-TIME-ID`."""
+    folder = user_path(parent).resolve() / new_run_name().replace("run", kind, 1)
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise RlpatchError(f"cannot make {folder}: {error.strerror}") from None
+    return folder
+
+
+def rehearse(command: "Command", plan: "Plan") -> dict[str, Any]:
+    """Train the command stock and patched, showing progress. Return the result, and save it as `result.json`."""
+    from rlpatch.tools.rehearsal.launch import host, runs
+    from rlpatch.tools.rehearsal.launch.result import result_of
     from rlpatch.tools.report.rehearsal import progress
 
-    options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
-    planned = plan.Plan(command.trainer, command.arguments, str(folder), **options)
     path = os.pathsep.join(filter(None, (str(command.root), command.variables.get("PYTHONPATH"))))
-    with progress() as say:
+    with progress() as show:
 
-        def advance(run: runs.Attempt) -> None:
+        def show_step(run: runs.Attempt) -> None:
             steps = {entry["step"].partition("-")[2] for entry in run.reported("gradients")}
-            say(f"{run.plan.own.name}: {f'optimizer step {len(steps)}' if steps else 'starting the job'}")
+            show(f"{run.plan.own.name}: {f'optimizer step {len(steps)}' if steps else 'starting the job'}")
 
-        say(f"importing {command.trainer}")
-        with host.start(command.trainer, folder / "server", command.variables | {"PYTHONPATH": path}) as server:
-            return result.result_of(command, runs.run_both(server, command, planned, advance))
+        show(f"importing {command.trainer}")
+        variables = command.variables | {"PYTHONPATH": path}
+        with host.start(command.trainer, Path(plan.folder, "server"), variables) as server:
+            result = result_of(command, runs.run_both(server, command, plan, show_step))
+    Path(plan.folder, "result.json").write_text(json.dumps(result, indent=2))
+    return result
+
+
+def exit_status(result: dict[str, Any]) -> int:
+    """Return 0 if the runs were equal, 1 if rlpatch was at fault, and 2 if the stock trainer was."""
+    from rlpatch.tools.report.rehearsal import failed_patches
+
+    if failed_patches(result):
+        return STATUS[result["verdict"]] or 1
+    return 2 if result["corrects"] else STATUS[result["verdict"]]

@@ -11,6 +11,10 @@ NOT_COMPARABLE = re.compile(
     r"|(?<![a-z])(time|seconds|latency|duration|throughput|mfu|t?flops|mem|memory|idle|utilization)(?![a-z])"
     r"|(?<![a-z])per_s(ec(ond)?)?(?![a-z])"
 )
+TRAINING_TIMERS = (
+    *(f"timing_s/{name}" for name in ("old_log_prob", "ref", "update_actor")),  # verl
+    *(f"timing/{name}" for name in ("fwd_logprobs_values_reward", "train_critic_and_policy")),  # SkyRL
+)
 LEAST_RELATIVE = 1e-4  # a metric is often a small difference of sums in fp32
 Differences = dict[str, list[float | None]]
 
@@ -19,6 +23,11 @@ def comparable(logged: Mapping[str, Any]) -> dict[str, float]:
     """Return the scalars among these that two runs of one batch should agree on."""
     scalars = ((str(name), value) for name, value in logged.items() if _is_scalar(value))
     return {name: float(value) for name, value in scalars if not NOT_COMPARABLE.search(name.lower())}
+
+
+def training_seconds(logged: Mapping[str, Any]) -> float:
+    """Return the seconds that a step's metrics give for the log-prob passes and the update, or 0 if they give none."""
+    return sum(float(logged.get(name, 0)) for name in TRAINING_TIMERS)
 
 
 def differences(stock: Mapping[str, float], patched: Mapping[str, float], tolerance: float) -> Differences:

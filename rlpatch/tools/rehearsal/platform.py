@@ -3,7 +3,6 @@
 import functools
 import multiprocessing.context
 import os
-from types import ModuleType
 from typing import Any
 
 from rlpatch.core.imports import after_import
@@ -11,7 +10,6 @@ from rlpatch.tools.rehearsal import journal
 from rlpatch.tools.rehearsal.cpu import absent, cuda, megatron, offload, packages
 from rlpatch.tools.rehearsal.skyrl import platform as skyrl
 from rlpatch.tools.rehearsal.verl import platform as verl
-from tests.harness import probe
 
 RAY_CLUSTER = {
     "address": "local",  # never the user's cluster
@@ -32,7 +30,7 @@ def install() -> None:
     absent.install()
     after_import("datasets.arrow_dataset", _filter_in_one_process)
     after_import("ray.exceptions", _note_errors_of_tasks)
-    for part in (cuda, megatron, verl, skyrl, offload, probe):
+    for part in (cuda, megatron, verl, skyrl, offload):
         for module, adapt in part.ADAPTERS.items():
             after_import(module, adapt)
 
@@ -52,18 +50,3 @@ def _note_errors_of_tasks(exceptions: Any) -> None:
         journal.write("raised", text=f"{type(error.cause).__name__}: {error.cause}")
 
     exceptions.RayTaskError.__init__ = init_and_note
-
-
-def install_in_driver() -> None:
-    install()
-    after_import("ray", _start_ray_locally)
-
-
-def _start_ray_locally(ray: ModuleType) -> None:
-    init = ray.init
-
-    def init_locally(**options: Any) -> Any:
-        runtime_env = {**(options.get("runtime_env") or {}), "worker_process_setup_hook": f"{__name__}.install"}
-        return init(**{**options, **RAY_CLUSTER, "runtime_env": runtime_env})
-
-    vars(ray)["init"] = init_locally

@@ -9,6 +9,7 @@ from typing import Any
 
 END = "<|endoftext|>"
 RESPONSE_TOKENS = 8
+VOCABULARY = 320
 PROMPTS = 256
 PROMPTS_PER_STEP = 8
 GROUP_SIZE = 4
@@ -34,10 +35,10 @@ class Task:
     def prompts(self) -> Path:
         return self.folder / "prompts.parquet"
 
-    def write(self, experts: int = 0, width: int = 64, vocabulary: int = 320) -> "Task":
+    def write(self, experts: int = 0, width: int = 64, vocabulary: int = VOCABULARY) -> "Task":
         write_tokenizer(self.model, PLAIN_CHAT)
-        _write_model(self.model, experts, width, vocabulary)
-        _write_prompts(self.prompts)
+        write_model(self.model, experts=experts, width=width, vocabulary=vocabulary)
+        write_parquet(self.prompts, _letter_prompts())
         return self
 
 
@@ -60,7 +61,7 @@ def write_tokenizer(folder: Path, chat_template: str, marks: Sequence[str] = ())
     return tokenizer
 
 
-def _write_model(folder: Path, experts: int, width: int, vocabulary: int) -> None:
+def write_model(folder: Path, *, width: int, experts: int = 0, vocabulary: int = VOCABULARY) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, logging
 
@@ -85,12 +86,17 @@ def _write_model(folder: Path, experts: int, width: int, vocabulary: int) -> Non
     AutoModelForCausalLM.from_config(config).float().save_pretrained(folder)
 
 
-def _write_prompts(file: Path) -> None:
+def write_parquet(file: Path, rows: list[dict[str, Any]]) -> None:
+    """Write a data set, with one row for each prompt."""
     import pyarrow
     import pyarrow.parquet
 
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+
+
+def _letter_prompts() -> list[dict[str, Any]]:
     lengths = random.Random(0)
-    rows = [
+    return [
         {
             "prompt": [{"role": "user", "content": f"{index}. Write" + " letters" * lengths.randint(1, 5)}],
             "data_source": "letters",
@@ -100,4 +106,3 @@ def _write_prompts(file: Path) -> None:
         }
         for index in range(PROMPTS)
     ]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)

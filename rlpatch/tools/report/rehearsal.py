@@ -1,9 +1,13 @@
-"""A rehearsal in the terminal."""
+"""Print what a rehearsal or the demo found: the answer, then what to do, then the detail."""
 
 import contextlib
+import itertools
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
@@ -11,58 +15,126 @@ from rich.console import Console
 from rlpatch.core.messages import tell
 from rlpatch.tools.report.terminal import console, patch_table, plain, table
 
+Result = dict[str, Any]  # the contents of result.json
 LONGEST_VALUE = 60
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], object]]:
-    """On standard error: one line that changes on a terminal, and a line for each change elsewhere."""
+    """Yield a function that shows progress on standard error: in one line on a terminal, and line by line elsewhere."""
     if sys.stderr and sys.stderr.isatty():
         with Console(stderr=True).status("") as status:
             yield status.update
         return
-    said: set[str] = set()
+    shown: set[str] = set()
 
-    def say(text: str) -> None:
-        if text not in said:
-            said.add(text)
+    def show(text: str) -> None:
+        if text not in shown:
+            shown.add(text)
             tell(text)
 
-    yield say
+    yield show
 
 
-def show_rehearsal(result: dict[str, Any]) -> None:
+def show_rehearsal(result: Result) -> None:
+    """Print the verdict and the next step, then the tables, with the most important first."""
+    _print_paragraphs(_answer(result), _next_step(result))
     out = console()
-    if result["changed"]:
-        changes = ((key, *map(_value, pair)) for key, pair in result["changed"].items())
-        out.print(table("Settings that were changed", ("setting", "from", "to"), changes))
+    if result["metrics"]:
+        values = ((name, *map(_shortened, pair)) for name, pair in result["metrics"].items())
+        out.print(table("Metrics that differ, at the first step that they do", ("metric", "stock", "patched"), values))
     if result["left_out"]:
         out.print(table("Not rehearsed", ("what",), ((what,) for what in result["left_out"])))
     if result["patches"]:
         out.print(patch_table(result["patches"]))
-    if result["metrics"]:
-        values = ((name, *map(_value, pair)) for name, pair in result["metrics"].items())
-        out.print(table("Metrics that differ", ("metric", "stock", "patched"), values))
-    for line in _verdict(result).splitlines():
-        out.print(plain(line), soft_wrap=True)
+    if result["changed"]:
+        changes = ((key, *map(_shortened, pair)) for key, pair in result["changed"].items())
+        out.print(table("Settings that were changed to fit this machine's CPU", ("setting", "from", "to"), changes))
 
 
-def _value(value: object) -> str:
+def show_demo(result: Result, folder: Path, page: Path) -> None:
+    """Print the result of a demo whose two runs were equal, with the time of each step."""
+    stock, patched = (result["training_seconds"][run] for run in ("stock", "patched"))
+    speed = _speed(stock, patched)
+    where = shlex.quote(str(folder))
+    _print_paragraphs(
+        f"With rlpatch, the job had the same gradients and metrics as without it (stock).\n{speed}",
+        f"Try your own launch:      rlpatch rehearse train.sh\n"
+        f"See what each patch did:  rlpatch status {where}\n"
+        f"Compare the two runs:     open {page}",
+    )
+    steps = zip(itertools.count(1), map("{:.2f}".format, stock), map("{:.2f}".format, patched))
+    title = "Seconds in the log-prob passes and the update"
+    console().print(table(title, ("step", "stock", "with rlpatch"), steps, numbers=True))
+    print("In step 1 rlpatch also checks itself against stock, which a job pays for once.")
+    print(f"{_gap(result)}\n\nThe same gradients and metrics. {speed}")
+
+
+def _speed(stock: list[float], patched: list[float]) -> str:
+    """Return a sentence that compares the two runs' times, leaving out the first step."""
+    if len(stock) < 2:
+        return "One step says nothing of speed: use --steps 2 or more."
+    before, after = fmean(stock[1:]), fmean(patched[1:])
+    change = f"{before / after:.1f} times as fast" if after < before else "no faster"
+    return f"After step 1, the passes took {before:.2f} s a step in stock and {after:.2f} s with rlpatch: {change}."
+
+
+def _print_paragraphs(*paragraphs: str) -> None:
+    out = console()
+    for paragraph in paragraphs:
+        for line in (*paragraph.splitlines(), ""):
+            out.print(plain(line), soft_wrap=True)
+
+
+def _shortened(value: object) -> str:
+    """Return the value as text. A long one keeps its end, which for a path says most."""
     text = value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= LONGEST_VALUE else f"...{text[3 - LONGEST_VALUE :]}"
 
 
-def _verdict(result: dict[str, Any]) -> str:
+def failed_patches(result: Result) -> list[str]:
+    """Return the names of the patches that raised an error in the patched run."""
+    return [name for name, outcome in result["patches"].items() if outcome["state"] == "failed"]
+
+
+def _gap(result: Result) -> str:
+    return (
+        f"In {result['optimizer_steps']} optimizer steps, the gradients differed by at most {result['gap']:.1e} of "
+        f"the step's largest gradient. Up to {result['tolerance']:.0e} counts as rounding."
+    )
+
+
+def _answer(result: Result) -> str:
+    verdict, error = result["verdict"], result["error"]
+    if verdict == "stock_fails":
+        return f"The launch does not train here, even without rlpatch.\n{error}"
+    if verdict == "patched_fails":
+        return f"The launch trains without rlpatch, and fails with it.\n{error}"
+    if result["gap"] is None:
+        return f"THE GRADIENTS DIFFER: {error or 'some are missing, or not finite'}."
+    if verdict == "equal":
+        failed = ", ".join(failed_patches(result))
+        exception = f", but these patches failed: {failed}" if failed else ""
+        return f"The gradients and the metrics are equal with and without rlpatch{exception}.\n{_gap(result)}"
+    if result["gap"] <= result["tolerance"]:
+        return f"THE METRICS DIFFER with rlpatch, though the gradients are equal.\n{_gap(result)}"
+    return f"THE GRADIENTS DIFFER with rlpatch, most in {result['parameter']}.\n{_gap(result)}"
+
+
+def _next_step(result: Result) -> str:
     verdict, log = result["verdict"], f"The log is {result['log']}"
     if verdict == "stock_fails":
-        return f"The launch does not train here, without rlpatch: {result['error']}\n{log}"
-    if verdict == "patched_fails":
-        return f"The launch trains without rlpatch, and fails with it: {result['error']}\n{log}"
-    if result["gap"] is None:
-        return f"THE GRADIENTS DIFFER: {result['error'] or 'some are missing, or not finite'}\n{log}"
-    gap = f"over {result['optimizer_steps']} optimizer steps, the gap is {result['gap']:.1e} of the largest gradient"
+        return (
+            f"Correct the launch, and rehearse again. If the error is about a GPU, use `rlpatch verify` there.\n{log}"
+        )
+    if failed_patches(result):
+        switches = " ".join(f"RLPATCH_{name.upper()}=0" for name in failed_patches(result))
+        return f"Report this as a bug in rlpatch, and set {switches} until it is fixed.\n{log}"
+    if result["corrects"]:
+        return f"Train with rlpatch: the fault is in the stock trainer. {result['corrects']}"
     if verdict == "equal":
-        return f"The gradients and the metrics are equal: {gap}, within {result['tolerance']:.0e}."
-    if result["gap"] <= result["tolerance"]:
-        return f"THE METRICS DIFFER, though the gradients are equal: {gap}.\n{log}"
-    return f"THE GRADIENTS DIFFER: {gap}, in {result['parameter']}.\n{result['corrects'] or log}"
+        return "Next, check one batch on your GPUs: rlpatch verify -- YOUR COMMAND"
+    return (
+        "Do not train this launch with rlpatch yet. Remove any `force`, `skip.sample` or `skip.reference` flag, and "
+        f"rehearse again. If you set none, report this as a bug in rlpatch.\n{log}"
+    )

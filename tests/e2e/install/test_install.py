@@ -1,5 +1,6 @@
 """rlpatch as users install it, away from the checkout. The trainer's packages are borrowed from this environment."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -31,9 +32,11 @@ def test_it_installs_and_runs_the_demo(shell, source):
     (packages / "trainer.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages) in shell.run("python", "-c", "import rlpatch; print(rlpatch.__file__)").stdout
     out = shell.run("rlpatch", "demo", "--steps", "2", timeout=1200).stdout
-    assert "repeats its weight sync" in out
-    assert "The two runs learned the same" in out
-    assert "verify: equal" in out
+    assert "the same gradients and metrics" in out.splitlines()[0]
+    assert "s a step in stock" in out.splitlines()[-1]
     (page,) = shell.folder.glob("rlpatch-runs/demo-*/report.html")
     assert str(page) in out
     assert "Time per token" in page.read_text()
+    status = json.loads(shell.run("rlpatch", "status", page.parent, "--json").stdout)
+    assert (status["steps"], status["verify"]["verdict"]) == (2, "equal")
+    assert [status["patches"][name]["state"] for name in ("skip", "prefix")] == ["applied"] * 2

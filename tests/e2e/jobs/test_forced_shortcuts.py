@@ -38,7 +38,7 @@ def server(tmp_path_factory):
 
 @pytest.mark.parametrize(("model", "settings", "shortcut", "reason", "end"), CASES.values(), ids=CASES)
 def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model, settings, shortcut, reason, end):
-    command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parents[2])
+    command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parent)
     config = sweep_models.write([model], tmp_path / "model")
     plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), steps=2, counts_memory=False, model=config)
     stock = runs.run(server, command, plan, lambda _: None)
@@ -53,7 +53,7 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
     assert careful["verdict"] == "equal", (careful["error"], careful["gap"])
     assert reason in (tmp_path / "rehearsal/patched/journal.jsonl").read_text()  # the driver's outcomes are there too
     command.variables["RLPATCH_VERIFY"] = "0"
-    forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=forcing.{shortcut}")
+    forced = patched(f"++ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=tests.harness.forcing.{shortcut}")
     assert forced["verdict"] == end
 
 

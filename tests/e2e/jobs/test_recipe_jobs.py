@@ -92,7 +92,7 @@ def test_unedited_it_passes_rehearse(recipe, shell):
 def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     prepare_all(tmp_path / "home")
     model = task.Task(tmp_path).write(experts=4 if recipe.name == QWEN_MOE else 0).model
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/tests/unit/tools/recipes/boot{os.pathsep}{ROOT}", prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/harness/boot"), prepend=os.pathsep)
     monkeypatch.setenv("SKYRL_DUMP_INFRA_LOG_TO_STDOUT", "1")
     overrides = {"verl": shrink_verl, "skyrl": shrink_skyrl}[TRAINER](recipe, model)
     command = ("-m", "rlpatch", "recipe", "run", recipe.name, "--dir", str(tmp_path), "--set=strict=true", *overrides)

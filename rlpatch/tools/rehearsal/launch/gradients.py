@@ -155,7 +155,9 @@ def _watch_driver(tracking: Any) -> None:
 
     @functools.wraps(log)
     def keep_then_log(self: Any, data: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
-        journal.write("metrics", step=str(step), values=metrics.comparable(data))
+        journal.write(
+            "metrics", step=str(step), values=metrics.comparable(data), seconds=metrics.training_seconds(data)
+        )
         return log(self, data, step, *args, **kwargs)
 
     tracking.Tracking.log = keep_then_log

@@ -19,6 +19,7 @@ class Plan:
     bf16: bool = False
     counts_memory: bool = True
     model: str | None = None  # a folder, in place of the launch's own model
+    record_folder: str = ""  # for the patched run's record, which is otherwise in that run's folder
     hub_cache: str = ""
     python: str = ""  # the fork server's client
     ray_folder: str = ""

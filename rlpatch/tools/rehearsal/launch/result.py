@@ -30,6 +30,7 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "peak_bytes": {run.plan.own.name: _peak(run) for run in runs},
         "verify_peak_bytes": _peak(last, "trial_peak") or None,
         "seconds": {run.plan.own.name: round(run.seconds, 1) for run in runs},
+        "training_seconds": {run.plan.own.name: _training_seconds(run) for run in runs},
         "log": str(last.log),
     }
     if not last.error:
@@ -87,6 +88,11 @@ def patches_in(run: Attempt) -> dict[str, dict[str, object]]:
         for name, each in outcomes.items():
             by_name[name].append(Outcome.from_dict(each))
     return {name: most_telling(outcomes).as_dict() for name, outcomes in by_name.items()}
+
+
+def _training_seconds(run: Attempt) -> list[float]:
+    """Return each step's time in the log-prob passes and the update, by the trainer's own timers."""
+    return [round(entry["seconds"], 3) for entry in run.reported("metrics") if entry["seconds"]]
 
 
 def _peak(run: Attempt, kind: str = "peak") -> int | None:

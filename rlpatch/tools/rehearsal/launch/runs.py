@@ -88,7 +88,7 @@ def _variables(server: host.Host, command: Command, plan: Plan, work: Path) -> d
     variables = host.environment(plan.own, command.variables) | flags | plan.as_variables()
     return variables | {
         PREFIX: "on" if plan.patched else "off",
-        f"{PREFIX}_DIR": str(plan.own),
+        f"{PREFIX}_DIR": plan.record_folder or str(plan.own),
         "PYTHONPATH": os.pathsep.join(filter(None, (str(work), variables["PYTHONPATH"]))),
         journal.FILE_VARIABLE: str(plan.own / "journal.jsonl"),
         guard.FOLDERS_VARIABLE: f"{plan.folder}\n{server.folder}",

@@ -3,12 +3,10 @@
 import io
 import os
 import urllib.request
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlpatch.tools.rehearsal.cpu.cuda import returning
-from tests.harness import job
 
 Weights = Iterable[tuple[str, Any]]
 
@@ -23,8 +21,6 @@ class Wire:
         self.weights: dict[str, Any] = {}
 
     def send_weights(self) -> None:  # from 0.4
-        for _ in range(job.exports_per_sync() - 1):
-            deque(self._export(), maxlen=0)
         self._send(self._export())
 
     async def send_chunks(self, chunks: Iterable[Any], **_: object) -> None:  # 0.3
@@ -54,12 +50,11 @@ def _send_weights_over_wire(worker: Any) -> None:
 
 
 def _register_task(gym: Any) -> None:
-    gym.register(id="letters", entry_point="tests.harness.skyrl.letters:Letters")
+    gym.register(id="letters", entry_point="rlpatch.tools.rehearsal.skyrl.letters:Letters")
 
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "skyrl.backends.skyrl_train.workers.worker": _send_weights_over_wire,
-    "skyrl.train.utils.tracking": lambda module: job.keep_metrics_of(module.ConsoleLogger),
     "skyrl.train.utils.utils": lambda module: vars(module).update(peer_access_supported=returning(False)),
     "skyrl_gym": _register_task,
 }

@@ -1,15 +1,12 @@
 """Give verl a CPU device, fp32 Megatron models, and a rollout engine named "transformers"."""
 
-import functools
 import importlib.util
 import sys
-from collections import deque
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rlpatch.tools.rehearsal.cpu import cuda
-from tests.harness import job
 
 ROLLOUT = "transformers"
 
@@ -126,18 +123,6 @@ def _let_any_engine_teach(config: Any) -> None:
     config.DistillationTeacherModelConfig._validate_topk_logprobs = cuda.returning(None)
 
 
-def _repeat_exports(bridge: Any) -> None:
-    export_weights = bridge.Bridge.export_weights
-
-    @functools.wraps(export_weights)
-    def repeated(*args: Any, **kwargs: Any) -> Any:
-        for _ in range(job.exports_per_sync() - 1):
-            deque(export_weights(*args, **kwargs), maxlen=0)
-        yield from export_weights(*args, **kwargs)
-
-    bridge.Bridge.export_weights = repeated
-
-
 def _copy_token_count(engines: Any) -> None:
     """verl moves it to the device and sums it in place. Here that move is no copy, and it is a view of the batch."""
     if count := getattr(engines.MegatronEngine, "_routed_num_tokens", None):
@@ -155,7 +140,6 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.kernel.linear_cross_entropy": _score_without_triton,
     "verl.utils.attention_utils": _pad_without_flash_attn,
     "verl.utils.fsdp_utils": _load_fsdp_on_cpu,
-    "verl.utils.logger.aggregate_logger": lambda module: job.keep_metrics_of(module.LocalLogger),
     "verl.trainer.ppo.v1.replay_buffer": _poll_often,
     "verl.workers.config.distillation": _let_any_engine_teach,
     "verl.workers.config.engine": _allow_fp32,
@@ -164,5 +148,4 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.workers.rollout.base": _register_adapter,
     "verl.workers.rollout.replica": _register_replica,
     "transformers.models.auto.configuration_auto": _attend_without_flash_attn,
-    "mbridge.core.bridge": _repeat_exports,
 }

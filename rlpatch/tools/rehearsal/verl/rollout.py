@@ -17,7 +17,7 @@ SERVERS = "rehearsal-rollout"
 
 
 class Server:
-    def __init__(self, model_folder: str, response_length: int, replays_routes: bool = False, replica: int = 0) -> None:
+    def __init__(self, model_folder: str, response_length: int, *, replays_routes: bool, replica: int) -> None:
         self._sampler, self._response_length = Sampler(model_folder, replica), response_length
         self._replays_routes = replays_routes
         self._step: int | None = None
@@ -55,7 +55,12 @@ class Replica(RolloutReplica):
         name, server_class = f"{role}-{self.rollout_mode.value}-{self.replica_rank}", ray.remote(self.server)
         replays_routes = getattr(self.config, "enable_rollout_routing_replay", False)
         server = server_class.options(name=name, num_cpus=0)
-        server = server.remote(self.model_config.path, self.config.response_length, replays_routes, self.replica_rank)
+        server = server.remote(
+            self.model_config.path,
+            self.config.response_length,
+            replays_routes=replays_routes,
+            replica=self.replica_rank,
+        )
         await server.wake_up.remote()
         self.servers, self._server_handle, self._server_address = [server], server, name
 
