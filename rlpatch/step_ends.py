@@ -15,19 +15,22 @@ Around = Callable[[Call[Facts, Own]], AbstractContextManager[None] | None]
 
 
 class StepCount:
-    """A process may hear of each step from several sources, such as its actor and its critic. The first counts."""
+    """Counts steps in a process that hears of each one from several sources, such as its actor and its critic."""
 
     def __init__(self) -> None:
         self.step = 0
-        self._heard: Counter[Hashable] = Counter()
+        self._ends_by_source: Counter[Hashable] = Counter()
 
     def advances(self, source: Hashable) -> bool:
-        self._heard[source] += 1
-        before, self.step = self.step, max(self.step, self._heard[source])
-        return self.step > before
+        """Count the end of a step at this source, and return whether it is the first source to end that step."""
+        self._ends_by_source[source] += 1
+        previous, self.step = self.step, max(self.step, self._ends_by_source[source])
+        return self.step > previous
 
 
 def after(action: Callable[[Call[Facts, Own]], object]) -> Around[Facts, Own]:
+    """Return an `around` function that calls `action` once the wrapped function has returned without an error."""
+
     @contextlib.contextmanager
     def around(call: Call[Facts, Own]) -> Iterator[None]:
         yield
@@ -37,9 +40,14 @@ def after(action: Callable[[Call[Facts, Own]], object]) -> Around[Facts, Own]:
 
 
 def at_every_step_end(action: Callable[[LivePatch[Own], Hashable], None]) -> dict[Seam[Any], Around[Any, Own]]:
-    """In workers, in the driver, and in any other loop."""
+    """Return `around` functions that call `action(patch, source)` as a step ends in a worker, driver or other loop."""
+
+    def after_logging(call: Call[Any, Own]) -> None:
+        if call.facts:  # not all logged metrics end a step
+            action(call.live, seams.LOG_METRICS)
+
     return {
         seams.END_STEP: after(lambda call: action(call.live, call.facts)),
-        seams.LOG_METRICS: after(lambda call: action(call.live, seams.LOG_METRICS) if call.facts else None),
+        seams.LOG_METRICS: after(after_logging),
         seams.END_LOOP_STEP: after(lambda call: action(call.live, seams.END_LOOP_STEP)),
     }

@@ -1,40 +1,51 @@
 """Run the launch rules on a job's resolved config, before its model loads."""
 
 import os
+from collections.abc import Sequence
 
-from rlpatch.bootstrap import session
+from rlpatch.bootstrap.session import Session
+from rlpatch.config.launch import Finding
 from rlpatch.core import Call, messages
-from rlpatch.core.errors import RlpatchError
+from rlpatch.core.errors import LaunchError
 from rlpatch.core.outcome import TROUBLE
 from rlpatch.seams import LaunchConfig
 
-
-class LaunchError(RlpatchError, RuntimeError):
-    """Under `strict`, a rule found that the job would crash, hang or learn wrongly."""
+MAX_WARNINGS_SHOWN = 3  # so that the start-up message fits on a screen; errors are always shown
 
 
-def read_config(call: Call[LaunchConfig | None, None]) -> object:
-    active = session.current()
-    if active and active.settings.values["check"]:
-        try:
-            errors = _warn_about_findings(call.facts, active) if call.facts else []
-        except Exception as error:  # even our own kinds, which a hook would let through
-            errors = []
-            messages.warn_once("check", f"the launch rules failed; training goes on ({type(error).__name__}: {error})")
-        if errors and active.settings.strict:
-            raise LaunchError(f"{' '.join(errors)} To start anyway, name the rule in `ignore`, or turn `strict` off.")
-    return call.proceed()
+def find_faults(call: Call[LaunchConfig | None, None], active: Session) -> list[Finding]:
+    """Return the errors and warnings that the user has not silenced. Under `strict`, raise LaunchError on an error."""
+    settings = active.settings
+    if not settings.values["check"]:
+        return []
+    try:
+        if call.facts is None:  # this config has been checked already
+            return []
+        from rlpatch.tools.check.running import check_config  # here, so that only one process of a job imports it
+
+        working = frozenset(name for name, live in active.patches.items() if live.installed().state not in TROUBLE)
+        findings = check_config(call.facts, os.environ, working, settings.as_variables())
+    except Exception as error:  # including rlpatch's own errors, which a hook would let through
+        messages.warn_once("check", f"the launch rules failed; training goes on ({type(error).__name__}: {error})")
+        return []
+    faults = [finding for finding in findings if finding.severity != "note" and finding.rule not in settings.ignored]
+    errors = [_describe(fault) for fault in faults if fault.severity == "error"]
+    if errors and settings.strict:
+        warn_about(faults)
+        raise LaunchError(f"{' '.join(errors)} To start anyway, name the rule in `ignore`, or turn `strict` off.")
+    return faults
 
 
-def _warn_about_findings(config: LaunchConfig, active: session.Session) -> list[str]:
-    """Returns the errors."""
-    from rlpatch.tools.check.running import check_config  # only one process of a job needs it
+def warn_about(faults: Sequence[Finding]) -> None:
+    """Warn once about every error and the first few warnings, and name the rules of the rest."""
+    errors = [fault for fault in faults if fault.severity == "error"]
+    warnings = [fault for fault in faults if fault.severity != "error"]
+    for fault in (*errors, *warnings[:MAX_WARNINGS_SHOWN]):
+        messages.warn_once_for_job(f"check {fault.rule} {fault.keys}", _describe(fault))
+    if rules := dict.fromkeys(f"[{fault.rule}]" for fault in warnings[MAX_WARNINGS_SHOWN:]):
+        text = f"`rlpatch check` on this log or on the launch script explains the other warnings: {' '.join(rules)}"
+        messages.warn_once_for_job("check, other warnings", text)
 
-    patches = frozenset(live.patch.name for live in active.engine.patches if live.installed().state not in TROUBLE)
-    errors = []
-    for finding in check_config(config, os.environ, patches, active.settings.as_variables()):
-        if finding.severity != "note" and finding.rule not in active.settings.ignored:
-            text = f"{finding.message} {finding.fix} [{finding.rule}]"
-            messages.warn_once_for_job(f"check {finding.rule} {finding.keys}", text)
-            errors += [text] * (finding.severity == "error")
-    return errors
+
+def _describe(fault: Finding) -> str:
+    return f"{fault.message} {fault.fix} [{fault.rule}]"

@@ -1,26 +1,27 @@
-"""Point every reference to a function at its replacement. Undo is the same, the other way round."""
+"""Point every reference to a function at its replacement. To undo that, swap the two and do it again."""
 
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType, ModuleType
-from typing import Any
+from types import CellType, FunctionType, ModuleType
 
 _module_globals = vars(ModuleType)["__dict__"].__get__  # lazy modules import on any attribute access
 
 
 @contextlib.contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    """For the length of one call. It also works on a frozen config."""
-    own, put = getattr(owner, name), vars(owner).__setitem__ if name in vars(owner) else owner.__setattr__
-    put(name, value)
+    """Set an attribute for the duration of the block. This also works on a frozen config."""
+    original = getattr(owner, name)
+    assign = vars(owner).__setitem__ if name in vars(owner) else owner.__setattr__
+    assign(name, value)
     try:
         yield
     finally:
-        put(name, own)
+        assign(name, original)
 
 
 def names_in(module: object) -> dict[str, object]:
+    """Return a module's globals without triggering a lazy import, or an empty dict if it is not a module."""
     return _module_globals(module) if issubclass(type(module), ModuleType) else {}
 
 
@@ -32,8 +33,9 @@ def rebind_functions(replacements: Mapping[int, object], modules: Iterable[objec
     if not replacements:
         return
     for names in map(names_in, list(sys.modules.values() if modules is None else modules)):
-        is_affected = not replacements.keys().isdisjoint(map(id, list(names.values())))
-        for name, value in list(names.items()) if is_affected else ():
+        if replacements.keys().isdisjoint(map(id, list(names.values()))):  # a quick test, as nearly all modules pass it
+            continue
+        for name, value in list(names.items()):
             if id(value) in replacements:
                 names[name] = replacements[id(value)]
 
@@ -58,11 +60,12 @@ def rebind_method(owner: type, name: str, old: object, new: object) -> None:
 
 
 def _forwards_for_subclass(owner: type, method: FunctionType, old: object) -> bool:
+    """Return whether `method` is a wrapper of `old` that a decorator has put on the class."""
     defined_elsewhere = method.__qualname__.rpartition(".")[0] != owner.__qualname__
     return defined_elsewhere and vars(method).get("__wrapped__") is old
 
 
-def _contents(cell: Any) -> object:
+def _contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # an empty cell

@@ -2,18 +2,18 @@
 
 import re
 
-# CUBLAS_STATUS_ALLOC_FAILED, CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory, NCCL's "Failed to CUDA calloc" and kin.
+# CUBLAS_STATUS_ALLOC_FAILED, CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory, NCCL's "Failed to CUDA calloc", etc.
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?memory|_alloc(ation)?_failed|ErrorMemoryAllocation|failed to cuda [cm]alloc", re.IGNORECASE
 )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's own error, or the same from the driver, NCCL, Triton or a maths library, also as another's cause."""
+    """Return whether the error, or one that caused it, reports a failed allocation in torch, CUDA, NCCL or Triton."""
     causes: list[BaseException] = [error]
     while (cause := causes[-1].__cause__) and cause not in causes:
         causes.append(cause)
-    return any(_OUT_OF_MEMORY.search(f"{type(each).__name__}: {each}") for each in causes)
+    return any(_OUT_OF_MEMORY.search(f"{type(cause).__name__}: {cause}") for cause in causes)
 
 
 class RlpatchError(Exception):
@@ -29,11 +29,15 @@ class TooLateError(RlpatchError, RuntimeError):
 
 
 class UnsupportedError(RlpatchError, RuntimeError):
-    """A patch that must apply cannot."""
+    """A patch that the job needs cannot be installed, or Ray's workers cannot be reached."""
+
+
+class LaunchError(RlpatchError, RuntimeError):
+    """Under `strict`, a launch rule found that the job would crash, hang or learn wrongly."""
 
 
 class DisagreementError(RlpatchError, RuntimeError):
-    """Two ranks of one job would run different patches."""
+    """Two ranks of one job would run different code or different patches."""
 
 
 class RecordError(RlpatchError, ValueError):

@@ -1,6 +1,6 @@
 """Recognise a function of a release that rlpatch was tested with, by a hash of its syntax tree.
 
-Only the statements that could touch the data in question count. A fork that has added a line of logging, or that
+Only the statements that could touch the guarded data count. A fork that has added a line of logging, or that
 scales its rewards, therefore keeps its fingerprint. Comments, docstrings, annotations and layout never count.
 """
 
@@ -21,7 +21,7 @@ _NOTHING = re.compile(r"(?!)")
 
 @dataclass(frozen=True)
 class Subject:
-    """The data in question, and how a function may come by it."""
+    """The data that a fingerprint guards, such as the old log-probs, and the ways in which a function can reach it."""
 
     holders: frozenset[str]  # variables that hold it, or that hold a batch with it
     secret_keys: re.Pattern[str] = _NOTHING  # string constants that name it, in a batch or among the metrics
@@ -60,6 +60,7 @@ def window(code: CodeType, subject: Subject) -> range | None:
 
 
 def _definition(code: CodeType) -> Function | None:
+    """Return the syntax tree of the function that this code was compiled from, if its source can be read."""
     tree = _parsed("".join(linecache.getlines(code.co_filename)))
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, Function) and node.name == code.co_name:
@@ -79,6 +80,8 @@ def _parsed(source: str) -> ast.Module | None:
 
 @dataclass(frozen=True)
 class _Filter:
+    """Picks out the statements of a function that could touch the subject."""
+
     subject: Subject
     holders: frozenset[str]
     lines: range
@@ -99,6 +102,7 @@ class _Filter:
                 yield [type(node).__name__, _canonical(list(header.items())), blocks]
 
     def _counts(self, statement: ast.AST, parts: list[object]) -> bool:
+        """Return whether a statement belongs in the fingerprint. `parts` are its fields other than nested blocks."""
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
             return False
         if self.subject.whole_function and isinstance(statement, ast.Return | ast.Continue | ast.Break):
@@ -106,6 +110,7 @@ class _Filter:
         return any(map(self._touches, parts))
 
     def _touches(self, node: object) -> bool:
+        """Return whether this node, or any node in this list, could read or change the subject."""
         if isinstance(node, list):
             return any(map(self._touches, node))
         if isinstance(node, ast.Constant):
@@ -119,12 +124,12 @@ class _Filter:
         if self.subject.whole_function:
             if _is_method_call(node):
                 return True
-            if (others := self._beside_a_harmless_use(node)) is not None:
+            if (others := self._rest_of_harmless_use(node)) is not None:
                 return self._touches(others)
         return any(map(self._touches, ast.iter_child_nodes(node)))
 
-    def _beside_a_harmless_use(self, node: ast.AST) -> list[object] | None:
-        """If the node takes something other than the subject from a holder, return what else is in the node."""
+    def _rest_of_harmless_use(self, node: ast.AST) -> list[object] | None:
+        """Return the nodes left to check if this one uses a holder harmlessly, as `len(batch)` does, or else None."""
         match node:
             case ast.Subscript(value=holder, slice=ast.Constant(value=str(key)), ctx=use) if self._is_holder(holder):
                 is_read = isinstance(use, ast.Load)
@@ -144,7 +149,7 @@ class _Filter:
         return None
 
     def _is_holder(self, node: ast.AST) -> bool:
-        """A holder itself, or a part of it such as `batch.meta_info`."""
+        """Return whether the node is a holder, or an attribute of one such as `batch.meta_info`."""
         while isinstance(node, ast.Attribute):
             node = node.value
         return isinstance(node, ast.Name) and node.id in self.holders
@@ -158,6 +163,7 @@ def _is_method_call(node: ast.AST) -> bool:
 
 
 def _canonical(node: object) -> object:
+    """Return the node as nested lists, without the fields that do not count or that differ between Pythons."""
     if isinstance(node, ast.Constant):
         return repr(node.value)
     if isinstance(node, ast.JoinedStr):  # each version of Python cuts its text into other pieces

@@ -14,6 +14,7 @@ _awaited: set[str] = set()
 
 
 def is_imported(name: str) -> bool:
+    """Return whether the module has been imported to its end."""
     module = sys.modules.get(name)
     return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
 
@@ -31,9 +32,10 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
 
 @functools.cache
 def _watch_every_load() -> None:
-    """wrapt's finder never hears of a module that an earlier finder supplies, or that is loaded from its path.
+    """Notify wrapt of modules that its finder never sees: those from an earlier finder, or loaded by their path.
 
-    importlib prepares them all with one private function. Without it, `Engine.catch_up` is what remains.
+    importlib prepares every module with one private function, which this wraps for the life of the process. If that
+    function is missing, `Engine.catch_up` finds such modules later.
     """
     machinery: Any = getattr(importlib, "_bootstrap", None)
     prepare = getattr(machinery, "_init_module_attrs", None)
@@ -51,6 +53,8 @@ def _watch_every_load() -> None:
 
 
 class _NotifyingLoader:
+    """Wraps a module's loader, to run the module's post-import hooks once it has been executed."""
+
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
@@ -59,6 +63,7 @@ class _NotifyingLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        """Put the real loader back, execute the module with it, and run the hooks."""
         self._spec.loader = self._loader
         self._loader.exec_module(module)
         if sys.modules.get(self._spec.name) is module:  # a private copy must not use up the real module's hooks
@@ -66,16 +71,17 @@ class _NotifyingLoader:
 
 
 def _when_import_ends(module: ModuleType, action: Callable[[ModuleType], object]) -> None:
+    """Call `action(module)` when the import that is under way has succeeded."""
     # wrapt would fire at once, on a half-built module. importlib's last act is to clear this flag.
     spec = module.__spec__
     assert spec is not None
-    plain = type(spec)
+    spec_class = type(spec)
 
     def set_attribute(self: object, name: str, value: object) -> None:
-        plain.__setattr__(spec, name, value)
+        spec_class.__setattr__(spec, name, value)
         if name == "_initializing" and not value:
-            object.__setattr__(self, "__class__", plain)
+            object.__setattr__(self, "__class__", spec_class)
             if module.__name__ in sys.modules:  # a failed import is removed
                 action(module)
 
-    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
+    spec.__class__ = type(spec_class.__name__, (spec_class,), {"__setattr__": set_attribute})

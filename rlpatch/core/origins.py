@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType, FunctionType
-from typing import Any
 
 TRAINERS = {"verl", "skyrl"}
 # Libraries keep state from one call to the next, but none that depends on which samples they were given.
@@ -45,7 +44,7 @@ def name_of(code: FrameType | FunctionType) -> str:
     return f"{module_of(code)}.{getattr(body, 'co_qualname', body.co_name)}"
 
 
-def functions_behind(target: Any) -> Iterator[FunctionType]:
+def functions_behind(target: object) -> Iterator[FunctionType]:
     """Yield the Python functions that a call of `target` goes through, from the outermost wrapper inwards."""
     seen = set()
     while target is not None and id(target) not in seen:

@@ -1,4 +1,4 @@
-"""Paths as a person types them."""
+"""Resolve the paths that a user types."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from rlpatch.core.errors import SettingsError
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """With `~` and `~user` expanded. A file whose own name starts with a tilde is left as it is."""
+    """Return the path with `~` and `~user` expanded. A file whose own name starts with a tilde is left as it is."""
     expanded = os.path.expanduser(text)
     first, slash, _ = expanded.partition(os.sep)
     if first.startswith("~") and slash and not os.path.exists(first):
@@ -16,7 +16,7 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 
 def working_folder() -> Path | None:
-    """None once it has been deleted."""
+    """Return the working directory, or None if it has been deleted."""
     try:
         return Path.cwd()
     except OSError:

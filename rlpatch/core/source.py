@@ -1,4 +1,4 @@
-"""Judge an installed package by its source, without importing it."""
+"""Find an installed package and read its functions' signatures from source, without importing it."""
 
 import ast
 import functools
@@ -31,15 +31,17 @@ class InstalledRelease:
         return f"{self.upstream.distribution} {self.version or '(unknown version)'}"
 
     def expects(self, site: Site[Any]) -> bool:
+        """Return whether this release should have the site's function. An unknown version counts as the newest."""
         return SpecifierSet(site.releases).contains((self.version or _NEWEST).base_version)
 
     def file_of(self, site: Site[Any]) -> Path | None:
-        inside = site.module.removeprefix(self.upstream.package).split(".")[1:]
-        stem = self.folder.joinpath(*inside)
+        """Return the source file of the site's module, if this release has it."""
+        subpackages = site.module.removeprefix(self.upstream.package).split(".")[1:]
+        stem = self.folder.joinpath(*subpackages)
         return next((file for file in (stem / "__init__.py", stem.with_suffix(".py")) if file.is_file()), None)
 
     def problem(self, site: Site[Any]) -> str | None:
-        """Why a site that this release should have cannot be used."""
+        """Return why the site's function cannot be patched, or None if it can or this release should not have it."""
         if not self.expects(site):
             return None
         file = self.file_of(site)
@@ -54,13 +56,14 @@ class InstalledRelease:
 
 
 def find_release(upstream: Upstream) -> InstalledRelease | None:
-    top, *inside = upstream.package.split(".")
+    """Return the copy of the package that an import would find, or None if it is not installed."""
+    top, *subpackages = upstream.package.split(".")
     try:
         spec = importlib.util.find_spec(top)
     except (ImportError, ValueError):
         return None
     for location in (spec and spec.submodule_search_locations) or ():
-        folder = Path(location, *inside)
+        folder = Path(location, *subpackages)
         # A bare folder of that name, such as a checkout's root, also counts as a package to Python.
         if any(folder.glob("*.py")) and not (folder / "pyproject.toml").exists():
             return InstalledRelease(upstream, folder, _version(upstream, folder, Path(location).parent))
@@ -68,23 +71,25 @@ def find_release(upstream: Upstream) -> InstalledRelease | None:
 
 
 def _version(upstream: Upstream, folder: Path, path_entry: Path) -> Version | None:
+    """Return the package's version, preferring what is stored beside this copy to any other copy's metadata."""
     try:
         if upstream.version_file and (folder / upstream.version_file).is_file():
             return Version((folder / upstream.version_file).read_text().strip())
-        for beside in importlib.metadata.distributions(name=upstream.distribution, path=[str(path_entry)]):
-            return Version(beside.version)
+        for distribution in importlib.metadata.distributions(name=upstream.distribution, path=[str(path_entry)]):
+            return Version(distribution.version)
         return Version(importlib.metadata.version(upstream.distribution))
     except (importlib.metadata.PackageNotFoundError, InvalidVersion):
         return None
 
 
 def declared_parameters(file: Path, path: list[str]) -> Parameters | None:
-    """The parameters of `Class.method` or `function` as the file spells them."""
+    """Return the parameters that the file declares for `Class.method` or `function`, or None if it has none such."""
     return _functions_in(file, file.stat().st_mtime_ns).get(".".join(path))
 
 
 @functools.cache
 def _functions_in(file: Path, _modified: int) -> dict[str, Parameters]:
+    """Return the parameters of every function in the file. `_modified` only keeps the cache fresh."""
     try:
         tree = ast.parse(file.read_bytes())
     except SyntaxError:

@@ -1,9 +1,13 @@
 """How the ranks of a job decide together. A vote passes on every rank, or on none.
 
-Votes go through the key-value store that the ranks met at, so they open no communicator and wait for no device.
-Each patch numbers its own. A vote's result is written once, by whoever comes first: the last rank to vote, a rank
-that has waited too long, or a rank whose patch has failed and which will therefore never vote.
+A vote is an all-reduce of a few small values that any rank can veto. It goes through the process group's key-value
+store, so it opens no communicator and waits for no device. Each patch numbers its own votes.
+
+A vote's result is written once, by whoever comes first: the last rank to vote, a rank that has waited too long, or a
+rank whose patch has failed and which will therefore never vote.
 """
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -11,25 +15,28 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlpatch.core.errors import DisagreementError
 
-LONGEST_WAIT = timedelta(minutes=5)
-PATIENT_SHARE = 0.9  # of the process group's own time-out
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
-# By patch. The store outlives `undo()`, so the numbers must too.
+LONGEST_WAIT = timedelta(minutes=5)
+PATIENT_FRACTION = 0.9  # of the process group's own time-out
+
+# How many votes and comparisons each patch has made. The store outlives `undo()`, so the numbers must too.
 _passed: Counter[str] = Counter()
 _compared: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
 class Peers:
-    """The ranks of this process's job."""
+    """This process's rank, the job's world size, and the store that its ranks share."""
 
     rank: int
     size: int
-    store: Any  # with the methods of torch.distributed.Store
+    store: Store
 
 
 class RefusedError(Exception):
@@ -37,17 +44,17 @@ class RefusedError(Exception):
 
 
 class Min(NamedTuple):
-    """A value in a vote, which gives the lowest of any rank. Ranks that have None are passed over."""
+    """A value in a vote, whose result is the lowest of any rank. Ranks that give None are left out."""
 
     value: Any
 
 
 class Max(Min):
-    """Likewise, the highest."""
+    """A value in a vote, whose result is the highest of any rank."""
 
 
 class Sum(Min):
-    """Likewise, the sum."""
+    """A value in a vote, whose result is the sum over the ranks."""
 
 
 All, AnyRank = Min, Max  # for truth values
@@ -56,20 +63,23 @@ _TALLIES: dict[str, Callable[[list[Any]], Any]] = {"Min": min, "Max": max, "Sum"
 
 @dataclass(frozen=True)
 class Votes:
+    """One patch's sequence of votes, which every rank must make in the same order."""
+
     patch: str = ""
     find_peers: Callable[[], Peers | None] = lambda: None  # None for a process that is alone
 
     def cast(self, subject: str, values: Sequence[Min], *, patient: bool = False) -> list[Any]:
-        """Wait for every rank, and return the tally of each value. All must name the same subject.
+        """Wait for every rank, and return each value reduced over the ranks. Raise RefusedError if the vote fails.
 
-        A vote is `patient` if it follows work that some ranks finish long before others, such as a pipeline's.
+        All ranks must name the same subject. A `patient` vote waits longer: use it after work that some ranks finish
+        long before others, as pipeline stages do.
         """
         peers = self.find_peers()
         if peers is None:
-            return [each.value for each in values]
+            return [entry.value for entry in values]
         try:
-            ballot = json.dumps([peers.rank, subject, [each.value for each in values]])
-            proposal = self._propose(peers, ballot, [type(each).__name__ for each in values], patient)
+            ballot = json.dumps([peers.rank, subject, [entry.value for entry in values]])
+            proposal = self._propose(peers, ballot, [type(entry).__name__ for entry in values], patient=patient)
         except Exception as error:
             proposal = {"refused": f"rank {peers.rank} could not finish a vote at {subject} ({error})"}
         try:
@@ -87,31 +97,30 @@ class Votes:
             if peers := self.find_peers():
                 self._settle(peers, {"refused": f"on rank {peers.rank}, {reason}"})
 
-    def compare(self, mine: str) -> str:
-        """What the first rank to come here had. It waits for none."""
+    def compare(self, value: str) -> str:
+        """Return the value of the first rank to make this call. No rank waits for another."""
         peers = self.find_peers()
         if peers is None:
-            return mine
+            return value
         _compared[self.patch] += 1
         key = f"rlpatch/compared/{self.patch}/{_compared[self.patch]}"
-        return str(json.loads(peers.store.compare_set(key, "", json.dumps(mine))))
+        return str(json.loads(peers.store.compare_set(key, "", json.dumps(value))))
 
-    def _propose(self, peers: Peers, ballot: str, tallies: list[str], patient: bool) -> dict[str, Any]:
+    def _propose(self, peers: Peers, ballot: str, tallies: list[str], *, patient: bool) -> dict[str, Any]:
+        """Add this rank's ballot, and return a result for `_settle`. Only the last rank to vote counts the ballots."""
         store = peers.store
         store.append(self._key("ballots"), ballot + "\n")
         if store.add(self._key("count"), 1) < peers.size:
             # The missing rank may be waiting for this one in a collective, which must not time out first.
-            store.wait(
-                [self._key("result")],
-                PATIENT_SHARE * store.timeout if patient else min(LONGEST_WAIT, store.timeout / 2),
-            )
+            timeout = PATIENT_FRACTION * store.timeout if patient else min(LONGEST_WAIT, store.timeout / 2)
+            store.wait([self._key("result")], timeout)
             return {"refused": "its result was lost"}  # never stored: there is a result already
         for part in ("ballots", "count", "result"):  # every rank has voted again, so all have read the last
             store.delete_key(self._key(part, back=1))
         return _tally([json.loads(line) for line in store.get(self._key("ballots")).splitlines()], tallies)
 
     def _settle(self, peers: Peers, proposal: dict[str, Any]) -> dict[str, Any]:
-        """The result that stands: this one, unless there is one already."""
+        """Store this result unless the vote has one already, and return the one that is stored."""
         return dict(json.loads(peers.store.compare_set(self._key("result"), "", json.dumps(proposal))))
 
     def _key(self, part: str, back: int = 0) -> str:
@@ -119,6 +128,7 @@ class Votes:
 
 
 def _tally(ballots: list[Any], tallies: list[str]) -> dict[str, Any]:
+    """Return the reduced values, or a refusal if the ranks voted on different subjects."""
     (first, subject, _), *others = ballots = sorted(ballots, key=lambda ballot: ballot[0])
     for rank, other, _ in others:
         if other != subject:

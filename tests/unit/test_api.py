@@ -1,9 +1,14 @@
+import inspect
 import json
 import sys
+import typing
 
 import pytest
 
 import rlpatch
+from rlpatch.bootstrap import session
+from rlpatch.patches import PATCHES
+from rlpatch.settings import FLAGS, GENERAL
 from rlpatch.tools.rehearsal.ranks import RankFailedError, fork_ranks
 from tests.support import status
 
@@ -19,6 +24,74 @@ def test_importing_and_applying_import_nothing_heavy(shell):
         """
     )
     assert not (shell.folder / "rlpatch-runs").exists()
+
+
+def test_no_tool_is_imported_until_live_diagnosis_gets_its_first_step(shell):
+    shell.python(
+        """
+        import sys, time, rlpatch
+
+        rlpatch.apply()
+        assert not [name for name in sys.modules if name.startswith("rlpatch.tools")]
+        for _ in range(200):
+            rlpatch.step()
+            time.sleep(0.05)
+            if "rlpatch.tools.diagnose.live" in sys.modules:
+                break
+        else:
+            sys.exit("live diagnosis never started")
+        """
+    )
+
+
+def test_apply_has_a_keyword_for_each_flag():
+    parameters = inspect.signature(rlpatch.apply).parameters.values()
+    keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+    assert keywords == {flag for flag in FLAGS if "." not in flag}
+    assert [keyword for keyword in keywords if f" {keyword}: " not in rlpatch.apply.__doc__] == []
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_the_keywords_types_match_the_patchs_options(patch):
+    switch, options, unset = typing.get_args(typing.get_type_hints(rlpatch.apply)[patch.name])
+    expected = {
+        name: typing.Literal[option.choices] if option.choices else type(option.default)
+        for name, option in patch.options.items()
+    }
+    assert (switch, unset) == (bool, type(None))
+    assert typing.get_type_hints(options) == expected
+    assert not options.__required_keys__
+
+
+@pytest.mark.parametrize("flag", [*(patch.name for patch in PATCHES), *GENERAL])
+def test_each_keyword_sets_its_own_flag(flag, tmp_path):
+    value = {"dir": str(tmp_path / "runs"), "ignore": "group-size"}.get(flag, not FLAGS[flag].default)
+    rlpatch.apply(**{flag: value})
+    defaults = {name: option.default for name, option in FLAGS.items()} | {"dir": str(tmp_path / "rlpatch-runs")}
+    assert session.current().settings.values == defaults | {flag: value}
+
+
+def test_a_dotted_keyword_sets_an_option_and_an_unknown_one_gets_a_hint():
+    rlpatch.apply(gc={"every": 20}, **{"gc.valve": 0})
+    assert session.current().settings.options("gc") == {"every": 20, "deep_every": 500, "valve": 0}
+    with pytest.raises(rlpatch.SettingsError, match="did you mean 'timing'"):
+        rlpatch.apply(timming=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ("gc={'every': 20}, verify={'every': 5}", None),
+        ("gc=True, verify=True", None),
+        ("strict=True", "turn `strict` off"),
+        ("verify={'stop': True}", "the job would train and save"),
+    ],
+)
+def test_with_a_trainer_of_unknown_shape_only_strict_or_a_dry_run_stops(shell, flags, error):
+    shell.write("verl/__init__.py", "")
+    shell.write("verl/version/version", "0.9.1")
+    done = shell.python(f"import rlpatch; rlpatch.apply({flags})", status=1 if error else 0)
+    assert (error or "warning: verify is unsupported") in done.stderr
 
 
 def test_apply_twice_is_once_and_undo_restores():
@@ -68,8 +141,8 @@ def test_without_ray_a_process_and_its_forks_share_one_record(shell):
         """
     )
     phases = [rank["phases"] for rank in status(shell.folder / "runs")["ranks"]]
-    assert sorted(list(each) for each in phases) == [["child"], ["parent"]]
-    assert min(seconds for each in phases for seconds in each.values()) >= 0.05
+    assert sorted(list(by_name) for by_name in phases) == [["child"], ["parent"]]
+    assert min(seconds for by_name in phases for seconds in by_name.values()) >= 0.05
 
 
 def test_a_second_run_never_overwrites_the_first(shell):

@@ -7,7 +7,8 @@ import os
 import sys
 
 
-def _run_the_one_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
+    """Run the user's or the system's own `sitecustomize`, which this file hides."""
     others = [
         entry
         for entry in sys.path
@@ -19,13 +20,14 @@ def _run_the_one_this_hides() -> None:
         spec.loader.exec_module(module)
 
 
-def _say(kind: str, text: str) -> None:
+def _print(kind: str, text: str) -> None:
+    """Write a message without rlpatch's logger, which may not be importable here."""
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"rlpatch: {kind}: {text}\n"))
 
 
 def _stop(text: str) -> None:
-    _say("error", text)
+    _print("error", text)
     os._exit(2)  # site would swallow an exception, and the job would run unpatched
 
 
@@ -34,12 +36,13 @@ def _is_set(variable: str, default: str) -> bool:
 
 
 def _cannot_apply(problem: str) -> None:
+    """Warn that this Python runs unpatched, or exit under `strict`."""
     if not any(map(importlib.util.find_spec, ("ray", "verl", "skyrl"))):  # any other Python is only a helper
         return
     advice = "Install it there; with uv, add `--with`."
     if _is_set("RLPATCH", "on") and _is_set("RLPATCH_STRICT", "off"):
         _stop(f"{problem}, and `strict` forbids running unpatched. {advice}")
-    _say("warning", f"{problem}, which runs unpatched. {advice}")
+    _print("warning", f"{problem}, which runs unpatched. {advice}")
 
 
 def _apply() -> None:
@@ -55,6 +58,6 @@ def _apply() -> None:
 
 
 try:
-    _run_the_one_this_hides()
+    _run_shadowed_sitecustomize()
 finally:
     _apply()

@@ -41,16 +41,26 @@ COMMANDS = {
     "demo": demo,
 }
 BAD_INPUT = 2
+INTRODUCTION = """\
+rlpatch makes GRPO on verl and SkyRL faster, with the same gradients.
+
+Start with your own launch script, unedited:
+  rlpatch check train.sh            find mistakes, and see which patches will act
+  rlpatch verify -- bash train.sh   compare one real batch with and without them
+  rlpatch run -- bash train.sh      train with them
+  rlpatch status                    see what they saved"""
 
 
 class _Parser(argparse.ArgumentParser):
-    """One line for a mistake, with the nearest valid option."""
+    """A parser that reports a mistake in one line, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
+        """Raise the mistake, for `main` to print."""
         raise RlpatchError(f"{message} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return its exit status."""
     streams.make_usable()
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
@@ -65,22 +75,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head`
         return 141
     except OSError as error:
-        tell(f"error: {_explained(error)}")
+        tell(f"error: {_explain(error)}")
         return BAD_INPUT
     finally:
         streams.drop_unwritable_output()
 
 
-def _explained(error: OSError) -> str:
+def _explain(error: OSError) -> str:
     if isinstance(error, FileNotFoundError) and working_folder() is None:
         return "the working folder has been deleted: change to one that exists"
-    return f"{error.strerror}: {error.filename!r}" if error.filename else error.strerror or str(error)
+    if error.filename:
+        return f"{error.strerror}: {error.filename!r}"
+    return error.strerror or str(error)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="rlpatch", description="Fix and time GRPO jobs on verl and SkyRL.", allow_abbrev=False)
+    """Parse the arguments. A misspelt command or option raises an error that suggests the nearest one."""
+    parser = _Parser(
+        prog="rlpatch",
+        description=INTRODUCTION,
+        epilog="`rlpatch COMMAND --help` lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"rlpatch {__version__}")
-    subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.describe(subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False))

@@ -6,7 +6,10 @@ import sys
 
 
 def make_usable() -> None:
-    """A closed stream's number would go to the next file opened. Commands still inherit it closed."""
+    """Put /dev/null in place of any closed standard stream, and make standard output escape what it cannot encode.
+
+    A closed stream's number would otherwise go to the next file opened. Commands still inherit the stream closed.
+    """
     for number, (name, mode) in enumerate((("stdin", "r"), ("stdout", "w"), ("stderr", "w"))):
         try:
             os.fstat(number)
@@ -19,7 +22,7 @@ def make_usable() -> None:
 
 
 def drop_unwritable_output() -> None:
-    """Python would try again as it exits, and print a traceback."""
+    """Discard output that cannot be flushed, or Python would try again as it exits and print a traceback."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -7,7 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-NEEDED = [each for each in map(Requirement, importlib.metadata.requires("rlpatch")) if each.marker is None]
+NEEDED = [needed for needed in map(Requirement, importlib.metadata.requires("rlpatch")) if needed.marker is None]
 
 
 @pytest.mark.parametrize("needed", NEEDED, ids=str)

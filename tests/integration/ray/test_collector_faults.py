@@ -43,13 +43,12 @@ print("FINISHED", ray.get(driver.steps.remote(4, int(sys.argv[2]))))
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "warning"), [("kill", "the collector is gone"), ("fill", "cannot write")])
 def test_training_goes_on_with_one_warning(shell, fault, warning):
     done = shell.run(sys.executable, shell.write("train.py", SCRIPT), fault, 30)
     assert "FINISHED 30" in done.stdout
-    (said,) = re.findall("rlpatch: warning: (.*)", done.stdout + done.stderr)
-    assert said.startswith(warning)
+    (message,) = re.findall("rlpatch: warning: (.*)", done.stdout + done.stderr)
+    assert message.startswith(warning)
     assert status(shell.folder)["steps"] == 3
 
 
@@ -87,24 +86,25 @@ def test_a_job_ends_with_the_budgets_that_autotune_chose(shell):
 
 
 WATCHED = """
-    import json, os, re, socket, sys, time, urllib.request
+    import json, os, re, socket, time, urllib.request
     import ray, rlpatch
     from rlpatch.telemetry.collector import Delivery
 
-    def rest_not(_):
-        sys.modules["rlpatch.tools.diagnose.live"].IDLE_TIMES = 0
+    def diagnose_without_pauses(_):
+        from rlpatch.tools.diagnose import live
+        live.IDLE_TIMES = 0
 
-    def wait_for_the_look(_):
+    def wait_for_diagnosis(_):
         import threading
         [thread.join() for thread in threading.enumerate() if thread.name == "rlpatch-diagnose"]
 
     rlpatch.apply()
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
     collector = ray.get_actor(f"rlpatch-collector-{ray.get_runtime_context().get_job_id()}")
-    collector.__ray_call__.remote(rest_not)
+    collector.__ray_call__.remote(diagnose_without_pauses)
     for line in open("rows").readlines()[1:]:
         collector.receive.remote(Delivery(socket.gethostname(), time.time(), [json.loads(line)]))
-        last = collector.__ray_call__.remote(wait_for_the_look)
+        last = collector.__ray_call__.remote(wait_for_diagnosis)
     ray.get(last)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     direct.addheaders = [("Authorization", f"Bearer {os.environ['RAY_AUTH_TOKEN']}")]

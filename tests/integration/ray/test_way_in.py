@@ -39,7 +39,7 @@ class Actor:
         inner = Actor.options(runtime_env={"env_vars": {"RLPATCH_TIMING_WAIT_S": "1"}}).remote()
         return ray.get(inner.view.remote())
 
-def look_everywhere():
+def print_views():
     actor = Actor.remote()
     print("VIEWS", json.dumps(ray.get([task.remote(), actor.view.remote(), actor.nested.remote()])))
 """
@@ -61,15 +61,18 @@ def shell(shell):
 @pytest.mark.parametrize(
     "hook", ["'hooks.users_hook'", pytest.param("users_hook", marks=pytest.mark.slow)], ids=["dotted", "callable"]
 )
-def test_tasks_and_nested_actors_get_the_drivers_flags_and_the_users_hook(shell, hook):
+def test_tasks_and_nested_actors_get_the_drivers_flags_and_log_level_and_the_users_hook(shell, hook):
     script = f"""
+import logging
+logging.getLogger("rlpatch").setLevel(logging.WARNING)
 rlpatch.apply(timing={{"wait_s": 7}})
 config = ray.job_config.JobConfig(metadata={{"mine": "kept"}})
 runtime_env = {{"worker_process_setup_hook": {hook}, "env_vars": {{"VAR": "kept"}}}}
 ray.init(**CLUSTER, job_config=config, runtime_env=runtime_env)
 assert ray._private.worker.global_worker.core_worker.get_job_config().metadata["mine"] == "kept"
 rlpatch.apply(timing={{"wait_s": 7}})
-look_everywhere()
+print_views()
+assert ray.get(ray.remote(lambda: logging.getLogger("rlpatch").level).remote()) == logging.WARNING
 ray.shutdown()
 """
     done = shell.python(COMMON + script)
@@ -107,7 +110,7 @@ while not (os.path.isdir("runs") and "in_task" in "".join(open(f"runs/{f}").read
 
 
 @pytest.mark.slow
-def test_ship_sends_the_package_and_a_probing_ray_init_leaves_no_extra_record(shell):
+def test_ship_sends_the_same_version_and_a_probing_ray_init_leaves_no_extra_record(shell):
     script = """
 rlpatch.apply(ship=True)
 ray.init(**CLUSTER)
@@ -118,6 +121,7 @@ gc.callbacks.pop()
 ray.shutdown()
 ray.init(**CLUSTER)
 print(ray.get(ray.remote(lambda: sys.modules["rlpatch"].__file__).remote()))
+assert ray.get(ray.remote(lambda: sys.modules["rlpatch"].__version__).remote()) == rlpatch.__version__
 """
     assert "py_modules_files" in shell.python(COMMON + script).stdout
     assert len(list((shell.folder / "rlpatch-runs").iterdir())) == 1
@@ -276,7 +280,7 @@ def test_ray_job_submit(shell, job_server):
     runtime_env = json.dumps({"worker_process_setup_hook": "hooks.users_hook", "env_vars": {"VAR": "kept"}})
     submit = ("ray", "job", "submit", "--address", url, "--runtime-env-json", runtime_env, "--", "python")
     # The address is given, because Ray hands a submitted job any cluster that runs on this machine.
-    script = f"ray.init({cluster!r})\nlook_everywhere()"
+    script = f"ray.init({cluster!r})\nprint_views()"
     applies = shell.write("applies.py", COMMON + "rlpatch.apply(timing={'wait_s': 7})\n" + script)
     unedited = shell.write("unedited.py", COMMON + script)
 

@@ -1,10 +1,13 @@
-"""The launch rules, on this release's own resolved config as a patched job starts."""
+"""What a patched job says as it starts, on this release's own resolved config: the forecast and the launch rules."""
+
+import math
+import re
 
 import pytest
 
 import rlpatch
-from rlpatch.bootstrap.launch_check import LaunchError
-from rlpatch.core.errors import SettingsError
+from rlpatch import LaunchError, SettingsError
+from rlpatch.config.launch import Finding
 from tests.harness.job import DemoJob, JobFailedError, under_rlpatch
 from tests.harness.layout import Layout
 from tests.integration.workers.checks import GATHERS_ITSELF
@@ -31,7 +34,9 @@ GATHER = {
 
 
 @pytest.fixture
-def start(tmp_path, capfd):
+def messages(tmp_path, capfd):
+    """Return a function that starts a job, and returns every line that rlpatch then prints."""
+
     def start(*overrides, **flags):
         config = compose(*arguments_of(Layout(dp=2, overrides=overrides), tmp_path))
         rlpatch.apply(**{"timing": False, "overlap": False} | flags)
@@ -43,7 +48,47 @@ def start(tmp_path, capfd):
     return start
 
 
-def test_a_sound_job_starts_in_silence_even_under_strict(start):
+@pytest.fixture
+def start(messages):
+    """Return a function that starts a job, and returns its warnings."""
+    return lambda *overrides, **flags: [
+        line for line in messages(*overrides, **flags) if line.startswith("rlpatch: warning: ")
+    ]
+
+
+def test_the_first_line_names_the_patches_that_should_save_time_and_warnings_come_last(messages):
+    first, *details, last = messages(*FAULT, pack=False)
+    savers = re.match(r"rlpatch: should save time in this job: ([\w, ]+)\.", first)[1].split(", ")
+    assert "balance" in savers
+    assert not {"pack", "overlap", "gc"} & set(savers)
+    assert [name for name in savers if sum(line.startswith(f"rlpatch:   {name}: ") for line in details) != 1] == []
+    assert details[-1] == "rlpatch:   turned off: overlap, pack, timing"
+    assert last.endswith(f"[{RULE}]")
+
+
+def test_it_says_so_when_no_patch_will_save_time(messages):
+    first, *_ = messages(skip=False, prefix=False, balance=False, pack=False)
+    assert first == "rlpatch: no patch is expected to save time in this job."
+
+
+def test_the_message_fits_on_a_screen_even_with_many_warnings(messages, monkeypatch):
+    findings = [Finding(f"rule-{number}", "warning", (), "A fault.", "A fix.", "") for number in range(30)]
+    monkeypatch.setattr("rlpatch.tools.check.running.check_config", lambda *_: findings)
+    lines = messages(overlap=True)
+    assert sum(math.ceil(len(line) / 120) for line in lines) <= 24
+    assert [finding.rule for finding in findings if f"[{finding.rule}]" not in "".join(lines)] == []
+
+
+def test_a_bug_in_the_forecast_never_stops_a_job(messages, monkeypatch):
+    def broken(*_):
+        raise SettingsError("a bug")
+
+    monkeypatch.setattr("rlpatch.bootstrap.startup_message._forecast", broken)
+    (line,) = messages(strict=True)
+    assert "cannot forecast what the patches will do; training goes on" in line
+
+
+def test_a_sound_job_starts_without_a_warning_even_under_strict(start):
     assert start(strict=True) == []
 
 
@@ -85,9 +130,10 @@ def test_observing_never_stops_a_job(start, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("patched", [False, True])
 def test_a_fault_that_a_patch_fixes_is_reported_only_while_that_patch_is_off(start, patched):
-    legacy = ("++actor_rollout_ref.actor.megatron.use_mbridge=false",) * (str(RELEASE) == "verl 0.5.0")
+    legacy = ["++actor_rollout_ref.actor.megatron.use_mbridge=false"] if str(RELEASE) == "verl 0.5.0" else []
     lines = start(*GATHER, *legacy, overlap=patched)
-    assert [line.endswith("[stale-weights]") for line in lines] == [True] * (not patched and not GATHERS_ITSELF)
+    expected = [] if patched or GATHERS_ITSELF else ["[stale-weights]"]
+    assert [line.split()[-1] for line in lines] == expected
 
 
 @pytest.mark.parametrize("bug", [KeyError("a bug"), SettingsError("a bug: out of memory")])
@@ -108,6 +154,6 @@ def test_a_whole_job_stops_under_strict_before_any_model_loads(tmp_path):
     with pytest.raises(JobFailedError):
         job.run(timeout_s=280)
     warnings = [line for line in job.log.read_text().splitlines() if "rlpatch: warning" in line]
-    assert [line.endswith(f"[{RULE}]") for line in warnings] == [True]
+    assert [line.split()[-1] for line in warnings] == [f"[{RULE}]"]
     assert "LaunchError" in job.log.read_text()
     assert "init_model" not in job.log.read_text()

@@ -36,7 +36,7 @@ def decide(call):
 
 
 def job(work, ranks=3, source=lambda: SOURCE, **parts):
-    """What `work(module)` returns on each rank, and the patch's outcome there."""
+    """Run `work(module)` on patched ranks. Return each rank's result, and the patch's outcome on each."""
 
     def run():
         module = sys.modules["voting_toy"] = types.ModuleType("voting_toy")

@@ -24,14 +24,14 @@ while heard := signal.sigtimedwait(signal.valid_signals(), 60):
 
 
 def start_listener(shell, *options, through=()):
-    """A command that prints each signal's number, in a process group of its own."""
+    """Start a command that prints each signal's number, in a process group of its own."""
     run = ("setsid", sys.executable, "-m", "rlpatch", "run", *options, "--", *through)
     process = shell.start(*run, sys.executable, "-S", "-c", LISTENER)
     process.stdout.readline()
     return process
 
 
-def until(condition):
+def wait_until(condition):
     for _ in range(1200):
         if condition():
             return
@@ -71,25 +71,25 @@ def test_the_users_own_sitecustomize_still_runs(shell):
     assert "pending" in out
 
 
-def in_another_python(shell, *options, holds, status=0):
+def in_another_python(shell, *options, packages, status=0):
     shell.run(sys.executable, "-m", "venv", "--without-pip", "other")
-    for package, source in holds.items():
+    for package, source in packages.items():
         shell.write(f"lib/{package}/__init__.py", source)
     command = ("env", f"PYTHONPATH={BOOT}:{shell.folder / 'lib'}", "other/bin/python", "-c", "print('ran')")
     return shell.rlpatch("run", *options, "--", *command, status=status)
 
 
 @pytest.mark.parametrize(
-    ("holds", "reason"),
+    ("packages", "reason"),
     [
         ({"ray": ""}, "not installed in"),
         ({"verl": ""}, "not installed in"),
         ({"ray": "", "rlpatch": "import wrapt"}, "No module named 'wrapt'"),
     ],
 )
-def test_a_trainers_python_that_lacks_rlpatch_warns_and_under_strict_stops(shell, holds, reason):
-    warned = in_another_python(shell, holds=holds)
-    stopped = in_another_python(shell, "--set", "strict=true", holds=holds, status=2)
+def test_a_trainers_python_that_lacks_rlpatch_warns_and_under_strict_stops(shell, packages, reason):
+    warned = in_another_python(shell, packages=packages)
+    stopped = in_another_python(shell, "--set", "strict=true", packages=packages, status=2)
     assert (warned.stdout, stopped.stdout) == ("ran\n", "")
     for done, kind in ((warned, "warning"), (stopped, "error")):
         (line,) = done.stderr.splitlines()
@@ -98,14 +98,25 @@ def test_a_trainers_python_that_lacks_rlpatch_warns_and_under_strict_stops(shell
 
 
 def test_strict_leaves_a_python_with_no_trainer_alone(shell):
-    done = in_another_python(shell, "--set", "strict=true", holds={})
+    done = in_another_python(shell, "--set", "strict=true", packages={})
     assert (done.stdout, done.stderr) == ("ran\n", "")
 
 
-def test_a_bad_variable_set_inside_the_script_stops_it(shell):
-    shell.write("train.sh", "RLPATCH_TIMNG=0 python -c 'print(1)'")
+@pytest.mark.parametrize("variables", ["RLPATCH_TIMING=maybe", "RLPATCH_TIMNG=0 RLPATCH_STRICT=1"])
+def test_a_bad_variable_set_inside_the_script_stops_it(shell, variables):
+    shell.write("train.sh", f"{variables} python -c 'print(1)'")
     done = shell.rlpatch("run", "--", "train.sh", status=2)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+
+
+def test_each_unknown_variable_costs_one_warning_and_still_reaches_the_script(shell):
+    shell.write("train.sh", "echo $RLPATCH_HOME; python -c 'print(1)'; RLPATCH_TIMNG=0 python -c 'print(2)'")
+    done = shell.rlpatch("run", "--", "train.sh", RLPATCH_HOME="/opt")
+    assert done.stdout.split() == ["/opt", "1", "2"]
+    assert done.stderr.splitlines() == [
+        "rlpatch: warning: unknown variable 'RLPATCH_HOME'. It is ignored.",
+        "rlpatch: warning: unknown variable 'RLPATCH_TIMNG'; did you mean 'RLPATCH_TIMING'? It is ignored.",
+    ]
 
 
 @with_and_without_log
@@ -129,8 +140,8 @@ def to_the_group(process, number):
 
 
 def to_each_process(process, number):
-    for each in (*psutil.Process(process.pid).children(), process):
-        each.send_signal(number)
+    for target in (*psutil.Process(process.pid).children(), process):
+        target.send_signal(number)
 
 
 @pytest.mark.parametrize("send", [to_the_group, to_each_process])
@@ -153,7 +164,7 @@ def test_killing_rlpatch_kills_the_command(shell):
     process = start_listener(shell, "--log", "job.log")
     children = psutil.Process(process.pid).children()
     process.kill()
-    until(lambda: all(map(has_ended, children)))
+    wait_until(lambda: all(map(has_ended, children)))
 
 
 def has_ended(process):
@@ -167,7 +178,7 @@ def test_a_job_left_in_the_background_lives_and_is_logged(shell):
     script = "(until [ -e go ]; do sleep .05; done; echo step 1; echo step 2 >&2) &"
     shell.rlpatch("run", "--log", "job.log", "--", "sh", "-c", script, timeout=60)
     shell.write("go", "")
-    until(lambda: sorted((shell.folder / "job.log").read_text().splitlines()) == ["step 1", "step 2"])
+    wait_until(lambda: sorted((shell.folder / "job.log").read_text().splitlines()) == ["step 1", "step 2"])
 
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])

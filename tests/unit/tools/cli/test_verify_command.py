@@ -9,7 +9,7 @@ import torch
 from rlpatch.ops.sketch import Sketch
 from rlpatch.patches.verify.judging import Difference, Products
 from rlpatch.patches.verify.shadow_files import redirect_writes
-from rlpatch.patches.verify.verdict import ENDED
+from rlpatch.patches.verify.verdict import ENDED, Verdict
 
 
 def test_a_command_that_never_trains_is_not_called_equal(shell):
@@ -22,14 +22,49 @@ def test_a_command_that_never_trains_is_not_called_equal(shell):
 def test_a_difference_exits_with_1_and_names_the_patch(shell):
     verdict = json.dumps({"verdict": "differs", "reason": "far apart", "patches": ["prefix"]})
     shell.write("job.py", f"import time\nprint('(Task pid=1)', {ENDED!r}, {verdict!r})\ntime.sleep(600)")
-    done = shell.rlpatch("verify", "--", sys.executable, "job.py", status=1, timeout=100)
-    assert done.stdout == "Differs: far apart. The patches at fault: prefix.\n"
+    done = shell.rlpatch("verify", "--", "job.py", status=1, timeout=100)
+    assert done.stdout.splitlines() == [
+        "Differs: the patches change the gradients. At fault: prefix.",
+        "Check again without that: rlpatch verify --disable prefix -- job.py",
+        "Detail: far apart.",
+    ]
+
+
+@pytest.mark.parametrize(("patched_s", "speed"), [(1.0, "ran 2.00 times as fast"), (3.0, "took 1.50 times as long")])
+def test_an_equal_verdict_gives_the_answer_then_the_next_command_then_the_figures(shell, patched_s, speed):
+    verdict = Verdict("equal", "they are 1e-07 apart", gap=1e-7, noise=2e-7, stock_s=2.0, patched_s=patched_s)
+    shell.write("my job.sh", f"echo '{verdict.as_line()}'")
+    output = shell.rlpatch("verify", "--set", "gc.every=5", "--", "my job.sh").stdout
+    answer, next_step, detail, meaning = output.splitlines()
+    assert answer.startswith("Equal: ")
+    assert answer.endswith(f"{speed}.")
+    assert next_step == "To train with them: rlpatch run --set gc.every=5 -- 'my job.sh'"
+    assert detail == "Detail: they are 1e-07 apart."
+    assert "fraction of the unpatched gradient's norm" in meaning
+
+
+def test_the_verdict_gets_out_though_the_job_silences_logging(shell):
+    source = """
+        import logging
+        from rlpatch.patches.verify.dry_run import end_job
+        from rlpatch.patches.verify.verdict import Verdict
+
+        logging.getLogger("rlpatch").setLevel(logging.CRITICAL)
+        logging.disable()
+        try:
+            end_job(Verdict("cannot_tell", "noisy"))
+        except Exception:  # as a training loop might, so that no traceback repeats the verdict
+            pass
+        """
+    shell.write("job.py", source)
+    assert shell.rlpatch("verify", "--", "job.py", status=2).stdout.startswith("Cannot tell: ")
 
 
 def test_the_verdict_is_found_and_the_script_stopped_though_the_output_goes_to_a_file(shell):
     shell.write("job.py", f"print({ENDED!r} + ' ' + {json.dumps({'verdict': 'equal', 'reason': 'alike'})!r})")
     shell.write("train.sh", f"trap 'touch trapped' EXIT\n{sys.executable} job.py > train.log 2>&1\ntouch uploaded\n")
-    assert shell.rlpatch("verify", "--", "bash", "train.sh").stdout == "Equal: alike.\n"
+    answer, _, detail = shell.rlpatch("verify", "--", "bash", "train.sh").stdout.splitlines()
+    assert (answer, detail) == ("Equal: the gradients are the same with and without the patches.", "Detail: alike.")
     assert sorted(file.name for file in shell.folder.glob("[tu]*")) == ["train.log", "train.sh"]
 
 
@@ -69,8 +104,8 @@ def sketch_of(gradient):
 
 def test_sketches_keep_the_gap_and_the_scale_of_two_gradients():
     gradient, change = torch.randn(2, 4_000_000, generator=torch.Generator().manual_seed(0))
-    found = Products.of(sketch_of(gradient), sketch_of(1.03 * gradient + 0.04 * change)).difference()
-    assert (found.gap, found.scale) == pytest.approx((0.05, 0.03), rel=0.06)
+    difference = Products.of(sketch_of(gradient), sketch_of(1.03 * gradient + 0.04 * change)).difference()
+    assert (difference.gap, difference.scale) == pytest.approx((0.05, 0.03), rel=0.06)
 
 
 def test_a_wrong_scale_is_found_even_below_the_noise():
