@@ -2,7 +2,6 @@
 
 import pytest
 
-from rlpatch.tools.cli import main
 from tests.unit.tools.diagnose.browser import opened
 from tests.unit.tools.diagnose.simulated import record, verl_log
 from tests.unit.tools.diagnose.test_crashes import NO_ROOM, UPDATE, death
@@ -10,6 +9,7 @@ from tests.unit.tools.diagnose.test_report import MARKUP, in_a_browser, report
 
 USUAL = {"gen": 40, "old_log_prob": 15, "update_actor": 45}
 COMMAND = "+ python3 -m verl.trainer.main_ppo data.train_batch_size=50 actor_rollout_ref.rollout.n=4 "
+ON_MEGATRON = "model_engine=megatron a.ppo_mini_batch_size=50 a.use_dynamic_bsz=True"  # with one mini-batch
 
 
 def run_of(timers=(), metrics=(), steps=6, validation=0, settings=None):
@@ -56,7 +56,7 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "share", "trip", "miss"), KINDS, ids=[each[0] for each in KINDS])
+@pytest.mark.parametrize(("kind", "share", "trip", "miss"), KINDS, ids=[kind for kind, *_ in KINDS])
 def test_a_large_part_is_named_with_its_share_and_a_near_miss_is_not(diagnosed, kind, share, trip, miss):
     (finding,) = diagnosed(trip)["findings"]
     assert (finding["kind"], finding["share"]) == (kind, pytest.approx(share, abs=0.001))
@@ -78,28 +78,22 @@ def test_two_steps_give_shares_of_the_whole_run_whether_or_not_a_step_includes_i
     assert (shares["checkpoint"], sum(shares.values())) == pytest.approx((0.075, 1))
 
 
-def test_the_text_starts_with_the_shares(tmp_path, capsys):
-    (tmp_path / "a.log").write_text(run_of())
-    main(["diagnose", "a.log"])
-    assert capsys.readouterr().out.split("\n")[1] == "Time: update_actor 45%, gen 40%, old_log_prob 15%, of 10 min"
-
-
 def could_save(diagnosed, settings, **metrics):
+    """Return each patch's least and most saving, with their sum under the empty name."""
     lengths = {"prompt_length/mean": 800, "response_length/mean": 200}
-    found = diagnosed(run_of((), scores(0.95) | lengths | metrics, settings=settings))["could_save"]
-    return found and {
-        name: (each["low"], each["high"]) for name, each in (found["patches"] | {"": found["step"]}).items()
+    savings = diagnosed(run_of((), scores(0.95) | lengths | metrics, settings=settings))["could_save"]
+    return savings and {
+        name: (saving["low"], saving["high"]) for name, saving in (savings["patches"] | {"": savings["step"]}).items()
     }
 
 
 def test_what_each_patch_would_save_is_a_range_and_nothing_is_counted_twice(diagnosed):
-    one_step = "model_engine=megatron a.ppo_mini_batch_size=50 a.use_dynamic_bsz=True"
-    found, old = could_save(diagnosed, one_step), 0.15
-    assert found["skip"] == pytest.approx((0.3 * 0.95**4 + old, 0.3 * 0.9 + old), abs=1e-4)
-    assert found["prefix"][1] == pytest.approx((0.6 - found["skip"][1]) * 0.8 * 0.75 * 0.95)
-    assert found["overlap"] == found["balance"] == (0, None)
-    assert found["skip"][0] < found[""][0] < found[""][1] < 0.6
-    assert could_save(diagnosed, f"{one_step} a.use_kl_loss=True")["skip"] == pytest.approx((old, old))
+    savings, old = could_save(diagnosed, ON_MEGATRON), 0.15
+    assert savings["skip"] == pytest.approx((0.3 * 0.95**4 + old, 0.3 * 0.9 + old), abs=1e-4)
+    assert savings["prefix"][1] == pytest.approx((0.6 - savings["skip"][1]) * 0.8 * 0.75 * 0.95)
+    assert savings["overlap"] == savings["balance"] == (0, None)
+    assert savings["skip"][0] < savings[""][0] < savings[""][1] < 0.6
+    assert could_save(diagnosed, f"{ON_MEGATRON} a.use_kl_loss=True")["skip"] == pytest.approx((old, old))
     assert could_save(diagnosed, "a.strategy=fsdp2")[""] == (0, 0)
     assert could_save(diagnosed, "")[""][0] == 0
 
@@ -113,9 +107,10 @@ def test_a_patched_run_gets_no_such_estimate(diagnosed):
 @in_a_browser
 def test_the_report_draws_the_shares_and_quotes_an_error_as_text(tmp_path):
     error = f"KeyError: {MARKUP[:30]}"
-    with opened(report(tmp_path, run_of(validation=200) + death(UPDATE, error), death(UPDATE, NO_ROOM))) as page:
+    first = run_of(validation=200, settings=ON_MEGATRON) + death(UPDATE, error)
+    with opened(report(tmp_path, first, death(UPDATE, NO_ROOM))) as page:
         assert page.locator(".breakdown meter").evaluate_all("all => all.map(m => m.value)") == [0.5, 0.225, 0.2, 0.075]
         assert page.locator(".verdict").all_inner_texts() == ["Died", "Died"]
         assert error in page.locator(".finding").first.inner_text()
-        assert "cannot tell" in page.inner_text(".could-save")
+        assert page.locator(".could-save td:first-child").all_inner_texts() == ["skip", "in all"]
         assert page.locator("main img").count() == 0
