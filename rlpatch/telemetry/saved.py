@@ -34,6 +34,8 @@ class SavedFile:
         self.cut_short = False
         self._pieces = self._read(path)
         self.start = _ROTATION_HOLE.sub(b"", next(self._pieces, b""))
+        if self.cut_short and not self.start:
+            raise RecordError(f"{self.name} is compressed, but cut short or damaged, and nothing in it can be read")
 
     def pieces(self) -> Iterator[bytes]:
         """Yield the file's decompressed bytes."""

@@ -1,1 +1,1 @@
-"""Why a run is slow. `readers` make one table of steps from a record or a log, and `detectors` judge it."""
+"""Tell why a run is slow or died. `readers` make a table of steps from a record or a log, and `detectors` judge it."""

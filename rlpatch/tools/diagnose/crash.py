@@ -61,7 +61,9 @@ _FORWARD = re.compile(r":\w*forward(_step|_micro_batch)?$")
 
 @dataclass(frozen=True)
 class Error:
-    line: int  # it tells equal errors apart
+    """An exception or a fatal message in a log."""
+
+    line: int  # in the log; this tells equal errors apart
     text: str
     frames: tuple[str, ...] = ()  # outermost first
     rank: int | None = None
@@ -69,49 +71,57 @@ class Error:
 
     @property
     def cause(self) -> str:
+        """Return the key of `CAUSES` that matches the text, or `error` if none does."""
         return next((name for name, pattern in CAUSES.items() if pattern.search(self.text)), "error")
 
     @property
     def is_echo(self) -> bool:
+        """Return whether the error only reports that another process has failed."""
         return self.cause == "error" and bool(ECHO.search(self.text))
 
     @property
     def phase(self) -> str | None:
-        found = next((name for name, pattern in PHASES.items() if any(map(pattern.search, self.frames))), None)
-        return "forward" if found == "train_other" and any(map(_FORWARD.search, self.frames)) else found
+        """Return the phase of training that the traceback passes through, if any."""
+        phase = next((name for name, pattern in PHASES.items() if any(map(pattern.search, self.frames))), None)
+        return "forward" if phase == "train_other" and any(map(_FORWARD.search, self.frames)) else phase
 
 
 @dataclass(frozen=True)
 class Crash:
+    """The death of a job: the error that caused it, and when it came."""
+
     first: Error
     phase: str | None
     after_step: int | None  # the last that was logged before it, if steps have numbers
     had_trained: bool
-    echoes: int = 0
+    echoes: int = 0  # how many other errors came with it
     was_restarted: bool = False
 
 
-def first_real(errors: Sequence[Error], fatal: Sequence[Error]) -> Error:
-    """`fatal` is what the driver died of. Where that only echoes another process, the cause came earlier.
+def root_cause(errors: Sequence[Error], fatal: Sequence[Error]) -> Error:
+    """Return the error that most likely killed the job.
 
-    Ranks time out because another has failed, and a reward function's errors are usually caught.
+    `fatal` is what the driver died of. Where that only echoes another process, the cause is among the earlier `errors`.
+    Timeouts come late, since ranks time out when another has failed. So do a reward function's errors, which are
+    usually caught.
     """
-    own = [each for each in fatal if not each.is_echo and each.cause != "collective_timeout"]
-    has_timeout = any(each.cause == "collective_timeout" for each in errors)
+    in_driver = [error for error in fatal if not error.is_echo and error.cause != "collective_timeout"]
+    has_timeout = any(error.cause == "collective_timeout" for error in errors)
     likeliest_first = [
-        *(each for each in own if each.cause != "error"),
-        *reversed(own),
-        *(each for each in errors if each.cause not in ("error", "collective_timeout")),
-        *(each for each in errors if CANCELLED.search(each.text) and not (fatal or has_timeout)),
-        *(each for each in errors if each.cause == "error" and not each.is_echo and _is_a_ranks(each)),
-        *(each for each in errors if each.cause != "error"),
+        *(error for error in in_driver if error.cause != "error"),
+        *reversed(in_driver),
+        *(error for error in errors if error.cause not in ("error", "collective_timeout")),
+        *(error for error in errors if CANCELLED.search(error.text) and not (fatal or has_timeout)),
+        *(error for error in errors if error.cause == "error" and not error.is_echo and _raised_by_a_rank(error)),
+        *(error for error in errors if error.cause != "error"),
         *reversed(fatal),
         *errors,
     ]
     return likeliest_first[0]
 
 
-def _is_a_ranks(error: Error) -> bool:
+def _raised_by_a_rank(error: Error) -> bool:
+    """Return whether the error comes from a training or rollout worker, rather than a reward function or Slurm."""
     if not error.frames:
         return not CANCELLED.search(error.text)
     return error.phase not in (None, "reward", "validation") or (

@@ -1,4 +1,4 @@
-"""What a detector says."""
+"""What detectors report, and the wording that they share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,10 @@ COLLECTIONS = "garbage collections (gc)"
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that a detector found, with its evidence, its cost and its fix."""
+
     kind: str
-    fault: bool  # otherwise it explains the run, and is no reason to act
+    fault: bool  # False for a note, which explains the run but is no reason to act
     phase: str
     message: str
     fix: str
@@ -28,14 +30,14 @@ class Finding:
 
 @dataclass(frozen=True)
 class Doubt:
-    """A question that the data cannot decide. A run with one is never called healthy."""
+    """A question that the data cannot decide. A run that has one is never called healthy."""
 
     kind: str
     reason: str
 
 
 def turn_on(steps: Steps, patch: str, otherwise: str) -> str:
-    """How to get a patch, or what is left to try where it already ran."""
+    """Return advice on how to turn a patch on. If it was already on, `otherwise` is the advice."""
     outcome = steps.patches.get(patch)
     if steps.patched(patch):
         return f"`{patch}` was already on. {otherwise}"
@@ -47,14 +49,12 @@ def turn_on(steps: Steps, patch: str, otherwise: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds * 1e3:.3g} ms"
-        if abs(seconds) < 0.1
-        else f"{seconds:.3g} s"
-        if seconds < 100
-        else f"{seconds:,.0f} s"
-    )
+    """Format a time in milliseconds or seconds."""
+    if abs(seconds) < 0.1:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
 
 
 def size(count: float) -> str:
+    """Format a number of bytes in MiB or GiB."""
     return f"{count / (1 << 30):,.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):,.1f} MiB"

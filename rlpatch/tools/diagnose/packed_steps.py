@@ -12,7 +12,10 @@ _UNKNOWN = array("f", [math.nan])
 
 
 class PackedStep:
-    """One step. `places` gives each process its place in the arrays, and all of a run's steps share it."""
+    """One step's figures, each as an array with an entry per process.
+
+    `places` maps a process to its index in those arrays. All the steps of a run share it.
+    """
 
     def __init__(self, step: Step, places: dict[str, int]) -> None:
         self.number = step.number
@@ -23,13 +26,18 @@ class PackedStep:
         self._places = places
         for process, usage in step.usage.items():
             # The driver may be a rank too, and the trainer's timers are not that rank's phases.
-            own = {name: seconds - step.phases.get(name, 0) for name, seconds in usage.phases.items()}
-            phases = {name: seconds for name, seconds in own.items() if seconds} if process == step.driver else None
+            without_timers = {name: seconds - step.phases.get(name, 0) for name, seconds in usage.phases.items()}
+            phases = (
+                {name: seconds for name, seconds in without_timers.items() if seconds}
+                if process == step.driver
+                else None
+            )
             self.add_usage(process, usage, phases)
         for event in step.events:
             self.add_event(event)
 
     def add_usage(self, process: str, usage: Usage, phases: dict[str, float] | None = None) -> None:
+        """Add what a process reported for this step. `phases`, if given, replaces the phases in `usage`."""
         place = self._places.setdefault(process, len(self._places))
         for name, seconds in (usage.phases if phases is None else phases).items():
             self._add(f"working/{name}", place, seconds - usage.wait.get(name, 0))
@@ -43,15 +51,16 @@ class PackedStep:
             self._add(name, place, size, highest=True)
 
     def add_event(self, event: Event) -> None:
+        """Add the time of a pause that rlpatch scheduled, or keep a pass if its memory peak is the step's highest."""
         place = self._places.setdefault(event.process, len(self._places))
         if event.label in PLANNED and event.name in ("gc", "cleanup"):
             self._add(f"planned_{event.name}", place, event.ended - event.began)
-        elif event.name == "pass" and event.figures.get("peak", 0) > (
-            self.fullest.figures["peak"] if self.fullest else 0
-        ):
-            self.fullest = event
+        elif event.name == "pass":
+            highest_peak = self.fullest.figures["peak"] if self.fullest else 0
+            if event.figures.get("peak", 0) > highest_peak:
+                self.fullest = event
 
-    def _add(self, figure: str, place: int, amount: float, highest: bool = False) -> None:
+    def _add(self, figure: str, place: int, amount: float, *, highest: bool = False) -> None:
         values = self.figures.get(figure)
         if not abs(amount) < 1e15 or (values is None and len(self.figures) >= MOST_FIGURES):
             return
@@ -60,4 +69,7 @@ class PackedStep:
         if place >= len(values):
             values.extend(_UNKNOWN * (len(self._places) - len(values)))
         old = values[place]
-        values[place] = amount if math.isnan(old) else max(old, amount) if highest else old + amount
+        if math.isnan(old):
+            values[place] = amount
+        else:
+            values[place] = max(old, amount) if highest else old + amount

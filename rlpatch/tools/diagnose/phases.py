@@ -1,6 +1,6 @@
 """What each trainer's timers mean. Findings keep the names that the user's own log has."""
 
-# Most telling first.
+# The timers that hold the backward pass, the most specific first.
 TRAINING = (
     *("backward", "backward-compute", "bwd", "update_actor", "policy_train", "train_critic_and_policy"),
     *("forward-backward", "update_critic", "critic_train"),
@@ -35,7 +35,7 @@ INSIDE_GENERATION = {
     "generate_sequences": "generating",
     "generation_timing/max": "generating_max",
     "reshard": "reshard",
-    **{f"agent_loop/generate_sequences/{each}": f"request_{each}" for each in ("mean", "max")},
+    **{f"agent_loop/generate_sequences/{stat}": f"request_{stat}" for stat in ("mean", "max")},
     "agent_loop/tool_calls/mean": "mean_tools",
     "agent_loop/slowest/tool_calls": "slowest_tools",
     "agent_loop/compute_score/mean": "mean_reward",
@@ -50,8 +50,9 @@ LEFT_OUT = {
     *("bwd_inner", "bwd_allreduce", "backward_inner", "backward_allreduce"),
 }
 LEFT_OUT_PREFIXES = ("optimizer-", "optimizer_")
-# Each of these holds other timers, and gives way to them where the one named is logged.
+# Each key contains other timers, and is dropped where its value is logged.
 WHOLE_OF = {"train_critic_and_policy": "policy_train", "forward-backward": "backward-compute"}
+# Each key lies inside its value, and is dropped where that is logged.
 INSIDE = dict.fromkeys(
     ("all-grads-sync", "layernorm-grads-all-reduce", "embedding-grads-all-reduce"), "forward-backward"
 ) | {"params-all-gather": "optimizer"}

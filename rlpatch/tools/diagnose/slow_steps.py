@@ -13,6 +13,8 @@ EXPLAINS = 0.5  # of the time lost
 
 @dataclass(frozen=True)
 class Explanation:
+    """A measured cause of some slow steps. It is `planned` if rlpatch scheduled the pause itself."""
+
     phase: str
     cause: str
     seconds: float  # in each slow step
@@ -22,7 +24,7 @@ class Explanation:
 
 
 def explain(steps: Steps, rows: Indices, extra_s: float) -> Explanation | None:
-    """Measured collections or cleanup, if they take most of the extra time in these steps."""
+    """Return garbage collection or cache cleanup as the cause, if it takes most of the extra time in these steps."""
     figures = steps.ranks.figures if steps.ranks else {}
     for patch, phase in (("gc", "gc"), ("allocator", "cleanup")):
         planned = figures.get(f"planned_{phase}")
@@ -40,11 +42,12 @@ def explain(steps: Steps, rows: Indices, extra_s: float) -> Explanation | None:
 
 
 def slow_rank(steps: Steps, rows: Indices, extra_s: float) -> int | None:
-    """The one rank that worked longer in these steps, if there is one."""
+    """Return the rank that worked longer in these steps, if only one did."""
     return _only_rank(steps, steps.ranks.work(phases.COMPUTE), rows, extra_s) if steps.ranks else None
 
 
 def _extra(seconds: Column, rows: Indices) -> float:
+    """Return how much higher the median is in these rows than in the others."""
     seconds = np.nan_to_num(seconds)
     return median(seconds[rows]) - median(np.delete(seconds, rows))
 

@@ -22,16 +22,18 @@ MOST_WARM_UP = 5  # steps
 
 
 def median(values: Column) -> float:
+    """Return the median of the finite values, or NaN if there are none."""
     known = values[np.isfinite(values)]
     return float(np.median(known)) if len(known) else np.nan
 
 
 def total(columns: list[Column], like: Column) -> Column:
+    """Return the sum of the columns, with NaN as 0. `like` gives the shape, since there may be none."""
     return sum((np.nan_to_num(column) for column in columns), np.zeros_like(like))
 
 
 def across_ranks(matrix: Column) -> Column:
-    """Each step's mean over the ranks that reported."""
+    """Return each step's mean over the ranks that reported."""
     count = np.isfinite(matrix).sum(axis=1)
     return np.where(count, np.nansum(matrix, axis=1, dtype=float) / np.maximum(count, 1), np.nan)
 
@@ -47,7 +49,7 @@ class Ranks:
     rank_of: dict[str, int] = field(default_factory=dict)  # by the process id that an event carries
 
     def work(self, phases: tuple[str, ...] | None = None) -> Column:
-        """The sum of these phases, or of all where the ranks have none of them."""
+        """Return each rank's working time in these phases, or in all phases if the ranks timed none of these."""
         chosen = [self.working[name] for name in phases or () if name in self.working] or list(self.working.values())
         work = total(chosen, chosen[0])
         return np.where(work > 0, work, np.nan)
@@ -55,6 +57,8 @@ class Ranks:
 
 @dataclass
 class Steps:
+    """A run as a table, with a row for each logged step, and what else its log says about the job."""
+
     format: str
     number: Indices  # the trainer's own, rising
     age: Indices  # steps since the job last started
@@ -82,7 +86,7 @@ class Steps:
     last_error: Error | None = None  # that the job may have survived
 
     def setting(self, name: str) -> float | None:
-        """A switch is 0 or 1."""
+        """Return a setting as a number, with False and True as 0 and 1, or None if the log does not give it."""
         text = self.settings.get(name, "").lower()
         with contextlib.suppress(ValueError):
             value = float({"true": "1", "false": "0"}.get(text, text))
@@ -94,20 +98,26 @@ class Steps:
 
     @cached_property
     def timed(self) -> int:
+        """Return how many steps have a step time or a phase's time."""
         return int((np.isfinite(self.seconds) | (self.in_phases > 0)).sum())
 
     @cached_property
     def in_phases(self) -> Column:
+        """Return the sum of each step's phases."""
         return total(list(self.phases.values()), self.seconds)
 
     @cached_property
     def stride(self) -> int:
-        """How many steps a row stands for."""
+        """Return how many steps a row stands for, which is above 1 if the trainer logs only every few steps."""
         return int(np.median(np.diff(self.number))) if len(self) > 1 else 1
 
     @cached_property
     def busy(self) -> Column:
-        """Step time without validation and checkpoints. Releases differ in which it includes, so the sums decide."""
+        """Return each step's time without validation and checkpoints.
+
+        Releases differ in which of those the step time includes, so this subtracts the pauses that best explain the
+        time outside the phases.
+        """
         pauses = [np.nan_to_num(column) for column in self.pauses.values()]
         slack = self.seconds - self.in_phases
         usual = median(slack[total(pauses, slack) == 0])
@@ -121,7 +131,7 @@ class Steps:
 
     @cached_property
     def steady(self) -> Mask:
-        """Timed steps after warm-up: the first of each start, and slow ones that follow it."""
+        """Return a mask of the timed steps after warm-up, which is each start's first step and slow ones after it."""
         warming = self.age == 0
         for start in np.flatnonzero(warming)[:1000]:
             settled = median(self.busy[start + 1 : start + 3 * MOST_WARM_UP])
@@ -133,20 +143,22 @@ class Steps:
 
     @cached_property
     def typical_s(self) -> float:
+        """Return the median time of a steady step, without validation and checkpoints."""
         return median(self.busy[self.steady])
 
     @cached_property
     def whole(self) -> Column:
-        """Step time with validation and checkpoints."""
+        """Return each step's time with validation and checkpoints."""
         return np.fmax(self.busy + total(list(self.pauses.values()), self.seconds), self.seconds)
 
     @cached_property
     def run_s(self) -> float:
+        """Return the time of the whole run."""
         return float(np.nansum(self.whole)) * self.stride
 
     @cached_property
     def breakdown(self) -> dict[str, float]:
-        """Shares of the whole run, the largest first."""
+        """Return each phase's and pause's share of the whole run, the largest first."""
         is_timed, columns = np.isfinite(self.whole), self.phases | self.pauses
         parts = {name: float(np.nansum(column[is_timed])) for name, column in columns.items()}
         rest = "other" if parts else "step"
@@ -156,26 +168,30 @@ class Steps:
 
     @cached_property
     def load(self) -> Column | None:
-        """Tokens in each step, or the best thing in proportion to them."""
+        """Return each step's tokens, or else the best logged figure that is proportional to them."""
         figures = self.figures
         lengths = figures.get("response_length")
         if lengths is not None and "prompt_length" in figures:
             lengths = lengths + figures["prompt_length"]
         sequences = figures.get("sequences")
         product = None if lengths is None or sequences is None else lengths * sequences
-        known = (each for each in (figures.get("tokens"), product, lengths, sequences) if each is not None)
-        return next((np.where(each > 0, each, np.nan) for each in known if (each > 0).sum() > len(self) / 2), None)
+        for column in (figures.get("tokens"), product, lengths, sequences):
+            if column is not None and (column > 0).sum() > len(self) / 2:
+                return np.where(column > 0, column, np.nan)
+        return None
 
     @cached_property
     def finest_phases(self) -> dict[str, Column]:
-        """The ranks' own phases where there are any, then the driver's."""
+        """Return the phases that the ranks timed, as means over the ranks, then the driver's other phases."""
         working = self.ranks.working if self.ranks else {}
-        own = {name: across_ranks(matrix) for name, matrix in working.items()}
-        return own | {name: column for name, column in self.phases.items() if name not in own}
+        of_ranks = {name: across_ranks(matrix) for name, matrix in working.items()}
+        return of_ranks | {name: column for name, column in self.phases.items() if name not in of_ranks}
 
     def first_of(self, names: tuple[str, ...]) -> str | None:
+        """Return the first of these phases that the run timed."""
         return next((name for name in names if name in self.finest_phases), None)
 
     def patched(self, patch: str) -> bool:
+        """Return whether this patch was applied in the run, or was not needed."""
         outcome = self.patches.get(patch)
         return outcome is not None and outcome.state.value in ("applied", "not_needed")

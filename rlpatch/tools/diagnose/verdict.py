@@ -1,4 +1,4 @@
-"""Run every detector, and put a price on what they find."""
+"""Run every detector, and work out what each finding costs."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -45,15 +45,21 @@ WITH_FEW_STEPS = (died.detect, diverged.detect, shares.detect)
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A run's steps, with all that the detectors found in them or could not decide."""
+
     steps: Steps
-    findings: list[Finding]  # a crash, then the other faults, and the dearest of them first
+    findings: list[Finding]  # a crash, then the other faults, the costliest first, then the notes
     doubts: list[Doubt]
 
     @property
     def verdict(self) -> str:
-        return "faults" if any(each.fault for each in self.findings) else "cannot_tell" if self.doubts else "healthy"
+        """Return `faults`, `cannot_tell` or `healthy`."""
+        if any(finding.fault for finding in self.findings):
+            return "faults"
+        return "cannot_tell" if self.doubts else "healthy"
 
     def as_dict(self) -> dict[str, Any]:
+        """Return what `rlpatch diagnose --json` prints."""
         steps = self.steps
         summary = {
             "source": steps.source,
@@ -68,16 +74,17 @@ class Diagnosis:
             "restarts": steps.restarts,
             "unused_lines": steps.unused_lines,
             "breakdown": steps.breakdown,
-            "findings": [self._priced(finding) for finding in self.findings],
+            "findings": [self._with_cost(finding) for finding in self.findings],
             "cannot_tell": [asdict(doubt) for doubt in self.doubts],
             "notes": steps.notes,
         }
         with np.errstate(all="ignore"):
             summary["could_save"] = could_save(steps, self.findings) if steps.run_s else None
-        plain: dict[str, Any] = _plain(summary)
+        plain: dict[str, Any] = _json_ready(summary)
         return plain
 
-    def _priced(self, finding: Finding) -> dict[str, Any]:
+    def _with_cost(self, finding: Finding) -> dict[str, Any]:
+        """Return a finding's fields, with its lost time also as a share of the run and in GPU-hours."""
         fields = {name: value for name, value in asdict(finding).items() if value not in (None, ())}
         if finding.at:
             fields["at"] = finding.at[:MOST_STEPS_LISTED]
@@ -92,7 +99,8 @@ class Diagnosis:
 
 
 def diagnose(steps: Steps) -> Diagnosis:
-    detectors = (*DETECTORS * bool(steps.steady.any()), *WITH_FEW_STEPS)
+    """Run the detectors on a table of steps. Those that judge speed need a timed step after warm-up."""
+    detectors = (*DETECTORS, *WITH_FEW_STEPS) if steps.steady.any() else WITH_FEW_STEPS
     with np.errstate(all="ignore"):  # NaN stands for what was not logged
         results = [result for detect in detectors for result in detect(steps)]
     if not steps.steady.any():
@@ -104,15 +112,16 @@ def diagnose(steps: Steps) -> Diagnosis:
 
 
 def _part_of_a_stall(finding: Finding, findings: list[Finding]) -> bool:
-    stall = next((each for each in findings if each.kind == "periodic_stall"), None)
+    """Return whether this finding is an outlier whose steps a periodic stall already explains."""
+    stall = next((other for other in findings if other.kind == "periodic_stall"), None)
     return stall is not None and finding.kind == "outlier" and set(finding.at) <= set(stall.at)
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no numpy types and no NaN."""
+def _json_ready(value: Any) -> Any:
+    """Replace numpy's types with Python's and NaN with None, and round floats to nine digits."""
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _json_ready(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(each) for each in value]
+        return [_json_ready(item) for item in value]
     value = value.item() if isinstance(value, np.generic) else value
     return (float(f"{value:.9g}") if math.isfinite(value) else None) if isinstance(value, float) else value

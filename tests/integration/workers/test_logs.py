@@ -1,4 +1,4 @@
-"""What this release's own loggers write, read back."""
+"""Check that `diagnose` reads what the installed trainer's own loggers write."""
 
 import importlib
 from types import SimpleNamespace
@@ -52,7 +52,7 @@ def test_skyrl(monkeypatch, form):
     logger.remove(sink)
     steps = read_steps("log")
     assert (steps.format, steps.seconds.tolist()) == (f"skyrl-{form}", [4, 7])
-    assert {name: each.tolist() for name, each in steps.phases.items()} == {"policy_train": [3, 6]}
+    assert {name: seconds.tolist() for name, seconds in steps.phases.items()} == {"policy_train": [3, 6]}
 
 
 @pytest.mark.parametrize("option", ["max", "minmax", "all"])

@@ -23,25 +23,30 @@ HOOKS = "autograd hooks leaked by weight syncs"
 
 
 @dataclass(frozen=True, eq=False)
-class Rise:
+class PhaseTrend:
+    """A phase's times, and the trend that was fitted to them."""
+
     phase: str
     seconds: Column
     trend: Trend
 
 
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
+    """Yield a creep or a slowdown if there is one, and a doubt if the data cannot rule out a 10% creep."""
     series = {"step": steps.busy} | {name: steps.finest_phases[name] for name in _worth_testing(steps)}
-    rises = {name: Rise(name, seconds, fit) for name, seconds in series.items() if (fit := trend(steps, seconds))}
-    main = next((rises[name] for name in (*phases.TRAINING, "step") if name in rises), None)
+    trends = {
+        name: PhaseTrend(name, seconds, fit) for name, seconds in series.items() if (fit := trend(steps, seconds))
+    }
+    main = next((trends[name] for name in (*phases.TRAINING, "step") if name in trends), None)
     if main is None:
         yield Doubt("creep", f"a trend needs {FEWEST_STEPS} timed steps after warm-up")
         return
-    forward = next((rises[name] for name in phases.FORWARD if name in rises), None)
+    forward = next((trends[name] for name in phases.FORWARD if name in trends), None)
     creeping = [main] if _main_creeps(steps, main, forward) else []
-    others = (rise for rise in rises.values() if rise is not main and _other_creeps(steps, rise))
+    others = (rise for rise in trends.values() if rise is not main and _other_creeps(steps, rise))
     creeping += sorted(others, key=lambda rise: -np.median(rise.trend.adjusted) * rise.trend.rise)
     creeping = [rise for rise in creeping if not _may_be_the_machine(steps, rise, forward)]
-    if steadied := _without_drift(steps, main, rises):
+    if steadied := _without_drift(steps, main, trends):
         finding: Finding | None = _finding(steps, [steadied], None, against=phases.SAME_BATCHES[main.phase])
     else:
         finding = _finding(steps, creeping, forward) if creeping else slowdown.find(steps, main.phase, main.trend)
@@ -60,6 +65,7 @@ def detect(steps: Steps) -> Iterator[Finding | Doubt]:
 
 
 def _worth_testing(steps: Steps) -> Iterator[str]:
+    """Yield the phases that are large enough to matter, and whose time is not driven by changing lengths."""
     lengths = None if steps.load is None else steps.load[steps.steady]
     fifth = max(int(steps.steady.sum()) // 5, 1)
     lengths_move = lengths is not None and not 0.95 < median(lengths[-fifth:]) / median(lengths[:fifth]) < 1.05
@@ -70,7 +76,8 @@ def _worth_testing(steps: Steps) -> Iterator[str]:
             yield name
 
 
-def _main_creeps(steps: Steps, main: Rise, forward: Rise | None) -> bool:
+def _main_creeps(steps: Steps, main: PhaseTrend, forward: PhaseTrend | None) -> bool:
+    """Return whether the training phase rises, at equal tokens or relative to the forward pass."""
     if main.trend.rise >= LEAST_RISE and main.trend.sigmas >= LEAST_SIGMAS:
         return True
     if forward is None or steps.load is None or main.trend.rise < (FLAT if main.trend.sigmas >= 1 else LEAST_RISE):
@@ -80,8 +87,8 @@ def _main_creeps(steps: Steps, main: Rise, forward: Rise | None) -> bool:
     return against_forward is not None and against_forward.rise >= LEAST_RISE and against_forward.sigmas >= LEAST_SIGMAS
 
 
-def _may_be_the_machine(steps: Steps, rise: Rise, forward: Rise | None) -> bool:
-    """On a host that others share, all phases wander together, and one of them will look as if it crept."""
+def _may_be_the_machine(steps: Steps, rise: PhaseTrend, forward: PhaseTrend | None) -> bool:
+    """Return whether a rise may be only the drift of a shared host, on which all phases wander together."""
     if forward is None or forward.trend.error < WANDERING or rise.trend.sigmas >= BEYOND_DOUBT:
         return False
     per_token = trend(steps, forward.seconds, per_token=True)  # tokens that rise with age widen the other error too
@@ -89,9 +96,12 @@ def _may_be_the_machine(steps: Steps, rise: Rise, forward: Rise | None) -> bool:
     return wanders and rise.trend.rise < forward.trend.rise + 2 * forward.trend.error
 
 
-def _without_drift(steps: Steps, main: Rise, rises: dict[str, Rise]) -> Rise | None:
-    """Backward's creep, if a busy or throttled machine blurs it. Forward ran at the same moments, so it shows that."""
-    forward = rises.get(phases.SAME_BATCHES.get(main.phase, ""))
+def _without_drift(steps: Steps, main: PhaseTrend, trends: dict[str, PhaseTrend]) -> PhaseTrend | None:
+    """Return the backward pass's trend relative to the forward pass, if a drifting machine hid a clear creep.
+
+    Both passes run at the same moments, so the forward pass measures the machine's speed.
+    """
+    forward = trends.get(phases.SAME_BATCHES.get(main.phase, ""))
     if forward is None or (abs(forward.trend.rise) < DRIFT_RISE / 2 and forward.trend.error < FLAT):
         return None
     speed = np.full(len(steps), np.nan)
@@ -101,10 +111,10 @@ def _without_drift(steps: Steps, main: Rise, rises: dict[str, Rise]) -> Rise | N
     # A forward pass that gets quicker by itself, as after a compilation, is no creep.
     if fit is None or not clear or (main.trend.rise < FLAT and main.trend.error < FLAT):
         return None
-    return Rise(main.phase, main.seconds * speed, fit)
+    return PhaseTrend(main.phase, main.seconds * speed, fit)
 
 
-def _other_creeps(steps: Steps, rise: Rise) -> bool:
+def _other_creeps(steps: Steps, rise: PhaseTrend) -> bool:
     if rise.phase == "step" and any(name in steps.phases for name in phases.FOLLOW_THE_TEXT):
         return False
     added = float(np.median(rise.trend.adjusted)) * rise.trend.rise
@@ -113,16 +123,20 @@ def _other_creeps(steps: Steps, rise: Rise) -> bool:
     )
 
 
-def _ruled_out(steps: Steps, main: Rise) -> bool:
+def _ruled_out(steps: Steps, main: PhaseTrend) -> bool:
+    """Return whether the data exclude a creep of 10%, by two standard errors."""
     if main.trend.rise + 2 * main.trend.error < RULED_OUT:
         return True
     per_token = trend(steps, main.seconds, per_token=True)  # a creep would hardly cancel fixed costs exactly
     return per_token is not None and abs(per_token.rise) + 2 * per_token.error < RULED_OUT
 
 
-def _finding(steps: Steps, creeping: list[Rise], forward: Rise | None, against: str | None = None) -> Finding:
-    rise = next((each for each in creeping if each.phase != "step"), creeping[0])
-    if jump := slowdown.find(steps, rise.phase, rise.trend, rises=True):
+def _finding(
+    steps: Steps, creeping: list[PhaseTrend], forward: PhaseTrend | None, against: str | None = None
+) -> Finding:
+    """Describe the first phase that creeps. `against` names the forward pass, if the trend is relative to it."""
+    rise = next((other for other in creeping if other.phase != "step"), creeping[0])
+    if jump := slowdown.find(steps, rise.phase, rise.trend, known_to_rise=True):
         return jump
     fit, age = rise.trend, steps.age[rise.trend.rows]
     start, slope = line(age, np.minimum(fit.adjusted, 2 * np.median(fit.adjusted) * math.exp(min(fit.rise, 20))))
@@ -137,9 +151,14 @@ def _finding(steps: Steps, creeping: list[Rise], forward: Rise | None, against: 
     elif forward is None:
         message += " No forward pass was timed to compare it with."
     elif forward is not rise:
-        verb = "creeps too" if forward_too else "does not keep up" if forward.trend.rise > FLAT else "is flat"
+        if forward_too:
+            verb = "creeps too"
+        elif forward.trend.rise > FLAT:
+            verb = "does not keep up"
+        else:
+            verb = "is flat"
         message += f" The forward pass {verb} ({forward.phase}, {forward.trend.growth:+.1%})."
-    if also := [each.phase for each in creeping if each not in (rise, forward) and each.phase != "step"]:
+    if also := [other.phase for other in creeping if other not in (rise, forward) and other.phase != "step"]:
         message += f" It also shows in {', '.join(also[:4])}."
     cause, fix = _cause(steps, rise, slope, forward_is_flat=bool(against or (forward and not forward_too)))
     if cause == HOOKS and steps.leak_warning:
@@ -148,11 +167,12 @@ def _finding(steps: Steps, creeping: list[Rise], forward: Rise | None, against: 
     if forward:
         evidence["forward_growth"] = forward.trend.growth
     lost = slope * float((age - age.min()).sum()) * steps.stride
-    fault = growth >= TEXT_RISE or any(each.phase not in phases.FOLLOW_THE_TEXT for each in creeping)
-    return Finding("creep", fault, rise.phase, message, fix, evidence, lost, cause)
+    fault = growth >= TEXT_RISE or any(other.phase not in phases.FOLLOW_THE_TEXT for other in creeping)
+    return Finding("creep", fault, rise.phase, message, fix, evidence, lost_s=lost, cause=cause)
 
 
-def _cause(steps: Steps, rise: Rise, slope: float, forward_is_flat: bool) -> tuple[str | None, str]:
+def _cause(steps: Steps, rise: PhaseTrend, slope: float, *, forward_is_flat: bool) -> tuple[str | None, str]:
+    """Return the creep's likely cause, if one is known, and the fix."""
     if "gc" in steps.figures:
         rows = rise.trend.rows
         if line(steps.age[rows], np.nan_to_num(steps.figures["gc"][rows]))[1] > slope / 2:

@@ -7,6 +7,7 @@ from rlpatch.tools.diagnose.finding import Doubt, Finding
 from rlpatch.tools.diagnose.table import Steps
 
 LONGEST_QUOTE = 400
+QUOTE_INTRO = " The first error: "
 WHAT = {
     "device_memory": "ran out of GPU memory",
     "host_memory": "ran out of host memory, not GPU memory,",
@@ -61,29 +62,42 @@ UNEXPLAINED = "A process died without saying why. Look for the OOM killer in its
 
 
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
+    """Yield the crash that ended the job, or a doubt if the log ends on an error that the job may have survived."""
     if crash := steps.crash:
         error = crash.first
         evidence = {"error": error.text, "after_step": crash.after_step, "process": error.process}
         evidence |= {"other_errors": crash.echoes, "restarted": crash.was_restarted}
-        where = {"cause": error.cause, "likely": False, "rank": error.rank}
-        yield Finding("crash", True, crash.phase or "step", _message(crash), _fix(crash), evidence, **where)  # type: ignore[arg-type]
+        yield Finding(
+            "crash",
+            fault=True,
+            phase=crash.phase or "step",
+            message=_message(crash),
+            fix=_fix(crash),
+            evidence=evidence,
+            cause=error.cause,
+            likely=False,
+            rank=error.rank,
+        )
     elif last := steps.last_error:
         yield Doubt("crash", f"no step follows this error: {last.text[:LONGEST_QUOTE]}")
 
 
 def _message(crash: Crash) -> str:
     error = crash.first
-    when = (
-        f"after step {crash.after_step:,}"
-        if crash.after_step
-        else ""
-        if crash.had_trained
-        else "before any step in this log"
-    )
-    who = f"on rank {error.rank}" if error.rank is not None else f"({error.process})" if error.process else ""
-    words = " ".join(filter(None, ("The job", WHAT[error.cause], WHERE.get(crash.phase or ""), who, when)))
-    quote = error.text[:LONGEST_QUOTE] + "..." * (len(error.text) > LONGEST_QUOTE)
-    return f"{words}{', and was restarted' * crash.was_restarted}. The first error: {quote}"
+    words = ["The job", WHAT[error.cause]]
+    if crash.phase in WHERE:
+        words.append(WHERE[crash.phase])
+    if error.rank is not None:
+        words.append(f"on rank {error.rank}")
+    elif error.process:
+        words.append(f"({error.process})")
+    if crash.after_step:
+        words.append(f"after step {crash.after_step:,}")
+    elif not crash.had_trained:
+        words.append("before any step in this log")
+    restarted = ", and was restarted" if crash.was_restarted else ""
+    quote = error.text if len(error.text) <= LONGEST_QUOTE else f"{error.text[:LONGEST_QUOTE]}..."
+    return f"{' '.join(words)}{restarted}.{QUOTE_INTRO}{quote}"
 
 
 def _fix(crash: Crash) -> str:
@@ -96,5 +110,6 @@ def _fix(crash: Crash) -> str:
     elif error.text.startswith("KeyboardInterrupt"):
         fix = "It was interrupted from outside."
     fix = fix or (UNEXPLAINED if error.is_echo else FIXES[error.cause])
-    is_saving = crash.phase == "checkpoint" and not any("load_checkpoint" in each for each in error.frames)
-    return fix + " That checkpoint is incomplete: resume from the one before." * is_saving
+    if crash.phase == "checkpoint" and not any("load_checkpoint" in frame for frame in error.frames):
+        fix += " That checkpoint is incomplete: resume from the one before."
+    return fix

@@ -12,6 +12,7 @@ COLLAPSED, GONE = 1 / 3, 1 / 10  # of the highest level; a length penalty may we
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
+    """Yield a finding if responses end at a third of their greatest length, or less."""
     lengths = lengths_of(steps, most_parts=100)
     if lengths is None or lengths.levels[-1] > COLLAPSED * lengths.levels.max():
         return
@@ -26,11 +27,10 @@ def detect(steps: Steps) -> Iterator[Finding]:
     evidence = {"highest": highest, "last": last, "step": number}
     yield Finding(
         "length_collapse",
-        last < GONE * highest,
-        "step",
-        message,
-        fix,
-        evidence,
-        None,
-        "a policy that learned to stop early",
+        fault=last < GONE * highest,
+        phase="step",
+        message=message,
+        fix=fix,
+        evidence=evidence,
+        cause="a policy that learned to stop early",
     )

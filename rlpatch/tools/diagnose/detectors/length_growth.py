@@ -12,6 +12,7 @@ LEAST_GROWTH = 1.3
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
+    """Yield a note if responses end at least 30% longer than they began."""
     lengths = lengths_of(steps, most_parts=10)
     if lengths is None or lengths.levels[-1] < LEAST_GROWTH * lengths.levels[:2].max():
         return
@@ -25,4 +26,14 @@ def detect(steps: Steps) -> Iterator[Finding]:
         lost = max(float(np.nansum(busy - before)), 0) * steps.stride
     fix = "None is needed. To bound it, lower the response length limit or add a length penalty."
     evidence = {"first": first, "last": last}
-    yield Finding("length_growth", False, "step", message, fix, evidence, lost, "longer responses", likely=False)
+    yield Finding(
+        "length_growth",
+        fault=False,
+        phase="step",
+        message=message,
+        fix=fix,
+        evidence=evidence,
+        lost_s=lost,
+        cause="longer responses",
+        likely=False,
+    )

@@ -23,6 +23,7 @@ KINDS = {
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
+    """Yield at most one finding for host memory and one for device memory."""
     reported = set()
     for kind, (place, _, _) in KINDS.items():
         if place not in reported and kind in steps.memory and (finding := _growth(steps, kind)):
@@ -31,6 +32,7 @@ def detect(steps: Steps) -> Iterator[Finding]:
 
 
 def _since_last_start(steps: Steps, column: Column) -> Indices:
+    """Return the rows of the job's latest start that logged this column for enough steps."""
     starts = np.flatnonzero(steps.age == 0)
     rows = np.flatnonzero((steps.age > 0) & np.isfinite(column))
     for start, end in zip(starts[::-1][:20], [len(steps), *starts[::-1]], strict=False):
@@ -40,7 +42,10 @@ def _since_last_start(steps: Steps, column: Column) -> Indices:
 
 
 def _slope(numbers: Indices, used: Column, least_growth: float) -> float | None:
-    """Bytes a step, if each quarter of the run holds clearly more than the one before. Caches level off."""
+    """Return the growth in bytes per step, or None unless each quarter of the run holds clearly more than the last.
+
+    That passes over caches, which level off.
+    """
     levels = np.array([np.median(part) for part in np.array_split(used, 4)])
     gains = np.diff(levels)
     whole = gains.sum() * 4 / 3
@@ -51,12 +56,12 @@ def _slope(numbers: Indices, used: Column, least_growth: float) -> float | None:
 
 
 def _growth(steps: Steps, kind: str) -> Finding | None:
-    place, label, own = KINDS[kind]
+    place, label, is_live_memory = KINDS[kind]
     used, rank = steps.memory[kind], None
     rows = _since_last_start(steps, used)
     if not len(rows):
         return None
-    numbers, least = steps.number[rows], LEAST_GROWTH if own else 2 * LEAST_GROWTH
+    numbers, least = steps.number[rows], LEAST_GROWTH if is_live_memory else 2 * LEAST_GROWTH
     if steps.ranks and kind in steps.ranks.figures:  # a small rank's growth would not show in the highest figure
         matrix, quarter = np.nan_to_num(steps.ranks.figures[kind][rows]), len(rows) // 4
         gains = np.median(matrix[-quarter:], axis=0) - np.median(matrix[:quarter], axis=0)
@@ -89,7 +94,7 @@ def _growth(steps: Steps, kind: str) -> Finding | None:
             steps, "allocator", "Lower `allocator.every`. If it still grows, something keeps each step's data."
         )
     if left is None:
-        fault = not follows_tokens and (own or last > (1 + SHARED_GROWTH) * first)
+        fault = not follows_tokens and (is_live_memory or last > (1 + SHARED_GROWTH) * first)
     else:
         fault = left < (int(np.ptp(numbers)) if follows_tokens else FAR_OFF)
     evidence = {"bytes_per_step": slope, "first": first, "last": last}
@@ -100,36 +105,36 @@ def _growth(steps: Steps, kind: str) -> Finding | None:
         message,
         fix,
         {**evidence, "figure": kind},
-        None,
-        cause,
+        cause=cause,
         rank=rank,
         steps_left=left,
     )
 
 
 def _steps_left(steps: Steps, kind: str, rows: Indices, slope: float, used: float) -> int | None:
+    """Return how many more steps fit in memory at this slope, or None if the capacity is unknown."""
     place = KINDS[kind][0]
     last = {name: column[rows[-1]] for name, column in steps.memory.items() if np.isfinite(column[rows[-1]])}
     if place == "device":  # it fails at the peak, which rises with what is held
-        room = steps.limits.get("device", last.get("device_total", np.nan)) - max(used, last.get("device_peak", 0))
-        if room < 0:
+        free = steps.limits.get("device", last.get("device_total", np.nan)) - max(used, last.get("device_peak", 0))
+        if free < 0:
             return None
     elif "host" in steps.limits or "host_available" not in last:
-        room = steps.limits.get("host", np.nan) - used
+        free = steps.limits.get("host", np.nan) - used
     else:
-        room = last["host_available"]
+        free = last["host_available"]
     if kind == "host" and steps.ranks and "host" in steps.ranks.figures:  # a node's processes share its memory
         matrix = np.nan_to_num(steps.ranks.figures["host"][rows]).astype(float)
         hosts = np.array([process.host for process in steps.ranks.processes])
         nodes = [matrix[:, hosts == host].sum(axis=1) for host in set(hosts)]
         slope = max(slope, *(line(steps.number[rows], node)[1] for node in nodes))
         if "host" in steps.limits:
-            room = steps.limits["host"] - max(used, *(node[-1] for node in nodes))
-    return None if np.isnan(room) else int(max(room, 0) / slope)
+            free = steps.limits["host"] - max(used, *(node[-1] for node in nodes))
+    return None if np.isnan(free) else int(max(free, 0) / slope)
 
 
 def _follows_tokens(steps: Steps, rows: Indices, used: Column) -> bool:
-    """Memory that goes up and down with each step's tokens. A peak never goes down, so there growth must do."""
+    """Return whether memory rises and falls with each step's tokens. A lifetime peak need only rise with them."""
     if steps.load is None or not np.isfinite(load := steps.load[rows]).all():
         return False
     quarter = len(rows) // 4
@@ -138,4 +143,4 @@ def _follows_tokens(steps: Steps, rows: Indices, used: Column) -> bool:
     changes = np.diff(load), np.diff(used)
     if np.mean(changes[1] == 0) > 0.3:
         return True
-    return all(each.std() > 0 for each in changes) and np.corrcoef(*changes)[0, 1] > 0.6
+    return all(change.std() > 0 for change in changes) and np.corrcoef(*changes)[0, 1] > 0.6

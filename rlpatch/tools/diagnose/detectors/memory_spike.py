@@ -17,8 +17,9 @@ CAUSE = "the logits and activations of one large micro-batch"
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
+    """Yield the highest spike of device memory, with its rank and micro-batch if a run record gives them."""
     passes = steps.ranks.fullest if steps.ranks else []
-    peaks = np.array([each.figures["peak"] if each else np.nan for each in passes], dtype=float)
+    peaks = np.array([fullest.figures["peak"] if fullest else np.nan for fullest in passes], dtype=float)
     by_pass = np.sum(peaks > 0) >= FEWEST_STEPS
     if not by_pass:
         peaks = steps.memory.get("device_peak", np.full(len(steps), np.nan))
@@ -43,7 +44,8 @@ def detect(steps: Steps) -> Iterator[Finding]:
     peak, before, row = float(peaks[worst]), float(usual[worst]), int(rows[worst])
     message = f"Device memory peaks at {size(peak)} in step {steps.number[row]:,}, up from {size(before)}"
     message += "." if np.isnan(capacity) else f": {peak / capacity:.0%} of the device."
-    message += f" It is the highest of {len(spikes):,} spikes." * (len(spikes) > 1)
+    if len(spikes) > 1:
+        message += f" It is the highest of {len(spikes):,} spikes."
     evidence: dict[str, float] = {"peak": peak, "usual": before}
     phase, rank = "device", None
     if steps.ranks and by_pass and (event := steps.ranks.fullest[row]):
@@ -67,12 +69,11 @@ def detect(steps: Steps) -> Iterator[Finding]:
         message,
         fix,
         evidence,
-        None,
-        CAUSE,
+        cause=CAUSE,
         rank=rank,
         at=steps.number[rows[spikes]].tolist(),
     )
 
 
 def _usual_tokens(ranks: Ranks) -> float:
-    return float(np.median([each.figures["tokens"] for each in ranks.fullest if each and "tokens" in each.figures]))
+    return float(np.median([event.figures["tokens"] for event in ranks.fullest if event and "tokens" in event.figures]))

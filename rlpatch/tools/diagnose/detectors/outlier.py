@@ -13,12 +13,14 @@ LEAST_SIGMAS = 8.0
 LEAST_S = 0.25  # a busy host can hold any process this long
 PAUSE_TIMES = 5  # the usual
 FIXES = {
+    "step": "Look in the job's log at that step for a retry, a compilation or a slow file system.",
     "checkpoint": "Check the storage at that time: a full or shared disk, or a remote mount.",
     "validation": "Look for a validation request that hung or ran to the length limit.",
 }
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
+    """Yield one finding for unusually slow steps, and one each for slow validations and checkpoints."""
     yield from _slow_steps(steps)
     for name, seconds in steps.pauses.items():
         usual = median(seconds[seconds > 0])
@@ -31,7 +33,16 @@ def detect(steps: Steps) -> Iterator[Finding]:
             )
             evidence = {"worst_s": float(seconds[worst]), "usual_s": usual}
             lost = float((seconds[rows] - usual).sum())
-            yield Finding("outlier", False, name, message, FIXES[name], evidence, lost, at=steps.number[rows].tolist())
+            yield Finding(
+                "outlier",
+                fault=False,
+                phase=name,
+                message=message,
+                fix=FIXES[name],
+                evidence=evidence,
+                lost_s=lost,
+                at=steps.number[rows].tolist(),
+            )
 
 
 def _slow_steps(steps: Steps) -> Iterator[Finding]:
@@ -43,7 +54,7 @@ def _slow_steps(steps: Steps) -> Iterator[Finding]:
     if not len(rows):
         return
     worst = rows[extra.argmax()]
-    added = {name: np.nan_to_num(each[worst] - median(each)) for name, each in steps.phases.items()}
+    added = {name: np.nan_to_num(column[worst] - median(column)) for name, column in steps.phases.items()}
     phase = max(added, key=added.__getitem__) if added and max(added.values()) > extra.max() / 2 else "step"
     which = "Step" if steps.stride == 1 else f"The {steps.stride:,} steps up to"
     took, more = (duration(seconds * steps.stride) for seconds in (steps.busy[worst], extra.max()))
@@ -55,13 +66,13 @@ def _slow_steps(steps: Steps) -> Iterator[Finding]:
         return
     yield Finding(
         "outlier",
-        known is not None and len(rows) >= 3,
-        phase,
-        message + (f" That matches {known.cause}." if known else ""),
-        known.fix if known else "Look in the job's log at that step for a retry, a compilation or a slow file system.",
-        {"worst_s": float(steps.busy[worst])},
-        float(extra.sum()) * steps.stride,
-        known.cause if known else None,
+        fault=known is not None and len(rows) >= 3,
+        phase=phase,
+        message=message + (f" That matches {known.cause}." if known else ""),
+        fix=known.fix if known else FIXES["step"],
+        evidence={"worst_s": float(steps.busy[worst])},
+        lost_s=float(extra.sum()) * steps.stride,
+        cause=known.cause if known else None,
         likely=False,
         at=steps.number[rows].tolist(),
         rank=known.rank if known else slow_rank(steps, rows, float(np.median(extra))),

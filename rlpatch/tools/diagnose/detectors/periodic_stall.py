@@ -24,48 +24,55 @@ PLANNED_SHARE = 0.02  # of the run; below it, rlpatch's own pauses are not worth
 
 
 @dataclass(frozen=True)
-class Rhythm:
-    chance: float  # its logarithm, counting all the periods and offsets that could have been tried
+class Periodicity:
+    """Slow steps that recur with a period, exactly or roughly."""
+
+    log_chance: float  # of seeing this in noise, counting all the periods and offsets that could have been tried
     period: int  # in rows
-    stalls: Indices  # places in an `Excess`
+    stalls: Indices  # indices into an `Excess`
     exact: bool = True
 
 
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
+    """Yield the least likely periodic stall, in the step time or in a phase. A sampled history also gets a doubt."""
     if len(steps) > 2 and np.mean(np.diff(steps.number) == steps.stride) < 0.6:
         yield Doubt("periodic_stall", "the steps are a sample, which can hide a period: export the whole history")
-    large = {name: each for name, each in steps.phases.items() if np.any(each > LEAST_SHARE * steps.typical_s)}
-    found = []
+    large = {name: column for name, column in steps.phases.items() if np.any(column > LEAST_SHARE * steps.typical_s)}
+    candidates = []
     for seconds in (steps.busy, *large.values()):
         above = excess(steps, seconds)
-        if above and (rhythm := _rhythm(steps, above)):
-            found.append((rhythm, above, _pause_before(steps, above.rows[rhythm.stalls])))
-    if found:
-        rhythm, above, pause = min(found, key=lambda each: (each[2] is not None, each[0].chance))
-        if finding := _finding(steps, rhythm, above, pause):
+        if above and (periodicity := _strongest_periodicity(steps, above)):
+            candidates.append((periodicity, above, _pause_before(steps, above.rows[periodicity.stalls])))
+    if candidates:
+        periodicity, above, pause = min(
+            candidates, key=lambda candidate: (candidate[2] is not None, candidate[0].log_chance)
+        )
+        if finding := _finding(steps, periodicity, above, pause):
             yield finding
 
 
-def _rhythm(steps: Steps, above: Excess) -> Rhythm | None:
-    rhythms: list[Rhythm] = []
+def _strongest_periodicity(steps: Steps, above: Excess) -> Periodicity | None:
+    """Return the period that noise explains least, among those whose stalls are large enough to matter."""
+    candidates: list[Periodicity] = []
     # What is driven by the step number keeps its beat across a restart, and what is driven by age begins again.
     for clock in (steps.number, steps.age) if steps.restarts else (steps.number,):
         beats = clock[above.rows] // steps.stride
         for threshold in THRESHOLDS:
             slow = (above.sigmas > threshold) & (above.seconds > LEAST_SHARE / 2 * steps.typical_s)
             if slow.sum() >= FEWEST_STALLS:
-                rhythms += [*_exact(beats, slow), *_rough(beats, slow)]
+                candidates += [*_exact(beats, slow), *_rough(beats, slow)]
     strong = (
-        rhythm
-        for rhythm in rhythms
-        if rhythm.chance < BY_CHANCE
-        and np.median(above.sigmas[rhythm.stalls]) >= LEAST_SIGMAS
-        and np.median(above.seconds[rhythm.stalls]) >= LEAST_SHARE * steps.typical_s
+        periodicity
+        for periodicity in candidates
+        if periodicity.log_chance < BY_CHANCE
+        and np.median(above.sigmas[periodicity.stalls]) >= LEAST_SIGMAS
+        and np.median(above.seconds[periodicity.stalls]) >= LEAST_SHARE * steps.typical_s
     )
-    return min(strong, key=lambda rhythm: rhythm.chance, default=None)
+    return min(strong, key=lambda periodicity: periodicity.log_chance, default=None)
 
 
-def _exact(beats: Indices, slow: Mask) -> Iterator[Rhythm]:
+def _exact(beats: Indices, slow: Mask) -> Iterator[Periodicity]:
+    """Yield the periods at which most steps, at one offset, are slow."""
     at = beats[slow][:5000]
     gaps = Counter(gap for apart in range(1, 5) for gap in (at[apart:] - at[:-apart]).tolist() if gap > 1)
     for period, _ in gaps.most_common(12):
@@ -73,12 +80,12 @@ def _exact(beats: Indices, slow: Mask) -> Iterator[Rhythm]:
         on_beat = np.flatnonzero(beats % period == offsets[counts.argmax()])
         hits = np.flatnonzero(slow[on_beat])
         if len(hits) >= FEWEST_STALLS and len(hits) >= 0.6 * (hits[-1] - hits[0] + 1):
-            chance = hypergeom_logsf(len(hits), len(on_beat), int(slow.sum()), len(slow))
-            yield Rhythm(chance + math.log(period**2 * math.log(len(slow))), period, on_beat[hits])
+            log_chance = hypergeom_logsf(len(hits), len(on_beat), int(slow.sum()), len(slow))
+            yield Periodicity(log_chance + math.log(period**2 * math.log(len(slow))), period, on_beat[hits])
 
 
-def _rough(beats: Indices, slow: Mask) -> Iterator[Rhythm]:
-    """Collections follow allocations, not steps, so their beat may slip a little."""
+def _rough(beats: Indices, slow: Mask) -> Iterator[Periodicity]:
+    """Yield a period that may slip by a step or so, as with garbage collections, which follow allocations."""
     stalls = np.flatnonzero(slow & ~np.append(False, slow[:-1]))
     gaps = np.diff(beats[stalls])
     if len(gaps) < FEWEST_STALLS or (period := round(float(np.median(gaps)))) < 6:
@@ -86,13 +93,18 @@ def _rough(beats: Indices, slow: Mask) -> Iterator[Rhythm]:
     slip = max(1, round(0.1 * period))
     regular = int((abs(gaps - period) <= slip).sum())
     if regular >= 0.8 * len(gaps):
-        each = (2 * slip + 1) / (math.e * (period - 1))  # the most that random gaps fall so close
-        chance = (regular - 1) * math.log(each) + (len(gaps) - regular) * math.log(len(gaps)) + math.log(len(gaps))
-        yield Rhythm(chance, period, stalls, exact=False)
+        per_gap = (2 * slip + 1) / (math.e * (period - 1))  # the most that random gaps fall so close
+        log_chance = (
+            (regular - 1) * math.log(per_gap) + (len(gaps) - regular) * math.log(len(gaps)) + math.log(len(gaps))
+        )
+        yield Periodicity(log_chance, period, stalls, exact=False)
 
 
 def _pause_before(steps: Steps, rows: Indices) -> str | None:
-    """Validation and checkpoints leave caches cold and writes in flight, in their own step or the next."""
+    """Return the pause that these stalls come with, if any.
+
+    Validation and checkpoints leave caches cold and writes in flight, in their own step or the next.
+    """
     announced = steps.figures.get("announced", steps.seconds * 0)
     for name, pause in (*steps.pauses.items(), ("validation or checkpoint", announced)):
         paused = np.flatnonzero(pause > 0)
@@ -103,6 +115,8 @@ def _pause_before(steps: Steps, rows: Indices) -> str | None:
 
 
 def _phase(steps: Steps, rows: Indices, extra_s: float) -> str:
+    """Return the phase that holds most of the stalls' extra time, or else `untimed` or `step`."""
+
     def added(seconds: Column) -> float:
         above = excess(steps, seconds) if np.any(seconds > extra_s / 2) else None
         return np.nan_to_num(median(above.seconds[np.isin(above.rows, rows)])) if above else 0.0
@@ -117,19 +131,21 @@ def _phase(steps: Steps, rows: Indices, extra_s: float) -> str:
     return "untimed" if steps.phases and median(outside[rows]) - median(outside[steps.steady]) > extra_s / 2 else "step"
 
 
-def _finding(steps: Steps, rhythm: Rhythm, above: Excess, pause: str | None) -> Finding | None:
-    rows, extra = above.rows[rhythm.stalls], float(np.median(above.seconds[rhythm.stalls]))
-    period, numbers = rhythm.period * steps.stride, steps.number[rows].tolist()
-    lost, phase = float(above.seconds[rhythm.stalls].sum()) * steps.stride, _phase(steps, rows, extra)
+def _finding(steps: Steps, periodicity: Periodicity, above: Excess, pause: str | None) -> Finding | None:
+    rows, extra = above.rows[periodicity.stalls], float(np.median(above.seconds[periodicity.stalls]))
+    period, numbers = periodicity.period * steps.stride, steps.number[rows].tolist()
+    lost, phase = float(above.seconds[periodicity.stalls].sum()) * steps.stride, _phase(steps, rows, extra)
     known = explain(steps, rows, extra)
     if pause and not known and extra < PAUSE_SHARE * steps.typical_s:
         return None
     if known and phase in ("step", "untimed", "waiting"):
         phase = known.phase
     where = {"step": "", "untimed": " outside every timer"}.get(phase, f" in {phase}")
+    more = " and on" if len(rows) > 4 else ""
+    every = "Every" if periodicity.exact else "About every"
     message = (
-        f"{'Every' if rhythm.exact else 'About every'} {period:,} steps, one loses {duration(extra * steps.stride)}"
-        f"{where}: {len(rows):,} times, at steps {', '.join(map(str, numbers[:4]))}{' and on' * (len(rows) > 4)}."
+        f"{every} {period:,} steps, one loses {duration(extra * steps.stride)}{where}: "
+        f"{len(rows):,} times, at steps {', '.join(map(str, numbers[:4]))}{more}."
     )
     evidence = {"stalls": len(rows), "extra_s": extra * steps.stride}
     rank = known.rank if known else slow_rank(steps, rows, extra)
@@ -144,7 +160,9 @@ def _finding(steps: Steps, rhythm: Rhythm, above: Excess, pause: str | None) -> 
         message += f" They come with each {pause}, on top of its own time."
         cause, fix = f"what a {pause} leaves behind: cold caches, or writes in flight", f"Space each {pause} further."
     elif "gc" in steps.figures or steps.format == "rlpatch-record":
-        message += f" It does not match collections{on_rank and f'. The time is spent{on_rank}'}."
+        message += " It does not match collections."
+        if on_rank:
+            message += f" The time is spent{on_rank}."
         cause, fix = None, f"Look for work that runs every {period:,} steps, and time it with `rlpatch.phase(name)`."
     else:
         message += " The log does not time collections, so they cannot be matched."
@@ -154,5 +172,16 @@ def _finding(steps: Steps, rhythm: Rhythm, above: Excess, pause: str | None) -> 
         )
     fault = not known.planned if known else not pause
     return Finding(
-        "periodic_stall", fault, phase, message, fix, evidence, lost, cause, not known, rank, period, at=numbers
+        "periodic_stall",
+        fault,
+        phase,
+        message,
+        fix,
+        evidence,
+        lost_s=lost,
+        cause=cause,
+        likely=not known,
+        rank=rank,
+        period=period,
+        at=numbers,
     )

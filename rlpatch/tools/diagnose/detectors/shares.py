@@ -1,13 +1,14 @@
 """Parts of a run that are large, and the setting that changes each. A few steps are enough for these."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from rlpatch.tools.diagnose import phases
-from rlpatch.tools.diagnose.dead_groups import least_dead
 from rlpatch.tools.diagnose.finding import Finding, duration
 from rlpatch.tools.diagnose.table import Column, Steps, median, total
+from rlpatch.tools.diagnose.zero_advantage import min_zero_advantage_share
 
 # The shares of the run from which each kind is named, and from which it is a fault.
 LIMITS = {
@@ -15,27 +16,31 @@ LIMITS = {
     "slow_weight_sync": (0.15, 0.3),
     "validation": (0.15, 0.3),
     "rollout_tail": (0.25, 0.5),
-    "tool_time": (0.15, 2),
+    "tool_time": (0.15, math.inf),
     "reward_time": (0.15, 0.3),
-    "dead_rows": (0.05, 2),
+    "dead_rows": (0.05, math.inf),
 }
 LEAST_S = 1.0  # in a step. Less is the fixed cost of a toy job
-LONG_TAIL, MANY_DEAD, IDLE_ROLLOUT = 3, 0.3, 0.2
+LONG_TAIL = 3  # the slowest request's time over the mean one's
+MANY_ZERO_ADVANTAGE = 0.3  # of the groups
+IDLE_ROLLOUT = 0.2  # of its time
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
-    for each in (_idle_trainer, _weight_sync, _validation, _rollout_tail, _tools, _reward, _dead_rows) * bool(
-        steps.run_s
-    ):
-        yield from each(steps)
+    """Yield a finding for each part of the run whose share reaches its entry in `LIMITS`."""
+    if not steps.run_s:
+        return
+    for detector in (_idle_trainer, _weight_sync, _validation, _rollout_tail, _tools, _reward, _zero_advantage):
+        yield from detector(steps)
 
 
-def _found(steps: Steps, kind: str, phase: str, seconds: Column, message: str, fix: str) -> Iterator[Finding]:
+def _if_large(steps: Steps, kind: str, phase: str, seconds: Column, message: str, fix: str) -> Iterator[Finding]:
+    """Yield a finding if `seconds` is a large enough share of the run. That share replaces SHARE in the message."""
     seconds = np.where(np.isfinite(steps.whole), np.clip(np.nan_to_num(seconds), 0, steps.whole), 0)
-    lost, (least, fault) = float(seconds.sum()) * steps.stride, LIMITS[kind]
+    lost, (least, fault_from) = float(seconds.sum()) * steps.stride, LIMITS[kind]
     if (share := lost / steps.run_s) >= least and seconds.max() >= LEAST_S:
         text = message.replace("SHARE", f"{share:.0%} of the run")
-        yield Finding(kind, share >= fault, phase, text, fix, {"seconds": lost}, lost, share=share)
+        yield Finding(kind, share >= fault_from, phase, text, fix, {"seconds": lost}, lost, share=share)
 
 
 def _sum(steps: Steps, names: tuple[str, ...]) -> Column:
@@ -47,20 +52,20 @@ def _is_async(steps: Steps) -> bool:
 
 
 def _generation(steps: Steps) -> str | None:
-    """Its timer, unless that only waits for an asynchronous rollout."""
-    return None if _is_async(steps) else next((n for n in phases.ROLLOUT[:3] if n in steps.phases), None)
+    """Return the name of generation's timer, or None if that only waits for an asynchronous rollout."""
+    return None if _is_async(steps) else next((name for name in phases.ROLLOUT[:3] if name in steps.phases), None)
 
 
 def _idle_trainer(steps: Steps) -> Iterator[Finding]:
     waits = phases.ROLLOUT if _is_async(steps) else phases.WAITS
-    if name := next((each for each in waits if each in steps.phases), None):
+    if name := next((timer for timer in waits if timer in steps.phases), None):
         fix = "Move GPUs from the trainer to the rollout: verl's `rollout.nnodes`, or SkyRL's `num_engines`."
         message = "The trainer's GPUs wait for samples for SHARE."
-        if (other := median(steps.figures.get("rollout_idle", steps.seconds * np.nan))) >= 0:
-            message += f" The rollout is idle for {other:.0%} of its time."
-        if other > IDLE_ROLLOUT:
+        if (rollout_idle := median(steps.figures.get("rollout_idle", steps.seconds * np.nan))) >= 0:
+            message += f" The rollout is idle for {rollout_idle:.0%} of its time."
+        if rollout_idle > IDLE_ROLLOUT:
             fix = "Both sides wait, so let the rollout run further ahead: raise `async_training.staleness_threshold`."
-        yield from _found(steps, "idle_trainer", name, _sum(steps, waits), message, fix)
+        yield from _if_large(steps, "idle_trainer", name, _sum(steps, waits), message, fix)
 
 
 def _weight_sync(steps: Steps) -> Iterator[Finding]:
@@ -68,8 +73,8 @@ def _weight_sync(steps: Steps) -> Iterator[Finding]:
     message, inner = "Weight syncs take SHARE.", steps.figures.get("generating_max", steps.figures.get("generating"))
     # The mean over the ranks would count their waiting for one another, so a timer of the switch itself comes first.
     if (generation := _generation(steps)) and inner is not None and "request_mean" not in steps.figures:
-        has_own = "reshard" in steps.figures and "generating_max" not in steps.figures
-        switch = steps.figures["reshard"] if has_own else steps.phases[generation] - inner
+        has_reshard_timer = "reshard" in steps.figures and "generating_max" not in steps.figures
+        switch = steps.figures["reshard"] if has_reshard_timer else steps.phases[generation] - inner
         seconds, name = seconds + np.maximum(np.nan_to_num(switch), 0), generation
         message = (
             f"Only {median(inner / steps.phases[generation]):.0%} of {generation} is generation. "
@@ -79,16 +84,16 @@ def _weight_sync(steps: Steps) -> Iterator[Finding]:
         "If memory allows, turn `param_offload` and `free_cache_engine` off. Otherwise raise "
         "`update_weights_bucket_megabytes`, or sync less often with a larger `train_batch_size`."
     )
-    yield from _found(steps, "slow_weight_sync", name or "step", seconds, message, fix)
+    yield from _if_large(steps, "slow_weight_sync", name or "step", seconds, message, fix)
 
 
 def _validation(steps: Steps) -> Iterator[Finding]:
-    """A short run's one validation, at its end, says nothing of a long run."""
+    """Yield a finding on slow validation, unless the only one is at the end, which says nothing of a longer run."""
     seconds = steps.pauses.get("validation", steps.seconds * 0)
     if (count := int((seconds > 0).sum())) > 1 or (count and not seconds[-1] > 0):
         message = f"{count:,} validations of about {duration(median(seconds[seconds > 0]))} take SHARE."
         fix = "Raise `trainer.test_freq` (SkyRL: `trainer.eval_interval`), or validate on fewer prompts."
-        yield from _found(steps, "validation", "validation", seconds, message, fix)
+        yield from _if_large(steps, "validation", "validation", seconds, message, fix)
 
 
 def _rollout_tail(steps: Steps) -> Iterator[Finding]:
@@ -98,17 +103,17 @@ def _rollout_tail(steps: Steps) -> Iterator[Finding]:
     if (times := median(figures["request_max"] / figures["request_mean"])) >= LONG_TAIL:
         message = f"The slowest request takes {times:.1f} times as long as the mean one"
         if {"slowest_length", "response_length"} <= figures.keys():
-            lengths = (f"{median(figures[each]):,.0f}" for each in ("slowest_length", "response_length"))
+            lengths = (f"{median(figures[figure]):,.0f}" for figure in ("slowest_length", "response_length"))
             message += f", with {' tokens against '.join(lengths)}"
         fix = "Lower `max_response_length`, raise `train_batch_size` to hide the tail, or train asynchronously."
         waiting = np.fmin(figures["request_max"], steps.phases[name]) - figures["request_mean"]
-        yield from _found(
+        yield from _if_large(
             steps, "rollout_tail", name, waiting, f"{message}. Waiting for the last few takes SHARE.", fix
         )
 
 
 def _inside_requests(steps: Steps, part: str) -> Column:
-    """Generation ends with its slowest request, so that one's part counts."""
+    """Return the time that tools or rewards add to generation, which ends with its slowest request."""
     name, seconds = _generation(steps), steps.figures.get(f"slowest_{part}", steps.figures.get(f"mean_{part}"))
     return (
         steps.seconds * 0 if name is None or seconds is None else np.minimum(np.nan_to_num(seconds), steps.phases[name])
@@ -118,24 +123,27 @@ def _inside_requests(steps: Steps, part: str) -> Column:
 def _tools(steps: Steps) -> Iterator[Finding]:
     fix = "Give the tools more workers or a shorter timeout, or lower `multi_turn.max_assistant_turns`."
     seconds = _inside_requests(steps, "tools")
-    yield from _found(steps, "tool_time", _generation(steps) or "step", seconds, "Tool calls take SHARE.", fix)
+    yield from _if_large(steps, "tool_time", _generation(steps) or "step", seconds, "Tool calls take SHARE.", fix)
 
 
 def _reward(steps: Steps) -> Iterator[Finding]:
     fix = "Score in parallel: raise `reward.num_workers`, or before verl 0.7 set `reward_model.launch_reward_fn_async`."
     seconds = _sum(steps, ("reward",)) + _inside_requests(steps, "reward")
-    yield from _found(steps, "reward_time", "reward", seconds, "Computing rewards takes SHARE.", fix)
+    yield from _if_large(steps, "reward_time", "reward", seconds, "Computing rewards takes SHARE.", fix)
 
 
-def _dead_rows(steps: Steps) -> Iterator[Finding]:
-    dead, name = least_dead(steps), next((each for each in phases.POLICY_UPDATE if each in steps.phases), None)
-    if name and "skipped_rows" not in steps.figures and dead is not None and median(dead) >= MANY_DEAD:
+def _zero_advantage(steps: Steps) -> Iterator[Finding]:
+    share, name = (
+        min_zero_advantage_share(steps),
+        next((timer for timer in phases.POLICY_UPDATE if timer in steps.phases), None),
+    )
+    if name and "skipped_rows" not in steps.figures and share is not None and median(share) >= MANY_ZERO_ADVANTAGE:
         message = (
-            f"The rewards are 0 or 1, and their mean shows that they are all equal in about {median(dead):.0%} of the "
-            "groups, or more. Those rows have no advantage, and training on them takes SHARE."
+            f"The rewards are 0 or 1, and their mean shows that they are all equal in about {median(share):.0%} of the "
+            "groups, or more. Those samples have zero advantage, and training on them takes SHARE."
         )
         fix = (
             "Train on prompts that the model gets right only sometimes, or raise the samples per prompt. "
-            "On Megatron without a KL loss, rlpatch's `skip` leaves such rows out."
+            "On Megatron without a KL loss, rlpatch's `skip` leaves out their backward pass."
         )
-        yield from _found(steps, "dead_rows", name, dead * _sum(steps, (name, *phases.LOG_PROBS)), message, fix)
+        yield from _if_large(steps, "dead_rows", name, share * _sum(steps, (name, *phases.LOG_PROBS)), message, fix)

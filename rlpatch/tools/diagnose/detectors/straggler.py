@@ -26,16 +26,20 @@ class Cohort:
     work: Column
 
     def figure(self, name: str) -> Column:
+        """Return a figure as a matrix of the cohort's steps and ranks, with 0 where it was not logged."""
         matrix = self.ranks.figures.get(name)
         return np.zeros_like(self.work) if matrix is None else np.nan_to_num(matrix[np.ix_(self.rows, self.places)])
 
     def name(self, peer: int) -> str:
+        """Return a rank's number and host, for a message."""
         process = self.ranks.processes[self.places[peer]]
         return f"Rank {process.rank}{f' on {process.host}' if process.host else ''}"
 
 
 @dataclass(frozen=True)
 class Lag:
+    """How long the others wait for one rank of a cohort, and why."""
+
     peers: Cohort
     peer: int
     seconds: float  # in each step
@@ -46,6 +50,7 @@ class Lag:
 
 
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
+    """Yield the worst straggler for each cause: tokens, garbage collection, a slow device or an uneven pipeline."""
     ranks = steps.ranks
     if ranks is None or len(ranks.processes) < 2:
         return
@@ -75,11 +80,12 @@ def _peers(steps: Steps, ranks: Ranks, work: Column, places: Indices) -> Cohort:
 
 
 def _others(matrix: Column, peer: int) -> Column:
+    """Return each step's median over all ranks but this one."""
     return np.asarray(np.median(np.delete(matrix, peer, axis=1), axis=1))
 
 
 def _tokens(steps: Steps, peers: Cohort) -> Iterator[Lag]:
-    """The fullest rank may be another in each step."""
+    """Yield a lag if the rank with the most tokens works longer. That may be another rank in each step."""
     tokens, work = peers.figure("tokens"), peers.work - np.minimum(peers.figure("gc"), peers.work / 2)
     if not tokens.all():
         return
@@ -95,12 +101,12 @@ def _tokens(steps: Steps, peers: Cohort) -> Iterator[Lag]:
         f"{peers.name(peer)} has the most tokens in {fullest[:, peer].mean():.0%} of steps. In a step the fullest rank "
         f"has {more:.0%} more than the mean, and works {longer:.0%} longer."
     )
-    fix = turn_on(steps, "balance", "A few long rows outweigh the rest: use larger mini-batches or fewer DP ranks.")
+    fix = turn_on(steps, "balance", "A few long samples outweigh the rest: use larger mini-batches or fewer DP ranks.")
     yield Lag(peers, peer, min(float(behind.mean()), more * float(work.mean())), TOKENS, message, fix)
 
 
 def _collections(steps: Steps, peers: Cohort) -> Iterator[Lag]:
-    """Collections at different moments on different ranks. Those that come only now and then are stalls."""
+    """Yield a lag if ranks collect garbage unevenly in most steps. Occasional collections count as stalls instead."""
     collecting = peers.figure("gc")
     uneven = collecting.max(axis=1) - np.quantile(collecting, 0.5, axis=1, method="lower")
     if np.quantile(uneven / peers.work.mean(axis=1), 0.4) < LEAST_GC:
@@ -116,7 +122,7 @@ def _collections(steps: Steps, peers: Cohort) -> Iterator[Lag]:
 
 
 def _device(peers: Cohort) -> Iterator[Lag]:
-    """Slower in nearly every step, or in all the later ones, by more than tokens and collections can explain."""
+    """Yield a lag if one rank is slower than tokens and collections explain, throughout or in the last third."""
     work, tokens = np.maximum(peers.work - peers.figure("gc"), peers.work / 100), np.maximum(peers.figure("tokens"), 1)
     more_tokens = tokens / np.median(tokens, axis=1, keepdims=True)
     for first in (0, len(work) * 2 // 3) if len(work) >= 30 else (0,):
@@ -138,10 +144,11 @@ def _device(peers: Cohort) -> Iterator[Lag]:
 
 
 def _between_stages(stages: list[Cohort]) -> Iterator[Lag]:
+    """Yield a lag if one pipeline stage works much longer than the others."""
     if len(stages) < 2:
         return
     by_step = [np.quantile(peers.work - peers.figure("gc"), 0.5, axis=1, method="lower") for peers in stages]
-    usual = [float(np.median(each)) for each in by_step]
+    usual = [float(np.median(seconds)) for seconds in by_step]
     heaviest = int(np.argmax(usual))
     others = float(np.median(np.delete(usual, heaviest)))
     if others <= 0 or usual[heaviest] < (1 + LEAST_STAGE) * others or np.quantile(by_step[heaviest], 0.2) < others:
@@ -153,11 +160,12 @@ def _between_stages(stages: list[Cohort]) -> Iterator[Lag]:
         f"{usual[heaviest] / others - 1:.0%} longer than the others."
     )
     if last:
+        cause = LAST_STAGE
         message += " It also computes the logits and the loss."
         fix = "Give it fewer layers, with `num_layers_in_last_pipeline_stage` or `account_for_loss_in_pipeline_split`."
     else:
+        cause = DEVICE if len(peers.places) == 1 else "an uneven pipeline"
         fix = "If the stages have equally many layers, check that host with `nvidia-smi -q -d PERFORMANCE`."
-    cause = LAST_STAGE if last else DEVICE if len(peers.places) == 1 else "an uneven pipeline"
     yield Lag(peers, peer, usual[heaviest] - float(np.mean(usual)), cause, message, fix, likely=True)
 
 
@@ -174,5 +182,14 @@ def _finding(steps: Steps, lag: Lag) -> Finding:
     lost = lag.seconds * int(steps.steady.sum()) * steps.stride
     where = {"role": process.role, "host": process.host}
     return Finding(
-        "straggler", True, phase, lag.message, lag.fix, {**evidence, **where}, lost, lag.cause, lag.likely, process.rank
+        "straggler",
+        fault=True,
+        phase=phase,
+        message=lag.message,
+        fix=lag.fix,
+        evidence={**evidence, **where},
+        lost_s=lost,
+        cause=lag.cause,
+        likely=lag.likely,
+        rank=process.rank,
     )

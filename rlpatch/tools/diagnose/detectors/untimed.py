@@ -14,6 +14,7 @@ LEAST_S = 1.0  # a driver needs about this long to pass a batch around
 
 
 def detect(steps: Steps) -> Iterator[Finding]:
+    """Yield a finding if at least 10% of a typical step lies outside every timer."""
     rows = steps.steady & (steps.in_phases > 0)
     whole_record = steps.ranks is not None and steps.format == "rlpatch-record"
     covered = steps.timers_cover_step and any(name in steps.phases for name in phases.TRAINING)
@@ -34,4 +35,5 @@ def detect(steps: Steps) -> Iterator[Finding]:
     )
     evidence = {"untimed_s": seconds, "timed_s": timed, "step_s": whole}
     lost = float(outside.sum()) * steps.stride
-    yield Finding("untimed", covered and share >= FAULT_SHARE, "untimed", message, fix, evidence, lost)
+    fault = covered and share >= FAULT_SHARE
+    yield Finding("untimed", fault, "untimed", message, fix, evidence, lost_s=lost)

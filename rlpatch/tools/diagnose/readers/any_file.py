@@ -28,9 +28,9 @@ FORMATS = (
     "rlpatch run records, verl's console and JSONL, SkyRL, Megatron-LM, DeepSpeed and NeMo logs, W&B CSV, "
     "and TensorBoard events"
 )
-# A log may hold several forms. The earlier says more.
+# A log may hold several forms. Those that say more come first.
 LOG_READERS = (VerlConsole, SkyrlConsole, SkyrlTimers, Nemo, Megatron, DeepSpeedTimers, DeepSpeedThroughput, JsonLines)
-SURE_AFTER = 50  # steps; then readers that have found none are let go
+SURE_AFTER = 50  # steps; after so many, the readers that have found none are dropped
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RECORD = re.compile(r'^\W*\{.*"kind": ?"run"', re.MULTILINE)
 _CONTROL = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f]")
@@ -38,7 +38,10 @@ _LEAK_WARNING = "an autograd kernel was not registered"
 
 
 def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
-    """`path` is a file, `-`, or a folder of records or of event files. `run` chooses among a CSV's runs."""
+    """Read a file, standard input (`-`), or a folder of run records or event files, whatever its format.
+
+    `run` chooses among the runs of a CSV file. Raise `RecordError` if the input has neither steps nor a crash.
+    """
     first, *others = _files(path)
     file = SavedFile(first)
     if is_event_file(file.start):
@@ -49,13 +52,17 @@ def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
         raise RecordError(f"--run chooses among the runs of a CSV file, and {file.name} is not one")
     if not (len(steps) or steps.crash) and steps.format != "rlpatch-record":
         raise _refusal(file, "has no training steps")
-    steps.source = str(first.parent) if others else file.name if first == STANDARD_INPUT else str(first)
+    if others:
+        steps.source = str(first.parent)
+    else:
+        steps.source = file.name if first == STANDARD_INPUT else str(first)
     if file.cut_short:
         steps.notes.append("The archive is cut short or damaged. This is what came before that.")
     return steps
 
 
 def _files(path: str | os.PathLike[str]) -> list[Path]:
+    """Return the file itself, a folder's newest run record, or else the folder's event files, oldest first."""
     given = Path(os.path.expanduser(path))
     try:
         return [given if given == STANDARD_INPUT else find_record(given)]
@@ -78,7 +85,7 @@ def _files(path: str | os.PathLike[str]) -> list[Path]:
 def _read_text(file: SavedFile, run: str | None) -> Steps:
     sample = file.start[:4096].decode(encoding_of(file.start), "replace")
     if len(_CONTROL.findall(sample)) > len(sample) / 50 or file.start.startswith(b"PK\x03\x04"):
-        raise _refusal(file, "is binary (save a spreadsheet as CSV, and unpack a zip)")
+        raise _refusal(file, "is binary (save a spreadsheet as CSV, and unpack a zip or zstd file)")
     text = file.text()
     start = next(text, "")
     whole = itertools.chain([start], text)
@@ -92,11 +99,12 @@ def _read_text(file: SavedFile, run: str | None) -> Steps:
 
 
 def _plain(text: Iterable[str]) -> Iterator[str]:
-    """A log that was copied from a page has no-break spaces."""
+    """Remove colour codes, and the no-break spaces of a log that was copied from a web page."""
     return (_COLOUR.sub("", piece).replace("\xa0", " ") for piece in text)
 
 
 def _read_log(text: Iterable[str]) -> Steps:
+    """Feed a console log to every reader, and return the table of the most informative one that found steps."""
     readers: list[LogReader] = [kind() for kind in LOG_READERS]
     warned, errors, settings = False, ErrorLines(), PrintedSettings()
     for piece in text:

@@ -16,6 +16,8 @@ _RANK = re.compile(r"(?:\[Rank |rank=)(\d+)")
 
 
 class _Timestamped:
+    """The base of both readers, which times a step from one line's timestamp to the next."""
+
     marker: tuple[str, ...]
     format: str
 
@@ -26,6 +28,7 @@ class _Timestamped:
         self._world = 0
 
     def feed(self, text: str) -> None:
+        """Read the lines that have a marker, and note restarts, validations and checkpoints between them."""
         if not len(self.rows) and (world := _WORLD.search(text)):
             self._world = int(world[1])
         if not len(self.rows) and not any(marker in text for marker in self.marker):
@@ -53,13 +56,14 @@ class _Timestamped:
         self.rows.add(number, row)
 
     def table(self) -> Steps:
+        """Return the steps that were read, with the world size as the number of GPUs."""
         steps = self.rows.table(self.format)
         steps.fixed_work, steps.gpus = True, self._world or None
         return steps
 
 
 class DeepSpeedTimers(_Timestamped):
-    """`time (ms) | fwd: a | bwd: b | ... | step: e`, from `wall_clock_breakdown`. Its `step` is the optimizer's."""
+    """Reads `time (ms) | fwd: a | bwd: b | step: c`, from `wall_clock_breakdown`. Its `step` is the optimizer's."""
 
     marker = ("time (ms) | fwd:", "time (ms) | forward:")
     format = "deepspeed-timers"
@@ -77,7 +81,7 @@ class DeepSpeedTimers(_Timestamped):
 
 
 class DeepSpeedThroughput(_Timestamped):
-    """`global_step=N, ... CurrSamplesPerSec=x`, or `step=N, skipped=0`, every few steps."""
+    """Reads `global_step=N, ... CurrSamplesPerSec=x` or `step=N, skipped=0`, which come every few steps."""
 
     marker = ("SamplesPerSec=", ", skipped=")
     format = "deepspeed-throughput"

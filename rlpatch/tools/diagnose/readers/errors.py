@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from rlpatch.tools.diagnose.crash import CANCELLED, CAUSES, Crash, Error, first_real
+from rlpatch.tools.diagnose.crash import CANCELLED, CAUSES, Crash, Error, root_cause
 
 MOST_ERRORS, MOST_FRAMES, MOST_PROCESSES, LONGEST = 200, 200, 4096, 2000
 TRACEBACK = "Traceback (most recent call last)"
@@ -28,10 +28,8 @@ _STEP = re.compile(
     r"step:(\d{1,15}) - |Finished: 'step'|iteration +(\d{1,15})/ *\d+ \| |time \(ms\) \| |global_step=\d"
 )
 _STEP_SIGNS = ("step:", "Finished: 'step'", "iteration ", "time (ms) |", "global_step=")
-_PLANNED, _FINISHED = (
-    re.compile(r"Total training steps: (\d{1,15})"),
-    re.compile("Final validation metrics|Training done!"),
-)
+_PLANNED = re.compile(r"Total training steps: (\d{1,15})")
+_FINISHED = re.compile("Final validation metrics|Training done!")
 _LOOP = re.compile(r"(trainer|main_ppo|main_base|training)\w*\.py:(fit|train|run|main_task|pretrain)$")
 _WRITES_THE_END = re.compile(r"Error executing job with overrides|Job '[^']{1,100}' failed|\S*ChildFailedError")
 _HYDRA = re.compile(r"Could not (override|append|find) |mismatched input |LexerNoViableAlt|Error parsing override")
@@ -46,6 +44,8 @@ _ALONE = re.compile(
 
 @dataclass
 class _Traceback:
+    """The traceback that one process is printing, or printed last."""
+
     is_caught: bool = False
     frames: list[str] = field(default_factory=list)
     errors: list[Error] = field(default_factory=list)  # several if they are chained
@@ -55,23 +55,28 @@ class _Traceback:
 
 
 class ErrorLines:
-    """A step that follows an error shows that the job survived it, unless the driver itself said that it ended."""
+    """Follows the errors in a log, to tell whether one of them killed the job.
+
+    A step that follows an error shows that the job survived it, unless the driver itself said that it had ended.
+    """
 
     def __init__(self) -> None:
         self._line, self._has_trained = 0, False
         self._step: int | None = None
-        self._stepper = ""  # the process that logs the steps
+        self._step_logger = ""  # the process that logs the steps
         self._by_process: dict[str, _Traceback] = {}
         self._errors: list[Error] = []
         self._fatal: list[Error] = []
-        self._is_lethal = self._has_ended = False
+        self._is_lethal = False  # an error since the last step would end the job
+        self._has_ended = False  # the driver has said that the job is over
         self._named: set[str] = set()  # processes in the driver's traceback
         self._last_line = ""
-        self._earlier: Crash | None = None
+        self._earlier: Crash | None = None  # of a start before the latest
         self._last_planned: int | None = None
         self._has_finished = False
 
     def feed(self, text: str) -> None:
+        """Read the next whole lines. Text with no sign of an error is only searched for its last step."""
         if self._by_process or self._errors or any(sign in text for sign in _SIGNS):
             for line in text.split("\n")[:-1]:
                 self._line += 1
@@ -83,22 +88,24 @@ class ErrorLines:
             at = max(text.rfind(sign, max(at - 100_000, 0), at) for sign in _STEP_SIGNS)
 
     def _read_step(self, line: str) -> bool:
+        """Return whether the line logs a step. If so, forget the errors that the job has survived."""
         if not (step := _STEP.search(line, 0, 400)):
             return False
         process = "".join(re.findall(r"pid=\d+", line[: step.start()])[:1])
-        if self._has_ended and process in self._named - {self._stepper}:
+        if self._has_ended and process in self._named - {self._step_logger}:
             self._has_trained, self._step = True, int(step[1] or step[2] or 0) or None
             return True  # its errors were written out before its steps
-        if self._has_ended and (process != self._stepper or not process):
-            self._earlier = (crash := self.crash()) and replace(crash, was_restarted=True)
+        if self._has_ended and (process != self._step_logger or not process):
+            crash = self.crash()
+            self._earlier = replace(crash, was_restarted=True) if crash else None
         elif self._has_ended:
             return True
-        self._has_trained, self._step, self._stepper = True, int(step[1] or step[2] or 0) or None, process
+        self._has_trained, self._step, self._step_logger = True, int(step[1] or step[2] or 0) or None, process
         self._errors, self._fatal, self._named, self._is_lethal, self._has_ended = [], [], set(), False, False
         # A stack that was only printed never gets an exception.
         recent = self._line - MOST_FRAMES
         self._by_process = {
-            name: each for name, each in self._by_process.items() if each.is_open and each.line > recent
+            name: trace for name, trace in self._by_process.items() if trace.is_open and trace.line > recent
         }
         return True
 
@@ -128,6 +135,7 @@ class ErrorLines:
             self._last_line = body
 
     def _read_traceback(self, writer: str, here: Error) -> bool:
+        """Return whether the line is part of a traceback. If so, add it to the one that `writer` is printing."""
         body, trace = here.text, self._by_process.get(writer)
         frame, ray_frame = _FRAME.match(body), _RAY_FRAME.match(body)
         if body.startswith(_CHAINED) and trace:
@@ -135,36 +143,38 @@ class ErrorLines:
         elif TRACEBACK in body or frame or ray_frame:
             if not (trace and trace.is_open) and len(self._by_process) < MOST_PROCESSES:
                 trace = self._by_process[writer] = _Traceback(bool(_CAUGHT.search(self._last_line + body)))
-            if trace and (frame or ray_frame):
-                trace.frames[MOST_FRAMES - 1 :] = [
-                    f"{frame[1]}:{frame[2]}" if frame else f":{ray_frame and ray_frame[1]}"
-                ]
-            if trace:
-                trace.line = here.line
-            if trace and ray_frame:
+            if trace is None:
+                return True
+            trace.line = here.line
+            if frame:
+                trace.frames[MOST_FRAMES - 1 :] = [f"{frame[1]}:{frame[2]}"]
+            elif ray_frame:
+                trace.frames[MOST_FRAMES - 1 :] = [f":{ray_frame[1]}"]
                 trace.worker = ray_frame[2]
-                self._named.update([ray_frame[2].partition(",")[0]] * (len(self._named) < MOST_PROCESSES))
+                if len(self._named) < MOST_PROCESSES:
+                    self._named.add(ray_frame[2].partition(",")[0])
         elif trace and trace.is_open and _EXCEPTION.match(body.removeprefix("| ")):
             trace.is_open = False
-            self._end(trace, replace(here, process=trace.worker or here.process), is_drivers=not here.process)
+            self._end(trace, replace(here, process=trace.worker or here.process), in_driver=not here.process)
         elif trace and trace.errors and body and not trace.is_open and _names_a_cause(body):
-            self._end(trace, replace(here, process=trace.errors[-1].process), is_drivers=not here.process)
+            self._end(trace, replace(here, process=trace.errors[-1].process), in_driver=not here.process)
         else:
             return False
         return True
 
-    def _end(self, trace: _Traceback, error: Error, is_drivers: bool) -> None:
+    def _end(self, trace: _Traceback, error: Error, *, in_driver: bool) -> None:
+        """Close a traceback with its exception, and note whether the job dies of it."""
         frames = tuple(trace.frames)
-        trace.errors = [replace(each, frames=frames) for each in (*trace.errors[-5:], error)]
+        trace.errors = [replace(chained, frames=frames) for chained in (*trace.errors[-5:], error)]
         if trace.is_caught:
             return
         self._add(trace.errors[-1])
-        in_loop, from_top = any(map(_LOOP.search, frames)), any(each.endswith(":<module>") for each in frames[:4])
+        in_loop, from_top = any(map(_LOOP.search, frames)), any(frame.endswith(":<module>") for frame in frames[:4])
         is_from_worker = bool(trace.worker) or error.text.startswith("ray.exceptions.")
-        if in_loop or (is_drivers and (from_top or is_from_worker or self._has_ended)):
-            if all(each.is_echo for each in self._fatal) or self._fatal[0].line == trace.errors[0].line:
+        if in_loop or (in_driver and (from_top or is_from_worker or self._has_ended)):
+            if all(earlier.is_echo for earlier in self._fatal) or self._fatal[0].line == trace.errors[0].line:
                 self._fatal = trace.errors
-            self._has_ended |= is_drivers and from_top and is_from_worker
+            self._has_ended |= in_driver and from_top and is_from_worker
         self._is_lethal |= bool(self._fatal) or error.cause != "error"
 
     def _add(self, error: Error) -> None:
@@ -173,31 +183,33 @@ class ErrorLines:
 
     @property
     def _is_done(self) -> bool:
-        """Workers often die noisily as a finished job is taken down."""
+        """Return whether training finished. Workers often die noisily while a finished job is taken down."""
         return self._has_finished or (self._step is not None and self._step == self._last_planned)
 
     def crash(self) -> Crash | None:
+        """Return the crash that ended the job or an earlier start of it, if there was one."""
         if self._is_done or not (self._has_ended or self._is_lethal):
             return self._earlier
-        first = first_real(self._errors, self._fatal)
+        first = root_cause(self._errors, self._fatal)
         phase = first.phase or next(
-            (each.phase for each in (*self._fatal, *self._errors) if each.is_echo and each.phase), None
+            (error.phase for error in (*self._fatal, *self._errors) if error.is_echo and error.phase), None
         )
         # The driver's copy of an error has no rank, but the rank may have printed its own.
         rank = next(
-            (each.rank for each in (first, *self._errors) if each.text == first.text and each.rank is not None), None
+            (error.rank for error in (first, *self._errors) if error.text == first.text and error.rank is not None),
+            None,
         )
-        others = sum(each.text != first.text and bool(each.frames or each.process) for each in self._errors)
+        others = sum(error.text != first.text and bool(error.frames or error.process) for error in self._errors)
         return Crash(replace(first, rank=rank), phase, self._step, self._has_trained, others)
 
     def last_unexplained(self) -> Error | None:
-        """An error in a model's own work that no step follows. The job may have caught it."""
+        """Return an error in the model's own work that no step follows. The job may have caught it."""
         errors = [] if self._is_done else self._errors
-        return next((each for each in errors if each.phase not in (None, "reward", "validation")), None)
+        return next((error for error in errors if error.phase not in (None, "reward", "validation")), None)
 
 
 def _names_a_cause(text: str) -> bool:
-    """NCCL and Ray give theirs on a later line of the message."""
+    """Return whether this is a later line of an error's message, on which NCCL or Ray gives the cause."""
     return text.startswith(("Cuda failure", "Last error", "Task was killed", "The actor is dead")) and any(
         pattern.search(text) for pattern in CAUSES.values()
     )

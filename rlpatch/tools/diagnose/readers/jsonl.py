@@ -9,11 +9,14 @@ from rlpatch.tools.diagnose.table import Steps
 
 
 class JsonLines:
+    """Reads JSON objects that have a step number and its metrics."""
+
     def __init__(self) -> None:
         self.rows = Rows()
         self._decoder = json.JSONDecoder()
 
     def feed(self, text: str) -> None:
+        """Add a row for each object in these lines, and count the lines that do not parse."""
         for line in marked_lines(text, ('step"',)):
             try:
                 self._read(line)
@@ -30,4 +33,5 @@ class JsonLines:
             at = line.find("{", end)
 
     def table(self) -> Steps:
+        """Return the steps that were read."""
         return self.rows.table("verl-jsonl")

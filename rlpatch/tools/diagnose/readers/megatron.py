@@ -29,6 +29,8 @@ MOST_RANK_TIMES = 4_000_000
 
 
 class Megatron:
+    """Reads Megatron-LM's iteration lines, and its timers in all three forms: maximum, range, and by rank."""
+
     def __init__(self) -> None:
         self.rows = Rows()
         self._world, self._stages = 0, 1
@@ -38,13 +40,15 @@ class Megatron:
         self._rank_times: dict[str, array[float]] = {}  # step, rank and seconds, in turn
 
     def feed(self, text: str) -> None:
+        """Add a row for each iteration in these lines, and give it the timers that follow."""
         self._by_rank = self._by_rank or _BY_RANK in text
         for line in marked_lines(text, (*_MARKERS, "  rank ", ":") if self._by_rank else _MARKERS):
             if _ELAPSED in line:
                 self._iteration(line)
             elif "time (ms) |" in line:
-                for name, seconds in timers_in(line).items() if "[Rank" not in line else ():  # those are DeepSpeed's
-                    self._time(name, seconds)
+                if "[Rank" not in line:  # such a line is DeepSpeed's
+                    for name, seconds in timers_in(line).items():
+                        self._time(name, seconds)
             elif "..: " in line and (dotted := _DOTTED.search(line)):
                 self._time(dotted[1], float(dotted[2]) / 1e3)
             elif world := _WORLD.search(line):
@@ -59,10 +63,10 @@ class Megatron:
                 self._time_rank(int(rank[1]), float(rank[2]) / 1e3)
 
     def _iteration(self, line: str) -> None:
-        if not (found := _ITERATION.search(line)):
+        if not (match := _ITERATION.search(line)):
             self.rows.unused_lines += 1
             return
-        number, unit, elapsed, batch = found.groups()
+        number, unit, elapsed, batch = match.groups()
         row = {SECONDS: float(elapsed) / (1e3 if unit == "ms" else 1)}
         if batch:
             row["figure/sequences"] = float(batch)
@@ -83,6 +87,7 @@ class Megatron:
                 times.extend((self._number, rank, seconds))
 
     def table(self) -> Steps:
+        """Return the steps that were read, with each rank's times if the log has them."""
         steps = self.rows.table("megatron")
         steps.fixed_work, steps.gpus = True, self._world or None
         # Without pipeline timers, what is left of a step is mostly the bubble.

@@ -50,7 +50,7 @@ _BY_LOWER_CASE = {name.lower(): name for name in _COLUMNS}
 
 @functools.lru_cache(maxsize=4096)
 def column_of(metric: str) -> tuple[str, float] | None:
-    """The column, and the factor that gives its unit."""
+    """Return a metric's column and the factor that converts it to the column's unit, or None if it is not used."""
     if known := _BY_LOWER_CASE.get(metric.lower()):
         return _COLUMNS[known]
     if metric.startswith("reward/avg_pass_at_"):
@@ -61,6 +61,7 @@ def column_of(metric: str) -> tuple[str, float] | None:
 
 
 def timer_column(timer: str) -> str | None:
+    """Return a timer's column, or None for a timer that would count some time twice."""
     if timer in phases.INSIDE_GENERATION:
         return f"figure/{phases.INSIDE_GENERATION[timer]}"
     if not timer or "/" in timer or timer in phases.LEFT_OUT or timer.startswith(phases.LEFT_OUT_PREFIXES):
@@ -69,7 +70,7 @@ def timer_column(timer: str) -> str | None:
 
 
 def row_of(metrics: dict[str, object]) -> dict[str, float]:
-    """Nulls, words and metrics that have no column are left out."""
+    """Return a step's metrics as a row, without nulls, words and the metrics that have no column."""
     row = {}
     for metric, value in metrics.items():
         if (column := column_of(metric)) and isinstance(value, (int, float, str)):

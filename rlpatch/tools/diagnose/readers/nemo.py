@@ -14,10 +14,13 @@ _BATCH = re.compile(rf"global_batch_size(?:=|: )({NUMBER})")
 
 
 class Nemo:
+    """Reads the step times in NeMo's progress bar or log lines."""
+
     def __init__(self) -> None:
         self.rows = Rows()
 
     def feed(self, text: str) -> None:
+        """Add a row for each step time in these lines. A step that is shown again keeps its last time."""
         for line in marked_lines(text, ("train_step_timing",)):
             start = 0
             for timing in _TIMING.finditer(line):  # bars are glued together where carriage returns were lost
@@ -38,6 +41,7 @@ class Nemo:
         self.rows.add(number, {SECONDS: seconds} | ({"figure/sequences": float(batch[1])} if batch else {}))
 
     def table(self) -> Steps:
+        """Return the steps that were read."""
         steps = self.rows.table("nemo")
         steps.fixed_work = True
         return steps

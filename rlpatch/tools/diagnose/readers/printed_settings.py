@@ -4,16 +4,8 @@ import re
 
 _NAMES = (
     *("n", "n_samples_per_prompt", "train_batch_size", "ppo_mini_batch_size", "policy_mini_batch_size"),
-    *(
-        "trainer_mode",
-        "use_kl_loss",
-        "use_kl_in_reward",
-        "entropy_coeff",
-        "use_dynamic_bsz",
-        "adv_estimator",
-        "strategy",
-        "model_engine",
-    ),
+    *("trainer_mode", "use_kl_loss", "use_kl_in_reward", "entropy_coeff", "use_dynamic_bsz", "adv_estimator"),
+    *("strategy", "model_engine"),
 )
 _SETTING = re.compile(rf"(?:(?<=[.' ])|^)({'|'.join(_NAMES)})(=|'?: )'?([\w.-]{{1,30}})", re.MULTILINE)
 _OTHER_ROLES = re.compile(r"(val_kwargs|critic|ref|reward_model|kwargs)\.$")
@@ -21,20 +13,24 @@ MOST_READ = 2 << 20  # characters, from the start of a log
 
 
 class PrintedSettings:
-    """A printed config has the policy's settings first."""
+    """Collects settings into `values`, by the last part of their keys."""
 
     def __init__(self) -> None:
         self.values: dict[str, str] = {}
         self._left = MOST_READ
 
     def feed(self, text: str) -> None:
+        """Read the settings in these lines.
+
+        An override on the command line wins. In a printed config the first value wins, since the policy's comes first.
+        """
         text, self._left = text[: self._left], max(self._left - len(text), 0)
         for match in _SETTING.finditer(text):
-            name, joint, value = match.groups()
+            name, separator, value = match.groups()
             before = text[max(match.start() - 20, 0) : match.start()]
             if name == "n" and not before.endswith(("rollout.", "'")):
                 continue
-            if joint != "=":
+            if separator != "=":
                 self.values.setdefault(name, value)
             elif (before.endswith(".") and not _OTHER_ROLES.search(before)) or name == "model_engine":
                 self.values[name] = value

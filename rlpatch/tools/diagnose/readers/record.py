@@ -18,7 +18,7 @@ MEMORY = ("host", "host_available", "device_allocated", "device_peak", "device_r
 
 
 class PackedRun(Run):
-    """Packs each step, and keeps no more of a step than its times."""
+    """A run that packs each step as it is read, so that a record of thousands of ranks fits in memory."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,8 +28,9 @@ class PackedRun(Run):
         self.ledger = savings.Ledger(self.processes)
 
     def add(self, row: Row) -> None:
+        """Add a line of the record, pack the steps that it ends, and keep only `verify`'s events."""
         super().add(row)
-        self.verified += (each for each in self.events if each.name == "verify")
+        self.verified += (event for event in self.events if event.name == "verify")
         self.events.clear()
         self._fold()
 
@@ -49,6 +50,7 @@ class PackedRun(Run):
 
 
 def read_run(text: Iterable[str], name: str) -> Steps:
+    """Return the table of steps of a run record's text. `name` is the file's, for errors."""
     run = PackedRun()
     read_into(run, text, name)
     steps = table_of(run.packed, run.places, run.processes, run.patches())
@@ -65,6 +67,7 @@ def table_of(
     processes: Mapping[str, Process],
     patches: dict[str, Outcome],
 ) -> Steps:
+    """Return the table of these packed steps, with a matrix of steps and ranks for each figure of the ranks."""
     rows = Rows()
     history = [step for step in history if abs(step.number) < LARGEST]
     for step in history:
@@ -91,14 +94,16 @@ def table_of(
     if working := {
         figure.removeprefix(prefix): matrix(figure, names) for figure in figures if figure.startswith(prefix)
     }:
-        own = {figure: matrix(figure, names) for figure in figures if "/" not in figure}
+        rank_figures = {figure: matrix(figure, names) for figure in figures if "/" not in figure}
         rank_of = {name: known[name].rank for name in names}
-        steps.ranks = Ranks([known[name] for name in names], working, own, [step.fullest for step in kept], rank_of)
+        steps.ranks = Ranks(
+            [known[name] for name in names], working, rank_figures, [step.fullest for step in kept], rank_of
+        )
         timers = {figure: matrix(figure, names) for figure in figures if figure.startswith("timer/")}
         _add_what_ranks_know(steps, steps.ranks, timers)
     for figure in set(figures) & {*MEMORY, "gc"}:
-        most = np.fmin if figure in ("host_available", "device_total") else np.fmax
-        column = most.reduce(matrix(figure, places), axis=1).astype(float)
+        worst_of = np.fmin if figure in ("host_available", "device_total") else np.fmax
+        column = worst_of.reduce(matrix(figure, places), axis=1).astype(float)
         if np.any(column > 0):
             (steps.figures if figure == "gc" else steps.memory)[figure] = column
     steps.timers_cover_step = steps.timers_cover_step and bool(steps.phases)
@@ -111,8 +116,9 @@ def _has_timers(process: Process) -> bool:
 
 
 def _add_what_ranks_know(steps: Steps, ranks: Ranks, timers: dict[str, Column]) -> None:
+    """Fill in phases, tokens and the number of GPUs from the ranks' reports, where the trainer logged none."""
     if not steps.phases:
-        means = {name.removeprefix("timer/"): across_ranks(each) for name, each in (timers | ranks.working).items()}
+        means = {name.removeprefix("timer/"): across_ranks(matrix) for name, matrix in (timers | ranks.working).items()}
         means = {name: column for name, column in means.items() if name not in phases.OVERLAPPING}
         add_timers(steps, means | ({"waiting": across_ranks(ranks.figures["wait"])} if "wait" in ranks.figures else {}))
         steps.timers_cover_step = False

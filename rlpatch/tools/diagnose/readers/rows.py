@@ -1,4 +1,4 @@
-"""Gathers a reader's rows in little memory, and makes the table of them."""
+"""Collect a reader's rows in little memory, and turn them into a table of steps."""
 
 from array import array
 
@@ -13,7 +13,10 @@ LARGEST = 1e15  # anything beyond is damage
 
 
 class Rows:
-    """A row maps `seconds`, `phase/NAME`, `figure/NAME` and `memory/NAME` to numbers."""
+    """The steps that a reader has seen so far, in the order of the log.
+
+    A row maps column names, such as `seconds`, `phase/NAME`, `figure/NAME` and `memory/NAME`, to numbers.
+    """
 
     def __init__(self) -> None:
         self.unused_lines = 0
@@ -26,6 +29,7 @@ class Rows:
         return len(self._numbers)
 
     def add(self, number: int, row: dict[str, float]) -> None:
+        """Add a step's row, or merge it into the last row if that is of the same step."""
         if self._numbers and self._numbers[-1] == number:
             self.last.update(row)
             return
@@ -34,7 +38,7 @@ class Rows:
         self.last = row
 
     def restart(self) -> None:
-        """The next step is the first of a new job."""
+        """Mark the next step as the first of a new start of the job."""
         self._starts.append(len(self))
 
     def _close(self) -> None:
@@ -45,8 +49,11 @@ class Rows:
             values.extend(self.last.values())
             self.last = {}
 
-    def table(self, format_name: str, in_order: bool = True) -> Steps:
-        """Where a step was run again, the later one counts. Rows that are not `in_order` show no restarts."""
+    def table(self, format_name: str, *, in_order: bool = True) -> Steps:
+        """Return the table of steps. Where a step was run again, the later one counts.
+
+        A step number that falls is a restart, unless the rows may be sorted in any way (`in_order=False`).
+        """
         self._close()
         numbers = np.array(self._numbers, dtype=np.int64)
         starts = np.zeros(len(numbers) + 1, dtype=bool)
@@ -62,12 +69,14 @@ class Rows:
         steps = Steps(format_name, number, age, columns.get(SECONDS, np.full(len(number), np.nan)))
         steps.figures, steps.memory = _named(columns, "figure/"), _named(columns, "memory/")
         steps.learning, steps.signed = _named(columns, LEARNING), _named(columns, SIGNED)
-        steps.unused_lines, steps.restarts = self.unused_lines, int(starts[1:-1].sum()) * in_order
+        steps.unused_lines = self.unused_lines
+        steps.restarts = int(starts[1:-1].sum()) if in_order else 0
         add_timers(steps, timers)
-        _complete(steps, SECONDS in columns)
+        _complete(steps, has_seconds=SECONDS in columns)
         return steps
 
     def _columns(self, kept: Indices) -> dict[str, Column]:
+        """Return the columns of the `kept` rows, with NaN for values that are missing or cannot be right."""
         place = np.full(len(self), -1)
         place[kept] = np.arange(len(kept))
         columns: dict[str, Column] = {}
@@ -91,7 +100,7 @@ def _named(columns: dict[str, Column], prefix: str) -> dict[str, Column]:
 
 
 def add_timers(steps: Steps, timers: dict[str, Column]) -> None:
-    """Sort timers into phases and pauses."""
+    """Add timers to the table as phases or pauses, without those that would count some time twice."""
     timers = {name: column for name, column in timers.items() if phases.WHOLE_OF.get(name) not in timers}
     for name, column in timers.items():
         if pause := phases.PAUSES.get(name):
@@ -100,7 +109,7 @@ def add_timers(steps: Steps, timers: dict[str, Column]) -> None:
             steps.phases[name] = column
 
 
-def _complete(steps: Steps, has_seconds: bool) -> None:
+def _complete(steps: Steps, *, has_seconds: bool) -> None:
     """Work out what was not logged from what was."""
     again, speed = steps.figures.pop("step_again", None), steps.figures.pop("tokens_per_gpu_second", None)
     training = next((steps.phases[name] for name in phases.TRAINING if name in steps.phases), None)

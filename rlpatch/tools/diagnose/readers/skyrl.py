@@ -33,18 +33,20 @@ class _Skyrl:
         return marked_lines(text, (_STARTING, *markers))
 
     def table(self) -> Steps:
+        """Return the steps that were read, with the policy's number of GPUs."""
         steps = self.rows.table(self.format)
         steps.gpus = self._gpus.count()
         return steps
 
 
 class SkyrlTimers(_Skyrl):
-    """`Finished: 'policy_train', time cost: 866.49s`. Steps have no number, and `step` closes each."""
+    """Reads `Finished: 'policy_train', time cost: 866.49s`. Steps have no number, and the timer `step` ends each."""
 
     format = "skyrl-timers"
     _between_steps = _resampling = False
 
     def feed(self, text: str) -> None:
+        """Add the timers and figures in these lines to the current step."""
         for line in self._lines(text, "Finished: '", "Started: 'step'", *_FIGURE_MARKS):
             if finished := _FINISHED.search(line):
                 self._finish(finished[1], float(finished[2]))
@@ -74,12 +76,13 @@ class SkyrlTimers(_Skyrl):
 
 
 class SkyrlConsole(_Skyrl):
-    """`Step 12:`, then one line for each metric, such as `'timing/step': '286.0500',`."""
+    """Reads `Step 12:`, and the line for each metric after it, such as `'timing/step': '286.0500',`."""
 
     format = "skyrl-console"
     _number: int | None = None
 
     def feed(self, text: str) -> None:
+        """Add the metrics in these lines to the step that was last named. A step counts once it has a time."""
         for line in self._lines(text, "Step ", "'timing/", "'generate/", "'policy/", "'reward/"):
             if _STARTING in line:
                 self.rows.restart()

@@ -15,12 +15,15 @@ _TIMER = re.compile(r"\| ([\w-]{1,80}): (\d+\.\d\d)")  # with fewer decimals, th
 
 
 class LogReader(Protocol):
+    """A reader of one form of console log, which is fed the log in pieces."""
+
     rows: Rows
 
     def feed(self, text: str) -> None:
-        """Take whole lines, without colour codes."""
+        """Read the next whole lines of the log, which have no colour codes."""
 
-    def table(self) -> Steps: ...
+    def table(self) -> Steps:
+        """Return the steps that were read. Call this once, at the end of the log."""
 
 
 class GpuCount:
@@ -30,16 +33,18 @@ class GpuCount:
         self._values = {re.compile(rf"{key}(?:'?: |=)(\d{{1,5}})\b"): 0 for key in keys}
 
     def feed(self, text: str) -> None:
+        """Note the settings' values, if these lines print them."""
         for pattern in self._values:
             for value in pattern.findall(text):
                 self._values[pattern] = int(value)
 
     def count(self) -> int | None:
+        """Return the number of GPUs, or None unless all the settings were seen."""
         return math.prod(self._values.values()) or None
 
 
 def marked_lines(text: str, markers: Sequence[str]) -> Iterator[str]:
-    """The lines that hold any of these strings. Most lines hold none, and `find` passes them far faster than `re`."""
+    """Return the lines that hold any of the markers. Most lines hold none, and `find` is far faster than `re`."""
     spans = set()
     for marker in markers:
         end = 0
@@ -50,7 +55,7 @@ def marked_lines(text: str, markers: Sequence[str]) -> Iterator[str]:
 
 
 def timestamp(line: str) -> float | None:
-    """The last on the line, since a job tool puts its own in front of the trainer's."""
+    """Return the line's last timestamp in seconds. A job scheduler puts its own in front of the trainer's."""
     try:
         *whole, fraction = _TIMESTAMP.findall(line)[-1]
         year, month, day, hour, minute, second = map(int, whole)
@@ -61,5 +66,5 @@ def timestamp(line: str) -> float | None:
 
 
 def timers_in(line: str) -> dict[str, float]:
-    """Seconds from `time (ms) | name: 1.00 | ...`, which Megatron-LM wrote and DeepSpeed took over."""
+    """Return the seconds in a line of `time (ms) | name: 1.00 | ...`, as Megatron-LM and DeepSpeed print it."""
     return {name: float(value) / 1e3 for name, value in _TIMER.findall(line, line.index("time (ms) |"))}

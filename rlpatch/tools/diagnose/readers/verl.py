@@ -21,20 +21,23 @@ Layout = list[tuple[int, str, int, str, float]]  # a field's place, its `name:` 
 
 
 class VerlConsole:
+    """Reads the line that verl's console logger prints for each step."""
+
     def __init__(self) -> None:
         self.rows = Rows()
         self._layouts: dict[int, Layout] = {}  # by number of fields: most lines are laid out like an earlier one
-        self._inner: set[str] = set()
-        self._endings: set[str] = set()
+        self._inner: set[str] = set()  # metrics that were seen in the middle of a line
+        self._endings: set[str] = set()  # metrics that were seen to end a whole line
         self._ending = self._prefix = self._pid = ""
         self._has_time = self._has_step_time = False
         self._gpus = GpuCount("n_gpus_per_node", "nnodes")
 
     def feed(self, text: str) -> None:
+        """Add a row for each step in these lines, and rejoin the lines that a terminal wrapped."""
         if not len(self.rows):
             self._gpus.feed(text)
         starts = list(_STEP.finditer(text))
-        for start, limit in zip(starts, [*(each.start() for each in starts[1:]), len(text)], strict=False):
+        for start, limit in zip(starts, [*(later.start() for later in starts[1:]), len(text)], strict=False):
             at = start.start()
             end = text.find("\n", at, limit)  # there is none where the next line was glued on
             self._note_process(text[max(at - 60, 0) : at].rpartition("\n")[2])
@@ -44,6 +47,7 @@ class VerlConsole:
             self._read(int(start[1]), line)
 
     def _note_process(self, prefix: str) -> None:
+        """Mark a restart if Ray's prefix shows that another process now logs the steps."""
         if prefix != self._prefix and (pid := _PID.search(prefix)):
             if self._pid and pid[0] != self._pid:
                 self.rows.restart()
@@ -56,8 +60,10 @@ class VerlConsole:
         row = self._row(fields, self._layouts.get(len(fields)))
         if row is None:
             self._layouts[len(fields) % MOST_REMEMBERED] = layout = _layout_of(fields)
-            for place, name, *_ in layout if len(self._inner) + len(self._endings) < MOST_REMEMBERED else ():
-                (self._inner if place < len(fields) - 1 else self._endings).add(name[:-1])
+            if len(self._inner) + len(self._endings) < MOST_REMEMBERED:
+                for place, name, *_ in layout:
+                    names = self._inner if place < len(fields) - 1 else self._endings
+                    names.add(name[:-1])
             row = self._row(fields, layout) or {}
         if SECONDS in row or (not self._has_step_time and "phase/update_actor" in row):
             self._has_step_time, self._has_time = self._has_step_time or SECONDS in row, True
@@ -70,7 +76,7 @@ class VerlConsole:
             self.rows.add(number, row)
 
     def _may_be_cut(self, metric: str) -> bool:
-        """A line may end inside a number. That is likely if other lines go on after the same metric."""
+        """Return whether a line that ends on this metric was likely cut, since other lines go on after it."""
         if metric == self._ending and metric in self._inner:  # twice running is no accident
             self._endings.add(metric)
         self._ending = metric
@@ -78,6 +84,7 @@ class VerlConsole:
 
     @staticmethod
     def _row(fields: list[str], layout: Layout | None) -> dict[str, float] | None:
+        """Return the row of a line's fields, or None if they do not fit this layout."""
         if not layout:
             return None
         row = {}
@@ -93,6 +100,7 @@ class VerlConsole:
         return row
 
     def table(self) -> Steps:
+        """Return the steps that were read. The config gives the number of GPUs if the throughput did not."""
         steps = self.rows.table("verl-console")
         steps.gpus = steps.gpus or self._gpus.count()
         return steps

@@ -7,7 +7,7 @@ from rlpatch.tools.cli import main
 
 @pytest.fixture
 def diagnosed(tmp_path, capsys):
-    """What `rlpatch diagnose --json` says of a path, or of a file with this text or these bytes."""
+    """Return a function that gives `rlpatch diagnose --json` of a path, or of a file with some text or bytes."""
 
     def diagnosed(content, *options):
         if isinstance(content, (str, bytes)):
@@ -25,7 +25,7 @@ def diagnosed(tmp_path, capsys):
 
 @pytest.fixture
 def refused(capsys):
-    """The one line with which a command turns its input down."""
+    """Return a function that runs a command, checks that it refuses its input, and gives the one-line error."""
 
     def refused(*arguments):
         assert main(list(map(str, arguments))) == 2

@@ -8,22 +8,22 @@ import numpy as np
 GIB = 1 << 30
 
 
-def wander(random, count, size, memory):
-    """AR(1) noise with this standard deviation."""
+def wander(random, count, deviation, rho):
+    """Return AR(1) noise with this standard deviation and lag-1 autocorrelation."""
     values = random.normal(size=count)
     for index in range(1, count):
-        values[index] = memory * values[index - 1] + (1 - memory**2) ** 0.5 * values[index]
-    return size * values
+        values[index] = rho * values[index - 1] + (1 - rho**2) ** 0.5 * values[index]
+    return deviation * values
 
 
 @dataclass
 class Simulated:
-    """Each phase has a fixed cost, a cost per token and one for attention, and its own correlated noise."""
+    """A run in which each phase has a fixed cost, a cost per token, one for attention, and correlated noise."""
 
     seed: int = 0
     steps: int = 100
     noise: float = 0.02
-    memory: float = 0.5
+    rho: float = 0.5  # the noise's lag-1 autocorrelation
     lengths: float = 1.0  # how many times longer responses are at the end
     creep: float = 0.0  # of update_actor, over the run
     period: int = 0
@@ -31,6 +31,7 @@ class Simulated:
     pauses: bool = True  # validation every 5 steps and a checkpoint every 20, inside the step's time
 
     def metrics(self):
+        """Yield each step's metrics, under verl's names."""
         random, count = np.random.default_rng(self.seed), self.steps
         progress = np.linspace(0, 1, count)
         response = 800 * (1 + (self.lengths - 1) * progress) * np.exp(wander(random, count, 0.06, 0.3))
@@ -38,7 +39,7 @@ class Simulated:
 
         def phase(seconds, noise):
             model = 0.15 + 0.75 * size + 0.1 * size**2
-            return seconds * model * np.exp(wander(random, count, noise, self.memory))
+            return seconds * model * np.exp(wander(random, count, noise, self.rho))
 
         timers = {"gen": phase(60, 2 * self.noise), "old_log_prob": phase(25, self.noise)}
         timers["update_actor"] = phase(90, self.noise) * (1 + self.creep * progress)
@@ -59,6 +60,7 @@ class Simulated:
 
 
 def verl_log(metrics, first=1, pid=7):
+    """Return the lines that verl's console logger prints for these steps."""
     prefix = f"\x1b[36m(TaskRunner pid={pid})\x1b[0m"
     return "".join(
         f"{prefix} step:{number} - {' - '.join(f'{name}:{value}' for name, value in row.items())}\n"
@@ -67,7 +69,7 @@ def verl_log(metrics, first=1, pid=7):
 
 
 def rank_rows(name, began, work, longest, tokens=4096, gc=0.0, memory=None):
-    """One rank's step: a log-prob pass, an update that waits for the slowest rank, and a weight sync."""
+    """Yield one rank's record lines for a step: log-probs, an update that waits for the slowest rank, a weight sync."""
     wait = longest - work - gc
     update = {"forward": 0.25 * work + gc, "backward": 0.55 * work, "grad_sync": wait + 0.01}
     calls = [
@@ -88,24 +90,27 @@ def process_row(rank, ranks, stages=1, patches=None):
 
 
 def record_rows(steps=40, ranks=4, stages=1, change=None, patches=None, seed=0, name="run-1-simulated"):
-    """`change(step, rank)` may give a rank's `slower`, `tokens`, `gc`, `memory` and `events`."""
+    """Yield a run record's lines.
+
+    `change(step, rank)` may give a rank's `slower`, `tokens`, `gc`, `memory` and `events`.
+    """
     random, now = np.random.default_rng(seed), 1.7e9
     yield {"kind": "run", "format": 1, "run": name, "began": now}
     yield from (process_row(rank, ranks, stages, patches) for rank in range(ranks))
     yield {"kind": "process", "process": "driver", "role": "driver", "host": "node-0"}
     for step in range(1, steps + 1):
         changes = [(change and change(step, rank)) or {} for rank in range(ranks)]
-        tokens = [each.get("tokens", 4096) for each in changes]
+        tokens = [changed.get("tokens", 4096) for changed in changes]
         work = [
-            10 * n / 4096 * each.get("slower", 1) * random.normal(1, 0.01)
-            for n, each in zip(tokens, changes, strict=True)
+            10 * n / 4096 * changed.get("slower", 1) * random.normal(1, 0.01)
+            for n, changed in zip(tokens, changes, strict=True)
         ]
-        longest = max(seconds + each.get("gc", 0) for seconds, each in zip(work, changes, strict=True))
-        for rank, each in enumerate(changes):
-            memory = {"host": 8 * GIB, "device_allocated": 20 * GIB} | each.get("memory", {})
-            yield from rank_rows(f"r{rank}", now + 5, work[rank], longest, tokens[rank], each.get("gc", 0.0), memory)
-            for event in each.get("events", ()):
-                times = {"began": now + 6, "ended": now + 6 + each.get("gc", 1)}
+        longest = max(seconds + changed.get("gc", 0) for seconds, changed in zip(work, changes, strict=True))
+        for rank, changed in enumerate(changes):
+            memory = {"host": 8 * GIB, "device_allocated": 20 * GIB} | changed.get("memory", {})
+            yield from rank_rows(f"r{rank}", now + 5, work[rank], longest, tokens[rank], changed.get("gc", 0.0), memory)
+            for event in changed.get("events", ()):
+                times = {"began": now + 6, "ended": now + 6 + changed.get("gc", 1)}
                 yield {"kind": "event", "process": f"r{rank}", **times, **event}
         phases = {"rollout": 5.0, "old_log_prob": 0.2 * max(work), "update_actor": longest - 0.2 * max(work)}
         span = {"began": now, "ended": now + 5.1 + longest, "seconds": 5.1 + longest}
@@ -120,13 +125,15 @@ def write_record(path, rows):
 
 
 def record(*arguments, **options):
+    """Return the text of a run record, from the arguments of `record_rows`."""
     return "".join(json.dumps(row) + "\n" for row in record_rows(*arguments, **options))
 
 
 def megatron_log(seconds, every=1, after=lambda number: ""):
+    """Return Megatron-LM's lines for steps of these times. `after(number)` gives the text after each."""
     return "".join(
         f" [2026-01-05 10:00:00] iteration {number:8}/   90000 | consumed samples: {64 * number:12} | elapsed time per "
-        f"iteration (ms): {1e3 * each:.1f} | learning rate: 1.0E-04 | global batch size:    64 | lm loss: 2.5E+00 |\n"
+        f"iteration (ms): {1e3 * step_s:.1f} | learning rate: 1.0E-04 | global batch size:    64 | lm loss: 2.5E+00 |\n"
         + after(number)
-        for number, each in zip(range(every, 1 << 30, every), seconds, strict=False)
+        for number, step_s in zip(range(every, 1 << 30, every), seconds, strict=False)
     )

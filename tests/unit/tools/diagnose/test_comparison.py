@@ -166,7 +166,7 @@ def test_the_page_draws_what_two_runs_learned(tmp_path):
         assert "not finite" in page.inner_text(".learning")
 
 
-def test_the_drivers_deal_saves_only_time_that_grows_with_tokens_in_both_kinds_of_pass(tmp_path, capsys):
+def test_the_drivers_partition_saves_only_time_that_grows_with_tokens_in_both_kinds_of_pass(tmp_path, capsys):
     rows = [json.loads(line) for line in with_gains().splitlines()]
     for row in rows:
         if "stock_training_us" in row.get("counts", ()):

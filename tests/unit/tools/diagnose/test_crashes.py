@@ -18,20 +18,21 @@ UPDATE = "workers/engine_workers.py:update_actor engine/base.py:forward_backward
 
 
 def traceback(frames, error, prefix=""):
+    """Return a traceback through `frames`, which are `file:function` with spaces between."""
     places = (frame.split(":") for frame in frames.split())
-    lines = (each for file, name in places for each in (f'  File "/env/{file}", line 7, in {name}', "    call()"))
+    lines = (line for file, name in places for line in (f'  File "/env/{file}", line 7, in {name}', "    call()"))
     return "".join(f"{prefix}{line}\n" for line in ("Traceback (most recent call last):", *lines, error))
 
 
 def death(frames, error):
-    """As Hydra and Ray print a worker's error in the driver."""
+    """Return a worker's error as Hydra and Ray print it in the driver."""
     runner = traceback("main_ppo.py:main", "ray.exceptions.RayTaskError(X): ray::TaskRunner.run() (pid=7, ip=10.0.0.1)")
     inner = traceback(f"trainer/ray_trainer.py:fit {frames}", error).partition("\n")[2]
     return f"Error executing job with overrides: ['a=1']\n{runner}{inner}\nSet HYDRA_FULL_ERROR=1\n"
 
 
 def crash_in(result):
-    return next((each for each in result["findings"] if each["kind"] == "crash"), None)
+    return next((finding for finding in result["findings"] if finding["kind"] == "crash"), None)
 
 
 @pytest.mark.parametrize("steps", ["", STEPS], ids=["at once", "later"])

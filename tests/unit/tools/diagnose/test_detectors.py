@@ -25,7 +25,7 @@ def times(timer, factor):
 
 
 def only(result, kind, fault=True):
-    assert [(each["kind"], each["fault"]) for each in result["findings"]] == [(kind, fault)]
+    assert [(finding["kind"], finding["fault"]) for finding in result["findings"]] == [(kind, fault)]
     assert result["findings"][0]["fix"]
     return result["findings"][0]
 
@@ -63,7 +63,7 @@ def test_tokens_that_rise_in_step_with_age_leave_the_forward_pass_as_the_yardsti
         }
         for size in np.linspace(1, 2, 100)
     )
-    assert [each["kind"] for each in diagnosed(verl_log(rows))["findings"] if each["fault"]] == faults
+    assert [finding["kind"] for finding in diagnosed(verl_log(rows))["findings"] if finding["fault"]] == faults
 
 
 def test_a_forward_pass_that_creeps_too_clears_the_leak(diagnosed):
@@ -81,7 +81,7 @@ def test_backward_is_judged_against_forward_on_a_machine_whose_speed_wanders(dia
         megatron_log((machine + backward)[1:], after=lambda n: timers(1e3 * machine[n], 1e3 * backward[n]))
     )
     assert result["verdict"] == verdict
-    assert [each["evidence"]["growth"] for each in result["findings"] if each["fault"]] == pytest.approx(
+    assert [finding["evidence"]["growth"] for finding in result["findings"] if finding["fault"]] == pytest.approx(
         [1.0] * int(growth), 0.1
     )
 
@@ -190,7 +190,7 @@ def test_a_straggler_has_a_rank_and_a_cause(diagnosed, slow, stages, cause, like
 
 def test_a_device_that_turns_slow_late_in_the_run(diagnosed):
     result = diagnosed(record(90, change=lambda step, rank: rank == 0 and step > 60 and {"slower": 1.5}))
-    (straggler,) = (each for each in result["findings"] if each["kind"] == "straggler")
+    (straggler,) = (finding for finding in result["findings"] if finding["kind"] == "straggler")
     assert (straggler["rank"], straggler["cause"]) == (0, "a slow device")
 
 
@@ -273,7 +273,7 @@ def test_seeded_runs_are_told_apart(diagnosed):
 
     def faults(**options):
         results = (diagnosed(log(seed=seed, lengths=1 + seed / 20, **options)) for seed in range(20))
-        return [[each["kind"] for each in result["findings"] if each["fault"]] for result in results]
+        return [[finding["kind"] for finding in result["findings"] if finding["fault"]] for result in results]
 
     assert faults() == [[]] * 20
     assert faults(creep=0.1).count(["creep"]) >= 19

@@ -31,20 +31,20 @@ def warnings_in(tmp_path, monkeypatch, capsys):
     return warnings_in
 
 
-def test_a_fault_is_told_once_after_two_looks(warnings_in):
+def test_a_fault_is_reported_once_after_two_checks(warnings_in):
     ((step, line),) = warnings_in(80, lambda _, rank: rank == 1 and {"slower": 1.5})
     assert step == 31
     assert line.startswith("rlpatch: warning: straggler: Rank 1 on node-0")
     assert "run-1-a.jsonl" in line
 
 
-def test_a_creep_is_told_while_there_is_time_to_act(warnings_in):
+def test_a_creep_is_reported_while_there_is_time_to_act(warnings_in):
     ((step, line),) = warnings_in(100, lambda step, _: {"slower": 1 + step / 400})
     assert step <= 51
     assert "creep: backward grows" in line
 
 
-def test_a_healthy_run_is_left_in_peace(warnings_in):
+def test_a_healthy_run_gets_no_warning(warnings_in):
     assert warnings_in(150) == []
 
 

@@ -1,14 +1,16 @@
-"""Other people's logs, which are not part of the project. docs/benchmarks.md says where each is from."""
+"""Diagnose real training logs that other people published.
+
+The logs are not in the repository, so these tests skip unless PUBLIC_LOGS is the absolute path of a folder that holds
+them. docs/benchmarks.md says where each is from. A missing file in that folder is a failure.
+"""
 
 import os
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
-
-FOLDER = Path(os.environ.get("PUBLIC_LOGS", ROOT.parent / "shared/logs"))
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="set PUBLIC_LOGS to a folder of the public logs")
+FOLDER = os.environ.get("PUBLIC_LOGS")
+pytestmark = pytest.mark.skipif(not FOLDER, reason="the public logs are not in the repository: set PUBLIC_LOGS")
 
 
 @pytest.mark.parametrize(
@@ -21,12 +23,16 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="set PUBLIC_LOGS to 
     ],
 )
 def test_each_gets_its_verdict(diagnosed, name, steps, median, verdict, kinds):
-    result = diagnosed(FOLDER / name)
+    result = diagnosed(Path(FOLDER, name))
     assert (result["timed_steps"], result["median_step_s"]) == (steps, pytest.approx(median, abs=1e-3))
-    assert (result["verdict"], [each["kind"] for each in result["findings"]], result["restarts"]) == (verdict, kinds, 0)
+    assert (result["verdict"], [finding["kind"] for finding in result["findings"]], result["restarts"]) == (
+        verdict,
+        kinds,
+        0,
+    )
 
 
 def test_the_creep_behind_falling_tokens(diagnosed):
-    (creep,) = diagnosed(FOLDER / "verl-megatron-pp2.log")["findings"]
+    (creep,) = diagnosed(Path(FOLDER, "verl-megatron-pp2.log"))["findings"]
     assert (creep["phase"], creep["evidence"]["growth"]) == ("update_actor", pytest.approx(0.099, abs=0.005))
     assert abs(creep["evidence"]["forward_growth"]) < 0.01

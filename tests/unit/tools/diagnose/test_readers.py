@@ -91,7 +91,10 @@ def skyrl(*messages):
     prefix = (
         "\x1b[36m(skyrl_entrypoint pid=1)\x1b[0m 2026-03-26 15:05:44.917 | INFO     | skyrl.train.trainer:train:1 - "
     )
-    lines = (each if isinstance(each, str) else "Finished: '{}', time cost: {:.2f}s".format(*each) for each in messages)
+    lines = (
+        message if isinstance(message, str) else "Finished: '{}', time cost: {:.2f}s".format(*message)
+        for message in messages
+    )
     return "".join(f"{prefix}\x1b[1m{line}\x1b[0m\n" for line in lines)
 
 
@@ -192,7 +195,7 @@ def test_nemo_prints_each_step_several_times(read, between):
         "Epoch 0:   0%| | {}/125000 [00:26<91:25:38, 0.38it/s, v_num=0, global_step={}.000, train_step_timing in s={}]"
     )
     shown = [(1, 0, 5.72), (2, 0, 5.72), (2, 1, 2.26), (3, 1, 2.26), (3, 2, 2.27)]
-    steps = read(between.join(bar.format(*each) for each in shown) + "a warning glued on")
+    steps = read(between.join(bar.format(*state) for state in shown) + "a warning glued on")
     assert (steps.format, steps.seconds.tolist()) == ("nemo", [5.72, 2.26, 2.27])
 
 

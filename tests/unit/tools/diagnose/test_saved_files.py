@@ -87,6 +87,12 @@ def test_an_archive_with_a_damaged_end_says_so(diagnosed, compress):
     assert "cut short" in result["notes"][0]
 
 
+@pytest.mark.parametrize("command", ["diagnose", "status"])
+def test_an_archive_with_nothing_readable_is_not_called_empty(tmp_path, refused, command):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(VERL.encode())[:12])
+    assert "cut short or damaged" in refused(command, "log.gz")
+
+
 def test_an_archive_cut_short_gives_what_came_before(diagnosed):
     packed = gzip.compress(VERL.encode())
     result = diagnosed(packed[: len(packed) // 2])
