@@ -91,4 +91,5 @@ def read_into(run: Run, text: Iterable[str], name: str) -> None:
             raise RecordError(f"{name} has format {version}, and this rlpatch reads up to {FORMAT}: upgrade rlpatch")
         break
     if not run.header:
-        raise RecordError(f"{name} is not an rlpatch run record: it does not start with a run row")
+        advice = "If it is a trainer's log, `rlpatch diagnose` reads it." if run.damaged_lines else "It has no header."
+        raise RecordError(f"{name} is not an rlpatch run record (run-*.jsonl). {advice}")

@@ -7,17 +7,20 @@ import time
 
 from rlpatch.telemetry.record import find_record
 from rlpatch.tools.cli.diagnose import amount
+from rlpatch.tools.cli.status import describe_record
 
-HEADING_LINES = 8
+HEADING_LINES = 12  # of a screen, besides one for each rank
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", default=".", metavar="RUN", help="a run record, or a folder for its newest")
+    """Add the command's arguments to its parser."""
+    describe_record(parser)
     parser.add_argument("--interval", type=amount, default=1.0, metavar="S", help="seconds between updates")
     parser.add_argument("--once", action="store_true", help="print every rank once, as it does into a pipe or a file")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Redraw the ranks until Ctrl-C, or print them once if the output is not a terminal."""
     from rich.live import Live
 
     from rlpatch.tools.report.terminal import console

@@ -33,6 +33,8 @@ Trace = dict[str, Any]
 
 @dataclass(frozen=True)
 class Chart:
+    """One plot: plotly.js traces, with the text and layout that `page.html` draws around them."""
+
     title: str
     caption: str
     unit: str = ""
@@ -43,6 +45,7 @@ class Chart:
 
 
 def charts_of(diagnosis: Diagnosis) -> list[Chart]:
+    """Return one run's plots, in the page's order. A run with no timed step has none."""
     steps = diagnosis.steps
     if not steps.timed:
         return []
@@ -52,48 +55,48 @@ def charts_of(diagnosis: Diagnosis) -> list[Chart]:
         return [_phases(diagnosis, colours), *per_token, _heat_map(steps), _memory(steps), _lengths(steps)]
 
 
-def compared(runs: Sequence[Steps], names: Sequence[str]) -> list[Chart]:
-    def lines(columns: Sequence[Column]) -> list[Trace]:
-        each = zip(runs, columns, names, (COLOURS[1], COLOURS[0]), strict=True)
-        return [_line(steps, _steady(steps, column), name, colour) for steps, column, name, colour in each]
+def comparison_charts(runs: Sequence[Steps], names: Sequence[str]) -> list[Chart]:
+    """Return the plots that draw two runs together: their times, and what they learned."""
+    labelled = list(zip(runs, names, (COLOURS[1], COLOURS[0]), strict=True))
+
+    def steady_lines(columns: Sequence[Column]) -> list[Trace]:
+        pairs = zip(labelled, columns, strict=True)
+        return [_line(steps, _steady(steps, column), name, colour) for (steps, name, colour), column in pairs]
 
     caption = "Without warm-up, validation and checkpoints."
-    charts = [Chart("Step time", caption, "seconds", lines([steps.busy for steps in runs]), wide=False)]
-    training = [steps.phases.get(_trainers_update(steps) or "") for steps in runs]
-    if all(each is not None for each in training) and all("tokens" in steps.figures for steps in runs):
-        with np.errstate(all="ignore"):
-            per_token = [1e6 * each / steps.figures["tokens"] for each, steps in zip(training, runs, strict=True)]  # type: ignore[operator]
-        charts.append(Chart("Training time per token", caption, "µs", lines(per_token), wide=False))
-    colours = (COLOURS[1], COLOURS[0])
-    for name, title in LEARNING.items():
-        each = zip(runs, names, colours, strict=True)
-        if traces := [
-            _line(steps, steps.learning[name], own, colour) for steps, own, colour in each if name in steps.learning
-        ]:
-            charts.append(
-                Chart(
-                    title,
-                    "Two runs differ even with one seed. A line ends where it stops being a number.",
-                    "",
-                    traces,
-                    wide=False,
-                )
-            )
+    charts = [Chart("Step time", caption, "seconds", steady_lines([steps.busy for steps in runs]), wide=False)]
+    with np.errstate(all="ignore"):
+        per_token = [
+            1e6 * steps.phases[update] / steps.figures["tokens"]
+            for steps in runs
+            if (update := _trainers_update(steps)) and "tokens" in steps.figures
+        ]
+    if len(per_token) == len(runs):
+        charts.append(Chart("Training time per token", caption, "µs", steady_lines(per_token), wide=False))
+    caption = "Two runs differ even with one seed. A line ends where it stops being a number."
+    for metric, title in LEARNING.items():
+        traces = [
+            _line(steps, steps.learning[metric], name, colour)
+            for steps, name, colour in labelled
+            if metric in steps.learning
+        ]
+        if traces:
+            charts.append(Chart(title, caption, "", traces, wide=False))
     return charts
 
 
 def _trainers_update(steps: Steps) -> str | None:
-    """The trainer's own timer, which a log and a record both have."""
+    """Return the name of the trainer's own timer for the update, which a log and a record both have."""
     return next((name for name in phases.TRAINING if name in steps.phases), None)
 
 
 def _text(name: object) -> str:
-    """plotly.js obeys some tags in a name, and %{...} in a hover text."""
+    """Escape a name, since plotly.js obeys some tags in it, and %{...} in a hover text."""
     return html.escape(printable(name), quote=False).replace("%", "&#37;")
 
 
 def _thinned(values: Column, most: int = MOST_POINTS) -> Column:
-    """Means of consecutive rows."""
+    """Return at most `most` points, each the mean of consecutive steps."""
     starts = np.arange(0, len(values), -(-len(values) // most) or 1)
     known = np.isfinite(values)
     sums = np.add.reduceat(np.where(known, values, 0), starts, dtype=float)
@@ -110,8 +113,10 @@ def _steady(steps: Steps, values: Column) -> Column:
 
 
 def _line(steps: Steps, values: Column, name: str, colour: str, **style: Any) -> Trace:
-    rows = np.isfinite(values)
-    x, y = (_thinned(each[rows]) if rows.any() else each[rows] for each in (steps.number.astype(float), values))
+    is_known = np.isfinite(values)
+    x, y = (
+        _thinned(axis[is_known]) if is_known.any() else axis[is_known] for axis in (steps.number.astype(float), values)
+    )
     return {
         "type": "scatter",
         "mode": "lines" if len(x) > FEW_POINTS else "lines+markers",
@@ -123,31 +128,35 @@ def _line(steps: Steps, values: Column, name: str, colour: str, **style: Any) ->
 
 
 def _largest(columns: dict[str, Column]) -> list[str]:
+    """Return the phases that are large enough to plot, the largest first."""
     sums = {name: float(np.nansum(column)) for name, column in columns.items()}
     large = [name for name in sums if sums[name] > 0.01 * sum(sums.values())]
     return sorted(large, key=lambda name: -sums[name])[:MOST_PHASES]
 
 
 def _colours(steps: Steps) -> dict[str, str]:
-    """A phase has the same colour in every plot."""
+    """Give each phase one colour for all plots."""
     names = dict.fromkeys((*_largest(steps.phases), *_model_phases(steps)))
     return {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(names)}
 
 
 def _model_phases(steps: Steps) -> dict[str, Column]:
-    """The phases whose time should follow tokens: the ranks' own if there are any."""
-    known = {name: each for name, each in steps.finest_phases.items() if name in (*phases.TRAINING, *phases.FORWARD)}
-    own = {name: each for name, each in known.items() if steps.ranks and name in steps.ranks.working}
-    return own or known
+    """Return the phases whose time should follow tokens, as the ranks timed them if they did."""
+    in_model = {
+        name: column for name, column in steps.finest_phases.items() if name in (*phases.TRAINING, *phases.FORWARD)
+    }
+    of_ranks = {name: column for name, column in in_model.items() if steps.ranks and name in steps.ranks.working}
+    return of_ranks or in_model
 
 
 def _phases(diagnosis: Diagnosis, colours: dict[str, str]) -> Chart:
+    """Plot each step's time as stacked phases, with the findings marked."""
     steps = diagnosis.steps
-    whole = np.where(np.isfinite(steps.busy), steps.busy, np.where(steps.in_phases > 0, steps.in_phases, np.nan))
-    parts = {name: np.nan_to_num(steps.phases[name]) + 0 * whole for name in _largest(steps.phases)}
+    step_s = np.where(np.isfinite(steps.busy), steps.busy, np.where(steps.in_phases > 0, steps.in_phases, np.nan))
+    parts = {name: np.nan_to_num(steps.phases[name]) + 0 * step_s for name in _largest(steps.phases)}
     layers = [(name, column, colours[name]) for name, column in parts.items()]
     layers.append(
-        ("the rest" if parts else "step", np.maximum(whole - sum(parts.values()), 0), GREY if parts else COLOURS[0])
+        ("the rest" if parts else "step", np.maximum(step_s - sum(parts.values()), 0), GREY if parts else COLOURS[0])
     )
     traces: list[Trace] = [
         _line(steps, column, name, colour, width=0)
@@ -161,7 +170,7 @@ def _phases(diagnosis: Diagnosis, colours: dict[str, str]) -> Chart:
         rows = np.flatnonzero(np.isin(steps.number, finding.at))[:MOST_POINTS]
         if len(rows) and finding.phase not in steps.pauses:
             marker = {"symbol": "triangle-down", "size": 9, "color": RED if finding.fault else INK}
-            points = {"x": steps.number[rows].tolist(), "y": _listed(whole[rows]), "cliponaxis": False}
+            points = {"x": steps.number[rows].tolist(), "y": _listed(step_s[rows]), "cliponaxis": False}
             traces.append({"mode": "markers", "name": finding.kind.replace("_", " "), "marker": marker, **points})
     caption = "Each step's time, by phase. Validation and checkpoints are left out."
     return Chart("Phases over time", caption, "seconds", traces, {"rangemode": "tozero"}, 340)
@@ -183,6 +192,7 @@ def _per_token(steps: Steps, colours: dict[str, str]) -> Chart:
 
 
 def _at_equal_tokens(steps: Steps, colours: dict[str, str]) -> Chart:
+    """Plot each phase's drift once the effect of tokens has been fitted and taken out."""
     traces = []
     for name, column in (_model_phases(steps) or {"step": steps.busy}).items():
         if fitted := trend(steps, column):
@@ -201,6 +211,7 @@ def _at_equal_tokens(steps: Steps, colours: dict[str, str]) -> Chart:
 
 
 def _heat_map(steps: Steps) -> Chart:
+    """Plot each rank's working time in each step, against the median of its role."""
     title = "Ranks by step"
     if steps.ranks is None:
         return Chart(title, "Only a run record has each rank's time: start the job with `rlpatch run`.")
@@ -209,8 +220,8 @@ def _heat_map(steps: Steps) -> Chart:
     work = _thinned(work, most)
     roles, above = np.array([process.role if process.position else "" for process in processes]), work.copy()
     for role in set(roles):
-        usual = np.array([median(row) for row in work[:, roles == role]])
-        above[:, roles == role] = 100 * (work[:, roles == role] / usual[:, None] - 1)
+        role_median = np.array([median(row) for row in work[:, roles == role]])
+        above[:, roles == role] = 100 * (work[:, roles == role] / role_median[:, None] - 1)
     several_roles = len(set(roles)) > 1
     labels = [_text(f"{process.role if several_roles else 'rank'} {process.rank}") for process in processes]
     if len(set(labels)) < len(labels):
@@ -237,7 +248,7 @@ def _memory(steps: Steps) -> Chart:
     columns = {label: steps.memory[kind] for kind, label in MEMORY.items() if kind in steps.memory}
     if steps.ranks and any(steps.ranks.fullest):
         columns["fullest pass"] = np.array(
-            [each.figures["peak"] if each else np.nan for each in steps.ranks.fullest], float
+            [event.figures["peak"] if event else np.nan for event in steps.ranks.fullest], float
         )
     traces = [
         _line(steps, column / GIB, name, colour)

@@ -1,4 +1,4 @@
-"""Writing a file that someone asked for."""
+"""Write an output file without losing the file that was there, or an input."""
 
 import contextlib
 import os
@@ -12,10 +12,13 @@ from rlpatch.telemetry.rows import printable
 
 @contextlib.contextmanager
 def replacing(path: Path, inputs: Iterable[str | Path] = ()) -> Iterator[TextIO]:
-    """What was there stays until the new file is whole."""
+    """Yield a text file that replaces `path` once the block has ended without an error.
+
+    It raises `RlpatchError` if `path` is one of the `inputs`, or cannot be written.
+    """
     draft = path
     try:
-        if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):
+        if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
             raise RlpatchError(f"{printable(path)} is the input: give another name with -o")
         target = path.resolve()
         if target.is_file() or not path.exists():  # a pipe or a device is written in place

@@ -1,4 +1,4 @@
-"""One HTML file with everything inside it."""
+"""Render the report: one HTML file with its data, styles and plotly.js inside it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,16 +17,20 @@ from rlpatch.tools.diagnose.finding import duration
 from rlpatch.tools.diagnose.table import Column, Steps, median
 from rlpatch.tools.diagnose.verdict import Diagnosis
 from rlpatch.tools.report import findings, gains
-from rlpatch.tools.report.charts import charts_of, compared
+from rlpatch.tools.report.charts import charts_of, comparison_charts
+from rlpatch.tools.report.terminal import is_idle, patch_label
 from rlpatch.version import __version__
 
 
 def render(diagnoses: Sequence[Diagnosis], names: Sequence[str]) -> str:
+    """Return the HTML page for one diagnosed run, or for two with their comparison."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_shown
     )
     environment.filters.update(code=_with_code, duration=duration, span=findings.span)
-    environment.globals.update(words=findings, gains=gains, asdict=asdict, version=__version__)
+    environment.globals.update(
+        words=findings, gains=gains, patch_label=patch_label, is_idle=is_idle, asdict=asdict, version=__version__
+    )
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     runs = [
         diagnosis.as_dict()
@@ -35,21 +39,28 @@ def render(diagnoses: Sequence[Diagnosis], names: Sequence[str]) -> str:
             "charts": charts_of(diagnosis),
             "patches": diagnosis.steps.patches,
             "gains": diagnosis.steps.gains,
+            "step_count": len(diagnosis.steps),
         }
         for diagnosis, name in zip(diagnoses, names, strict=True)
     ]
     tables = [diagnosis.steps for diagnosis in diagnoses]
     comparison = None
     if len(runs) == 2 and all(steps.timed for steps in tables):
-        comparison = {"rows": list(_comparison(*tables)), "charts": compared(tables, names), **compare(*tables)}
+        comparison = {
+            "rows": list(_comparison(*tables)),
+            "charts": comparison_charts(tables, names),
+            **compare(*tables),
+        }
     return template.render(runs=runs, comparison=comparison, plotly=Markup(get_plotlyjs()))
 
 
 def _shown(value: object) -> object:
+    """Escape control characters in whatever text the template prints."""
     return printable(value) if type(value) is str else value
 
 
 def _with_code(text: str) -> Markup:
+    """Return the text as HTML, with what is between backticks as code."""
     parts = printable(text).split("`")
     return Markup("").join(
         Markup("<code>{}</code>").format(part) if index % 2 else escape(part) for index, part in enumerate(parts)
@@ -57,33 +68,35 @@ def _with_code(text: str) -> Markup:
 
 
 def _comparison(first: Steps, second: Steps) -> Iterator[dict[str, object]]:
-    """Medians after warm-up, and how they differ: as they are, and per token."""
+    """Yield a row for the step, each phase and the tokens: both runs' medians after warm-up, and their change."""
     pair = (first, second)
     tokens = [steps.figures.get("tokens") for steps in pair]
     timers = [_timers(steps) for steps in pair]
     rows = {"step": [steps.busy for steps in pair]} | {
-        name: [each[name] for each in timers] for name in timers[0] if name in timers[1]
+        name: [of_run[name] for of_run in timers] for name in timers[0] if name in timers[1]
     }
-    whole = _usual(first, first.busy)
+    step_s = _steady_median(first, first.busy)
     for name, columns in rows.items():
-        old, new = (_usual(steps, column) for steps, column in zip(pair, columns, strict=True))
-        if max(old, new) > 0.01 * whole:
+        old, new = (_steady_median(steps, column) for steps, column in zip(pair, columns, strict=True))
+        if max(old, new) > 0.01 * step_s:
             per_token = None
             if tokens[0] is not None and tokens[1] is not None:
                 with np.errstate(all="ignore"):
-                    per_token = _change(_usual(first, columns[0] / tokens[0]), _usual(second, columns[1] / tokens[1]))
+                    per_token = _change(
+                        _steady_median(first, columns[0] / tokens[0]), _steady_median(second, columns[1] / tokens[1])
+                    )
             yield {"name": name, "cells": [duration(old), duration(new)], "changes": [_change(old, new), per_token]}
     if tokens[0] is not None and tokens[1] is not None:
-        old, new = _usual(first, tokens[0]), _usual(second, tokens[1])
+        old, new = _steady_median(first, tokens[0]), _steady_median(second, tokens[1])
         yield {"name": "tokens", "cells": [f"{old:,.0f}", f"{new:,.0f}"], "changes": [_change(old, new), None]}
 
 
 def _timers(steps: Steps) -> dict[str, Column]:
-    """A record calls generation `rollout`, whatever its trainer does."""
-    return {"rollout" if name in phases.ROLLOUT[:3] else name: each for name, each in steps.finest_phases.items()}
+    """Return a run's phases, with generation called `rollout` as in a record, so that a log compares with one."""
+    return {"rollout" if name in phases.ROLLOUT[:3] else name: column for name, column in steps.finest_phases.items()}
 
 
-def _usual(steps: Steps, column: Column) -> float:
+def _steady_median(steps: Steps, column: Column) -> float:
     return median(column[steps.steady] if steps.steady.any() else column)
 
 

@@ -8,6 +8,7 @@ from rlpatch.telemetry.run import Process, Run, Usage
 
 
 def status_of(run: Run) -> dict[str, Any]:
+    """Return what `rlpatch status --json` prints, but for the path. docs/record.md describes the keys."""
     reporting = {name: process for name, process in run.processes.items() if process.position or process.total.seconds}
     in_order = sorted(reporting.items(), key=lambda item: (not item[1].position, item[1].role, item[1].rank))
     return {
@@ -26,6 +27,7 @@ def status_of(run: Run) -> dict[str, Any]:
 
 
 def _states(run: Run, patch: str) -> dict[str, object]:
+    """Count the processes in which the patch is in each state."""
     states = (process.patches[patch].state.value for process in run.processes.values() if patch in process.patches)
     return {"processes": dict(Counter(states))}
 

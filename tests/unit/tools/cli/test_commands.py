@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import sys
@@ -5,7 +6,7 @@ import sys
 import pytest
 
 from rlpatch.tools.cli import main
-from tests.unit.telemetry.test_record import FORMAT_1, Job, process
+from tests.unit.telemetry.test_record import FORMAT_1, Job, process, step, work
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,76 @@ def test_status_lists_many_ranks_and_keeps_users_text_as_text(capsys, tmp_path):
     assert "[/bold]\\x1b[2J:smile:" in out
     assert "actor 8" in out
     assert "applied, never called" in out
+
+
+def status_lines(capsys):
+    assert main(["status", "."]) == 0
+    return capsys.readouterr().out.splitlines()
+
+
+def verified(label, began, ended):
+    figures = {"gap": 1e-7, "noise": 2e-7, "stock_s": 4, "patched_s": 3}
+    event = {"kind": "event", "process": "a", "name": "verify", "label": label, "figures": figures}
+    return event | {"began": began, "ended": ended}
+
+
+@pytest.mark.parametrize(
+    ("saved_s", "verify_s", "sentences"),
+    [
+        (1.5, 8, ["saved an estimated 1 s a step", "verify took 8 s, which 8 such steps will repay."]),
+        (1.5, 2, ["saved an estimated 1 s a step", "verify took 2 s, which is already repaid."]),
+        (0.25, 8, ["Planning cost an estimated 0.25 s a step more than the patches saved", "verify took 8 s."]),
+    ],
+)
+def test_status_answers_first_and_tells_verifys_cost_from_the_saving(capsys, tmp_path, saved_s, verify_s, sentences):
+    job = Job(tmp_path)
+    counts = {"counts": {"saved_prefix_us": 1e6 * saved_s, "saved_rlpatch_us": -5e5}}
+    job.send(verified("equal", 10, 10 + verify_s))
+    for number in (1, 2, 3):
+        job.send(*(work(name, 10 * number, 1) | counts for name in "ab"), step(number, 10 * number, 10 * number + 10))
+    lines = status_lines(capsys)
+    assert (
+        lines[0] == "3 steps ended (median 10 s). Patches applied: 1 of 1. verify found the same gradient as stock's."
+    )
+    assert [sentence for sentence in sentences if sentence not in lines[1]] == []
+    assert lines[3] == "What to do:"
+    (total,) = (line for line in lines if "in all" in line)
+    assert ("negative until the savings have repaid verify" in total) == ("will repay" in lines[1])
+
+
+def test_status_says_what_to_do_about_trouble_and_never_suggests_forcing_a_patch(capsys, tmp_path):
+    patches = {
+        "gc": {"state": "failed", "reason": "a bug"},
+        "pack": {"state": "not_needed", "unless": "use_dynamic_bsz=True"},
+        "overlap": {"state": "unsupported", "cause": "changes_results", "unless": "overlap.force=True"},
+    }
+    Job(tmp_path).send({"kind": "process", "process": "a", "patches": patches}, verified("differs skip prefix", 0, 1))
+    answer, _, _, *advice = itertools.takewhile(lambda line: not line.startswith("verify:"), status_lines(capsys))
+    assert answer == "No step has ended. Patches applied: 1 of 4; FAILED: gc. verify found a DIFFERENCE from stock."
+    expected = [
+        "--disable skip,prefix",
+        "gc failed",
+        "`use_dynamic_bsz=True`",
+        "rlpatch diagnose LOG",
+        "rlpatch top",
+        "",
+    ]
+    assert [text for text, line in zip(expected, advice, strict=True) if text not in line] == []
+
+
+def test_status_of_many_ranks_names_the_slowest_in_each_phase(capsys, tmp_path):
+    ranks = [*"ab", *map(str, range(2, 8))]
+    job = Job(tmp_path)
+    job.send(*(process(name, int(name)) for name in ranks[2:]))
+    job.send(*(work(name, 10, 9 if name == "5" else 1) for name in ranks), step(1, 10, 20))
+    assert ["backward", "2.000", "1.000", "9.000", "5"] in map(str.split, status_lines(capsys))
+
+
+@pytest.mark.parametrize("command", ["status", "top", "trace"])
+def test_a_log_given_in_place_of_a_record_points_to_diagnose(capsys, tmp_path, command):
+    (tmp_path / "job.log").write_text("step:1 - timing_s/step:5\n")
+    assert main([command, "job.log"]) == 2
+    assert "`rlpatch diagnose` reads it" in capsys.readouterr().err
 
 
 def test_doctor_reports_versions_forecasts_and_checks(shell):

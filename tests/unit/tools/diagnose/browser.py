@@ -7,7 +7,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 @contextlib.contextmanager
 def opened(file, width=1200):
-    """The page once its plots are drawn. It must ask for nothing but itself, and report no error."""
+    """Yield the page once its plots are drawn. It must ask for nothing but itself, and report no error."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

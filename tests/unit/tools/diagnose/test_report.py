@@ -106,6 +106,14 @@ def test_the_terminal_shows_evidence_cost_and_fix(tmp_path, capsys):
     assert lines[-1].startswith("Could not use 1 line")
 
 
+def test_the_command_prints_the_saving_and_the_verdicts_before_the_pages_path(tmp_path, capsys):
+    report(tmp_path, verl_log(Simulated(creep=0.5).metrics()), verl_log(Simulated().metrics()))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("Over 99 steps, b saved")
+    assert lines[1:3] == ["a: 1 fault (Creep: update_actor).", "b: healthy over 100 timed steps."]
+    assert lines[3].startswith("Open out/page.html in a browser")
+
+
 def test_it_needs_no_trainer(shell):
     shell.write("log", verl_log(Simulated().metrics()))
     shell.python("""

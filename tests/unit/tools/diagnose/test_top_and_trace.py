@@ -7,10 +7,12 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from rlpatch.tools.cli import main
+from rlpatch.tools.report import top
 from rlpatch.tools.report.terminal import console
 from rlpatch.tools.report.top import Follower, view
 from tests.unit.telemetry.test_record import FORMAT_1
@@ -40,7 +42,25 @@ def test_a_short_screen_shows_silent_ranks_and_then_the_busiest(tmp_path, capsys
     follower = Follower(tmp_path / "run")
     follower.catch_up()
     console().print(view(follower, 2))
-    assert re.findall(r"actor (\d+)", capsys.readouterr().out) == ["40", "3"]
+    assert re.findall(r"actor (\d+) +node", capsys.readouterr().out) == ["40", "3"]
+
+
+def test_top_answers_first_and_notices_a_job_that_has_gone_quiet(tmp_path, capsys, monkeypatch):
+    (tmp_path / "run").write_text(uneven(3))
+    follower = Follower(tmp_path / "run")
+    follower.catch_up()
+
+    def lines_after(seconds):
+        monkeypatch.setattr(top, "time", SimpleNamespace(time=lambda: follower.steps[-1].ended + seconds))
+        console().print(view(follower, 4))
+        return capsys.readouterr().out.splitlines()
+
+    running, quiet = lines_after(5), lines_after(1800)
+    assert re.fullmatch(
+        r"Step 3 took .* s\. The busiest rank, actor 3, worked \d+% above its role's median\.", running[0]
+    )
+    assert "whether the same rank is always slow" in running[1]
+    assert quiet[1].startswith("Nothing has been reported for 30 min")
 
 
 def test_top_follows_a_growing_record_in_a_terminal(shell):
@@ -82,21 +102,32 @@ def traced(path):
 
 
 def test_a_trace_of_a_real_record_has_its_ranks_steps_and_seconds():
-    events, rows = traced(FORMAT_1), list(map(json.loads, FORMAT_1.read_text().splitlines()))
-    names = [each["args"]["name"].partition(" (")[0] for each in events if each["name"] == "process_name"]
+    events, entries = traced(FORMAT_1), list(map(json.loads, FORMAT_1.read_text().splitlines()))
+    names = [event["args"]["name"].partition(" (")[0] for event in events if event["name"] == "process_name"]
     assert {"actor_rollout_ref 0", "actor_rollout_ref 1", "driver 0"} <= set(names)
-    slices = [each for each in events if each["ph"] == "X"]
-    assert [each["name"] for each in slices if each["name"].startswith("step ")] == ["step 1", "step 2"]
-    backward = sum(row.get("phases", {}).get("backward", 0) for row in rows)
-    assert sum(each["dur"] for each in slices if each["name"] == "backward") == pytest.approx(1e6 * backward, abs=20)
-    assert any(each["ph"] == "C" and each["name"] == "host" for each in events)
+    slices = [event for event in events if event["ph"] == "X"]
+    assert [event["name"] for event in slices if event["name"].startswith("step ")] == ["step 1", "step 2"]
+    backward = sum(entry.get("phases", {}).get("backward", 0) for entry in entries)
+    assert sum(event["dur"] for event in slices if event["name"] == "backward") == pytest.approx(1e6 * backward, abs=20)
+    assert any(event["ph"] == "C" and event["name"] == "host" for event in events)
+
+
+def test_trace_says_what_it_covers(tmp_path, capsys):
+    (tmp_path / "begun").write_text(FORMAT_1.read_text().partition("\n")[0])
+    assert traced("begun") == []
+    assert "it is empty" in capsys.readouterr().out
+    traced(FORMAT_1)
+    assert capsys.readouterr().out.startswith("Wrote a timeline of 2 steps in ")
 
 
 def test_slices_on_a_track_never_overlap(tmp_path, capsys):
     events = {"gc": 2.0, "events": [{"name": "gc", "label": "automatic", "figures": {"collected": 7}}] * 2}
     (tmp_path / "run").write_text(record(3, change=lambda *_: events) + '{"kind": "work", "began": NaN}\n')
-    slices = sorted((each for each in traced("run") if each["ph"] == "X"), key=lambda each: each["tid"])
-    for _, track in itertools.groupby(slices, lambda each: each["tid"]):
-        assert all(0 <= one["ts"] <= one["ts"] + one["dur"] <= then["ts"] for one, then in itertools.pairwise(track))
-    assert sum(each["name"] == "gc automatic" and each["args"] == {"collected": 7} for each in slices) == 24
+    slices = sorted((event for event in traced("run") if event["ph"] == "X"), key=lambda event: event["tid"])
+    for _, track in itertools.groupby(slices, lambda event: event["tid"]):
+        assert all(
+            0 <= earlier["ts"] <= earlier["ts"] + earlier["dur"] <= later["ts"]
+            for earlier, later in itertools.pairwise(track)
+        )
+    assert sum(event["name"] == "gc automatic" and event["args"] == {"collected": 7} for event in slices) == 24
     assert "Skipped 1 damaged" in capsys.readouterr().out
