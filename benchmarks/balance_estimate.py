@@ -4,8 +4,8 @@
     scripts/environments.py skyrl-0.5.0 python benchmarks/balance_estimate.py
 
 A saving must stand out from a step's noise to be measured. So this takes the first batches on which the trainer's own
-deal has a modelled imbalance of 1.3 or more, and repeats them. Attention does the same work both ways, so its time is a
-control for the machine's speed: cores that share a host can slow each other once neither waits.
+partition has a modelled imbalance of 1.3 or more, and repeats them. Attention does the same work both ways, so its time
+is a control for the machine's speed: cores that share a host can slow each other once neither waits.
 """
 
 import importlib

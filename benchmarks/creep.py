@@ -4,6 +4,8 @@
 
 A shared machine drifts by more than the 5% to be measured. So a second model that never syncs
 trains in turn with the first, and each backward time is divided by its neighbour's.
+
+The cost is for each hook, so it grows with the number of parameter tensors in a model.
 """
 
 import os

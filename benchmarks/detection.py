@@ -4,6 +4,9 @@
 
 Each run is simulated, written as a verl log and read back. Its noise, the noise's autocorrelation and the growth of its
 responses are drawn from the ranges below.
+
+A creep adds 10% to the update over 100 steps. A stall adds 10% to 50% of a step, every 3 to 50 steps, and counts only
+if its period is found. Seven public verl logs had noise of 0.6% to 1.7%.
 """
 
 import sys

@@ -3,6 +3,9 @@
     scripts/environments.py verl-0.9.1+deepspeed python benchmarks/gc_stalls.py [STEPS]
 
 Pauses are CPU time of the training thread, so other processes on the core do not count.
+
+The two ranks make 2,000 and 3,000 cycles in each of 400 steps. The run ends before the first deep collection, which
+takes as long as a stock pause.
 """
 
 import gc

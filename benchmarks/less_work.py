@@ -4,6 +4,13 @@
     scripts/environments.py skyrl-0.5.0 python benchmarks/less_work.py
 
 The tokens that were computed predict a time: without recomputation, a training token costs three log-prob tokens.
+
+Two DP ranks have a core each, and the model has four layers. A sample has about 120 tokens, a prompt has eight samples,
+and a long prompt is four times its response. Each figure is the median of three batches after a warm-up. The targets
+are for `--width 768 --rows 128`; at the default size, a step's fixed costs matter more.
+
+Where prefixes are shared, the time falls short of the tokens' prediction: attention and rotary embeddings still see
+every sample whole, and the optimizer and the reduction of gradients cost what they did. "By parts" allows for those.
 """
 
 import sys

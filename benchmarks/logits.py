@@ -1,6 +1,10 @@
 """Log-probs and entropy, forward and backward: rlpatch beside verl's own functions, and beside Liger on a GPU.
 
 Usage: scripts/environments.py verl-0.9.1 python benchmarks/logits.py [ROWS]
+
+The times are CPU time on one thread, for 512 tokens of 151,936 logits. Memory is the allocator's peak beyond the
+logits, as a multiple of them. The error is the worst against float64. The FSDP figure is of verl's plain-torch path; a
+real job has flash-attn's cross-entropy, so that figure overstates what FSDP jobs gain.
 """
 
 import importlib.util

@@ -3,7 +3,9 @@
     scripts/environments.py verl-0.9.1 python benchmarks/memory_estimate.py
     scripts/environments.py skyrl-0.5.0 python benchmarks/memory_estimate.py
 
-Rows have their full length. `resting` is what stays on the device for the rollout, without the engine.
+Samples have their full length. `resting` is what stays on the device for the rollout, without the engine.
+
+The model is 256 wide. The formula was tuned on these cases, so they show its best.
 """
 
 import gc

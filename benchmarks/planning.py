@@ -1,6 +1,10 @@
 """rlpatch's planners beside verl's, on made-up GRPO lengths. Work is verl's own model, 24576 L + L^2.
 
 scripts/environments.py verl-0.9.1 python benchmarks/planning.py
+
+The figures for balance are modelled work, not time: the slowest rank over a lower bound, in the worst of 20 batches.
+The bound is the larger of the mean, and the mean of the ranks that must hold the longest samples if they also get the
+shortest. verl's planner is given one mini-batch here, whereas its trainers give it the whole batch.
 """
 
 import math

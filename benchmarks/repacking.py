@@ -3,7 +3,7 @@
     scripts/environments.py verl-0.7.1 python benchmarks/repacking.py
     scripts/environments.py skyrl-0.5.0 python benchmarks/repacking.py
 
-Both launches have a KL loss. Most rows are short and a few are long.
+Both launches have a KL loss. Most samples are short and a few are long.
 """
 
 import sys

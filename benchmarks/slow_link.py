@@ -3,6 +3,8 @@
     scripts/environments.py verl-0.9.1 python benchmarks/slow_link.py
 
 It needs `unshare`, `ip` and `tc`. It slows only the loopback interface of a network namespace of its own.
+
+The link between two real DP ranks runs at 800 Mbit/s.
 """
 
 import os

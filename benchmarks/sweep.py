@@ -6,8 +6,22 @@ Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
 was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
-`--memory` counts bytes. `--verify-alone` takes `verify`'s word for the verdict, and runs
- stock only where the patched run fails.
+`--memory` counts bytes. `--verify-alone` takes `verify`'s word for the verdict, and runs stock only where the patched
+run fails.
+
+    Checkout         Environment          Then, with --again
+    verl v0.9.0      verl-0.9.0+vision    verl-0.9.0-bridge-0.5+vision
+    verl v0.6.1      verl-0.6.1+vision
+    SkyRL a9564572e  skyrl-0.5.0+vision   skyrl-0.4.0+vision
+
+verl's scripts also need mbridge's commit 10cb17f on PYTHONPATH. All three take about two hours on one core.
+
+Stock itself fails on some scripts: the trainer refuses their settings, the installed Megatron lacks their feature, or
+upstream's code breaks on the shrunken job. Two are beyond a rehearsal: verl 0.6.1's one-step-off recipe reaches inside
+vLLM, and all gradients of SkyRL's `full_ctx` are zero.
+
+Peaks leave out `verify`'s trials, which are given apart. mbridge's export buffers of 3 GiB are nearly the whole peak of
+the scripts that use them, and hide any small difference there.
 """
 
 import argparse
@@ -48,10 +62,15 @@ KINDS = {
     "without a fused head": lambda job: not job.fused_head,
     "of any kind": lambda _: True,
 }
-IDLE = re.compile(
-    r"0\.0% of the tokens|(\d+) micro-batches that were set by rows ran as \1$"
-    r"|it leaves out [^(;]*\(0\.0% of all\)(;|$)"
-)
+# A status that matches shows that the patch has changed something. Being applied is not enough.
+HAS_ACTED = {
+    "balance": r"had (\S+) of the mean work, from (?!\1)",
+    "overlap": r"^overlapping",
+    "pack": r"\b(\d+) micro-batches that were set by \w+ ran as (?!\1\b)",
+    "logits": r"^log-probs and entropy are computed",
+    "skip": r"^it leaves out [^;]*(\((?!0\.0%)[\d.]+% of all|old log-prob pass)",
+    "prefix": r"^(?!0\.0%)[\d.]+% of the tokens|log-prob passes share their prefixes",
+}
 TARGETS = {
     ("balance",): ("with several DP ranks", 0.9),
     ("overlap",): ("with several DP ranks", 0.75),
@@ -216,19 +235,15 @@ def report(folder):
 
 
 def acts_often_enough(results, names, kind, target):
-    among = [each for each in results if kind in each["forecast"]["is"]]
-    reasons = [
-        [each["patches"][name] for name in names if each["patches"][name]["state"] == "applied"] for each in among
-    ]
-    acting, idle = (
-        sum(map(bool, reasons)),
-        sum(all(IDLE.match(each["reason"]) for each in own) for own in reasons if own),
-    )
-    print(
-        f"{' or '.join(names)} acted on {acting} of the {len(among)} scripts {kind} ({acting / max(len(among), 1):.0%})"
-    )
-    print(f"    on {idle} of those, it found nothing to gain in the shrunken batch\n" * bool(idle), end="")
-    return acting >= target * len(among)
+    """Print on how many scripts these patches were applied and changed something. The target is for the former."""
+    statuses = [result["patches"] for result in results if kind in result["forecast"]["is"]]
+    applied = sum(any(status[name]["state"] == "applied" for name in names) for status in statuses)
+    text = f"{' or '.join(names)}: applied on {applied} of the {len(statuses)} scripts {kind}"
+    if HAS_ACTED.keys() >= set(names):
+        acted = sum(any(re.search(HAS_ACTED[name], status[name]["reason"]) for name in names) for status in statuses)
+        text += f", and changed something on {acted}"
+    print(text)
+    return applied >= target * len(statuses)
 
 
 if __name__ == "__main__":

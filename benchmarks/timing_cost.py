@@ -4,6 +4,8 @@
 
 A difference of 0.5% between two runs is lost in noise. So the step's cost is counted instead: real
 workers take a real step, and the time spent inside rlpatch's wrappers and thread is added up.
+
+The wrappers' share grows with the number of micro-batches, and CUDA events will add to it.
 """
 
 import os

@@ -3,7 +3,7 @@
     scripts/environments.py verl-0.9.1 python benchmarks/update_time.py
     scripts/environments.py skyrl-0.5.0 python benchmarks/update_time.py
 
-It uses the first batches on which the trainer's own deal has a modelled imbalance of 1.3 or more.
+It uses the first batches on which the trainer's own partition has a modelled imbalance of 1.3 or more.
 """
 
 import importlib
