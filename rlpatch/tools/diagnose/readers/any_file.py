@@ -51,7 +51,7 @@ def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
     if run is not None and steps.format != "wandb-csv":
         raise RecordError(f"--run chooses among the runs of a CSV file, and {file.name} is not one")
     if not (len(steps) or steps.crash) and steps.format != "rlpatch-record":
-        raise _refusal(file, "has no training steps")
+        raise _refusal(file, "has no training steps (a log needs one, and a CSV a column such as timing_s/step)")
     if others:
         steps.source = str(first.parent)
     else:
