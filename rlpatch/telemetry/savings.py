@@ -18,7 +18,7 @@ OWN = "rlpatch"  # the cost of planning and of exchanging samples
 STOCK_TRAINING = "stock_training"  # the estimated time of a training pass without the patches
 MEASURED = (OWN, "verify")
 OLD_LOG_PROBS = "rlpatch/skipped/old_log_prob_tokens"
-EPOCHS = "rlpatch/epochs"
+EPOCHS = "rlpatch/epochs"  # format 1 allows it, and stored records have it
 TRAINING_WORK, LOG_PROB_WORK = "training_work", "log_prob_work"  # the part of stock's time that grows with tokens
 # The driver's metrics for each kind of work: the slowest rank over the mean, before and after balancing.
 DEALT = {

@@ -29,11 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     follower, out = Follower(find_record(arguments.run)), console()
     follower.catch_up()
     if arguments.once or not sys.stdout.isatty():
-        out.print(view(follower, len(follower.processes)))
+        out.print(view(follower, len(follower.processes), out.width))
         return 0
     with contextlib.suppress(KeyboardInterrupt), Live(console=out, auto_refresh=False) as live:
         while True:
-            live.update(view(follower, max(out.height - HEADING_LINES, 1)), refresh=True)
+            live.update(view(follower, max(out.height - HEADING_LINES, 1), out.width), refresh=True)
             time.sleep(arguments.interval)
             follower.catch_up()
     return 0

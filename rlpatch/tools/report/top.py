@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median_low
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 
 from rlpatch.core.errors import RecordError
 from rlpatch.telemetry.record import read_into
@@ -16,6 +17,7 @@ from rlpatch.tools.report.findings import span
 from rlpatch.tools.report.terminal import gib_text, narrowed, plain, table
 
 PHASES = ("forward", "backward", "log_prob", "weight_sync", "gc")
+LEAST_USEFUL_FIRST = (*reversed(PHASES), "host GiB", "host", "tokens")
 BUSIER = 0.15  # a rank that works this much longer than its role's median is shown in red
 SETTLING_S = 1.0  # for a step's last entries to arrive
 QUIET_S, QUIET_STEPS = 60.0, 3  # a job is called quiet after both
@@ -55,7 +57,7 @@ class Follower(Run):
         read_into(self, [], printable(self.path))  # refuses a file with no header
 
 
-def view(run: Follower, most_ranks: int) -> Group:
+def view(run: Follower, most_ranks: int, width: int) -> Group:
     """Return one screen: the last step and its busiest rank, any advice, and a table of at most `most_ranks` ranks."""
     now = time.time()
     settled = [step for step in run.steps if step.ended < now - SETTLING_S] or run.steps
@@ -84,12 +86,25 @@ def view(run: Follower, most_ranks: int) -> Group:
         style = "red" if excess.get(name, 0) > BUSIER else ""
         rows.append({column: plain(text, style) for column, text in cells.items()})
     if rows:
-        columns = [column for column in rows[0] if any(row[column].plain for row in rows)]
+        columns = _columns_that_fit(rows, width)
         title = f"Seconds {'in that step' if step else 'so far'} (waiting: blocked on other ranks)"
         parts.append(narrowed(table(title, columns, ([row[key] for key in columns] for row in rows), numbers=True)))
     if len(shown) < len(ranks):
         parts.append(plain(f"These are the {len(shown)} busiest of {len(ranks):,} ranks, after any that sent nothing."))
     return Group(*parts, plain(f"Record: {run.path}"))
+
+
+def _columns_that_fit(rows: list[dict[str, Text]], width: int) -> list[str]:
+    """Return the columns that have a value, less the least useful ones where a rank would not fit on one line."""
+    widths = {
+        column: 1 + max(*map(len, column.split()), *(len(row[column]) for row in rows))
+        for column in rows[0]
+        if any(row[column].plain for row in rows)
+    }
+    for column in LEAST_USEFUL_FIRST:
+        if sum(widths.values()) >= width:
+            widths.pop(column, None)
+    return list(widths)
 
 
 def _excess_work(ranks: dict[str, Process], work: dict[str, float]) -> dict[str, float]:

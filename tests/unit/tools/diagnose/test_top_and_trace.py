@@ -41,8 +41,18 @@ def test_a_short_screen_shows_silent_ranks_and_then_the_busiest(tmp_path, capsys
     (tmp_path / "run").write_text("".join(line for line in lines if '"work", "process": "r40"' not in line))
     follower = Follower(tmp_path / "run")
     follower.catch_up()
-    console().print(view(follower, 2))
+    console().print(view(follower, 2, 160))
     assert re.findall(r"actor (\d+) +node", capsys.readouterr().out) == ["40", "3"]
+
+
+def test_a_narrow_screen_loses_phases_and_keeps_each_rank_on_one_line(tmp_path, capsys):
+    (tmp_path / "run").write_text(uneven(1))
+    follower = Follower(tmp_path / "run")
+    follower.catch_up()
+    console().print(view(follower, 4, 72), width=72)
+    out = capsys.readouterr().out
+    assert re.findall(r"actor (\d) +node-0 .* ago", out) == list("0123")
+    assert ("working" in out, "weight_sync" in out) == (True, False)
 
 
 def test_top_answers_first_and_notices_a_job_that_has_gone_quiet(tmp_path, capsys, monkeypatch):
@@ -52,7 +62,7 @@ def test_top_answers_first_and_notices_a_job_that_has_gone_quiet(tmp_path, capsy
 
     def lines_after(seconds):
         monkeypatch.setattr(top, "time", SimpleNamespace(time=lambda: follower.steps[-1].ended + seconds))
-        console().print(view(follower, 4))
+        console().print(view(follower, 4, 160))
         return capsys.readouterr().out.splitlines()
 
     running, quiet = lines_after(5), lines_after(1800)
