@@ -23,6 +23,7 @@ READ += ("distillation.enabled",)
 
 
 def is_needed(key, value):
+    """Return whether a rule may read this default, so that the table must store its value."""
     if value is UNKNOWN or key in READ or value == {}:
         return value is not UNKNOWN
     if isinstance(value, str) and value.startswith("${"):
@@ -31,6 +32,7 @@ def is_needed(key, value):
 
 
 def table(trainer, folders):
+    """Return a trainer's table as JSON, with the keys grouped by the releases and engines that share them."""
     holders = defaultdict(list)
     for version, folder in sorted(folders.items()):
         for engine in ENGINES[trainer]:
@@ -43,12 +45,12 @@ def table(trainer, folders):
             groups[tuple(releases)]["defaults"][key] = json.loads(value)
         else:
             groups[tuple(releases)]["keys"][section].append(name)
-    return "[\n" + ",\n".join(json.dumps({"releases": each} | groups[each]) for each in sorted(groups)) + "\n]\n"
+    return "[\n" + ",\n".join(json.dumps({"releases": group} | groups[group]) for group in sorted(groups)) + "\n]\n"
 
 
 if __name__ == "__main__":
     for trainer in ENGINES:
-        found = importlib.metadata.distributions(name=trainer, path=sys.argv[1:])
-        if folders := {each.version: Path(each.locate_file("")) for each in found}:
+        distributions = importlib.metadata.distributions(name=trainer, path=sys.argv[1:])
+        if folders := {package.version: Path(package.locate_file("")) for package in distributions}:
             Path(tables.__file__).with_name(f"{trainer}.json").write_text(table(trainer, folders))
             print(trainer, *sorted(folders))

@@ -1,4 +1,4 @@
-"""Check one file."""
+"""Check one file: read its launches, run the rules on each, and collect the findings."""
 
 import re
 import warnings
@@ -19,6 +19,8 @@ _IGNORE = re.compile(r"#\s*rlpatch:\s*ignore\s*[= ]\s*([\w-]+(?:\s*,\s*[\w-]+)*)
 
 @dataclass(frozen=True)
 class Checked:
+    """One file's result: a verdict for each launch, all the findings, and remarks on how it was read."""
+
     verdicts: list[Verdict]
     findings: list[Finding]
     remarks: list[str]
@@ -32,24 +34,32 @@ def check_file(
     model: Model | None = None,
     gpu_gb: float | None = None,
 ) -> Checked:
-    size = gpu_gb or device_named_in(source.text)
+    """Return the findings for a file, errors first.
+
+    `pins` are the releases named by `--trainer`, and `patches` those that the job will run with. A script is also read
+    with each of its off-by-default switches on, and an error that appears only then becomes a warning.
+    """
+    device_gb = gpu_gb or device_named_in(source.text)
 
     def judged(launches: list[Launch]) -> Iterator[Verdict]:
         for launch in launches:
-            if launch.trainer:  # a log comes from a release that need not be the one installed here
-                options = releases.candidates(launch.trainer, pins, source.path, launch.form is not Form.RESOLVED)
-                yield judge(replace(launch, patches=launch.patches | patches, gpu_gb=size), options, pins, model)
+            if launch.trainer:
+                is_log = launch.form is Form.RESOLVED  # its release need not be the one installed here
+                candidates = releases.candidates(launch.trainer, pins, source.path, use_installed=not is_log)
+                yield judge(
+                    replace(launch, patches=launch.patches | patches, gpu_gb=device_gb), candidates, pins, model
+                )
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's parser comments on the expressions that it is given
-        reading = readers.read(source)
-    verdicts = list(judged(reading.launches))
-    findings = [*reading.findings, *(finding for verdict in verdicts for finding in verdict.findings)]
-    for switch, launches in reading.switched.items():
+        contents = readers.read(source)
+    verdicts = list(judged(contents.launches))
+    findings = [*contents.findings, *(finding for verdict in verdicts for finding in verdict.findings)]
+    for switch, launches in contents.switched.items():
         seen = {(finding.rule, finding.keys) for finding in findings}
         findings += [
             replace(finding, severity="warning", message=f"With {switch}: {finding.message}")
-            for verdict in judged([launch for launch in launches if launch not in reading.launches])
+            for verdict in judged([launch for launch in launches if launch not in contents.launches])
             for finding in verdict.findings
             if (finding.severity == "error" or finding.rule == "fsdp-fusion")
             and (finding.rule, finding.keys) not in seen
@@ -57,4 +67,4 @@ def check_file(
     ignored = {*ignore, *rule_names(",".join(_IGNORE.findall(source.text)))}
     kept = [finding for finding in dict.fromkeys(findings) if finding.rule not in ignored]
     kept.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.line or 0))
-    return Checked(verdicts, kept, reading.remarks)
+    return Checked(verdicts, kept, contents.remarks)

@@ -1,4 +1,4 @@
-"""What each patch will do in a launch. The running job asks the same `decide` functions."""
+"""Forecast what each patch will do in a launch, with the `decide` functions that the running job calls."""
 
 import contextlib
 from dataclasses import replace
@@ -15,22 +15,26 @@ DENSE, MOE = {"hidden_size": 1}, {"num_experts": 1}
 
 
 class Disabled(Decision):
+    """The decision for a patch that the launch's flags turn off."""
+
     state = State.DISABLED
 
 
 def settings_of(job: Job) -> Settings:
+    """Return rlpatch's settings as the launch gives them, or the defaults if they are invalid."""
     with contextlib.suppress(SettingsError):  # a wrong flag stops only a job that applies rlpatch
         return resolve({}, job.launch.flags)
     return resolve({}, {})
 
 
 def forecast(job: Job) -> dict[str, Decision]:
-    """Empty for a trainer that is not patched."""
+    """Return each patch's decision by its name, or nothing for a trainer that rlpatch does not patch."""
     settings = settings_of(job)
     return {patch.name: _decision(patch, job, settings) for patch in PATCHES if job.entry_point}
 
 
 def _decision(patch: Patch[Any], job: Job, settings: Settings) -> Decision:
+    """Ask one patch. Without the model's config, ask as both a dense and an MoE model, and note if they differ."""
     if not settings.enabled(patch.name):
         return Disabled(settings.why_disabled(patch.name))
     if (decide := patch.decide) is None:

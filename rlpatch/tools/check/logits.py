@@ -26,6 +26,8 @@ _VOCABULARIES = {
 
 @dataclass(frozen=True)
 class Logits:
+    """The shape of one micro-batch's logits on one GPU, and how many copies of them the trainer makes."""
+
     tokens: int
     vocabulary: int
     split: int
@@ -34,15 +36,18 @@ class Logits:
 
     @property
     def size(self) -> float:
+        """Return the GB that one copy takes in 16 bits."""
         return self.tokens * self.vocabulary / self.split * 2 / GB
 
     @property
-    def sum(self) -> str:
+    def formula(self) -> str:
+        """Return the arithmetic behind `size`, for a message."""
         split = f" / TP {self.split}" if self.split > 1 else ""
         return f"{self.tokens:,} tokens x {self.vocabulary:,} vocabulary{split} x 2 bytes"
 
 
 def logits_of(job: Job) -> Logits:
+    """Return the job's logits. Raise `UnknownError` if its head is fused or its vocabulary is unknown."""
     listed = (size for family, size in _VOCABULARIES.items() if re.search(family, job.model.name, re.I))
     vocabulary = job.vocabulary or next(listed, None)
     if job.fused_head or not isinstance(vocabulary, int):

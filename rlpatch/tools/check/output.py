@@ -1,29 +1,38 @@
-"""A check's results as JSON and as text."""
+"""Format the results of `rlpatch check` as JSON and as text."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from rlpatch.config.launch import SEVERITIES, UNKNOWN, Finding, Launch
 from rlpatch.config.lookup import known
-from rlpatch.core import Decision
+from rlpatch.core import Decision, State
 from rlpatch.core.outcome import label_of
+from rlpatch.job import Job
+from rlpatch.tools.architecture import Architecture
 from rlpatch.tools.check.figures import explain
 from rlpatch.tools.check.files import Checked
 from rlpatch.tools.check.forecast import forecast
-from rlpatch.tools.check.judge import Verdict
-from rlpatch.tools.check.memory.estimate import estimate
+from rlpatch.tools.check.logits import GB
+from rlpatch.tools.check.memory.estimate import GIB, estimate
+from rlpatch.tools.check.memory.phases import PHASE_NAMES, total
+from rlpatch.tools.check.wording import counted, first_few
 from rlpatch.trainers.tested import untested
 
 Json = dict[str, Any]
-_WILL = {"applied": "acts", "not_needed": "not needed", "pending": "cannot tell"}
+_FORECAST_LABELS = {"applied": "acts", "not_needed": "not needed", "pending": "cannot tell"}
+_PART_LABELS = {"rollout": "rollout engine", "reference": "reference model"}
 
 
 def as_json(results: Mapping[str, Checked]) -> Json:
-    launches = [_launch(file, verdict) for file, checked in results.items() for verdict in checked.verdicts]
+    """Return what `--json` prints. The top-level `patches` and `memory` are those of the last launch that has them."""
+    launches = [_launch_json(file, verdict.job) for file, checked in results.items() for verdict in checked.verdicts]
     return {
         "settings": {key: value for launch in launches for key, value in launch["settings"].items()},
-        "findings": [asdict(each) | {"file": file} for file, checked in results.items() for each in checked.findings],
+        "findings": [
+            asdict(finding) | {"file": file} for file, checked in results.items() for finding in checked.findings
+        ],
         "patches": next((launch["patches"] for launch in reversed(launches) if launch["patches"]), {}),
         "memory": next((launch["memory"] for launch in reversed(launches) if launch["memory"]), None),
         "launches": launches,
@@ -31,90 +40,152 @@ def as_json(results: Mapping[str, Checked]) -> Json:
     }
 
 
+def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
+    """Yield the report's lines: the answer, then each finding with its fix, then the detail of each launch."""
+    if answer := list(_answer(results)):
+        yield from (*answer, "")
+    for file, checked in results.items():
+        for finding in checked.findings:
+            yield from (*_finding_lines(file, finding), "")
+    for file, remarks in _remarks(results).items():
+        if remarks:
+            yield from (*(f"{file}: {remark}" for remark in remarks), "")
+    for file, checked in results.items():
+        # A sweep's launches often differ in nothing that is shown here.
+        titles = {tuple(_detail(verdict.job)): _title(file, verdict.job) for verdict in checked.verdicts}
+        for detail, title in titles.items():
+            yield from (title, *detail, "")
+
+
 def _remarks(results: Mapping[str, Checked]) -> dict[str, list[str]]:
-    """An untested release is named once, at the first file that runs on it."""
+    """Return each file's remarks. An untested release is named once, at the first file that runs on it."""
     remarks = {file: list(checked.remarks) for file, checked in results.items()}
     named = set()
     for file, checked in results.items():
         for release in (verdict.job.release for verdict in checked.verdicts):
             if (text := untested(release.trainer, release.version)) and text not in named:
                 named.add(text)
-                borrowed = f" Its keys are not checked, and the defaults of {release.keys_from} are assumed."
-                remarks[file].append(text + borrowed * bool(release.keys_from))
+                if release.keys_from:
+                    text += f" Its keys are not checked, and the defaults of {release.keys_from} are assumed."
+                remarks[file].append(text)
     return remarks
 
 
-def _launch(file: str, verdict: Verdict) -> Json:
-    launch, release = verdict.job.launch, verdict.job.release
+def _launch_json(file: str, job: Job) -> Json:
+    launch, release = job.launch, job.release
     return {
         "file": file,
         "line": launch.line,
         "trainer": launch.trainer,
         "release": release.version and str(release.version),
         "release_from": release.origin or None,
-        "settings": {key: each.value for key, each in launch.settings.items() if not _has_unknown(each.value)},
-        "unknown": _unknown(launch),
-        "meaning": {name: asdict(figure) for name, figure in explain(verdict.job).items()},
-        "patches": {name: _decision(decision) for name, decision in forecast(verdict.job).items()},
-        "memory": known(lambda: estimate(verdict.job).as_dict()),
+        "settings": {key: setting.value for key, setting in launch.settings.items() if not _has_unknown(setting.value)},
+        "unknown": _unknown_keys(launch),
+        "meaning": {name: asdict(figure) for name, figure in explain(job).items()},
+        "patches": {name: _decision_json(decision) for name, decision in forecast(job).items()},
+        "memory": known(lambda: estimate(job).as_dict()),
     }
 
 
-def _decision(decision: Decision) -> Json:
+def _decision_json(decision: Decision) -> Json:
     return {"state": decision.state.value} | asdict(decision) | {"cause": decision.cause and decision.cause.value}
 
 
 def _has_unknown(value: object) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return value is UNKNOWN or any(map(_has_unknown, parts))
+    if isinstance(value, dict):
+        return any(map(_has_unknown, value.values()))
+    if isinstance(value, list):
+        return any(map(_has_unknown, value))
+    return value is UNKNOWN
 
 
-def _unknown(launch: Launch) -> list[str]:
-    return [key for key, each in launch.settings.items() if _has_unknown(each.value)]
+def _unknown_keys(launch: Launch) -> list[str]:
+    return [key for key, setting in launch.settings.items() if _has_unknown(setting.value)]
 
 
-def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
-    remarks = _remarks(results)
-    for file, checked in results.items():
-        for finding in checked.findings:
-            yield from finding_lines(finding, f"{file}:{finding.line}: " if finding.line else f"{file}: ")
-            yield ""
-        explained = {"\n".join(lines[1:]): lines for lines in (list(_summary(file, each)) for each in checked.verdicts)}
-        for lines in explained.values():
-            yield from (*lines, "")
-        yield from (f"{file}: {remark}" for remark in remarks[file])
-    if not any(checked.verdicts or checked.findings for checked in results.values()):
+def _answer(results: Mapping[str, Checked]) -> Iterator[str]:
+    """Yield whether the launches are sound and, where they agree, their memory and how many patches will act."""
+    # A file in which no launch could be followed must not be called clean.
+    files = [file for file, checked in results.items() if checked.verdicts or checked.findings]
+    if not files:
         return
-    found = [finding.severity for checked in results.values() for finding in checked.findings]
-    yield ", ".join(f"{found.count(each)} {each}{'s' * (found.count(each) != 1)}" for each in SEVERITIES)
+    counts = Counter(finding.severity for checked in results.values() for finding in checked.findings)
+    tally = ", ".join(counted(counts[severity], severity) for severity in SEVERITIES)
+    where = files[0] if len(files) == 1 else counted(len(files), "file")
+    if counts["error"]:
+        yield f"{tally} in {where}. Do not queue it yet: it would crash, hang or learn wrongly."
+    elif counts["warning"]:
+        yield f"{tally} in {where}. Nothing is sure to fail, but read the warnings before you queue it."
+    else:
+        yield f"{tally} in {where}. No rule found a reason not to queue it."
+    jobs = [verdict.job for checked in results.values() for verdict in checked.verdicts]
+    outlooks = {" ".join(_outlook(job)) for job in jobs}
+    if len(outlooks) == 1:
+        yield from filter(None, outlooks)
 
 
-def finding_lines(finding: Finding, place: str = "") -> list[str]:
-    return [
-        f"{place}{finding.severity}: {finding.message} [{finding.rule}]",
-        f"    fix: {finding.fix}",
-        f"    source: {finding.source}",
-    ]
+def _outlook(job: Job) -> Iterator[str]:
+    if decisions := forecast(job):
+        acting = sum(decision.state is State.APPLIED for decision in decisions.values())
+        yield f"With rlpatch, {acting} of {len(decisions)} patches will act."
+    if memory := known(lambda: estimate(job)):
+        phase, parts = memory.peak
+        size = f"{total(parts) / GB:,.0f} GB"
+        peak = f"at least {size} without activations" if memory.is_floor else f"about {size}"
+        yield f"In {PHASE_NAMES[phase]}, the fullest GPU needs {peak}."
+        if memory.device_gb:
+            yield f"It has {memory.device_gb * GIB / GB:,.0f} GB ({memory.device_gb:g} GiB)."
 
 
-def _summary(file: str, verdict: Verdict) -> Iterator[str]:
-    job, figures = verdict.job, explain(verdict.job).values()
-    origin = f" ({job.release.origin}{'; set it with --trainer' * (job.release.origin == 'assumed')})"
-    yield f"{file}{f':{job.launch.line}' if job.launch.line else ''}: {job.release}{origin * bool(job.release.origin)}"
-    width = max((len(figure.label) for figure in figures), default=0)
-    yield from (f"  {figure.value:>9,}  {figure.label:<{width}}  {figure.how}" for figure in figures)
-    if unknown := _unknown(job.launch):
-        yield f"  unknown: {', '.join(unknown[:8])}{f' and {len(unknown) - 8} more' if unknown[8:] else ''}"
-    if memory := known(lambda: estimate(job).as_dict()):
-        basis = "at least, without activations" if memory["is_floor"] else "with rows of full length"
-        yield f"  GB on the fullest GPU, {basis}:"
-        for name, phase in memory["phases"].items():
-            parts = ", ".join(f"{part} {size:,.1f}" for part, size in phase["parts"].items() if size >= 0.05)
-            yield f"    {name:<9}{phase['peak_gb']:>8,.1f}  {parts}"
-    decisions = forecast(job)
-    yield from ["  with rlpatch:"] * bool(decisions)
+def _finding_lines(file: str, finding: Finding) -> Iterator[str]:
+    yield f"{_place(file, finding.line)}: {finding.severity}: {finding.message} [{finding.rule}]"
+    yield f"    fix: {finding.fix}"
+    yield f"    source: {finding.source}"
+
+
+def _place(file: str, line: int | None) -> str:
+    return f"{file}:{line}" if line else file
+
+
+def _title(file: str, job: Job) -> str:
+    origin = job.release.origin
+    if origin == "assumed":
+        origin += "; set it with --trainer"
+    title = f"{_place(file, job.launch.line)}: a launch on {job.release}"
+    return f"{title} ({origin})" if origin else title
+
+
+def _detail(job: Job) -> Iterator[str]:
+    if unknown := _unknown_keys(job.launch):
+        yield f"  Not checked, since only running the script gives their values: {first_few(unknown, 8)}"
+    yield from _patch_lines(job)
+    yield from _memory_lines(job)
+    if figures := explain(job).values():
+        width = max(len(figure.label) for figure in figures)
+        yield "  Batch sizes:"
+        yield from (f"  {figure.value:>9,}  {figure.label:<{width}}  {figure.how}" for figure in figures)
+
+
+def _patch_lines(job: Job) -> Iterator[str]:
+    if decisions := forecast(job):
+        yield "  With rlpatch:"
     for name, decision in decisions.items():
-        what = _WILL.get(decision.state) or label_of(decision.state, decision.cause)
-        yield f"    {name:<14} {what}: {decision.reason}"
+        label = _FORECAST_LABELS.get(decision.state) or label_of(decision.state, decision.cause)
+        yield f"    {name:<14} {label}: {decision.reason}"
         notes = (decision.unless and f"To let it act: {decision.unless}", decision.doubt)
         yield from (f"{'':<19}{note}" for note in notes if note)
+
+
+def _memory_lines(job: Job) -> Iterator[str]:
+    memory = known(lambda: estimate(job))
+    if memory is None:
+        return
+    basis = "a lower bound, without activations" if memory.is_floor else "with every sample at its maximum length"
+    yield f"  Peak memory of the fullest GPU, {basis}:"
+    for name, phase in memory.as_dict()["phases"].items():
+        parts = [f"{_PART_LABELS.get(part, part)} {size:,.1f}" for part, size in phase["parts"].items() if size >= 0.05]
+        yield f"    {name:<9}{phase['peak_gb']:>8,.1f} GB = {' + '.join(parts)}"
+    if not isinstance(memory.model, Architecture):
+        yield "    To count activations, give --model a folder with the model's config.json."
+    if not memory.device_gb:
+        yield "    To count the engine's KV cache and learn whether the job fits, give --gpu-memory."

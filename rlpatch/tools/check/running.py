@@ -12,6 +12,7 @@ from rlpatch.tools.check.judge import judge
 def check_config(
     config: LaunchConfig, variables: Mapping[str, str], patches: frozenset[str], flags: dict[str, str]
 ) -> list[Finding]:
+    """Return the findings for a starting job's resolved config, on the installed release."""
     launch = Launch(
         config.trainer,
         Form.RESOLVED,

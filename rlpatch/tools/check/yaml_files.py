@@ -1,10 +1,9 @@
-"""YAML files as flat settings, and the part of Hydra's defaults lists that verl's configs use."""
+"""Read YAML files as flat settings, and compose the part of Hydra's defaults lists that verl's configs use."""
 
 import posixpath
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import yaml
 
@@ -12,15 +11,20 @@ from rlpatch.config.launch import CheckError, Setting, sections_of
 from rlpatch.config.values import scalar
 
 MOST_VALUES = 50_000
+MOST_FILES = 200  # in one composition, so that configs that include one another come to an end
 DEEPEST = 40
 
 
 class TooLargeError(CheckError):
-    """It is YAML, but its aliases expand too far."""
+    """A file is valid YAML, but its aliases expand too far."""
 
 
-def read_yaml(text: str, trusted: bool = False) -> dict[str, Setting]:
-    """Only the nodes are read: no tag is acted on, and aliases are followed within a budget."""
+def read_yaml(text: str, *, trusted: bool = False) -> dict[str, Setting]:
+    """Return a YAML or JSON document's values and line numbers by dotted key.
+
+    Only the nodes are read: no tag is acted on, and aliases are followed within a budget. `trusted` is for a trainer's
+    own files.
+    """
     # The C parser is ten times as fast, but crashes on deep nesting.
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader) if trusted else yaml.SafeLoader
     if text.lstrip().startswith(("{", "[")):
@@ -39,6 +43,8 @@ def read_yaml(text: str, trusted: bool = False) -> dict[str, Setting]:
 
 @dataclass
 class _Walk:
+    """A walk over a YAML tree that stops once it has visited too many values."""
+
     left: int = MOST_VALUES
 
     def _count(self, node: yaml.Node, depth: int) -> None:
@@ -48,14 +54,15 @@ class _Walk:
             raise TooLargeError(f"line {node.start_mark.line + 1}: with its YAML aliases expanded, it has over {limit}")
 
     def settings(self, node: yaml.Node, key: str, line: int, depth: int) -> Iterator[tuple[str, Setting]]:
+        """Yield the leaves under `node` by dotted key. Merge keys (`<<`) come first, so explicit keys override them."""
         if not (isinstance(node, yaml.MappingNode) and node.value):
             yield key, Setting(self._value(node, depth), line)
             return
         self._count(node, depth)
         for name, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             if name.value == "<<":
-                for each in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
-                    yield from self.settings(each, key, line, depth + 1)
+                for merged in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    yield from self.settings(merged, key, line, depth + 1)
             else:
                 inner = f"{key}.{self._name(name)}".lstrip(".")
                 yield from self.settings(value, inner, name.start_mark.line + 1, depth + 1)
@@ -63,20 +70,32 @@ class _Walk:
     def _name(self, node: yaml.Node) -> str:
         return str(node.value)[:200] if isinstance(node, yaml.ScalarNode) else "?"
 
-    def _value(self, node: Any, depth: int) -> object:
+    def _value(self, node: yaml.Node, depth: int) -> object:
         self._count(node, depth)
         if isinstance(node, yaml.SequenceNode):
-            return [self._value(each, depth + 1) for each in node.value]
+            return [self._value(child, depth + 1) for child in node.value]
         if isinstance(node, yaml.MappingNode):
-            return {self._name(name): self._value(each, depth + 1) for name, each in node.value}
+            return {self._name(name): self._value(child, depth + 1) for name, child in node.value}
         if node.tag.endswith(":bool"):
             return node.value.lower() in ("true", "yes", "on")
-        return None if node.tag.endswith(":null") else node.value if node.style else scalar(node.value)
+        if node.tag.endswith(":null"):
+            return None
+        is_quoted = isinstance(node, yaml.ScalarNode) and node.style
+        return node.value if is_quoted else scalar(node.value)
+
+
+def _default_entries(defaults: object) -> Iterator[tuple[str, object]]:
+    """Yield a `defaults` list as pairs of group and option. A bare file name has an empty group."""
+    for entry in defaults if isinstance(defaults, list) else []:
+        if isinstance(entry, dict):
+            yield from entry.items()
+        elif isinstance(entry, str):
+            yield "", entry
 
 
 @dataclass
 class Composition:
-    """A config and all that its `defaults` list brings in."""
+    """A Hydra config merged with all that its `defaults` list brings in."""
 
     read: Callable[[str], dict[str, Setting] | None]  # by its path in the config folder, without `.yaml`
     choices: dict[str, str] = field(default_factory=dict)  # each config group's option
@@ -85,24 +104,25 @@ class Composition:
     _added: int = 0
 
     def add(self, name: str, package: str = "") -> "Composition":
+        """Merge the config `name` and its defaults under the key `package`, and return this composition."""
         self._added += 1
-        own = self.read(name) if self._added < 200 else None
-        if own is None:
+        config = self.read(name) if self._added < MOST_FILES else None
+        if config is None:
             self.missing.append(name)
             return self
-        own = {key: each for key, each in own.items() if not key.startswith("hydra.")}
-        listed = own.pop("defaults", Setting([])).value
-        entries = [each for each in listed if isinstance(each, str | dict)] if isinstance(listed, list) else []
-        pairs = [pair for each in entries for pair in (each.items() if isinstance(each, dict) else [("", each)])]
-        for group, option in pairs:
+        config = {key: setting for key, setting in config.items() if not key.startswith("hydra.")}
+        entries = list(_default_entries(config.pop("defaults", Setting([])).value))
+        if ("", "_self_") not in entries:
+            entries.append(("", "_self_"))
+        for group, option in entries:
             if group.startswith("override "):
                 self.choices.setdefault(group.split()[-1].lstrip("/"), str(option))
-        for group, option in pairs if "_self_" in entries else [*pairs, ("", "_self_")]:
+        for group, option in entries:
             if option == "_self_":
-                self._merge({f"{package}.{key}".lstrip("."): each for key, each in own.items()})
+                self._merge({f"{package}.{key}".lstrip("."): setting for key, setting in config.items()})
             elif option and not group.startswith("override "):
-                for each in option if isinstance(option, list) else [option]:
-                    self._add_entry(posixpath.dirname(name), package, group, str(each))
+                for choice in option if isinstance(option, list) else [option]:
+                    self._add_entry(posixpath.dirname(name), package, group, str(choice))
         return self
 
     def _add_entry(self, folder: str, package: str, group: str, option: str) -> None:
@@ -117,7 +137,7 @@ class Composition:
         self.add(path, ".".join(part for part in (package, inside) if part not in ("", "_here_", "_global_")))
 
     def _merge(self, new: dict[str, Setting]) -> None:
-        replaced = {key for key, each in new.items() if each.value != {}}
-        merged = {key: each for key, each in self.settings.items() if replaced.isdisjoint(sections_of(key))} | new
+        replaced = {key for key, setting in new.items() if setting.value != {}}
+        merged = {key: setting for key, setting in self.settings.items() if replaced.isdisjoint(sections_of(key))} | new
         sections = {section for key in merged for section in sections_of(key)}
-        self.settings = {key: each for key, each in merged.items() if key not in sections}
+        self.settings = {key: setting for key, setting in merged.items() if key not in sections}

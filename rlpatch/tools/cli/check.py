@@ -25,6 +25,8 @@ _OTHER_NAMES = {"megatron": "megatron-core", "megatron-lm": "megatron-core"}
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `rlpatch check` to its parser."""
+
     def repeated(flag: str, metavar: str, text: str) -> None:
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
 
@@ -41,21 +43,24 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def describe_script(parser: argparse.ArgumentParser) -> None:
+    """Add `--env` and `--args`, which `rlpatch rehearse` has too."""
     text = "a variable that the script will be started with; may be repeated"
     parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help=text)
     parser.add_argument("--args", metavar="TEXT", help="the arguments that the script will be started with")
 
 
 def script_inputs(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str] | None]:
+    """Return the script's variables from `--env`, and its arguments from `--args`, or None if it is not given."""
     return dict(map(_variable, arguments.env)), _split(arguments.args)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Check each file, print the report, and return the exit status."""
     from rlpatch.tools.check import files, output
     from rlpatch.tools.check.readers.source import load
 
     pins, ignore = _pins(arguments.trainer), rule_names(",".join(arguments.ignore))
-    variables, given = script_inputs(arguments)
+    variables, script_arguments = script_inputs(arguments)
     patches = frozenset(patch.name for patch in PATCHES if arguments.patched)
     model = None if arguments.model is None else read_model(arguments.model)
     if model and not model.config:
@@ -63,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     results, unusable = {}, False
     for name in arguments.files:
         try:
-            source = load(Path(name), variables, given)
+            source = load(Path(name), variables, script_arguments)
             results[name] = files.check_file(source, pins, ignore, patches, model, arguments.gpu_memory)
             if not results[name].verdicts:
                 raise RlpatchError(NOT_FOLLOWED)
@@ -72,20 +77,22 @@ def run(arguments: argparse.Namespace) -> int:
             unusable = True
     if results and arguments.json:
         print(json.dumps(output.as_json(results), indent=2))
-    elif results:
-        print("\n".join(map(printable, output.as_text(results))))
+    elif text := "\n".join(map(printable, output.as_text(results))).rstrip():
+        print(text)
     errors = any(finding.severity == "error" for checked in results.values() for finding in checked.findings)
     return 2 if unusable else int(errors)
 
 
 def _pins(texts: list[str]) -> dict[str, Version]:
+    """Parse the values of `--trainer` into versions by package. A name without a version pins nothing."""
     pins: dict[str, Version] = {}
     for text in texts:
         name, equals, version = text.lower().partition("=")
         name = _OTHER_NAMES.get(name.strip(), name.strip())
         check_flag(name, _PINNED, "trainer")
         try:
-            pins |= {name: Version(version.lstrip("="))} if equals else {}
+            if equals:
+                pins[name] = Version(version.lstrip("="))
         except InvalidVersion:
             raise RlpatchError(f"--trainer takes a name and a version, such as verl==0.9.1, not {text!r}") from None
     return pins

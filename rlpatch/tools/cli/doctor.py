@@ -1,4 +1,4 @@
-"""Show what is installed, which patches know its code, and run self-checks.
+"""Check that rlpatch can patch the trainer that is installed here, and test what it assumes of torch and the GPU.
 
 Exits with 1 if a patch is unsupported or a check fails.
 """
@@ -21,33 +21,40 @@ from rlpatch.version import __version__
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `rlpatch doctor` to its parser."""
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Examine this environment, print the report, and return the exit status."""
     settings = resolve({}, os.environ)
-    found = {upstream.distribution: find_release(upstream) for upstream in UPSTREAMS}
-    releases = [release for release in found.values() if release]
+    installed = {upstream.distribution: find_release(upstream) for upstream in UPSTREAMS}
+    releases = [release for release in installed.values() if release]
     readiness = {patch.name: _readiness(patch, settings, releases) for patch in PATCHES}
-    checks = self_checks.run_all(has_torch=found["torch"] is not None)
-    findings = {
+    checks = self_checks.run_all(has_torch=installed["torch"] is not None)
+    report = {
         "rlpatch": __version__,
         "python": sys.executable,
-        "packages": {name: release and str(release.version or "unknown") for name, release in found.items()},
-        "untested": [text for each in releases if (text := untested(each.upstream.distribution, each.version))],
+        "packages": {name: release and str(release.version or "unknown") for name, release in installed.items()},
+        "untested": [
+            text for release in releases if (text := untested(release.upstream.distribution, release.version))
+        ],
         "patches": {name: outcome.as_dict() for name, outcome in readiness.items()},
         "checks": {name: vars(check) for name, check in checks.items()},
     }
     if arguments.json:
-        print(json.dumps(findings, indent=2))
+        print(json.dumps(report, indent=2))
     else:
-        _show(findings)
+        _show(report)
     troubled = any(outcome.state in TROUBLE for outcome in readiness.values())
     return int(troubled or any(check.result == "failed" for check in checks.values()))
 
 
 def _readiness(patch: Patch[Any], settings: Settings, releases: list[InstalledRelease]) -> Outcome:
-    """From source alone, so that it works on a login node. A job's config may still make a patch stand down."""
+    """Return whether a patch's targets have the signatures that it expects.
+
+    Only source is read, so this works on a login node. A job's config may still keep a ready patch from acting.
+    """
     if not settings.enabled(patch.name):
         return Outcome(State.DISABLED, settings.why_disabled(patch.name))
     sites = [
@@ -62,28 +69,41 @@ def _readiness(patch: Patch[Any], settings: Settings, releases: list[InstalledRe
     if not sites:
         return Outcome(State.PENDING, "nothing that it patches is installed")
     packages = ", ".join(dict.fromkeys(str(release) for release, _ in sites))
-    return Outcome(State.APPLIED, f"{len(sites)} functions have the expected shape in {packages}")
+    return Outcome(State.APPLIED, f"the code that it wraps is as expected in {packages}")
 
 
-def _show(findings: dict[str, Any]) -> None:
+def _answer(report: dict[str, Any]) -> list[str]:
+    """Return the report's first lines: whether rlpatch is ready here, and what to do next."""
+    packages, patches, checks = report["packages"], report["patches"], report["checks"]
+    trainers = [f"{name} {packages[name]}" for trainer in TRAINERS if packages[name := trainer.distribution]]
+    if not trainers:
+        return ["No trainer is installed here.", "Install rlpatch in the environment that has verl or SkyRL."]
+    ready = sum(outcome["state"] == State.APPLIED for outcome in patches.values())
+    lines = [f"{ready} of {len(patches)} patches are ready for {' and '.join(trainers)}."]
+    if unsupported := [name for name, outcome in patches.items() if outcome["state"] in TROUBLE]:
+        lines.append(
+            f"The installed code is not what these patches expect: {', '.join(unsupported)}. "
+            "A job trains without them. To have them, install a release from docs/support.md."
+        )
+    if failed := [name for name, check in checks.items() if check["result"] == "failed"]:
+        lines.append(f"These self-checks failed: {', '.join(failed)}. Read why below before you train here.")
+    if any(check == vars(self_checks.NO_GPU) for check in checks.values()):
+        lines.append("There is no GPU here: run this on a GPU node too, for the self-checks that need one.")
+    return [*lines, *report["untested"], "To see which patches will act on your job, run `rlpatch check train.sh`."]
+
+
+def _show(report: dict[str, Any]) -> None:
     from rlpatch.tools.report.terminal import console, state_text, table
 
-    out, packages = console(), findings["packages"]
-    out.print(f"rlpatch {findings['rlpatch']} in {findings['python']}\n", soft_wrap=True)
-    out.print(
-        table("Installed", ("package", "version"), ((name, v or "not installed") for name, v in packages.items()))
-    )
-    for text in findings["untested"]:
-        out.print(f"{text}\n", soft_wrap=True)
-    patches = (
-        (name, state_text("ready" if each["state"] == "applied" else each["state"], each.get("cause")), each["reason"])
-        for name, each in findings["patches"].items()
-    )
-    out.print(table("Whether each patch knows this code", ("patch", "state", "reason"), patches))
-    out.print("Whether a ready patch acts depends on the job: `rlpatch check FILE` tells.\n", soft_wrap=True)
-    checks = ((name, state_text(each["result"]), each["detail"]) for name, each in findings["checks"].items())
+    out = console()
+    out.print(*_answer(report), sep="\n", end="\n\n", soft_wrap=True)
+    patches = []
+    for name, outcome in report["patches"].items():
+        state = "ready" if outcome["state"] == State.APPLIED else outcome["state"]
+        patches.append((name, state_text(state, outcome.get("cause")), outcome["reason"]))
+    out.print(table("Patches", ("patch", "state", "reason"), patches))
+    checks = ((name, state_text(check["result"]), check["detail"]) for name, check in report["checks"].items())
     out.print(table("Self-checks", ("check", "result", "detail"), checks))
-    if not any(packages[trainer.distribution] for trainer in TRAINERS):
-        out.print(
-            "No trainer is installed here: install rlpatch in the environment that has verl or SkyRL.", soft_wrap=True
-        )
+    versions = ((name, version or "not installed") for name, version in report["packages"].items())
+    out.print(table("Installed", ("package", "version"), versions))
+    out.print(f"rlpatch {report['rlpatch']} in {report['python']}", soft_wrap=True)

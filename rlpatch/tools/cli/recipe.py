@@ -22,6 +22,7 @@ Parser = argparse.ArgumentParser
 
 
 def describe(parser: Parser) -> None:
+    """Add the action, and the words that follow it, to the parser of `rlpatch recipe`."""
     parser.usage = "\n       ".join(f"{parser.prog} {usage}" for _, usage in ACTIONS.values())
     parser.add_argument("action", help=argparse.SUPPRESS, metavar="|".join(ACTIONS))
     parser.add_argument("words", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS).required = False
@@ -29,6 +30,7 @@ def describe(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Carry out the action, and return the exit status."""
     # Each action parses its own words, because subparsers cannot mix options with any number of overrides.
     check_flag(arguments.action, ACTIONS, "action")
     act, usage = ACTIONS[arguments.action]
@@ -37,16 +39,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _list(parser: Parser, words: list[str]) -> int:
-    """What each recipe trains, and on what."""
+    """List the recipes, with each one's trainer, engines and hardware."""
     parser.add_argument("--json", action="store_true", help="print every field of each recipe's header")
     recipes = all_recipes()
     if parser.parse_args(words).json:
         print(json.dumps([asdict(recipe) for recipe in recipes], indent=2, default=str))
         return 0
     width = max(len(recipe.name) for recipe in recipes)
+    print("Start one with `rlpatch recipe run NAME`, or print its script with `rlpatch recipe show NAME`.\n")
     for recipe in recipes:
         print(f"{recipe.name:{width}}  {recipe.summary}")
-        print(f"{'':{width}}  {_written_for(recipe)}; {' or '.join(recipe.engines)}; {recipe.hardware}")
+        print(f"{'':{width}}  Needs {_written_for(recipe)}, {' or '.join(recipe.engines)}, and {recipe.hardware}.")
     return 0
 
 
@@ -97,7 +100,8 @@ def _written_for(recipe: Recipe) -> str:
 
 
 def _check_trainer(recipe: Recipe) -> None:
-    release = find_release(next(each for each in TRAINERS if each.distribution == recipe.trainer))
+    """Raise if the recipe's trainer is not installed, and warn if it is another release."""
+    release = find_release(next(trainer for trainer in TRAINERS if trainer.distribution == recipe.trainer))
     if release is None:
         raise RlpatchError(f"{recipe.name} needs {_written_for(recipe)}, which is not installed in {sys.executable}")
     if release.version is None or release.version.base_version not in recipe.releases:
@@ -105,7 +109,7 @@ def _check_trainer(recipe: Recipe) -> None:
 
 
 def _check_data(recipe: Recipe, command: list[str]) -> None:
-    """Only a warning: the node that reads the files may not be this one."""
+    """Warn of missing data files. It is no error, since the node that reads them may not be this one."""
     in_force = dict(word.lstrip("+").partition("=")[::2] for word in command).values()
     for file in data.files_in(data.default_folder(recipe.data.split()[-1])):
         if not file.exists() and any(str(file) in value for value in in_force):

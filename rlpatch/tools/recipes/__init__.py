@@ -19,6 +19,8 @@ _PRINT_COMMAND = r'exec() { printf "%s\0" "$@"; }; source "$0"'
 
 @dataclass(frozen=True)
 class Recipe:
+    """A supplied launch script, with the fields of its header."""
+
     name: str
     file: Path
     summary: str
@@ -32,11 +34,11 @@ class Recipe:
     verified: str
 
     def settings(self) -> list[str]:
-        """The script's overrides, as the trainer receives them."""
+        """Return the script's overrides, as the trainer receives them."""
         return self.command()[3:]
 
     def command(self, overrides: Sequence[str] = (), engine: str | None = None) -> list[str]:
-        """The script's launch command, on this Python. In both trainers, the last value of a key wins."""
+        """Return the script's launch command on this Python, with `overrides` last, where they win in both trainers."""
         printed = subprocess.run(
             ["bash", "-c", _PRINT_COMMAND, self.file],
             env={"HOME": os.path.expanduser("~"), "PATH": os.pathsep.join((*os.get_exec_path(), os.defpath))},
@@ -52,10 +54,12 @@ class Recipe:
 
 
 def all_recipes() -> list[Recipe]:
+    """Return the supplied recipes, sorted by name."""
     return [_read(file) for file in sorted(FOLDER.glob("*.sh"), key=lambda file: file.stem)]
 
 
 def find_recipe(name: str) -> Recipe:
+    """Return the recipe of this name, or raise an error that suggests the nearest one."""
     by_name = {recipe.name: recipe for recipe in all_recipes()}
     check_flag(name, by_name, "recipe")
     return by_name[name]

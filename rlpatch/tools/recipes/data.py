@@ -24,8 +24,10 @@ HELD_OUT = 32  # DAPO-Math has no test split, so one problem in this many become
 
 @dataclass(frozen=True)
 class DataSet:
+    """Where a data set comes from, and how to read it as training and test problems."""
+
     repository: str  # on the Hugging Face Hub
-    scorer: str  # verl picks its reward function by this name
+    data_source: str  # verl picks its reward function by this name
     read: Callable[[Fetch], tuple[Problems, Problems]]
 
 
@@ -38,19 +40,19 @@ def _gsm8k(fetch: Fetch) -> tuple[Problems, Problems]:
 
 
 def _final_number(solution: str) -> str:
-    found = re.search(r"#### *(\S+)\s*$", solution)
-    if not found:
+    match = re.search(r"#### *(\S+)\s*$", solution)
+    if not match:
         raise RlpatchError(f"this GSM8K solution does not end in '#### ANSWER': {solution[-80:]!r}")
-    return found[1].replace(",", "")
+    return match[1].replace(",", "")
 
 
 def _dapo_math(fetch: Fetch) -> tuple[Problems, Problems]:
-    """The file repeats each problem many times, and a few of them with different answers."""
+    """Return each problem once, without the few whose repeats have different answers, and hold some out."""
     answers = defaultdict(set)
     for row in _rows(fetch("data/dapo-math-17k.parquet"), "prompt", "reward_model"):
         answers[row["prompt"][-1]["content"]].add(row["reward_model"]["ground_truth"])
-    problems = [(prompt, found.pop()) for prompt, found in answers.items() if len(found) == 1]
-    return [each for index, each in enumerate(problems) if index % HELD_OUT], problems[::HELD_OUT]
+    problems = [(prompt, distinct.pop()) for prompt, distinct in answers.items() if len(distinct) == 1]
+    return [problem for index, problem in enumerate(problems) if index % HELD_OUT], problems[::HELD_OUT]
 
 
 DATA_SETS = {
@@ -60,15 +62,17 @@ DATA_SETS = {
 
 
 def default_folder(name: str) -> Path:
+    """Return the folder in which the recipes look for a data set."""
     return user_path("~/data/rlpatch") / name
 
 
 def files_in(folder: Path) -> tuple[Path, Path]:
+    """Return the paths of the training file and the test file in a data folder."""
     return folder / "train.parquet", folder / "test.parquet"
 
 
 def prepare(name: str, folder: Path, copy: Path | None = None) -> Iterator[str]:
-    """Write each split that `folder` lacks, and say what was done. `copy` is a download of the repository."""
+    """Write each split that `folder` lacks, and yield a line on each. `copy` is a download of the repository."""
     for package in ("pyarrow", "huggingface_hub"):
         if not importlib.util.find_spec(package):
             raise RlpatchError(f"preparing data needs {package}: run this in the trainer's environment")
@@ -82,7 +86,7 @@ def prepare(name: str, folder: Path, copy: Path | None = None) -> Iterator[str]:
         if file.exists():
             yield f"{file} is already there, and was left alone"
         else:
-            _write(file, problems, data_set.scorer)
+            _write(file, problems, data_set.data_source)
             yield f"wrote {len(problems):,} problems to {file}"
 
 
@@ -109,7 +113,7 @@ def _rows(file: Path, *columns: str) -> Iterator[dict[str, Any]]:
         raise RlpatchError(f"cannot read {file}: {error}") from None
 
 
-def _write(file: Path, problems: Problems, scorer: str) -> None:
+def _write(file: Path, problems: Problems, data_source: str) -> None:
     import pyarrow.parquet
 
     if not problems:
@@ -117,7 +121,7 @@ def _write(file: Path, problems: Problems, scorer: str) -> None:
     rows = [
         {
             "prompt": [{"role": "user", "content": prompt}],
-            "data_source": scorer,
+            "data_source": data_source,
             "reward_model": {"style": "rule", "ground_truth": answer},  # verl, and SkyRL's aime
             "reward_spec": {"method": "rule", "ground_truth": answer},  # SkyRL's gsm8k
             "extra_info": {"index": index},

@@ -21,7 +21,7 @@ settings=(
 
   trainer.placement.policy_num_gpus_per_node=8  # see Hardware, above
   trainer.placement.ref_num_gpus_per_node=8  # the same GPUs, in turn
-  trainer.micro_train_batch_size_per_gpu=8  # room for `prefix` to keep a prompt's five rows together
+  trainer.micro_train_batch_size_per_gpu=8  # room for `prefix` to keep a prompt's five samples together
   trainer.micro_forward_batch_size_per_gpu=8  # the same, so that old and new log-probs round alike
 
   generator.inference_engine.num_engines=8  # shared GPUs must each hold a part of an engine

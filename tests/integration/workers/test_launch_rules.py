@@ -27,27 +27,32 @@ MICRO, MINI = f"{ACTOR}.ppo_micro_batch_size_per_gpu", f"{ACTOR}.ppo_mini_batch_
 ENTRIES = {"verl": "verl.trainer.main_ppo", "skyrl": "skyrl.train.entrypoints.main_base"}
 
 
-def only(trainer, *cases):
-    return list(cases) if trainer == TRAINER else []
+def only(trainer, *cases, since=()):
+    """Return the cases if the installed trainer is this one, in the release `since` or later."""
+    return list(cases) if trainer == TRAINER and since <= VERSION else []
 
 
 def script_of(arguments, name):
-    words = ["python", "-m", ENTRIES[TRAINER], *[f"--config-name={name}"] * bool(name), *arguments]
+    words = ["python", "-m", ENTRIES[TRAINER], *([f"--config-name={name}"] if name else []), *arguments]
     return Source(Path("train.sh"), shlex.join(words))
 
 
 def findings_of(arguments, name, severity="error"):
+    """Return a launch's findings of one severity, which must be the same from the source and from the table."""
     source = script_of(arguments, name)
     installed, pinned = (check_file(source, pins).findings for pins in ({}, {TRAINER: RELEASE.version}))
-    assert [(each.rule, each.severity) for each in installed] == [(each.rule, each.severity) for each in pinned]
-    return [each for each in installed if each.severity == severity]
+    assert [(finding.rule, finding.severity) for finding in installed] == [
+        (finding.rule, finding.severity) for finding in pinned
+    ]
+    return [finding for finding in installed if finding.severity == severity]
 
 
 def rules_of(layout, severity="error"):
-    return {each.rule for each in findings_of(*arguments_of(layout, Path.cwd()), severity)}
+    return {finding.rule for finding in findings_of(*arguments_of(layout, Path.cwd()), severity)}
 
 
 def start(layout):
+    """Compose and validate a layout's config, as the trainer does before it starts any worker."""
     config = compose(*arguments_of(layout, Path.cwd()))
     validate(config)
     if TRAINER == "verl" and VERSION >= (0, 6):  # as the workers do first
@@ -86,8 +91,8 @@ EARLY = [
         ("bad-argument", "trainer.project_name=a,b", "Ambiguous value"),
         ("bad-argument", "trainer.save_freq", "missing EQUAL"),
         ("bad-value", f"{FIXED} data.train_batch_size=4*2", "not all arguments converted"),
-        *[("bad-value", f"{ROLLOUT}.mode=sync", "has been removed")] * (VERSION >= (0, 7)),
-        *[("missing-setting", f"{ROLLOUT}.name='???'", "Missing mandatory")] * (VERSION >= (0, 6)),
+        *only("verl", ("bad-value", f"{ROLLOUT}.mode=sync", "has been removed"), since=(0, 7)),
+        *only("verl", ("missing-setting", f"{ROLLOUT}.name='???'", "Missing mandatory"), since=(0, 6)),
         ("missing-setting", f"{FIXED} {ROLLOUT}.log_prob_micro_batch_size_per_gpu=null", "at least one"),
         ("conflicting-settings", f"{FIXED} {ACTOR}.ppo_micro_batch_size=4", "set both"),
         (
@@ -131,7 +136,7 @@ def test_the_trainer_stops_at_start(rule, overrides, complaint):
 @pytest.mark.parametrize("strategy", only("verl", f"{ACTOR}.strategy=megatron"))
 def test_the_strategy_alone_does_not_choose_megatron(strategy):
     arguments, name = arguments_of(layout_of(f"{FSDP} {FIXED} {strategy}"), Path.cwd())
-    assert "bad-value" in [each.rule for each in findings_of(arguments, name)]
+    assert "bad-value" in [finding.rule for finding in findings_of(arguments, name)]
     with pytest.raises(AttributeError, match="megatron"):
         validate(compose(arguments, name))
 
@@ -148,7 +153,7 @@ def test_random_sizes_stop_at_start_exactly_when_a_rule_says_so(seed):
         f"trainer.micro_train_batch_size_per_gpu={micro} generator.n_samples_per_prompt={samples}",
     }
     layout = Layout(**sizes, overrides=tuple(overrides[TRAINER].split()))
-    if any("stops at start" in each.message for each in findings_of(*arguments_of(layout, Path.cwd()))):
+    if any("stops at start" in finding.message for finding in findings_of(*arguments_of(layout, Path.cwd()))):
         with pytest.raises((AssertionError, ValueError)):
             start(layout)
     else:
@@ -172,7 +177,7 @@ LATE = only(
         "expert",
     ),
     ("virtual-pipeline", on_both("virtual_pipeline_model_parallel_size=2"), "interleaved"),
-    *[("entropy-chunking", f"{CHUNKS} {ACTOR}.entropy_coeff=0.01", "inplace")] * (VERSION >= (0, 9)),
+    *only("verl", ("entropy-chunking", f"{CHUNKS} {ACTOR}.entropy_coeff=0.01", "inplace"), since=(0, 9)),
 )
 
 
@@ -189,17 +194,17 @@ def has_recompute(trainer, _):
 
     from megatron.core.transformer import TransformerConfig
 
-    return any(each.recompute_granularity for each in gc.get_objects() if TransformerConfig in type(each).__mro__)
+    return any(config.recompute_granularity for config in gc.get_objects() if TransformerConfig in type(config).__mro__)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", only("verl", f"{MODEL}.enable_gradient_checkpointing"))
 def test_megatron_recomputes_only_under_its_own_setting(train, key):
-    own = f"{ACTOR}.megatron.override_transformer_config.recompute"
-    dead = Layout(overrides=(f"{key}=true",))
-    works = Layout(overrides=(f"{own}_granularity=full", f"{own}_method=uniform", f"{own}_num_layers=1"))
-    assert [rules_of(each, "warning") for each in (dead, works)] == [{"unread-setting"}, set()]
-    assert [train(each, steps=1, after=has_recompute).ranks[0].extra for each in (dead, works)] == [False, True]
+    prefix = f"{ACTOR}.megatron.override_transformer_config.recompute"
+    unread = Layout(overrides=(f"{key}=true",))
+    works = Layout(overrides=(f"{prefix}_granularity=full", f"{prefix}_method=uniform", f"{prefix}_num_layers=1"))
+    assert [rules_of(layout, "warning") for layout in (unread, works)] == [{"unread-setting"}, set()]
+    assert [train(layout, steps=1, after=has_recompute).ranks[0].extra for layout in (unread, works)] == [False, True]
 
 
 @pytest.mark.parametrize("key", only("verl", "custom_reward_function.path"))
@@ -209,23 +214,27 @@ def test_the_old_reward_key_is_an_error_exactly_where_the_entry_point_drops_it(k
 
     (tmp_path / "mine.py").write_text("def compute_score(*args, **kwargs):\n    return 1.0\n")
     arguments, name = arguments_of(Layout(), tmp_path)
-    arguments = [each for each in arguments if "custom_reward" not in each] + [f"{key}={tmp_path}/mine.py"]
+    arguments = [word for word in arguments if "custom_reward" not in word] + [f"{key}={tmp_path}/mine.py"]
     arguments.append("custom_reward_function.name=compute_score")
     started = []
     monkeypatch.setattr(main_ppo, "run_ppo", lambda config, **_: started.append(config))
     main_ppo.main(compose(arguments, name))
     dropped = get_custom_reward_fn(started[0]) is None
-    assert [each.keys for each in findings_of(arguments, name)][:1] == [(key,)] * dropped
+    assert [finding.keys for finding in findings_of(arguments, name)][:1] == ([(key,)] if dropped else [])
     assert dropped == (VERSION >= (0, 9))
 
 
-DEAD = only(
-    "verl", f"{ACTOR}.freeze_vision_tower=true", f"{ROLLOUT}.ignore_eos=true", "++actor_rollout_ref.nccl_timeout=9"
+UNREAD = only(
+    "verl",
+    f"{ACTOR}.freeze_vision_tower=true",
+    f"{ROLLOUT}.ignore_eos=true",
+    "++actor_rollout_ref.nccl_timeout=9",
+    since=(0, 6),
 )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("override", [each for each in DEAD if VERSION >= (0, 6)])
+@pytest.mark.parametrize("override", UNREAD)
 def test_a_setting_is_called_unread_exactly_where_no_code_names_it(override):
     name = re.search(r"(\w+)=", override)[1].encode()
     files = [file for file in RELEASE.folder.rglob("*.py") if "config" not in file.relative_to(RELEASE.folder).parts]

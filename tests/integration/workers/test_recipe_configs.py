@@ -18,13 +18,15 @@ from tests.support import RELEASE, TRAINER
 from tests.unit.tools.recipes.memory import MODELS, Shape, training_gb
 from tests.unit.tools.recipes.sources import prepare_all
 
-RECIPES = [each for each in all_recipes() if each.trainer == TRAINER and str(RELEASE.version) in each.releases]
+RECIPES = [recipe for recipe in all_recipes() if recipe.trainer == TRAINER and str(RELEASE.version) in recipe.releases]
 pytestmark = pytest.mark.usefixtures("workers", "home")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
 RIGHT_ANSWERS = {"gsm8k": "So:\n#### {}", "dapo-math": "So:\nAnswer: {}"}
 
 
 class Verl:
+    """verl's own code for composing and validating a config, and for reading and rewarding a problem."""
+
     @staticmethod
     def compose(overrides):
         import hydra
@@ -86,6 +88,8 @@ class Verl:
 
 
 class SkyRL:
+    """The same for SkyRL."""
+
     as_dict = staticmethod(dataclasses.asdict)
 
     @staticmethod
@@ -139,7 +143,7 @@ def _composed(*overrides):
 
 
 def compose(overrides):
-    """Hydra takes about a second, and most tests here want the same config."""
+    """Return a copy of a cached config: Hydra takes about a second, and most tests here want the same one."""
     return copy.deepcopy(_composed(*overrides))
 
 
@@ -170,9 +174,9 @@ def test_its_layout_fits_the_model_and_the_stated_hardware(recipe):
     shape = trainer.shape(compose(recipe.settings()))
     model, gpus = MODELS[shape.model], shape.nodes * shape.gpus_per_node
     assert recipe.hardware.startswith(f"{shape.nodes}x{shape.gpus_per_node} ")
-    assert [shape.gpus_per_node % each for each in (shape.tp, shape.ep, shape.engine_tp)] == [0, 0, 0]
+    assert [shape.gpus_per_node % size for size in (shape.tp, shape.ep, shape.engine_tp)] == [0, 0, 0]
     assert model.kv_heads % shape.tp == model.kv_heads % shape.engine_tp == model.experts % shape.ep == 0
-    assert shape.rows_per_update % (gpus // shape.tp) == 0
+    assert shape.samples_per_update % (gpus // shape.tp) == 0
     assert shape.longest <= min(shape.budget, model.positions)
 
 
@@ -188,13 +192,15 @@ def test_its_header_gives_the_memory_that_check_and_the_manuals_terms_give(recip
 
 @each_recipe
 def test_every_setting_changes_a_default(recipe):
-    backend = [each for each in recipe.settings() if each.startswith("model_engine=")]
+    backend = [override for override in recipe.settings() if override.startswith("model_engine=")]
     defaults, config = trainer.as_dict(compose(backend)), trainer.as_dict(compose(recipe.settings()))
-    keys = [each.lstrip("+").partition("=")[0] for each in recipe.settings() if each not in backend]
+    keys = [override.lstrip("+").partition("=")[0] for override in recipe.settings() if override not in backend]
     assert [key for key in keys if value_of(key, config) == value_of(key, defaults)] == []
 
 
-@pytest.mark.parametrize("recipe", [each for each in RECIPES if "starter" in each.name], ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize(
+    "recipe", [recipe for recipe in RECIPES if "starter" in recipe.name], ids=lambda recipe: recipe.name
+)
 def test_a_users_override_wins(recipe):
     batch = {"verl": "data.train_batch_size", "skyrl": "trainer.train_batch_size"}[TRAINER]
     assert f"{batch}=256" in recipe.settings()

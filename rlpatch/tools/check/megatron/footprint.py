@@ -11,13 +11,18 @@ RECOMPUTE = ("recompute_granularity=full", "recompute_method=uniform", "recomput
 
 
 def with_megatrons_settings(
-    footprint: Footprint, job: Job, layout: str, model: str, optimizer: str, usual_recompute: str | None
+    footprint: Footprint, job: Job, layout: str, model: str, optimizer: str, *, default_recompute: str | None
 ) -> Footprint:
-    """The three names are the trainer's sections for those settings."""
+    """Add Megatron's parallel sizes, precisions and recomputation to a footprint.
+
+    `layout`, `model` and `optimizer` are the trainer's config sections for the parallel sizes, the `TransformerConfig`
+    and the `OptimizerConfig`.
+    """
     tp, pp, _ = job.split_keys
     ep, expert_tp = f"{layout}.expert_model_parallel_size", f"{layout}.expert_tensor_parallel_size"
-    is_full = job.get(f"{model}.recompute_granularity", usual_recompute) == "full"
+    is_full = job.get(f"{model}.recompute_granularity", default_recompute) == "full"
     is_sharded = job.shards_weights
+    prefix = "++" if job.launch.trainer == "verl" else ""
     return replace(
         footprint,
         tp=job.size(tp, 1),
@@ -36,16 +41,21 @@ def with_megatrons_settings(
             "tp": tp,
             "pp": pp,
             "ep": ep,
-            "recomputed": " ".join(f"{'++' * (job.launch.trainer == 'verl')}{model}.{each}" for each in RECOMPUTE),
+            "recomputed": " ".join(f"{prefix}{model}.{override}" for override in RECOMPUTE),
         },
     )
 
 
 def _optimizer_bytes(job: Job, section: str, weight_bytes: int) -> float:
-    """Adam's two moments, and fp32 weights. A precision-aware optimizer keeps only what 16-bit weights lack."""
-    master, moments = 4 * (weight_bytes < 4), 8
+    """Return the optimizer's GPU bytes for each parameter: Adam's two moments, and the fp32 master weights.
+
+    A precision-aware optimizer stores only the half of each master weight that the 16-bit weight lacks.
+    """
+    master, moments = 4 if weight_bytes < 4 else 0, 8
     if job.get(f"{section}.use_precision_aware_optimizer"):
-        names = (job.text(f"{section}.exp_avg{each}_dtype").removeprefix("torch.") for each in ("", "_sq"))
+        names = (job.text(f"{section}.exp_avg{suffix}_dtype").removeprefix("torch.") for suffix in ("", "_sq"))
         master, moments = master // 2, sum(_WIDTHS.get(name, 4) for name in names)
-    share = job.get(f"{section}.optimizer_offload_fraction", 1.0) if job.get(f"{section}.optimizer_cpu_offload") else 0
-    return (master + moments) * (1 - min(share, 1) if isinstance(share, int | float) else 0)
+    offloaded = (
+        job.get(f"{section}.optimizer_offload_fraction", 1.0) if job.get(f"{section}.optimizer_cpu_offload") else 0
+    )
+    return (master + moments) * (1 - min(offloaded, 1) if isinstance(offloaded, int | float) else 0)

@@ -18,6 +18,7 @@ def _megatron_fsdp(job: MegatronLMJob) -> str | None:
 
 
 def fsdp_fusion(job: MegatronLMJob) -> Iterator[Finding]:
+    """Flag gradient accumulation fusion with torch FSDP2, or with Megatron-FSDP's double buffering before 0.19."""
     if job.get(NO_FUSION) or job.get("--gradient-accumulation-fusion") is False:
         return
     fusion = "gradient accumulation fusion, which is on by default"
@@ -39,14 +40,18 @@ def fsdp_fusion(job: MegatronLMJob) -> Iterator[Finding]:
 
 
 def fsdp_conflicts(job: MegatronLMJob) -> Iterator[Finding]:
+    """Flag the options that torch FSDP2 excludes."""
+    if not job.get(TORCH_FSDP):
+        return
     sizes = ("--pipeline-model-parallel-size", "--expert-model-parallel-size")
-    for flag in (*sizes, "--use-distributed-optimizer", "--fp16") if job.get(TORCH_FSDP) else ():
+    for flag in (*sizes, "--use-distributed-optimizer", "--fp16"):
         if known(lambda: job.size(flag) > 1 if flag in sizes else job.get(flag)):  # noqa: B023 - called at once
             message = f"torch FSDP2 excludes {flag}, so {_STOPS}."
             yield Finding("conflicting-settings", "error", (flag, TORCH_FSDP), message, "Remove one.", _ARGUMENTS)
 
 
 def max_connections(job: MegatronLMJob) -> Iterator[Finding]:
+    """Flag `CUDA_DEVICE_MAX_CONNECTIONS=1` with either kind of FSDP."""
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     fsdp = TORCH_FSDP if job.get(TORCH_FSDP) else _megatron_fsdp(job)
     if fsdp and job.variable(name) == "1":
@@ -55,13 +60,15 @@ def max_connections(job: MegatronLMJob) -> Iterator[Finding]:
 
 
 def batch_divides(job: MegatronLMJob) -> Iterator[Finding]:
+    """Flag a global batch that does not divide into DP ranks and micro-batches."""
     if job.step % (job.dp * job.micro) and not job.get("--decrease-batch-size-if-needed"):
-        what = f"{job.step} samples cannot be dealt to {job.dp} DP ranks in micro-batches of {job.micro}"
+        what = f"{job.step} samples cannot be split evenly across {job.dp} DP ranks in micro-batches of {job.micro}"
         source = "megatron/core/num_microbatches_calculator.py"
         yield indivisible((*job.step_keys, job.micro_key), what, _STOPS, source)
 
 
 def virtual_pipeline(job: MegatronLMJob) -> Iterator[Finding]:
+    """Flag a virtual pipeline that the interleaved schedule cannot run."""
     flags = ("--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
     flag = next(filter(job.get, flags), None)
     if flag and not job.get("--microbatch-group-size-per-virtual-pipeline-stage"):
@@ -71,6 +78,7 @@ def virtual_pipeline(job: MegatronLMJob) -> Iterator[Finding]:
 
 
 def overlap(job: MegatronLMJob) -> Iterator[Finding]:
+    """Flag an overlap option without the option that it needs."""
     for rule, flag, needed in (
         ("param-gather", "--overlap-param-gather", "--overlap-grad-reduce"),
         ("tp-comm-overlap", "--tp-comm-overlap", "--sequence-parallel"),
@@ -80,18 +88,19 @@ def overlap(job: MegatronLMJob) -> Iterator[Finding]:
 
 
 def nemo_batch(job: NemoJob) -> Iterator[Finding]:
-    key, works = "global_batch_size", "accumulate_grad_batches"
+    """Flag NeMo's `global_batch_size`, which does nothing for a Hugging Face model."""
+    key, effective_key = "global_batch_size", "accumulate_grad_batches"
     if "model" not in job.launch.settings or not job.chosen(key):
         return
     step, wanted = known(lambda: job.step), known(lambda: job.size(key))
     count = known(lambda: job.size(key) // (job.micro * job.dp))
-    really = f" Each optimizer step has {step} samples." if step else ""
+    actual = f" Each optimizer step has {step} samples." if step else ""
     yield Finding(
         "unread-setting",
         "note" if step and step == wanted else "warning",
         (key,),
-        f"The data module's {key} does nothing for a Hugging Face model.{really}",
-        f"Pass {works}{f'={count}' if count else ''} to the Trainer. micro_batch_size is each rank's batch.",
+        f"The data module's {key} does nothing for a Hugging Face model.{actual}",
+        f"Pass {effective_key}{f'={count}' if count else ''} to the Trainer. micro_batch_size is each rank's batch.",
         "NVIDIA/NeMo's maintainers, on a report that it had no effect with HFAutoModel in NeMo 25.04",
     )
 

@@ -1,1 +1,1 @@
-"""Whether a job fits its GPUs. docs/memory.md has the method."""
+"""Estimate whether a job fits its GPUs. docs/memory.md has the method."""

@@ -18,20 +18,24 @@ NOTHING = "found no verl, SkyRL, Megatron-LM or NeMo launch in it: give a script
 
 
 def read(source: Source) -> Contents:
+    """Return a file's launches, trying it as a log, a config, bare overrides, a script, and prose around a script.
+
+    Raise `CheckError`, with the likeliest cause, if it is none of those.
+    """
     text, suffix = source.text, source.path.suffix.lower()
-    content = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
-    if not content:
+    lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
+    if not lines:
         raise CheckError("it is empty")
     is_script = suffix in _SHELL_SUFFIXES or bool(re.match(r"\s*#!.*sh\b", text))
     if not is_script and (launch := logs.read_log(text) or nemo.read_python(text)):
         return Contents([launch])
     source.must_be_small()
     is_config = suffix in _CONFIG_SUFFIXES
-    if not is_script and (is_config or _YAML_LINE.match(content[0]) or _SECTION.search(text)):
+    if not is_script and (is_config or _YAML_LINE.match(lines[0]) or _SECTION.search(text)):
         for block in [*prose.fenced_blocks(text), text]:
-            reading = read_config(replace(source, text=block), strict=is_config and block is text)
-            if reading.launches:
-                return reading
+            contents = read_config(replace(source, text=block), strict=is_config and block is text)
+            if contents.launches:
+                return contents
     if words := commands.bare_words(text):
         launch = commands.read_arguments(words, source, Form.FRAGMENT)
         if launch.trainer:
@@ -40,13 +44,13 @@ def read(source: Source) -> Contents:
         return read_script(source)
     for script in prose.scripts_in(text):
         try:
-            reading = read_script(source, script)
+            contents = read_script(source, script)
         except CheckError:
             continue
-        if reading.launches:
-            return reading
-    if re.match(r"\s*(set -|export |\w+=)", content[0]):
+        if contents.launches:
+            return contents
+    if re.match(r"\s*(set -|export |\w+=)", lines[0]):
         return read_script(source)  # for its syntax error
     if _SECTION.search(text):
-        read_config(source, strict=True)  # likewise
+        read_config(source, strict=True)  # for its syntax error
     raise CheckError(NOTHING)

@@ -1,4 +1,4 @@
-"""A command's words as a launch, whatever stands before the trainer: uv run, torchrun, srun, ray job submit."""
+"""Read a command's words as a launch, behind any launcher: uv run, torchrun, srun or ray job submit."""
 
 import contextlib
 import re
@@ -23,22 +23,16 @@ _OWN_KEYS = {name: job.own_keys for name, job in JOBS.items() if hasattr(job, "o
 _NO_TRAINING = re.compile(r"verl\.trainer\.main_(generation|eval)|sft|main_generate|entrypoints\.serve")
 _TRAINS = re.compile(r"(^|/)(torchrun|deepspeed)$|^torch\.distributed\.|^(verl|skyrl)\.train|train\w*\.py$")
 _RUNS = re.compile(rf"(^|/|{HOLE})(python[\d.]*|uv|torchrun|deepspeed|accelerate|srun|mpirun|ray|rlpatch|{HOLE})$")
+_NEVER_LAUNCHES = ("pkill", "pgrep", "grep", "which", "command", "log", "pip")  # though they may name a trainer
 _TORCHRUN = ("--nproc-per-node", "--nnodes")
 
 
 def is_launch(words: Sequence[str]) -> bool:
+    """Return whether a command starts training, with a known trainer or another."""
     by_module = (
         any(pattern.search(word) for pattern in _STOCK_ENTRIES.values() for word in words[2:3]) and "-m" in words
     )
-    if not (by_module or any(map(_RUNS.search, words))) or words[0] in (
-        "pkill",
-        "pgrep",
-        "grep",
-        "which",
-        "command",
-        "log",
-        "pip",
-    ):
+    if not (by_module or any(map(_RUNS.search, words))) or words[0] in _NEVER_LAUNCHES:
         return False
     start = _entry_index(words)
     if start is None:
@@ -47,9 +41,9 @@ def is_launch(words: Sequence[str]) -> bool:
 
 
 def bare_words(text: str) -> list[Text]:
-    """The words of a file that holds arguments and no command."""
+    """Return the words of a file that holds only arguments, or nothing if it is another kind of file."""
     with contextlib.suppress(LexError, RecursionError):
-        words = [each for word in words_in(Text.numbered(text)) for each in fields(word, Scope())]
+        words = [field for word in words_in(Text.numbered(text)) for field in fields(word, Scope())]
         dotted = [bool(re.match(r"[+~]*(\w+\.[\w.]+|model_engine)=", word.chars)) for word in words]
         if words and (dotted[0] or words[0].chars.startswith("--")) and not is_launch([w.chars for w in words]):
             return words
@@ -57,6 +51,7 @@ def bare_words(text: str) -> list[Text]:
 
 
 def read_command(words: list[Text], exported: Mapping[str, Text], source: Source) -> Launch:
+    """Return the launch that a command makes, given the variables that the script has exported."""
     chars = [word.chars for word in words]
     start = _entry_index(chars) or 0
     entry = re.sub(r"\.py$", "", chars[start]).replace("/", ".")
@@ -69,14 +64,19 @@ def read_command(words: list[Text], exported: Mapping[str, Text], source: Source
     launch.environment = shell | _wrappers_variables(words[:start], source)
     if launch.trainer == "megatron":
         before = _flags(words[:start])
-        launch.settings |= {key: each for flag, each in before.items() if (key := flag.replace("_", "-")) in _TORCHRUN}
-    launch.flags = {name: each.value for name, each in launch.environment.items() if isinstance(each.value, str)}
+        launch.settings |= {
+            key: setting for flag, setting in before.items() if (key := flag.replace("_", "-")) in _TORCHRUN
+        }
+    launch.flags = {
+        name: setting.value for name, setting in launch.environment.items() if isinstance(setting.value, str)
+    }
     if "run" in chars[:start] and any(word.endswith("rlpatch") for word in chars[:start]):
         launch.patches = _patches(chars[:start], launch.flags)
     return launch
 
 
 def read_arguments(words: list[Text], source: Source, form: Form, entry: str = "") -> Launch:
+    """Return the launch that these arguments give to the module `entry`, as Megatron flags or as overrides."""
     launch = Launch(_trainer(entry, [word.chars for word in words]), form, words[0].line if words else None)
     launch.entry, launch.arguments = entry, tuple(word.chars for word in words)
     if launch.trainer == "megatron":
@@ -92,16 +92,22 @@ def read_arguments(words: list[Text], source: Source, form: Form, entry: str = "
 
 
 def trainer_of(keys: Sequence[str]) -> str | None:
-    counts = {name: sum(bool(own.match(key.lstrip("+~"))) for key in keys) for name, own in _OWN_KEYS.items()}
+    """Return the trainer that most of these keys or overrides belong to, or None."""
+    counts = {name: sum(bool(pattern.match(key.lstrip("+~"))) for key in keys) for name, pattern in _OWN_KEYS.items()}
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
-def add_config(launch: Launch, source: Source, folder: str, own: dict[str, Setting], line: int | None) -> None:
-    """Put a user's Hydra config, and what it builds on, under the launch's overrides."""
+def add_config(launch: Launch, source: Source, folder: str, config: dict[str, Setting], line: int | None) -> None:
+    """Set the launch's settings to a user's Hydra config, composed with the files in `folder` that it builds on.
+
+    The settings from those other files are attributed to `line`.
+    """
 
     def read(name: str) -> dict[str, Setting] | None:
-        text = source.nearby(f"{folder}/{name}.yaml") if name else None
-        return own if not name else (text and {k: Setting(s.value, line) for k, s in read_yaml(text).items()}) or None
+        if not name:
+            return config
+        text = source.nearby(f"{folder}/{name}.yaml")
+        return _on_line(read_yaml(text or ""), line) or None
 
     composed = Composition(read).add("")
     bases = [name for name in composed.missing if name in STOCK_CONFIGS]
@@ -112,25 +118,29 @@ def add_config(launch: Launch, source: Source, folder: str, own: dict[str, Setti
     launch.settings = engine | composed.settings
 
 
+def _on_line(settings: dict[str, Setting], line: int | None) -> dict[str, Setting]:
+    return {key: Setting(setting.value, line) for key, setting in settings.items()}
+
+
 def _entry_index(words: Sequence[str]) -> int | None:
-    """The last module or Python file before the trainer's own arguments."""
-    found = None
+    """Return the index of the last module or Python file before the trainer's own arguments."""
+    entry = None
     for index, word in enumerate(words):
-        if found is not None and any(own.match(word.lstrip("+")) for own in _OWN_KEYS.values()):
+        if entry is not None and any(pattern.match(word.lstrip("+")) for pattern in _OWN_KEYS.values()):
             break
         after_python = index and re.search(rf"(^|/|{HOLE})python[\d.]*$", words[index - 1]) and word == HOLE
         named = (index and words[index - 1] == "-m") or (word.endswith(".py") and "=" not in word) or after_python
-        if named and (found is None or re.match(r"rlpatch$|torch\.distributed|\w+$|.*launch", words[found])):
-            found = index
-    return found
+        if named and (entry is None or re.match(r"rlpatch$|torch\.distributed|\w+$|.*launch", words[entry])):
+            entry = index
+    return entry
 
 
 def _trainer(entry: str, words: Sequence[str]) -> str | None:
+    """Return the trainer that an entry point and its arguments belong to, or None if there is none."""
     module = re.sub(r"\.py$", "", entry).replace("/", ".")
     stock = next((name for name, pattern in _STOCK_ENTRIES.items() if pattern.search(module)), None)
-    module = " ".join(
-        [module, *(word for word in words[:1] if "=" not in word)]
-    )  # a launcher may take the real module as its argument
+    if words and "=" not in words[0]:  # a launcher may take the real module as its argument
+        module = f"{module} {words[0]}"
     by_keys = trainer_of(words) or ("megatron" if re.search(r"pretrain_\w+( |$)", module) else None)
     return stock or (None if _NO_TRAINING.search(module) and by_keys != "megatron" else by_keys)
 
@@ -140,6 +150,7 @@ def _variable(text: Text) -> Setting:
 
 
 def _flags(words: list[Text]) -> dict[str, Setting]:
+    """Return argparse-style flags as settings. A flag without a value is True."""
     given: dict[str, tuple[int, list[str]]] = {}
     current: list[str] = []
     for word in words:
@@ -153,6 +164,7 @@ def _flags(words: list[Text]) -> dict[str, Setting]:
 
 
 def _read_overrides(launch: Launch, words: list[Text], source: Source) -> None:
+    """Apply Hydra's options, and then the `key=value` overrides, to the launch."""
     options: dict[str, Text] = {}
     overrides: list[Text] = []
     remaining = iter(words)
@@ -174,6 +186,7 @@ def _read_overrides(launch: Launch, words: list[Text], source: Source) -> None:
 
 
 def _choose_config(launch: Launch, options: dict[str, Text], source: Source) -> None:
+    """Load the config that `--config-name` and `--config-path` choose, unless it is one of verl's own."""
     name = options.get("name", Text.on(0, "ppo_trainer")).chars.removesuffix(".yaml")
     folder = options.get("folder", Text.on(0, "config")).chars.rstrip("/")
     launch.config_name = name
@@ -183,8 +196,7 @@ def _choose_config(launch: Launch, options: dict[str, Text], source: Source) -> 
     try:
         text = source.nearby(f"{folder}/{name}.yaml") if HOLE not in name else None
         if text:
-            own = {key: Setting(each.value, line) for key, each in read_yaml(text).items()}
-            add_config(launch, source, folder, own, line)
+            add_config(launch, source, folder, _on_line(read_yaml(text), line), line)
             return
     except CheckError as error:
         raise CheckError(f"{name}.yaml: {error}") from None
@@ -192,6 +204,8 @@ def _choose_config(launch: Launch, options: dict[str, Text], source: Source) -> 
 
 
 def _apply_override(launch: Launch, word: Text) -> None:
+    """Add one override to the launch's settings, or to its rejected arguments if the trainer would refuse it."""
+
     def reject(reason: str, fix: str = "Quote the value, and leave no space around =.") -> None:
         launch.rejected.append((Setting(word.chars, word.line), reason, fix))
 
@@ -208,37 +222,38 @@ def _apply_override(launch: Launch, word: Text) -> None:
     elif prefix and not by_hydra:
         reject(f"{prefix} is Hydra's, and SkyRL does not take it", f"Remove the {prefix}.")
     else:
-        value, earlier = None if prefix == "~" else values.parse(text, by_hydra), launch.settings.get(key)
+        value, earlier = None if prefix == "~" else values.parse(text, by_hydra=by_hydra), launch.settings.get(key)
         merges = isinstance(value, dict | list) and launch.trainer == "verl"
         if by_hydra and HOLE not in text and (problem := values.hydra_problem(f"key={text}")):
             reject(problem)
         if prefix == "+" and not merges and earlier and earlier.value is not None and launch.trainer == "verl":
             reject("+ adds a key, and this one is already set", "Remove the +.")
-        kept = earlier.prefix if earlier else "++" if prefix and merges else prefix
-        setting = Setting(value, word.line, kept, text if value is UNKNOWN else "")
-        launch.settings |= {inner: replace(setting, value=each) for inner, each in flatten({key: value}).items()}
+        if prefix and merges:
+            prefix = "++"
+        setting = Setting(value, word.line, earlier.prefix if earlier else prefix, text if value is UNKNOWN else "")
+        launch.settings |= {inner: replace(setting, value=leaf) for inner, leaf in flatten({key: value}).items()}
 
 
 def _wrappers_variables(words: list[Text], source: Source) -> dict[str, Setting]:
-    """From `env A=B`, `docker run -e A=B`, and the runtime env of `ray job submit`."""
-    found = {word.chars.partition("=")[0]: word for word in words if re.match(r"[A-Z_][A-Z0-9_]*=", word.chars)}
-    variables = {name: _variable(word[len(name) + 1 :]) for name, word in found.items()}
+    """Return the variables set by `env A=B`, `docker run -e A=B`, or the runtime env of `ray job submit`."""
+    assignments = {word.chars.partition("=")[0]: word for word in words if re.match(r"[A-Z_][A-Z0-9_]*=", word.chars)}
+    variables = {name: _variable(word[len(name) + 1 :]) for name, word in assignments.items()}
     for index, word in enumerate(words):
         flag, equals, text = word.chars.partition("=")
         if flag in ("--runtime-env", "--runtime-env-json"):
-            text = text if equals else "".join(each.chars for each in words[index + 1 : index + 2])
+            text = text if equals else "".join(following.chars for following in words[index + 1 : index + 2])
             with contextlib.suppress(CheckError):
-                for key, each in read_yaml(text if flag.endswith("json") else source.nearby(text) or "").items():
+                for key, setting in read_yaml(text if flag.endswith("json") else source.nearby(text) or "").items():
                     if key.startswith("env_vars."):
-                        variables[key.partition(".")[2]] = _variable(Text.on(word.line, str(each.value)))
+                        variables[key.partition(".")[2]] = _variable(Text.on(word.line, str(setting.value)))
     return variables
 
 
 def _patches(words: list[str], variables: dict[str, str]) -> frozenset[str]:
-    """Those that `rlpatch run` would apply. Its flags are added to the variables."""
+    """Return the patches that this `rlpatch run` would apply, and add its flags to `variables`."""
     for flag, value in re.findall(r"--(disable|set)[= ](\S+)", " ".join(words)):
         name, _, text = value.partition("=")
-        variables |= {variable_of(each): text if flag == "set" else "0" for each in name.split(",")}
+        variables |= {variable_of(option): text if flag == "set" else "0" for option in name.split(",")}
     try:
         settings = resolve({}, variables)
     except SettingsError as error:

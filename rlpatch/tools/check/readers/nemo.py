@@ -1,4 +1,4 @@
-"""A NeMo 2 script. Its calls are parsed one by one, since a pasted script often has lost its indentation."""
+"""Read a NeMo 2 script. Its calls are parsed one by one, since a pasted script has often lost its indentation."""
 
 import ast
 import contextlib
@@ -14,6 +14,7 @@ _LONGEST = 200  # lines in a call
 
 
 def read_python(text: str) -> Launch | None:
+    """Return the keyword arguments of a NeMo script's model, data module and trainer, or None for other text."""
     if not re.search(r"^\s*(from|import) nemo\b", text, re.M):
         return None
     names: dict[str, object] = {}
@@ -22,15 +23,18 @@ def read_python(text: str) -> Launch | None:
         names[match[1]] = _value(node, names) if node and match[1] not in names else UNKNOWN
     launch = Launch("nemo", Form.FRAGMENT)
     for match in list(_CALL.finditer(text))[:50]:
-        line, rows = text.count("\n", 0, match.start(1)) + 1, text[match.start(1) :].split("\n", _LONGEST)[:_LONGEST]
-        ends = (count for count, row in enumerate(rows, 1) if ")" in row)
-        call = next(filter(None, (_parsed("\n".join(rows[:count]).rstrip(", ")) for count in ends)), None)
+        line, following = (
+            text.count("\n", 0, match.start(1)) + 1,
+            text[match.start(1) :].split("\n", _LONGEST)[:_LONGEST],
+        )
+        ends = (count for count, code in enumerate(following, 1) if ")" in code)
+        call = next(filter(None, (_parsed("\n".join(following[:count]).rstrip(", ")) for count in ends)), None)
         if isinstance(call, ast.Call):
             launch.line = launch.line or line
             if match[1].startswith("HFAutoModel"):
                 launch.settings["model"] = Setting(match[1], line)
             launch.incomplete |= any(keyword.arg is None for keyword in call.keywords)
-            for keyword in (each for each in call.keywords if each.arg and each.arg != "model"):
+            for keyword in (argument for argument in call.keywords if argument.arg and argument.arg != "model"):
                 launch.settings[str(keyword.arg)] = Setting(_value(keyword.value, names), line + keyword.lineno - 1)
     return launch if launch.settings else None
 
@@ -42,6 +46,7 @@ def _parsed(expression: str) -> ast.expr | None:
 
 
 def _value(node: ast.expr, names: dict[str, object]) -> object:
+    """Return the value of a literal, a known name or integer arithmetic, and otherwise `UNKNOWN`."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str | int | float | None):
         return UNKNOWN if node.value == math.inf else node.value
     if isinstance(node, ast.Name):

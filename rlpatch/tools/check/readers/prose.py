@@ -1,4 +1,4 @@
-"""The script inside a bug report or a Markdown page. Other lines are blanked, so that line numbers hold."""
+"""Find the script inside a bug report or a Markdown page. Other lines are blanked, so that line numbers hold."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ def _lines(text: str) -> list[str]:
 
 
 def fenced_blocks(text: str) -> Iterator[str]:
+    """Yield each fenced code block, at its own line numbers."""
     lines = _lines(text)
     fences = [index for index, line in enumerate(lines) if line.lstrip().startswith("```")]
     for start, end in zip(fences[::2], fences[1::2][:MOST_BLOCKS], strict=False):
@@ -21,21 +22,26 @@ def fenced_blocks(text: str) -> Iterator[str]:
 
 
 def scripts_in(text: str) -> Iterator[str]:
-    """The likeliest first."""
+    """Yield the parts of a text that may be its script, the likeliest first."""
     yield from fenced_blocks(text)
     lines = _lines(text)
     first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
     if _SHELL.match(first) or _LAUNCH.match(first):
         yield "\n".join(lines)
     commands = _commands(lines)
-    launches = [rows for rows in commands if _LAUNCH.match(" ".join(lines[row].rstrip("\\") for row in rows))]
-    shell = {row for rows in commands if _SHELL.match(lines[rows[0]]) or rows in launches for row in rows}
+    launches = [
+        command for command in commands if _LAUNCH.match(" ".join(lines[index].rstrip("\\") for index in command))
+    ]
+    shell = {
+        index for command in commands if _SHELL.match(lines[command[0]]) or command in launches for index in command
+    }
     if launches:
         yield _only(lines, set(range(min(shell), launches[-1][-1] + 1)))
         yield _only(lines, shell)
 
 
 def _commands(lines: list[str]) -> list[list[int]]:
+    """Group the indexes of lines that backslashes join."""
     commands: list[list[int]] = []
     for index in range(len(lines)):
         if index and lines[index - 1].rstrip().endswith("\\"):

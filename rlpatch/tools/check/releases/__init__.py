@@ -1,4 +1,4 @@
-"""A trainer release's keys and defaults: from its source where that is at hand, and otherwise from a table."""
+"""Find a trainer release's keys and defaults: in its source where that is at hand, and otherwise in a table."""
 
 import functools
 from dataclasses import replace
@@ -14,36 +14,46 @@ from rlpatch.trainers import TRAINERS
 
 
 def is_confirmed(release: Release) -> bool:
-    """Whether the rules were checked against this release, or against those on either side of it."""
+    """Return whether the rules were checked against this release, or against those on either side of it."""
     known, version = tables.versions(release.trainer), release.version
     return not (known and version) or known[0].release[:2] <= version.release[:2] <= known[-1].release[:2]
 
 
-def candidates(trainer: str, pins: Pins, file: Path | None = None, installed: bool = True) -> list[Release]:
-    """The release that the job will run on, or, if nothing says which, all known ones, newest first."""
+def candidates(trainer: str, pins: Pins, file: Path | None = None, *, use_installed: bool = True) -> list[Release]:
+    """Return the release that the job will run on or, if nothing says which, all the supported ones, newest first.
+
+    A pin comes first, then a checkout around `file`, then the installed release.
+    """
     if trainer not in sources.READERS:
         version = version_of("megatron-core", pins) if trainer == "megatron" else None
-        return [Release(trainer, version, "pinned" if "megatron-core" in pins else "installed" if version else "")]
-    here = _installed(trainer)
+        if "megatron-core" in pins:
+            return [Release(trainer, version, "pinned")]
+        return [Release(trainer, version, "installed" if version else "")]
+    installed, supported = _installed(trainer), tables.versions(trainer)
     if pin := pins.get(trainer):
-        same = here and here.version == pin and pin not in tables.versions(trainer)
-        return [here if here and same else replace(_nearest(trainer, pin), origin="pinned")]
-    if found := (file and _checkout(trainer, file)) or (here if installed else None):
-        return [found]
-    return [replace(_nearest(trainer, each), origin="assumed", exact=False) for each in tables.versions(trainer)[::-1]]
+        if installed and installed.version == pin and pin not in supported:
+            return [installed]
+        return [replace(_nearest(trainer, pin), origin="pinned")]
+    if file and (checkout := _checkout(trainer, file)):
+        return [checkout]
+    if installed and use_installed:
+        return [installed]
+    return [replace(_nearest(trainer, version), origin="assumed", exact=False) for version in reversed(supported)]
 
 
 def _nearest(trainer: str, version: Version) -> Release:
+    """Return a release with the table of the first supported release in its minor version or after it."""
     known = tables.versions(trainer)
-    table = next((each for each in known if each.release[:2] >= version.release[:2]), known[-1])
+    table = next((supported for supported in known if supported.release[:2] >= version.release[:2]), known[-1])
+    is_exact = table == version
     defaults = functools.partial(tables.defaults, trainer, table)
-    return Release(trainer, version, "", table == version, defaults, None if table == version else table)
+    return Release(trainer, version, "", exact=is_exact, defaults=defaults, keys_from=None if is_exact else table)
 
 
 @functools.cache
 def _installed(trainer: str) -> Release | None:
-    found = find_release(next(each for each in TRAINERS if each.distribution == trainer))
-    return _from_source(trainer, found.folder, found.version, "installed") if found else None
+    package = find_release(next(upstream for upstream in TRAINERS if upstream.distribution == trainer))
+    return _from_source(trainer, package.folder, package.version, "installed") if package else None
 
 
 def _checkout(trainer: str, file: Path) -> Release | None:
@@ -55,10 +65,11 @@ def _checkout(trainer: str, file: Path) -> Release | None:
 
 @functools.cache
 def _from_source(trainer: str, folder: Path, version: Version | None, origin: str) -> Release:
+    """Return a release whose keys are read from `folder`, or from the nearest table if that fails."""
     read = functools.cache(functools.partial(sources.READERS[trainer], folder))
     try:
         if read("dp"):
-            return Release(trainer, version, origin, True, read)
+            return Release(trainer, version, origin, exact=True, defaults=read)
     except (CheckError, OSError, SyntaxError, ValueError, RecursionError):
         pass  # a fork whose config has another shape
     return replace(_nearest(trainer, version or tables.versions(trainer)[-1]), origin=origin, exact=False)

@@ -1,4 +1,4 @@
-"""Keys and defaults from a trainer's own files, which are read and never imported."""
+"""Read keys and defaults from a trainer's own files, without importing them."""
 
 import ast
 import contextlib
@@ -16,10 +16,12 @@ _CONFIGS = {"verl": "trainer/config/ppo_trainer.yaml", "skyrl": "train/config/co
 
 
 def has_config(trainer: str, package: Path) -> bool:
+    """Return whether the folder is the trainer's package, going by its main config file."""
     return os.path.isfile(package / _CONFIGS[trainer])
 
 
 def version_in(package: Path) -> Version | None:
+    """Return the version that a trainer's package states in its files, or None."""
     with contextlib.suppress(OSError, InvalidVersion, UnicodeError):
         if os.path.isfile(file := package / "version/version"):
             return Version(file.read_text().strip())
@@ -35,43 +37,47 @@ def _verl_file(package: Path, name: str) -> dict[str, Setting] | None:
 
 
 def _verl(package: Path, engine: str) -> dict[str, object] | None:
+    """Return verl's defaults under a `model_engine`, or None if the release has no such engine."""
     read = functools.partial(_verl_file, package)
     if engine != "dp" and read(f"model_engine/{engine}") is None:
         composed = Composition(read).add(f"ppo_{engine}_trainer")
     else:
         composed = Composition(read, {"model_engine": engine}).add("ppo_trainer")
-    return None if composed.missing else {key: each.value for key, each in composed.settings.items()}
+    return None if composed.missing else {key: setting.value for key, setting in composed.settings.items()}
 
 
 def _skyrl(package: Path, _engine: str) -> dict[str, object] | None:
+    """Return SkyRL's defaults, from the syntax tree of its config dataclasses."""
     tree = ast.parse((package / _CONFIGS["skyrl"]).read_bytes())
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
 
-    def fields(name: str, prefix: str) -> dict[str, object]:
-        found: dict[str, object] = {}
-        for base in (each.id for each in classes[name].bases if isinstance(each, ast.Name) and each.id in classes):
-            found |= fields(base, prefix)
-        for node in classes[name].body:
+    def fields(class_name: str, prefix: str) -> dict[str, object]:
+        defaults: dict[str, object] = {}
+        for base in classes[class_name].bases:
+            if isinstance(base, ast.Name) and base.id in classes:
+                defaults |= fields(base.id, prefix)
+        for node in classes[class_name].body:
             if isinstance(node, ast.AnnAssign):
                 key = prefix + ast.unparse(node.target)
-                types = [each.id for each in ast.walk(node.annotation) if isinstance(each, ast.Name)]
-                inner = next((each for each in types if each in classes), None)
-                is_dict = any(each in ("dict", "Dict", "Any") or each.endswith("Config") for each in types)
-                if inner is None:
-                    found[key] = {} if is_dict else _literal(node.value)
+                types = [part.id for part in ast.walk(node.annotation) if isinstance(part, ast.Name)]
+                section = next((name for name in types if name in classes), None)
+                is_dict = any(name in ("dict", "Dict", "Any") or name.endswith("Config") for name in types)
+                if section is None:
+                    defaults[key] = {} if is_dict else _literal(node.value)
                 elif isinstance(node.value, ast.Constant):  # None, until other code fills it in
-                    found |= {name: each if each == {} else UNKNOWN for name, each in fields(inner, f"{key}.").items()}
+                    inner = fields(section, f"{key}.")
+                    defaults |= {name: value if value == {} else UNKNOWN for name, value in inner.items()}
                 else:
-                    found |= fields(inner, f"{key}.") | _arguments(node, inner, key)
-        return found
+                    defaults |= fields(section, f"{key}.") | _arguments(node, section, key)
+        return defaults
 
     return fields("SkyRLTrainConfig", "") if "SkyRLTrainConfig" in classes else None
 
 
 def _arguments(field: ast.AST, class_name: str, key: str) -> dict[str, object]:
-    """Of `default_factory=lambda: Section(name=value)`."""
-    calls = [each for each in ast.walk(field) if isinstance(each, ast.Call) and ast.unparse(each.func) == class_name]
-    given = {f"{key}.{each.arg}": _literal(each.value) for call in calls for each in call.keywords}
+    """Return the defaults that a field sets through `default_factory=lambda: Section(name=value)`."""
+    calls = [node for node in ast.walk(field) if isinstance(node, ast.Call) and ast.unparse(node.func) == class_name]
+    given = {f"{key}.{keyword.arg}": _literal(keyword.value) for call in calls for keyword in call.keywords}
     return {name: value for name, value in given.items() if value is not UNKNOWN}
 
 

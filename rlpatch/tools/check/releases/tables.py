@@ -15,6 +15,7 @@ from rlpatch.config.launch import UNKNOWN
 
 @functools.cache
 def read(trainer: str) -> dict[tuple[Version, str], dict[str, object]]:
+    """Return a trainer's defaults by release and `model_engine`. A key whose default is not stored is `UNKNOWN`."""
     file = resources.files(__package__) / f"{trainer}.json"
     table: dict[tuple[Version, str], dict[str, object]] = {}
     for group in json.loads(file.read_bytes()) if file.is_file() else ():
@@ -25,12 +26,15 @@ def read(trainer: str) -> dict[tuple[Version, str], dict[str, object]]:
 
 
 def versions(trainer: str) -> list[Version]:
+    """Return the releases that have a table, oldest first."""
     return sorted({version for version, _ in read(trainer)})
 
 
 def defaults(trainer: str, version: Version, engine: str) -> dict[str, object] | None:
+    """Return one release's defaults under a `model_engine`, or None if it has no such engine."""
     return read(trainer).get((version, engine))
 
 
 def releases_with(trainer: str, key: str) -> list[Version]:
+    """Return the releases that have `key` under any engine, oldest first."""
     return sorted({version for (version, _), keys in read(trainer).items() if key in keys})

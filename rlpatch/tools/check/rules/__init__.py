@@ -1,1 +1,1 @@
-"""The rules. Each is a function from a job to its findings."""
+"""The rules that are not particular to one trainer. Each is a function from a job to its findings."""

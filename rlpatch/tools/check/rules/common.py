@@ -15,11 +15,13 @@ LARGE_PEAK_GB = 20  # a quarter of an 80 GB device
 
 
 def gpus_divide(job: Job) -> Iterator[Finding]:
+    """Flag parallel sizes whose product does not divide the number of GPUs."""
     source = PARALLEL_STATE if job.megatron else "torch.distributed.device_mesh, init_device_mesh"
     yield from uneven_gpus(job, job.gpus, job.split_keys, source)
 
 
 def experts_divide(job: Job) -> Iterator[Finding]:
+    """Flag EP, expert TP and PP sizes whose product does not divide the number of GPUs."""
     if job.megatron and job.dp:
         tp, pp, _ = job.split_keys
         ep, etp = (tp.replace("tensor", "expert"), tp.replace("tensor_model", "expert_tensor"))
@@ -29,6 +31,7 @@ def experts_divide(job: Job) -> Iterator[Finding]:
 
 
 def overlap(job: Job) -> Iterator[Finding]:
+    """Flag communication overlap that crashes, gives wrong gradients or sends stale weights to the rollout."""
     if not job.megatron:
         return
     gather, reduce = f"{job.ddp_key}.overlap_param_gather", f"{job.ddp_key}.overlap_grad_reduce"
@@ -56,8 +59,8 @@ def overlap(job: Job) -> Iterator[Finding]:
         )
     if not job.overlap.param_gather:
         return
-    is_set_for_it = "overlap" in job.launch.patches and sets_grad_reduce(job, settings_of(job).options("overlap"))
-    if not (job.overlap.grad_reduce or is_set_for_it):
+    patch_sets_it = "overlap" in job.launch.patches and sets_grad_reduce(job, settings_of(job).options("overlap"))
+    if not (job.overlap.grad_reduce or patch_sets_it):
         message = "Megatron supports overlap_param_gather only with overlap_grad_reduce, and nothing checks that here."
         fix = f"Set {reduce} as well, or neither."
         yield Finding("param-gather", "warning", (gather, reduce), message, fix, "megatron/training/arguments.py")
@@ -75,6 +78,7 @@ def overlap(job: Job) -> Iterator[Finding]:
 
 
 def single_samples(job: Job) -> Iterator[Finding]:
+    """Flag GRPO with one sample for each prompt."""
     key = job.step_keys[1]
     is_settled = job.stock and (job.launch.form is not Form.FRAGMENT or job.chosen(key))
     if is_settled and job.get(job.estimator_key) == "grpo" and job.size(key) == 1:
@@ -84,6 +88,7 @@ def single_samples(job: Job) -> Iterator[Finding]:
 
 
 def logits_memory(job: Job) -> Iterator[Finding]:
+    """Flag a micro-batch whose logits, with the trainer's copies of them, take a large part of a GPU."""
     logits = logits_of(job)
     if logits.copies is None or (peak := logits.size * logits.copies) < LARGE_PEAK_GB:
         return
@@ -92,7 +97,7 @@ def logits_memory(job: Job) -> Iterator[Finding]:
         "logits-memory",
         "warning",
         (key,),
-        f"One micro-batch's logits take up to {logits.size:.1f} GB ({logits.sum}). Log-probs, entropy and their "
+        f"One micro-batch's logits take up to {logits.size:.1f} GB ({logits.formula}). Log-probs, entropy and their "
         f"gradients raise that to about {peak:.0f} GB"
         f"{f', or {patched:.0f} GB with rlpatch' if logits.patchable else ''}. "
         "That shows as memory spikes in the update, and can run out of memory.",

@@ -1,4 +1,4 @@
-"""Keys and values that verl or SkyRL rejects, or accepts and never reads."""
+"""Rules on keys and values that verl or SkyRL rejects, or accepts and never reads."""
 
 import difflib
 import itertools
@@ -9,6 +9,7 @@ from dataclasses import replace
 from rlpatch.config.launch import HOLE, UNKNOWN, Finding, Form, Severity, sections_of
 from rlpatch.job import Job
 from rlpatch.tools.check.releases import tables
+from rlpatch.tools.check.wording import first_few
 from rlpatch.trainers.verl.job import VerlJob
 
 _HYDRA = "https://hydra.cc/docs/advanced/override_grammar/basic/"
@@ -18,29 +19,32 @@ _LAUNCHERS = re.compile(r"hydra[./]|.*[@/]|trainer\.(use_sample_packing|override
 _ENGINES = {"megatron": "Megatron", "dp": "FSDP"}
 MOST_KEYS = 60  # each search for the nearest key takes a while
 KEYS_OF_A_FORK = 3
+NO_TYPO = 9  # a distance that is beyond any typo
 
 
 def misfits(job: Job) -> list[str]:
-    """The keys that this release would not take as they are given."""
+    """Return the keys that the job's release would not take as they are given."""
     if job.launch.trainer not in ("verl", "skyrl"):
         return []
     return [*_unknown(job), *_added_twice(job)] if job.defaults else list(job.launch.settings)
 
 
 def _unknown(job: Job) -> Iterator[str]:
+    """Yield the keys that the release does not have, and that the launch does not add with `+`."""
     settings, sections = job.launch.settings, {section for key in job.defaults for section in sections_of(key)}
     for key, setting in settings.items():
         if key in job.defaults or key in sections or _LAUNCHERS.match(key) or setting.prefix in ("+", "++", "~"):
             continue
         # A section that is a reference, or that SkyRL types as a dict, takes any key.
-        holder = next((job.defaults[each] for each in sections_of(key) if each in job.defaults), False)
+        holder = next((job.defaults[section] for section in sections_of(key) if section in job.defaults), False)
         is_open = holder is UNKNOWN or isinstance(holder, str | list) or holder is None
-        added = any(settings[each].prefix != "" for each in sections_of(key) if each in settings)
+        added = any(settings[section].prefix != "" for section in sections_of(key) if section in settings)
         if not (is_open or added or (holder == {} and (job.launch.trainer == "skyrl" or setting.prefix is None))):
             yield key
 
 
 def _added_twice(job: Job) -> Iterator[str]:
+    """Yield the keys that the launch adds with `+`, though the release already has them."""
     for key, setting in job.launch.settings.items():
         default = job.defaults.get(key)
         has_value = default not in (None, UNKNOWN, "???") and "${" not in str(default)
@@ -48,61 +52,69 @@ def _added_twice(job: Job) -> Iterator[str]:
             yield key
 
 
-def _is_slip(job: Job, key: str) -> bool:
-    return bool((nearest := _nearest(job, key)) and _slips(key, nearest) <= 2)
+def _is_typo(job: Job, key: str) -> bool:
+    return bool((nearest := _nearest(job, key)) and _typo_distance(key, nearest) <= 2)
 
 
 def _foreign(job: Job) -> list[str]:
+    """Return the keys that no supported release has, and that are not typos either."""
     unknown = (key for key in _unknown(job) if not tables.releases_with(job.release.trainer, key))
-    return [key for key in itertools.islice(unknown, MOST_KEYS) if not _is_slip(job, key)]
+    return [key for key in itertools.islice(unknown, MOST_KEYS) if not _is_typo(job, key)]
 
 
 def looks_like_a_fork(job: Job) -> bool:
-    """Nobody mistypes several keys beyond recognition. A release that was named, or is around the file, is believed."""
+    """Return whether the launch has enough foreign keys to be for a fork.
+
+    Nobody mistypes several keys beyond recognition. A release that was pinned, or whose checkout holds the file, is
+    taken at its word.
+    """
     if job.launch.form is Form.RESOLVED or not job.defaults or job.release.origin not in ("installed", "assumed"):
         return False
     return len(_foreign(job)) >= (1 if job.launch.installs_own else KEYS_OF_A_FORK)
 
 
 def unknown_keys(job: Job) -> Iterator[Finding]:
+    """Flag keys that the release or the backend does not have, and added keys that look like typos of real ones."""
     if job.launch.form is Form.RESOLVED or not job.defaults or job.release.keys_from or job.launch.is_old_skyrl:
         return
     rejected = list(_unknown(job))
     if looks_like_a_fork(job):
         foreign = _foreign(job)
-        listed = ", ".join(foreign[:3]) + f" and {len(foreign) - 3} more" * (len(foreign) > 3)
+        listed = first_few(foreign, 3)
         message = f"No release that rlpatch knows has {listed}, so this looks like a fork or an older release."
         fix = "Run `rlpatch check` where that trainer is installed, or inside its checkout, to check them."
         yield Finding("unknown-key", "warning", tuple(foreign), message, fix, _HYDRA)
-        slips = (key for key in rejected[:MOST_KEYS] if _is_slip(job, key))
-        yield from (replace(each, severity="warning") for key in slips for each in _unknown_key(job, key))
+        typos = (key for key in rejected[:MOST_KEYS] if _is_typo(job, key))
+        yield from (replace(finding, severity="warning") for key in typos for finding in _unknown_key(job, key))
         return
-    for engine in _ENGINES if isinstance(job, VerlJob) else ():
-        theirs = tuple(key for key in rejected if key in (job.release.defaults(engine) or {}))
-        rejected = [key for key in rejected if key not in theirs]
-        yield from _other_backend(job, theirs, engine) if theirs and job.stock and isinstance(job, VerlJob) else ()
+    if isinstance(job, VerlJob):
+        for engine in _ENGINES:
+            engine_keys = tuple(key for key in rejected if key in (job.release.defaults(engine) or {}))
+            rejected = [key for key in rejected if key not in engine_keys]
+            if engine_keys and job.stock:
+                yield _other_backend(job, engine_keys, engine)
     for key in rejected[:MOST_KEYS]:
         yield from _unknown_key(job, key)
-    added = [key for key, each in job.launch.settings.items() if each.prefix in ("+", "++") and key not in job.defaults]
+    settings = job.launch.settings
+    added = [key for key in settings if settings[key].prefix in ("+", "++") and key not in job.defaults]
     for key in added[:MOST_KEYS]:
-        if (
-            not tables.releases_with(job.release.trainer, key)
-            and (real := _nearest(job, key))
-            and _slips(key, real) < 2
-        ):
+        if tables.releases_with(job.release.trainer, key):
+            continue
+        if (real := _nearest(job, key)) and _typo_distance(key, real) < 2:
             message = f"{key} looks like a misspelling of {real}, which keeps its default."
             yield Finding("unknown-key", "warning", (key,), message, f"Write {real}, with no +.", _HYDRA)
 
 
-def _other_backend(job: VerlJob, keys: tuple[str, ...], engine: str) -> Iterator[Finding]:
+def _other_backend(job: VerlJob, keys: tuple[str, ...], engine: str) -> Finding:
+    """Return one finding for all the keys that belong to `engine`, a backend that the job does not use."""
     # An argument that could not be read may choose that backend, and a config file may have any key.
     on_command_line = all(job.launch.settings[key].prefix is not None for key in keys)
     certain = job.release.exact and on_command_line and not (job.launch.incomplete or job.model_engine_unknown)
     certain = certain and (job.launch.form is Form.COMMAND or engine == "dp")
-    which = f"{keys[0]} and {len(keys) - 1} more are" if keys[1:] else f"{keys[0]} is"
+    which = f"{first_few(keys, 1)} {'are' if keys[1:] else 'is'}"
     outcome = "Hydra stops the job at start" if on_command_line else "the job stops, or never reads that"
     switch = f"To train on Megatron, add {job.megatron_switch}. Otherwise remove" if engine == "megatron" else "Remove"
-    yield Finding(
+    return Finding(
         "unknown-key",
         "error" if certain else "warning",
         keys,
@@ -113,66 +125,73 @@ def _other_backend(job: VerlJob, keys: tuple[str, ...], engine: str) -> Iterator
 
 
 def _unknown_key(job: Job, key: str) -> Iterator[Finding]:
-    verl, nearest = job.launch.trainer == "verl", _nearest(job, key)
-    elsewhere = [str(each) for each in tables.releases_with(job.release.trainer, key)]
+    """Yield the finding for one unknown key, unless it may be meant for the user's own code."""
+    is_verl, nearest = job.launch.trainer == "verl", _nearest(job, key)
+    elsewhere = [str(version) for version in tables.releases_with(job.release.trainer, key)]
     if elsewhere and str(nearest).rpartition(".")[2] != key.rpartition(".")[2]:
         nearest = None  # it is spelt right, so a key of another name is another setting
-    slips = _slips(key, nearest) if nearest and not elsewhere else 9
-    in_file = verl and job.launch.settings[key].prefix is None  # where Hydra takes any key
-    own = in_file or not job.stock  # the user's own code may read it
-    if own and slips > 2:
+    distance = _typo_distance(key, nearest) if nearest and not elsewhere else NO_TYPO
+    in_file = is_verl and job.launch.settings[key].prefix is None  # where Hydra takes any key
+    may_be_users = in_file or not job.stock  # the user's own code may read it
+    if may_be_users and distance > 2:
         return
-    plain_slip = slips == 1 and not (own and key.rstrip("s") == str(nearest).rstrip("s"))
-    certain = plain_slip or (
-        job.release.exact and not own and not (isinstance(job, VerlJob) and job.model_engine_unknown)
+    plain_typo = distance == 1 and not (may_be_users and key.rstrip("s") == str(nearest).rstrip("s"))
+    certain = plain_typo or (
+        job.release.exact and not may_be_users and not (isinstance(job, VerlJob) and job.model_engine_unknown)
     )
-    stops = "Hydra stops the job at start" if verl else "the job stops at start"
+    stops = "Hydra stops the job at start" if is_verl else "the job stops at start"
     outcome = f"{nearest} keeps its default, or the job stops on the key" if in_file else stops
     message = f"{job.release} has no key {key}, so {outcome}."
     fix = f"Did you mean {nearest}?" if nearest else "Remove it."
     if elsewhere and str(job.release.version) not in elsewhere:
         message += f" It is a key of {', '.join(elsewhere)}."
         fix += f" If the job runs on another release, say so: --trainer {job.release.trainer}=={elsewhere[-1]}."
-    elif verl and not in_file and slips > 2:
+    elif is_verl and not in_file and distance > 2:
         fix += " To add a key of your own, put + before it."
     if not certain:
         message += " Your release or fork may have it."
-    yield Finding("unknown-key", "error" if certain else "warning", (key,), message, fix, _HYDRA if verl else _SKYRL)
+    yield Finding("unknown-key", "error" if certain else "warning", (key,), message, fix, _HYDRA if is_verl else _SKYRL)
 
 
 def _nearest(job: Job, key: str) -> str | None:
-    """A slip of the pen, or else the same name in another section, or else the closest name in this one."""
+    """Return the key that was probably meant: a close spelling, the same name elsewhere, or a similar sibling."""
     section, _, name = key.rpartition(".")
-    keys = [each for each in job.defaults if not each.endswith("_target_")]
-    moved = [each for each in keys if each.rpartition(".")[2] == name]
-    close = difflib.get_close_matches(key, [each for each in keys if abs(len(each) - len(key)) <= 2], 1, 0.85)
-    if close and _slips(key, close[0]) <= 2:
+    keys = [other for other in job.defaults if not other.endswith("_target_")]
+    moved = [other for other in keys if other.rpartition(".")[2] == name]
+    close = difflib.get_close_matches(key, [other for other in keys if abs(len(other) - len(key)) <= 2], 1, 0.85)
+    if close and _typo_distance(key, close[0]) <= 2:
         return close[0]
-    siblings = [each.rpartition(".")[2] for each in keys if each.rpartition(".")[0] == section]
-    alike = [f"{section}.{each}".lstrip(".") for each in difflib.get_close_matches(name, siblings, 1, 0.7)]
+    siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == section]
+    alike = [f"{section}.{other}".lstrip(".") for other in difflib.get_close_matches(name, siblings, 1, 0.7)]
     return next(iter(difflib.get_close_matches(key, moved, 1, 0.5) + alike), None)
 
 
-def _slips(key: str, other: str) -> int:
-    """Letters added, dropped, changed or swapped. A short name, or one with another number, is no slip."""
-    changes = [each for each in difflib.SequenceMatcher(None, key, other).get_opcodes() if each[0] != "equal"]
+def _typo_distance(key: str, other: str) -> int:
+    """Count the letters added, dropped, changed or swapped. A short name, or one with another digit, is no typo."""
+    changes = [opcode for opcode in difflib.SequenceMatcher(None, key, other).get_opcodes() if opcode[0] != "equal"]
     changed = "".join(key[a:b] + other[c:d] for _, a, b, c, d in changes)
     names = key.rpartition(".")[2], other.rpartition(".")[2]
     if re.search(r"\d", changed) or (names[0] != names[1] and len(names[1]) < 6):
-        return 9
+        return NO_TYPO
     count = sum(max(b - a, d - c) for _, a, b, c, d in changes)
     return 1 if count == 2 and sorted(key) == sorted(other) else count
 
 
 def added_keys(job: Job) -> Iterator[Finding]:
-    for key in _added_twice(job) if job.stock and not job.release.keys_from else ():
+    """Flag `+key` for a key that Hydra already has."""
+    if not job.stock or job.release.keys_from:
+        return
+    for key in _added_twice(job):
         severity: Severity = "error" if job.release.exact and not looks_like_a_fork(job) else "warning"
         message = f"{job.release} already has {key}, so Hydra refuses to add it and the job stops at start."
         yield Finding("key-exists", severity, (key,), message, "Remove the +, or write ++.", _HYDRA)
 
 
 def bad_arguments(job: Job) -> Iterator[Finding]:
-    for argument, reason, fix in job.launch.rejected if job.stock else ():
+    """Flag the arguments that the trainer cannot parse."""
+    if not job.stock:
+        return
+    for argument, reason, fix in job.launch.rejected:
         text = str(argument.value).replace(HOLE, "...")
         yield Finding(
             "bad-argument",
@@ -186,7 +205,10 @@ def bad_arguments(job: Job) -> Iterator[Finding]:
 
 
 def bad_values(job: Job) -> Iterator[Finding]:
-    for key, setting in () if job.release.keys_from else job.launch.settings.items():
+    """Flag text that is given for a boolean or for a size."""
+    if job.release.keys_from:
+        return
+    for key, setting in job.launch.settings.items():
         default, value = job.defaults.get(key), setting.value
         if not isinstance(value, str) or "${" in value or value == "???":
             continue

@@ -4,16 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from rlpatch.config.launch import Finding
 from rlpatch.tools.check.shell.paths import Path
+from rlpatch.tools.check.wording import first_few
 
 _MANUAL = "https://www.gnu.org/software/bash/manual/bash.html"
 
 
 def findings(paths: Sequence[Path]) -> Iterator[Finding]:
-    found = (finding for path in paths for finding in (*_masked(path), *_strays(path)))
-    yield from {(finding.rule, finding.line): finding for finding in found}.values()
+    """Yield the faults on any path through a script, once for each rule and line."""
+    on_all_paths = (finding for path in paths for finding in (*_masked(path), *_strays(path)))
+    yield from {(finding.rule, finding.line): finding for finding in on_all_paths}.values()
 
 
 def _masked(path: Path) -> Iterator[Finding]:
+    """Flag a path on which the trainer crashes and the script still exits with 0."""
     if path.crashed is None or path.status != 0:
         return
     if path.pipe:
@@ -42,13 +45,14 @@ def _masked(path: Path) -> Iterator[Finding]:
 
 
 def _strays(path: Path) -> Iterator[Finding]:
+    """Flag settings that the shell takes for a command, because the line above them does not continue."""
     if path.strays and path.launches:
         keys = tuple(dict.fromkeys(word.chars.partition("=")[0].lstrip("+") for word in path.strays))
         yield Finding(
             "broken-continuation",
             "warning",
             keys,
-            f"{keys[0]}{f' and {len(keys) - 1} more' if keys[1:] else ''} never reached the trainer: the command "
+            f"{first_few(keys, 1)} never reached the trainer: the command "
             "ends before this line, which the shell takes for another command.",
             "End each line above it with a backslash, with no space, comment or blank line after that.",
             f"{_MANUAL}#Escape-Character",

@@ -1,4 +1,4 @@
-"""`$((...))`, by way of Python's parser."""
+"""Evaluate the shell's `$((...))` by way of Python's parser."""
 
 import ast
 import operator
@@ -10,6 +10,7 @@ _LIMIT = 1 << 63
 
 
 def _divide(a: int, b: int) -> int:
+    """Divide as C and the shell do, rounding towards zero."""
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
@@ -32,7 +33,7 @@ _BINARY: dict[type, Callable[[int, int], int]] = {
 
 
 def calculate(expression: str, lookup: Lookup) -> int | None:
-    """None if it needs an unknown value, or an operator that is not covered."""
+    """Return an expression's value, or None if it needs an unknown variable or an operator that is not covered."""
     try:
         return _value_of(expression, lookup, depth=0)
     except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError, MemoryError):

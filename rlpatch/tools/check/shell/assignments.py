@@ -13,6 +13,7 @@ _UPDATE = re.compile(r"\s*(?:(\w+)\s*([-+*/%]?)=(?!=)(.*)|(\w+)(\+\+|--)|(\+\+|-
 
 
 def assign(scope: Scope, path: Path, word: Text) -> str:
+    """Carry out `name=value`, `name+=value` or `name=(...)`, and return the name."""
     match = ASSIGNMENT.match(word.chars)
     assert match
     (name, index, appends), value = match.groups(), word[match.end() :]
@@ -21,7 +22,7 @@ def assign(scope: Scope, path: Path, word: Text) -> str:
     if index is not None or re.match(r"\(\s*\[[^]]*\]=", value.chars):
         scope.set(name, Text.on(word.line, HOLE))
     elif value.chars.startswith("("):
-        items = before + [each for item in words_in(value[1:-1]) for each in fields(item, scope)]
+        items = before + [field for item in words_in(value[1:-1]) for field in fields(item, scope)]
         fits = sum(len(item.chars) + 1 for item in items) <= LONGEST
         scope.values[name] = items if fits else [Text.on(word.line, HOLE)]
     else:
@@ -32,6 +33,7 @@ def assign(scope: Scope, path: Path, word: Text) -> str:
 
 
 def declare(scope: Scope, path: Path, hidden: Hidden, keyword: str, words: list[Text]) -> int:
+    """Carry out `export`, `local`, `declare`, `readonly` or `typeset`, and return its exit status."""
     flags = "".join(word.chars for word in words if word.chars.startswith("-"))
     for word in (word for word in words if not word.chars.startswith("-")):
         match = ASSIGNMENT.match(word.chars)
@@ -53,12 +55,18 @@ def declare(scope: Scope, path: Path, hidden: Hidden, keyword: str, words: list[
 
 
 def calculate(scope: Scope, expression: Text) -> bool | None:
+    """Carry out `((...))` or `let`, and return whether it succeeds, or None if that is unknown."""
     update = _UPDATE.fullmatch(expression.chars)
     if update is None:
         value = scope.number(expression.chars)
         return None if value is None else bool(value)
     name, step = update[1] or update[4] or update[7], update[5] or update[6]
-    formula = f"{name}{step[0]}1" if step else f"{name}{update[2]}({update[3]})" if update[2] else update[3]
+    if step:  # ++ or --
+        formula = f"{name}{step[0]}1"
+    elif update[2]:  # += and the like
+        formula = f"{name}{update[2]}({update[3]})"
+    else:
+        formula = update[3]
     value = scope.number(formula)
     scope.set(name, Text.on(expression.line, HOLE if value is None else str(value)))
     return True

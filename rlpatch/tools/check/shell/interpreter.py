@@ -30,6 +30,8 @@ _parse = functools.lru_cache(maxsize=32)(parse)
 
 
 class _Leave(Exception):  # noqa: N818 - control flow, not an error
+    """Unwinds the interpreter for `exit`, `return`, `break` or `continue`."""
+
     def __init__(self, how: str, status: int | None) -> None:
         self.how, self.status = how, status
 
@@ -48,6 +50,8 @@ class World:
 
 @dataclass
 class Shell:
+    """Interprets a script along one path, and records in that path what the script would launch."""
+
     world: World
     path: Path
     scope: Scope
@@ -60,10 +64,12 @@ class Shell:
     status: int | None = 0
 
     def script(self, source: Text) -> int | None:
+        """Follow a whole script, and return its exit status, or None if that is unknown."""
         tree = _parse(source)
         return self._until(("exit", "return"), lambda: self._block(tree, tree.root.children))
 
     def _until(self, ways: Sequence[str], work: Callable[[], int | None]) -> int | None:
+        """Run `work`, and catch the builtins in `ways` that would leave it."""
         try:
             return work()
         except _Leave as leave:
@@ -74,7 +80,7 @@ class Shell:
     def _subshell(self) -> "Shell":
         return replace(self, scope=self.scope.copy(), options=set(self.options), functions=dict(self.functions))
 
-    def _apart(self, tree: Tree, nodes: Iterable[Node], detached: bool = False) -> int | None:
+    def _in_subshell(self, tree: Tree, nodes: Iterable[Node], *, detached: bool = False) -> int | None:
         shell = self._subshell()
         shell.detached |= detached
         return self._until(("exit", "return", "break", "continue"), lambda: shell._block(tree, nodes))
@@ -83,13 +89,14 @@ class Shell:
         status: int | None = 0
         for node in nodes:
             if node.is_named and node.next_sibling and node.next_sibling.type == "&" and not self.detached:
-                self._apart(tree, [node], detached=True)
+                self._in_subshell(tree, [node], detached=True)
                 status = 0
             elif node.is_named:
                 status = self._statement(tree, node)
         return status
 
     def _test(self, tree: Tree, nodes: Iterable[Node]) -> bool:
+        """Follow the commands of a condition, and return whether they succeed."""
         before, self.tested = self.tested, True
         try:
             return not self._block(tree, nodes)
@@ -125,7 +132,7 @@ class Shell:
             case "pipeline":
                 return self._pipeline(tree, parts)
             case "subshell":
-                return self._apart(tree, parts)
+                return self._in_subshell(tree, parts)
             case "if_statement":
                 return self._if(tree, node)
             case "case_statement":
@@ -143,13 +150,13 @@ class Shell:
         crashed_before, statuses = self.path.crashed, []
         for part in parts:
             # Only the last command's status is what a condition asks about.
-            statuses.append(replace(self, tested=self.tested and part == parts[-1])._apart(tree, [part]))
-        self.scope.values["PIPESTATUS"] = [Text.on(0, HOLE if each is None else str(each)) for each in statuses]
+            statuses.append(replace(self, tested=self.tested and part == parts[-1])._in_subshell(tree, [part]))
+        self.scope.values["PIPESTATUS"] = [Text.on(0, HOLE if status is None else str(status)) for status in statuses]
         failure = next(filter(None, reversed(statuses)), statuses[-1])
         if "pipefail" in self.options or self.path.crashed is crashed_before or statuses[-1] != 0:
             return failure if "pipefail" in self.options else statuses[-1]
-        # Going on as if the pipe were mended shows whether something else would hide the crash as well.
-        if self.path.ask("the pipe is mended", usually=False):
+        # Going on as if the pipe kept the status shows whether something else would hide the crash as well.
+        if self.path.ask("the pipe keeps the status", usually=False):
             return failure
         self.path.pipe = self.path.last
         return 0
@@ -157,10 +164,10 @@ class Shell:
     def _if(self, tree: Tree, node: Node) -> int | None:
         branches = [node, *(child for child in node.children if child.type in ("elif_clause", "else_clause"))]
         for branch in branches:
-            own = [child for child in branch.children if child not in branches]
-            then = next((index for index, child in enumerate(own) if child.type == "then"), 0)
-            if branch.type == "else_clause" or self._test(tree, own[:then]):
-                return self._block(tree, own[then:])
+            children = [child for child in branch.children if child not in branches]
+            then = next((index for index, child in enumerate(children) if child.type == "then"), 0)
+            if branch.type == "else_clause" or self._test(tree, children[:then]):
+                return self._block(tree, children[then:])
         return 0
 
     def _case(self, tree: Tree, parts: list[Node]) -> int | None:
@@ -168,7 +175,7 @@ class Shell:
         subject = whole(word, self.scope)
         for item in parts[1:]:
             patterns = item.children_by_field_name("value")
-            for pattern in (whole(each, self.scope) for node in patterns for each in tree.words(node)):
+            for pattern in (whole(text, self.scope) for node in patterns for text in tree.words(node)):
                 if pattern.chars == "*" or (subject.known and pattern.known):
                     matches = fnmatchcase(subject.chars, pattern.chars)
                 else:
@@ -179,7 +186,7 @@ class Shell:
 
     def _for(self, tree: Tree, node: Node) -> int | None:
         name, *listed = (word for child in node.named_children[:-1] for word in tree.words(child))
-        items = [each for word in listed for each in fields(word, self.scope)] if listed else self.scope.arguments
+        items = [field for word in listed for field in fields(word, self.scope)] if listed else self.scope.arguments
         if name.chars.startswith("(("):
             name, items = Text.on(0, "".join(re.findall(r"\w+", name.chars)[:1])), [Text.on(name.line, HOLE)]
 
@@ -221,11 +228,11 @@ class Shell:
         return self._until(("break",), run)
 
     def _command_with_input(self, tree: Tree, node: Node) -> int | None:
-        """A here-document is a script if it goes to a shell, to `sbatch` or to `ssh`, or into a file that is run."""
+        """Follow a command. Its here-document is a script if it goes to a shell, `sbatch` or `ssh`, or to a file."""
         words, given = tree.words(node), tree.input_of(node)
         if given is None or given.body is None:
             return self._command(words)
-        body, names = document(given.body, given.expands, self.scope), [word.chars for word in words]
+        body, names = document(given.body, self.scope, expands=given.expands), [word.chars for word in words]
         following = node.parent and node.parent.type == "pipeline" and node.next_named_sibling
         readers = [word.chars for word in tree.words(following)] if following and names[0] == "cat" else names
         if "read" in names[:2]:
@@ -244,14 +251,16 @@ class Shell:
         self.path.last = words[0]
         question = " ".join(word.chars for word in words)
         if words[0].chars.startswith("(("):
-            return self._verdict(calculate(self.scope, whole(words[0][2:-2], self.scope)), question)
+            return self._condition_status(calculate(self.scope, whole(words[0][2:-2], self.scope)), question)
         if words[0].chars == "[[":
-            return self._verdict(holds(list(map(self._operand, words[:-2], words[1:-1])), True), question)
+            return self._condition_status(
+                holds(list(map(self._operand, words[:-2], words[1:-1])), patterns=True), question
+            )
         if words[0].chars in _DECLARATIONS:
             return declare(self.scope, self.path, self.hidden, words[0].chars, words[1:])
         count = next((index for index, word in enumerate(words) if not ASSIGNMENT.match(word.chars)), len(words))
-        arguments = [each for word in words[count:] for each in fields(word, self.scope)]
-        self.path.steps += sum(len(each.chars) for each in arguments) // 200
+        arguments = [field for word in words[count:] for field in fields(word, self.scope)]
+        self.path.steps += sum(len(field.chars) for field in arguments) // 200
         before = self.scope.copy() if count and arguments else self.scope
         names = {assign(self.scope, self.path, word) for word in words[:count]}
         if not arguments:
@@ -266,38 +275,42 @@ class Shell:
             self.scope.restore({name: before.values.get(name) for name in names})
 
     def _operand(self, previous: Text, word: Text) -> str:
-        """A quoted word is no pattern."""
+        """Expand an operand of `[[`. After `==`, a quoted word is escaped so that it is not taken for a glob."""
         text = whole(word, self.scope).chars
         is_plain = previous.chars in ("=", "==", "!=") and re.fullmatch(r'"[^"]*"|\'[^\']*\'', word.chars)
         return glob.escape(text) if is_plain else text
 
-    def _verdict(self, truth: bool | None, question: str) -> int | None:
+    def _condition_status(self, truth: bool | None, question: str) -> int | None:
+        """Return a condition's exit status. If its truth is unknown and the script tests it, the path decides."""
         if truth is None and not self.tested:
             return 0
         return int(not (self.path.ask(question, usually=True) if truth is None else truth))
 
     def _invoke(self, arguments: list[Text], question: str) -> int | None:
-        name, *rest = (each.chars for each in arguments)
+        """Follow an expanded command: a function, a builtin or an external program."""
+        name, *rest = (argument.chars for argument in arguments)
         if name in self.functions:
             return self._call(*self.functions[name], arguments[1:])
         if name in ("exit", "return", "break", "continue"):
             given = rest[0] if rest and name in ("exit", "return") else ""
-            raise _Leave(name, int(given) if given.isdecimal() else None if given else self.status)
+            if not given:
+                raise _Leave(name, self.status)
+            raise _Leave(name, int(given) if given.isdecimal() else None)
         match name:
             case "true" | ":" | "echo" | "printf" | "cd" | "false" if "-v" not in rest[:1]:
                 return int(name == "false")
             case "[" | "test":
-                return self._verdict(holds(rest[:-1] if name == "[" else rest, False), question)
+                return self._condition_status(holds(rest[:-1] if name == "[" else rest, patterns=False), question)
             case "set":
                 self._set_options(arguments[1:])
             case "unset":
-                self.scope.values.update({each: [] for each in rest})
+                self.scope.values.update({variable: [] for variable in rest})
             case "read" | "mapfile" | "readarray" | "getopts" | "printf":
-                self.scope.values.update({each: [Text.on(arguments[0].line, HOLE)] for each in rest})
-                return self._verdict(None, question)
+                self.scope.values.update({variable: [Text.on(arguments[0].line, HOLE)] for variable in rest})
+                return self._condition_status(None, question)
             case "let":
-                for each in arguments[1:]:
-                    calculate(self.scope, each)
+                for argument in arguments[1:]:
+                    calculate(self.scope, argument)
             case "shift":
                 count = self.scope.number(rest[0] if rest else "1") or 1
                 self.scope.arguments = self.scope.arguments and self.scope.arguments[count:]
@@ -315,7 +328,7 @@ class Shell:
 
     def _set_options(self, arguments: list[Text]) -> None:
         sign = "-"
-        for index, word in enumerate(each.chars for each in arguments):
+        for index, word in enumerate(argument.chars for argument in arguments):
             if word == "--":
                 self.scope.arguments = arguments[index + 1 :]
                 return
@@ -339,7 +352,7 @@ class Shell:
         return self._until(("return",), lambda: self._inline(source))
 
     def _read(self, name: Text) -> Text:
-        """Another script. Whatever it sets is put down to the line that names it."""
+        """Return another script's text, attributed to the line that names it. It is empty if the file is not found."""
         text = self.world.read_script(name.chars)
         if text is None:
             self.path.unread.append(name)
@@ -354,9 +367,10 @@ class Shell:
             return None
 
     def _external(self, arguments: list[Text], question: str) -> int | None:
-        words = [each.chars for each in arguments]
+        """Follow a program that is a shell, or record it if it starts training. No program is run."""
+        words = [argument.chars for argument in arguments]
         if _SETTING.match(words[0]):
-            self.path.strays += [each for each in arguments if _SETTING.match(each.chars)]
+            self.path.strays += [argument for argument in arguments if _SETTING.match(argument.chars)]
             return None
         for index, word in enumerate(words):
             if _SHELLS.fullmatch(word) or word == "sbatch" or (index == 0 and word.endswith(".sh")):
@@ -367,7 +381,7 @@ class Shell:
                 break
         if not self.world.is_launch(words):
             # `wait` and the like hand on a status that is not followed.
-            return None if words[0] in ("wait", "kill") else self._verdict(None, question)
+            return None if words[0] in ("wait", "kill") else self._condition_status(None, question)
         exported = {name: items[0] for name in self.scope.exported if (items := self.scope.values.get(name))}
         command = Command(arguments, exported, self.path.sure_defaults not in (None, len(self.path.defaults)))
         self.path.launches.append(command)
@@ -379,8 +393,10 @@ class Shell:
         return 0
 
     def _child(self, arguments: list[Text]) -> int | None:
-        """`bash -c TEXT` or `bash FILE ARGUMENT...`, given what follows the shell's name."""
-        count = next((i for i, each in enumerate(arguments) if not re.match("-|pipefail$", each.chars)), len(arguments))
+        """Follow `bash -c TEXT` or `bash FILE ARGUMENT...`, given the words after the shell's name."""
+        count = next(
+            (i for i, argument in enumerate(arguments) if not re.match("-|pipefail$", argument.chars)), len(arguments)
+        )
         flags, rest = arguments[:count], arguments[count:]
         scope = self.scope.copy()
         scope.values = {name: items for name, items in scope.values.items() if name in scope.exported}

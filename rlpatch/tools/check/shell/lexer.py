@@ -1,4 +1,4 @@
-"""Where each word and operator of a script begins and ends."""
+"""Find where each word and operator of a script begins and ends."""
 
 import re
 from collections.abc import Iterator
@@ -14,19 +14,23 @@ _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
 class LexError(Exception):
+    """A quote or a bracket at `offset` is never closed."""
+
     def __init__(self, offset: int, opener: str) -> None:
         super().__init__(f"this {opener} is never closed")
         self.offset = offset
 
 
 class Token(NamedTuple):
+    """The kind of a token, and its span in the source."""
+
     kind: str  # word, operator, redirect or document
     start: int
     end: int
 
 
 def scan(source: str, at: int = 0) -> Iterator[Token]:
-    """Leaves out comments. Here-documents come after the end of their line, in order."""
+    """Yield the tokens from offset `at` on, without comments. Here-documents follow the end of their line, in order."""
     delimiters: list[str] = []
     while (at := _end(_BLANK, source, at)) < len(source):
         if source.startswith("((", at) and source.endswith("))", 0, end := _end_of_pair(source, at)):
@@ -48,29 +52,29 @@ def scan(source: str, at: int = 0) -> Iterator[Token]:
             at = last_line.end() if last_line else len(source)
 
 
-def end_of_part(source: str, at: int, quoted: bool = False) -> int:
-    """The end of the escape, quotation or substitution that starts here, or else of one character."""
-    one, two = source[at], source[at : at + 2]
-    if one == "\\":
+def end_of_part(source: str, at: int, *, quoted: bool = False) -> int:
+    """Return the end of the escape, quotation or substitution that starts at `at`, or else of one character."""
+    char, pair = source[at], source[at : at + 2]
+    if char == "\\":
         return min(at + 2, len(source))
-    if one == "`" or (two == "$'" and not quoted):
-        if match := _ESCAPED_QUOTES[one if one == "`" else two].match(source, at):
+    if char == "`" or (pair == "$'" and not quoted):
+        if match := _ESCAPED_QUOTES[char if char == "`" else pair].match(source, at):
             return match.end()
         raise LexError(at, "quote")
-    if one == "'" and not quoted:
+    if char == "'" and not quoted:
         if (end := source.find("'", at + 1)) < 0:
             raise LexError(at, "quote")
         return end + 1
-    if one == '"':
+    if char == '"':
         end = at + 1
         while end < len(source) and source[end] != '"':
             end = end_of_part(source, end, quoted=True)
         if end == len(source):
             raise LexError(at, "quote")
         return end + 1
-    if two in ("${", "$[") or source.startswith("$((", at):
+    if pair in ("${", "$[") or source.startswith("$((", at):
         return _end_of_pair(source, at + 1)
-    return _end_of_commands(source, at + 1) if two == "$(" else at + 1
+    return _end_of_commands(source, at + 1) if pair == "$(" else at + 1
 
 
 def _end(pattern: re.Pattern[str], source: str, at: int) -> int:
@@ -93,6 +97,7 @@ def _end_of_word(source: str, start: int) -> int:
 
 
 def _end_of_pair(source: str, start: int) -> int:
+    """Return the offset after the bracket that closes the one at `start`."""
     opener, at = source[start], start + 1
     while at < len(source) and source[at] != _CLOSERS[opener]:
         at = _end_of_pair(source, at) if source[at] == opener != "{" else end_of_part(source, at)
@@ -102,9 +107,10 @@ def _end_of_pair(source: str, start: int) -> int:
 
 
 def _end_of_commands(source: str, start: int) -> int:
+    """Return the offset after the `)` that closes the one at `start`, skipping those of `case` patterns."""
     depth = cases = 0
     for token in scan(source, start + 1):
-        text = source[token.start : token.end] * (token.kind != "document")
+        text = "" if token.kind == "document" else source[token.start : token.end]
         cases += (text == "case" and "esac" in source[token.end :]) - (text == "esac")
         if text == ")" and not depth and cases <= 0:
             return token.end

@@ -1,4 +1,4 @@
-"""One way through a script, and the search for the others."""
+"""One execution path through a script, and the search for the others."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +20,7 @@ class Command:
 
     @property
     def line(self) -> int:
+        """Return the line on which the command starts."""
         return self.words[0].line
 
 
@@ -42,12 +43,17 @@ class Path:
     status: int | None = None  # None if it is unknown
     steps: int = 0
 
-    def ask(self, question: str, usually: bool) -> bool:
+    def ask(self, question: str, *, usually: bool) -> bool:
+        """Return this path's answer to a condition that cannot be evaluated, or `usually` if it has none yet."""
         return self.asked.setdefault(question, self.answers.get(question, usually))
 
 
 def explore(follow: Callable[[Path], None]) -> Iterator[Path]:
-    """Takes each question both ways, from a path that launches something where there is one."""
+    """Yield paths until each open condition has been taken both ways, or the budget is spent.
+
+    `follow` runs the script on a path. A condition is tried again on a path that launches or crashes, if it was first
+    met on one that does not.
+    """
     waiting: deque[dict[str, bool]] = deque([{}])
     tried: set[tuple[str, bool, bool, bool]] = set()
     steps = 0

@@ -19,6 +19,8 @@ _BASH = Language(tree_sitter_bash.language())
 
 
 class ShellSyntaxError(Exception):
+    """Bash would refuse to parse the script."""
+
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(f"line {line}: shell syntax error: {reason}")
 
@@ -34,20 +36,25 @@ class Input:
 
 @dataclass(frozen=True)
 class Tree:
+    """The syntax tree of a script's outline, and the words that the outline's numbers refer to."""
+
     root: Node
     all_words: list[Text]
     inputs: dict[int, Input]  # by the number of the word that each follows
 
     def input_of(self, node: Node) -> Input | None:
+        """Return the here-document and the output file of a command, if it has a redirection."""
         numbers = (int(name[1:]) for name in (node.text or b"").split() if name[1:].isdigit())
         return next((self.inputs[number] for number in numbers if number in self.inputs), None)
 
     def words(self, node: Node) -> list[Text]:
+        """Return the script's words under a node, unexpanded."""
         names = (node.text or b"").split()
         return [self.all_words[int(name[1:])] for name in names if name[1:].isdigit()]
 
 
 def parse(source: Text) -> Tree:
+    """Return a script's tree. Raise `ShellSyntaxError` at its first mistake."""
     try:
         outline, words, inputs = _outline(source)
     except LexError as error:
@@ -71,31 +78,32 @@ def _first_mistake(node: Node) -> Node | None:
 
 
 def _outline(source: Text) -> tuple[Text, list[Text], dict[int, Input]]:
-    shown: list[Text] = []
+    """Return the script with `w0`, `w1`... for its words and without its redirections, and then those two."""
+    outline: list[Text] = []
     words: list[Text] = []
     inputs: dict[int, Input] = {}
     awaited: list[Input] = []
-    starts_command, in_test, skip = True, False, ""
+    starts_command, in_test, operator = True, False, ""
     for token in scan(source.chars):
         word = source[token.start : token.end]
         text = word.chars.replace("\\\n", "")
-        before = [each.chars for each in shown[-2:]]
+        before = [earlier.chars for earlier in outline[-2:]]
         if token.kind == "document":
             (awaited.pop(0) if awaited else Input()).body = word
             continue
-        if skip and token.kind == "word":  # a redirection's target
-            own = inputs.setdefault(len(words) - 1, Input())
-            if skip in ("<<", "<<-"):
-                own.expands = not {*text} & {*"'\"\\"}
-                awaited.append(own)
-            own.file, skip = word if skip == ">" else own.file, ""
+        if operator and token.kind == "word":  # a redirection's target
+            redirection = inputs.setdefault(len(words) - 1, Input())
+            if operator in ("<<", "<<-"):
+                redirection.expands = not {*text} & {*"'\"\\"}
+                awaited.append(redirection)
+            redirection.file, operator = word if operator == ">" else redirection.file, ""
             continue
-        if skip:
+        if operator:
             raise ShellSyntaxError(word.line, "a `<` or `>` has no file after it")
         if in_test and text == "\n":
             continue
         if token.kind == "redirect" and not in_test:
-            skip = text
+            operator = text
             if not starts_command or (before and before[-1] in {*_CLOSERS, ")"}):
                 continue
             text, starts_command = ":", False
@@ -111,5 +119,5 @@ def _outline(source: Text) -> tuple[Text, list[Text], dict[int, Input]]:
             in_test = text != "]]" and (in_test or (starts_command and text == "[["))
             text, starts_command = f"w{len(words)}", text.startswith("((") or text == "]]"
             words.append(word)
-        shown.append(Text.on(word.line, text))
-    return Text.join([*shown, Text.on(source.lines[-1] if shown else 1, "\n")], " "), words, inputs
+        outline.append(Text.on(word.line, text))
+    return Text.join([*outline, Text.on(source.lines[-1] if outline else 1, "\n")], " "), words, inputs

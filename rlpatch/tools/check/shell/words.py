@@ -29,7 +29,10 @@ _FROM_SCHEDULER = re.compile(r"(SLURM|PBS|LSB|OMPI|PMI|PET|MLP|ARNOLD|SM|MA)_\w+
 
 @dataclass
 class Scope:
-    """A variable that is absent may come from outside: it is unknown, but the script's default for it holds."""
+    """The shell's variables and positional arguments.
+
+    A variable that is absent may come from outside. It is unknown, but the script's default for it holds.
+    """
 
     values: dict[str, list[Text]] = field(default_factory=dict)  # a plain variable has one item, an unset one none
     exported: set[str] = field(default_factory=set)
@@ -37,29 +40,36 @@ class Scope:
     defaults: dict[str, str] = field(default_factory=dict)  # those that were used
 
     def copy(self) -> "Scope":
+        """Return a scope for a subshell. The record of the defaults that were used stays shared."""
         return Scope(dict(self.values), set(self.exported), self.arguments, self.defaults)
 
     def set(self, name: str, value: Text) -> None:
+        """Assign a plain variable. A value that is too long becomes unknown."""
         self.values[name] = [value if len(value.chars) <= LONGEST else Text.on(value.line, HOLE)]
 
     def restore(self, earlier: Mapping[str, list[Text] | None]) -> None:
+        """Put back earlier values. None removes the variable."""
         for name, items in earlier.items():
             self.values.pop(name, None)
-            self.values.update({} if items is None else {name: items})
+            if items is not None:
+                self.values[name] = items
 
     def forget(self, names: Iterable[str]) -> None:
+        """Make these variables unknown."""
         self.values.update({name: [Text.on(0, HOLE)] for name in names})
 
     def forget_changes(self, earlier: Mapping[str, list[Text]]) -> None:
-        """After a loop with an unknown number of rounds."""
+        """Make each variable that differs from `earlier` unknown, as after a loop of unknown length."""
         self.forget([name for name, items in self.values.items() if name.isidentifier() and items != earlier.get(name)])
 
     @property
     def separators(self) -> str:
+        """Return the characters that split words, from `IFS`."""
         given = self.values.get("IFS")
         return given[0].chars if given and given[0].known else " \t\n"
 
     def items(self, name: str, line: int) -> list[Text] | None:
+        """Return the items of a variable or a positional parameter, or None if it may come from outside."""
         if name in ("@", "*"):
             return self.arguments or []
         if name == "#" or name.isdigit():
@@ -69,6 +79,8 @@ class Scope:
         return self.values.get(name, [Text.on(line, HOLE)] if _FROM_SCHEDULER.fullmatch(name) else None)
 
     def number(self, expression: str) -> int | None:
+        """Return the value of an arithmetic expression, or None. The variables that it assigns become unknown."""
+
         def lookup(name: str) -> str | None:
             items = self.items(name, 0)
             return None if items is None else "".join(item.chars for item in items[:1])
@@ -78,17 +90,17 @@ class Scope:
 
 
 def fields(word: Text, scope: Scope) -> list[Text]:
-    """The arguments that one word of a command becomes."""
+    """Expand one word of a command, and return the arguments that it splits into."""
     return _Expansion(scope, split=True).of(word)
 
 
 def whole(word: Text, scope: Scope) -> Text:
-    """A word that is not split, as in an assignment."""
+    """Expand a word without splitting it, as an assignment does."""
     return Text.join(_Expansion(scope, split=False).of(word), " ")
 
 
-def document(body: Text, expands: bool, scope: Scope) -> Text:
-    """A here-document. It is expanded as a quoted word is, but its own quotes are plain text."""
+def document(body: Text, scope: Scope, *, expands: bool) -> Text:
+    """Expand a here-document as a quoted word is expanded, but with its own quotes as plain text."""
     if not expands:
         return body
     parts, at = [], 0
@@ -103,32 +115,37 @@ def document(body: Text, expands: bool, scope: Scope) -> Text:
 
 
 def words_in(text: Text) -> list[Text]:
+    """Return a text's words, unexpanded and without its operators."""
     return [text[token.start : token.end] for token in scan(text.chars) if token.kind == "word"]
 
 
 @functools.lru_cache(maxsize=4096)  # every path through a script meets the same words
 def _parts(chars: str, quoted: bool) -> list[tuple[re.Pattern[str] | None, slice]]:
+    """Split a word into literals, `$name`s and other parts, each with the pattern that matched it, if any."""
     parts, at = [], 0
     while at < len(chars):
         match = _LITERAL.match(chars, at) or _NAME.match(chars, at)
-        end = match.end() if match else end_of_part(chars, at, quoted)
+        end = match.end() if match else end_of_part(chars, at, quoted=quoted)
         parts.append((match.re if match else None, slice(at, end)))
         at = end
     return parts
 
 
 class _Expansion:
+    """The expansion of one word, which collects the fields as it goes."""
+
     def __init__(self, scope: Scope, split: bool) -> None:
         self._scope, self._split, self._size = scope, split, 0
         self._fields: list[list[Text]] = [[]]
 
     def of(self, word: Text) -> list[Text]:
+        """Return the fields that a word expands to. If they are too long, they are unknown."""
         self._read(word, quoted=False)
         if self._size > LONGEST:
             return [Text.on(word.line, HOLE)]
         return [Text.join(parts) for parts in self._fields if parts]
 
-    def _add(self, text: Text, quoted: bool = True) -> None:
+    def _add(self, text: Text, *, quoted: bool = True) -> None:
         self._size += len(text.chars) + 1
         if self._size > LONGEST:
             return
@@ -150,11 +167,12 @@ class _Expansion:
             if pattern is _NAME:
                 self._parameter(part[1:], quoted)
             elif pattern is _LITERAL or len(part.chars) == 1:
-                self._add(part, quoted or not in_default)
+                self._add(part, quoted=quoted or not in_default)
             else:
                 self._special(part, quoted)
 
     def _special(self, part: Text, quoted: bool) -> None:
+        """Expand an escape, a quotation or a substitution."""
         chars = part.chars
         if chars[0] == "\\":
             if chars[1] != "\n":
@@ -172,31 +190,32 @@ class _Expansion:
         elif chars.startswith(("$((", "$[")):
             self._add(self._number(part[2:-1], part.line))
         else:
-            self._add(self._output_of(part[1 if chars[0] == "`" else 2 : -1]), quoted)
+            self._add(self._output_of(part[1 if chars[0] == "`" else 2 : -1]), quoted=quoted)
 
     def _number(self, expression: Text, line: int) -> Text:
         value = self._scope.number(whole(expression, self._scope).chars)
         return Text.on(line, HOLE if value is None else str(value))
 
     def _output_of(self, command: Text) -> Text:
-        """Only `expr`, `echo`, `echo | cut` and `cat` of a here-document are worked out."""
+        """Return a command substitution's output. Only `expr`, `echo`, `echo | cut` and `cat <<` are evaluated."""
         if cat := _CAT.match(command.chars):
             body = next(
-                (command[each.start : each.end] for each in scan(command.chars) if each.kind == "document"), Text()
+                (command[token.start : token.end] for token in scan(command.chars) if token.kind == "document"), Text()
             )
-            text = document(body, not {*cat["mark"]} & {*"'\"\\"}, self._scope)
+            text = document(body, self._scope, expands=not {*cat["mark"]} & {*"'\"\\"})
             return text[: len(text.chars.rstrip("\n"))]
         if (cut := _CUT.fullmatch(command.chars)) and cut["mark"] and cut["field"]:
             pieces = self._output_of(command[: cut.end("echo")]).chars.split(cut["mark"])
             piece = "".join(pieces[int(cut["field"]) - 1 :][:1]) if pieces[1:] else pieces[0]
             return Text.on(command.line, HOLE if HOLE in "".join(pieces) else piece)
         if re.fullmatch(r"\s*(expr|echo) (?!-)[^|;&<>\n]*", command.chars):
-            name, *rest = (each for word in words_in(command) for each in fields(word, self._scope))
+            name, *rest = (field for word in words_in(command) for field in fields(word, self._scope))
             text = Text.join(rest, " ")
             return self._number(text, command.line) if name.chars == "expr" else text
         return Text.on(command.line, HOLE)
 
     def _parameter(self, body: Text, quoted: bool) -> None:
+        """Expand the body of `${...}`, with its index, default, length or edit."""
         hole, match = [Text.on(body.line, HOLE)], _PARAMETER.match(body.chars)
         if match is None:
             self._add(hole[0])
@@ -229,7 +248,7 @@ class _Expansion:
         elif operator and operator[-1] not in "-=?+":
             items = [self._edit(item, operator, operand) for item in items]
         for item in [Text.join(items, self._scope.separators[:1])] if "*" in (name, index) else items:
-            self._add(item, quoted)
+            self._add(item, quoted=quoted)
             self._fields.append([])
         if items or "*" in (name, index):
             self._fields.pop()
@@ -243,6 +262,7 @@ class _Expansion:
 
 
 def _edited(value: str, operator: str, argument: str) -> str:
+    """Apply a parameter operator such as `#`, `%%` or `/` to a value, or return `HOLE` if it is not covered."""
     cuts = range(len(value) + 1)
     if operator in ("^^", ",,"):
         return value.upper() if operator == "^^" else value.lower()

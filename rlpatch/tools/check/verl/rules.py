@@ -12,6 +12,7 @@ _PULL = "https://github.com/verl-project/verl/pull/"
 
 
 def fused_kernels(job: VerlJob) -> Iterator[Finding]:
+    """Flag `use_fused_kernels` on Megatron without `use_remove_padding`, where verl turns it off."""
     keys = (f"{MODEL}.use_fused_kernels", f"{MODEL}.use_remove_padding")
     if job.megatron and job.uses_engines and job.get(keys[0]) and not job.get(keys[1]):
         message = "Without use_remove_padding, verl turns use_fused_kernels off, and holds the whole logits after all."
@@ -20,6 +21,7 @@ def fused_kernels(job: VerlJob) -> Iterator[Finding]:
 
 
 def megatron_fsdp(job: VerlJob) -> Iterator[Finding]:
+    """Flag Megatron-FSDP on verl 0.9, where it gives wrong gradients."""
     key = f"{MEGATRON}.use_megatron_fsdp"
     if job.megatron and job.is_release(">=0.9,<0.10") and job.get(key) and not job.fused_head:
         message = "verl divides the logits in place, which drops Megatron-FSDP's hook on them. Gradients are wrong."
@@ -30,6 +32,7 @@ def megatron_fsdp(job: VerlJob) -> Iterator[Finding]:
 
 
 def conflicts(job: VerlJob) -> Iterator[Finding]:
+    """Flag a removed rollout mode, an unknown `model_engine`, and Ulysses without `use_remove_padding`."""
     mode = f"{ROLLOUT}.mode"
     if job.is_release(">=0.7.1") and job.stock and known(lambda: job.get(mode)) == "sync":
         message = f"{job.release} has no synchronous rollout, so the job stops at start."
@@ -46,7 +49,7 @@ def conflicts(job: VerlJob) -> Iterator[Finding]:
 
 
 def megatron_by_option(job: VerlJob) -> Iterator[Finding]:
-    """Before 0.8, Megatron has a config of its own."""
+    """Flag `model_engine=megatron` before verl 0.8, where Megatron has a config file of its own."""
     setting = job.launch.settings.get("model_engine")
     asked = setting and setting.value == "megatron" and setting.prefix == ""
     if asked and job.stock and job.defaults and "model_engine" not in job.defaults:
@@ -57,6 +60,7 @@ def megatron_by_option(job: VerlJob) -> Iterator[Finding]:
 
 
 def megatron_by_strategy(job: VerlJob) -> Iterator[Finding]:
+    """Flag `strategy=megatron` without Megatron's config."""
     key = f"{ACTOR}.strategy"
     if job.model_engine == "dp" and job.stock and job.megatron and job.launch.form is Form.COMMAND:
         message = f"{key}=megatron does not bring in Megatron's config, so the job stops at start."
@@ -65,6 +69,7 @@ def megatron_by_strategy(job: VerlJob) -> Iterator[Finding]:
 
 
 def unread_ddp_settings(job: VerlJob) -> Iterator[Finding]:
+    """Flag `override_ddp_config` on a release that drops it under `use_mbridge`."""
     given = tuple(key for key in job.launch.settings if key.startswith(f"{job.ddp_key}."))
     if given and job.megatron and job.ignores_ddp_settings:
         message = f"Under use_mbridge, {job.release} never hands override_ddp_config to Megatron."
@@ -73,20 +78,21 @@ def unread_ddp_settings(job: VerlJob) -> Iterator[Finding]:
 
 
 def entropy_chunking(job: VerlJob) -> Iterator[Finding]:
+    """Flag chunked entropy on verl 0.9's Megatron, which raises in backward under an entropy loss."""
     if not (
         job.megatron and job.is_release(">=0.9,<0.10") and job.get(f"{MEGATRON}.entropy_from_logits_with_chunking")
     ):
         return
-    many = job.tokens > job.size(f"{MEGATRON}.entropy_from_logits_chunk_size")
-    if many and not job.get(f"{MODEL}.use_fused_kernels"):
+    has_several_chunks = job.tokens > job.size(f"{MEGATRON}.entropy_from_logits_chunk_size")
+    if has_several_chunks and not job.get(f"{MODEL}.use_fused_kernels"):
         keys = tuple(f"{section}.entropy_from_logits_with_chunking" for section in (ACTOR, MEGATRON))
-        backward = job.trains_entropy and job.get(f"{ACTOR}.entropy_coeff")
+        needs_backward = job.trains_entropy and job.get(f"{ACTOR}.entropy_coeff")
         yield Finding(
             "entropy-chunking",
-            "error" if backward else "note",
+            "error" if needs_backward else "note",
             (*filter(job.chosen, keys), f"{ACTOR}.entropy_coeff"),
             "On Megatron, chunked entropy edits the logits in place, so backward raises once a micro-batch has more "
-            f"than one chunk{'' if backward else ' and entropy_coeff is not 0'}.",
+            f"than one chunk{'' if needs_backward else ' and entropy_coeff is not 0'}.",
             "Turn it off.",
             "verl/utils/megatron/tensor_parallel.py, vocab_parallel_entropy_with_chunking",
             fixed_by="logits",
@@ -94,8 +100,11 @@ def entropy_chunking(job: VerlJob) -> Iterator[Finding]:
 
 
 def expandable_segments(job: VerlJob) -> Iterator[Finding]:
+    """Flag `expandable_segments:True` with a rollout engine whose memory release it breaks."""
     names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-    name = next((each for each in names if "expandable_segments:True" in (job.variable(each) or "")), None)
+    name = next(
+        (candidate for candidate in names if "expandable_segments:True" in (job.variable(candidate) or "")), None
+    )
     if name is None or job.get("trainer.device") == "npu":
         return
     engine, vllm = known(lambda: job.get(f"{ROLLOUT}.name")), version_of("vllm", job.pins)
@@ -106,12 +115,12 @@ def expandable_segments(job: VerlJob) -> Iterator[Finding]:
         sleeps = job.get(
             f"{ROLLOUT}.free_cache_engine" if job.is_release("<0.6") else f"{ROLLOUT}.enable_sleep_mode", True
         )
-        mended = vllm >= Version("0.20.1") if vllm else None
-        if engine not in ("vllm", "???", None) or not sleeps or (mended and name == names[0]):
+        is_fixed = vllm >= Version("0.20.1") if vllm else None
+        if engine not in ("vllm", "???", None) or not sleeps or (is_fixed and name == names[0]):
             return
         # Up to 0.8, verl's own requirement is a vLLM that has the fault.
         broken = engine == "vllm" and (
-            mended is False or (mended is None and job.release.exact and job.is_release("<0.9"))
+            is_fixed is False or (is_fixed is None and job.release.exact and job.is_release("<0.9"))
         )
         broken = broken and bool(job.get(f"{ROLLOUT}.free_cache_engine"))
         what = "vLLM's sleep mode" + (" before vLLM 0.20.1" if name == names[0] else "")
@@ -129,6 +138,7 @@ def expandable_segments(job: VerlJob) -> Iterator[Finding]:
 
 
 def max_connections(job: VerlJob) -> Iterator[Finding]:
+    """Flag `CUDA_DEVICE_MAX_CONNECTIONS=1` with FSDP, whether the user or verl sets it."""
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     # In a running job, the variable that verl has set cannot be told from the user's own.
     by_verl = job.variable(name) == "1" if job.launch.form is Form.RESOLVED else name not in job.given
@@ -146,11 +156,12 @@ def max_connections(job: VerlJob) -> Iterator[Finding]:
 
 
 def autograd_leak(job: VerlJob) -> Iterator[Finding]:
+    """Note a weight sync that leaves an autograd hook on every parameter."""
     if not job.megatron:
         return
     bridge = job.get(f"{MEGATRON}.use_mbridge") and job.get(f"{MEGATRON}.vanilla_mbridge") is False
-    mended = (version_of("megatron-bridge", job.pins) or Version("0")) >= Version("0.6")
-    if not bridge or (job.size(job.split_keys[1]) > 1 and not mended):
+    is_fixed = (version_of("megatron-bridge", job.pins) or Version("0")) >= Version("0.6")
+    if not bridge or (job.size(job.split_keys[1]) > 1 and not is_fixed):
         exporter = "With pipeline stages and Megatron-Bridge before 0.6, each" if bridge else "Each"
         message = f"{exporter} weight sync leaves an autograd hook on every parameter, so backward slows step by step."
         source = "https://github.com/volcengine/verl/issues/2504"
@@ -158,16 +169,18 @@ def autograd_leak(job: VerlJob) -> Iterator[Finding]:
 
 
 def budget_overrun(job: VerlJob) -> Iterator[Finding]:
+    """Note that micro-batches can exceed the token budget before verl 0.9.1."""
     if job.is_release("<0.9.1") and job.by_tokens:
         message = (
             f"{job.release} takes the token budget as an average, so some micro-batches exceed it. rlpatch holds them "
-            "to it unless the loss depends on how rows are grouped."
+            "to it unless the loss depends on how samples are grouped."
         )
         fix = "Leave a tenth of the memory spare, or use verl 0.9.1."
         yield Finding("budget-overrun", "note", (job.budget_key,), message, fix, f"{_PULL}7553")
 
 
 def micro_batch_hang(job: VerlJob) -> Iterator[Finding]:
+    """Flag dynamic batching on verl 0.7.1's legacy FSDP workers, which can hang."""
     if job.is_release("==0.7.1") and job.fsdp and not job.uses_engines and job.by_tokens and known(lambda: job.dp) != 1:
         yield Finding(
             "micro-batch-hang",
@@ -181,6 +194,7 @@ def micro_batch_hang(job: VerlJob) -> Iterator[Finding]:
 
 
 def offload_host_peak(job: VerlJob) -> Iterator[Finding]:
+    """Note that parameter offload doubles the weights' host memory before verl 0.8."""
     key = f"{MEGATRON}.param_offload"
     if job.is_release("<0.8") and job.megatron and job.get(key):
         message = (
@@ -192,6 +206,7 @@ def offload_host_peak(job: VerlJob) -> Iterator[Finding]:
 
 
 def moe_recompute(job: VerlJob) -> Iterator[Finding]:
+    """Flag full recomputation of an MoE model on verl 0.7, which leaks device memory."""
     key = f"{TRANSFORMER}.recompute_granularity"
     if not (job.is_release(">=0.7,<0.8") and job.megatron and job.get(key) == "full"):
         return

@@ -19,7 +19,7 @@ _FSDP_ONLY = {
     **{f"{role}.entropy_from_logits_with_chunking": ("<0.9", _FUSED) for role in (ACTOR, REF)},
 }
 # What the config still has, though no code reads it: the releases in which that is so, and what to do.
-_DEAD = {
+_NEVER_READ = {
     f"{ACTOR}.freeze_vision_tower": (">=0.8,<0.10", "To keep the tower as it is, train a LoRA with exclude_modules."),
     f"{WORKERS}.nccl_timeout": (">=0.8,<0.10", "Remove it: the workers use torch's default timeout."),
     f"{ROLLOUT}.ignore_eos": (">=0.7.1,<0.9", "Use verl 0.9.1, which reads it again."),
@@ -38,7 +38,10 @@ _OLD_REWARD = {
 
 
 def old_reward_keys(job: VerlJob) -> Iterator[Finding]:
-    """0.7.1 and 0.8's main_ppo copy them to their new places. Later entry points only accept them."""
+    """Flag the reward keys from before 0.7.1 where they are ignored.
+
+    `main_ppo` in 0.7.1 and 0.8 copies them to their new places. Later entry points only accept them.
+    """
     if not (job.stock and (job.is_release(">=0.9") or job.launch.entry.endswith("_sync"))):
         return
     for old, new in _OLD_REWARD.items():
@@ -57,13 +60,15 @@ def old_reward_keys(job: VerlJob) -> Iterator[Finding]:
 
 
 def unread_by_release(job: VerlJob) -> Iterator[Finding]:
-    for key, (releases, fix) in _DEAD.items():
+    """Flag a setting that the release still accepts but no longer reads."""
+    for key, (releases, fix) in _NEVER_READ.items():
         if job.stock and job.is_release(releases) and job.changed(key):
             message = f"{key} does nothing: {job.release} accepts it, but has no code that reads it."
             yield Finding("unread-setting", "warning", (key,), message, fix, "verl/workers/config")
 
 
 def unread_on_megatron(job: VerlJob) -> Iterator[Finding]:
+    """Flag a setting of a Megatron job that only the FSDP workers read."""
     if not job.megatron:
         return
     for key, (releases, fix) in _FSDP_ONLY.items():
@@ -77,7 +82,9 @@ def unread_on_megatron(job: VerlJob) -> Iterator[Finding]:
 
 
 def other_backends_lora(job: VerlJob) -> Iterator[Finding]:
-    unread, read = (f"{MODEL}.lora_rank", f"{MODEL}.lora.rank")[:: 1 if job.megatron else -1]
+    """Flag a LoRA rank that is set under the other backend's key, so that all the weights are trained."""
+    fsdp_key, megatron_key = f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
+    unread, read = (fsdp_key, megatron_key) if job.megatron else (megatron_key, fsdp_key)
     if job.has_known_workers and job.is_positive(unread) and not job.is_positive(read):
         message = (
             f"{'Megatron' if job.megatron else 'FSDP'} does not read {unread}, so it builds no adapter, "
@@ -88,6 +95,7 @@ def other_backends_lora(job: VerlJob) -> Iterator[Finding]:
 
 
 def unread_filter(job: VerlJob) -> Iterator[Finding]:
+    """Flag `filter_groups` in a training loop that does not filter."""
     key = "algorithm.filter_groups.enable"
     if job.stock and job.get(key) and not (job.is_release(">=0.9") and job.get("trainer.use_v1")):
         message = f"This training loop of {job.release} never reads algorithm.filter_groups, so no group is dropped."
@@ -96,6 +104,7 @@ def unread_filter(job: VerlJob) -> Iterator[Finding]:
 
 
 def unread_sizes(job: VerlJob) -> Iterator[Finding]:
+    """Note a token budget without dynamic batching, or a micro-batch size with it."""
     if not job.by_tokens and job.chosen(job.budget_key):
         message = f"{job.budget_key} does nothing without use_dynamic_bsz."
         fix = f"Set {ACTOR}.use_dynamic_bsz=True, or size micro-batches with {job.micro_key}."

@@ -11,28 +11,34 @@ from rlpatch.tools.cli import main
 
 @dataclass
 class Result:
+    """One run of `rlpatch check --json`: its exit status, its JSON and its standard error."""
+
     status: int
     data: dict
     complaint: str
 
     @property
     def settings(self):
+        """Return the settings that were read, by key."""
         return self.data["settings"]
 
     @property
     def meaning(self):
+        """Return the first launch's derived figures, by their JSON keys."""
         return {name: figure["value"] for name, figure in self.data["launches"][0]["meaning"].items()}
 
     def found(self, rule):
-        return [each for each in self.data["findings"] if each["rule"] == rule]
+        """Return the findings of one rule."""
+        return [finding for finding in self.data["findings"] if finding["rule"] == rule]
 
     def rules(self, *severities):
-        return sorted(each["rule"] for each in self.data["findings"] if each["severity"] in severities)
+        """Return the rule of each finding that has one of these severities, sorted."""
+        return sorted(finding["rule"] for finding in self.data["findings"] if finding["severity"] in severities)
 
 
 @pytest.fixture(autouse=True)
 def _nothing_installed(monkeypatch):
-    """The results must not depend on the environment that the tests run in."""
+    """Hide the installed packages, so that the results do not depend on the environment."""
 
     def absent(name):
         raise importlib.metadata.PackageNotFoundError(name)
@@ -43,6 +49,8 @@ def _nothing_installed(monkeypatch):
 
 @pytest.fixture
 def check(tmp_path, capsys):
+    """Return a function that writes a file and checks it."""
+
     def check(content, *options, name="train.sh"):
         data = content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode()
         (tmp_path / name).write_bytes(data)

@@ -26,7 +26,7 @@ LAUNCHES = {
 
 
 def script(kind, changes=""):
-    """One argument on each line. Words in capitals are variables, which are exported above the command."""
+    """Return a launch script with `changes` added, one argument to a line. A name in capitals is exported above it."""
     command, arguments = LAUNCHES[kind]
     words = [*arguments.split(), *shlex.split(changes)]
     exports = [f"export {word}\n" for word in words if word.partition("=")[0].isupper()]

@@ -84,8 +84,8 @@ def test_skyrls_and_megatrons_logs_are_read(check):
     config = "trainer:\n  train_batch_size: 64\n  policy_mini_batch_size: 24\ngenerator:\n  n_samples_per_prompt: 4"
     start = f"{prefix}2026-01-01 10:00:00.000 | INFO | skyrl.train.entrypoints.main_base:_setup_trainer:9 - "
     assert check(start + config.replace("\n", f"\n{prefix}"), name="a.log").found("batch-sizes")[0]["line"] == 3
-    rows = "  global_batch_size ..... 24\n  micro_batch_size ...... 2\n  world_size ............ 8\n"
-    log = f"------ arguments ------\n{rows}------ end of arguments ------\n"
+    arguments = "  global_batch_size ..... 24\n  micro_batch_size ...... 2\n  world_size ............ 8\n"
+    log = f"------ arguments ------\n{arguments}------ end of arguments ------\n"
     assert check(log, name="b.log").found("batch-sizes")[0]["line"] == 2
 
 

@@ -43,6 +43,7 @@ OWN_KEYS = "data.page_limit=7 crawler.depth=2 crawler.agent=ours"
 
 @pytest.fixture
 def installed(monkeypatch):
+    """Make the newest supported release of each trainer count as installed."""
     from dataclasses import replace
 
     from packaging.version import Version

@@ -1,4 +1,4 @@
-"""What `check` says that each patch will do."""
+"""What `check` says that finding patch will do."""
 
 import json
 
@@ -29,7 +29,7 @@ def checked(check, tmp_path):
         kind = {VERL: "fsdp", LEGACY: "megatron", SKYRL: "skyrl-megatron"}[pin]
         (folder := tmp_path / str(model)).mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(MODELS.get(model)))
-        text = script(kind, f"{ENGINE * (pin == VERL)} {changes}")
+        text = script(kind, f"{ENGINE if pin == VERL else ''} {changes}")
         return check(text, pin, *options, *([f"--model={folder}"] if model else []))
 
     return checked
@@ -48,9 +48,9 @@ HELD_BACK = [
 
 @pytest.mark.parametrize(("pin", "changes", "patch", "cause", "remedy"), HELD_BACK)
 def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch, cause, remedy):
-    told = checked(pin, changes).data["patches"][patch]
-    assert (told["state"], told["cause"]) == ("unsupported" if cause else "not_needed", cause)
-    assert told["unless"].partition("=")[0] == (f"{patch}.force" if "FORCE" in remedy else remedy.partition("=")[0])
+    decision = checked(pin, changes).data["patches"][patch]
+    assert (decision["state"], decision["cause"]) == ("unsupported" if cause else "not_needed", cause)
+    assert decision["unless"].partition("=")[0] == (f"{patch}.force" if "FORCE" in remedy else remedy.partition("=")[0])
     assert checked(pin, f"{changes} {remedy}").data["patches"][patch]["state"] == "applied"
 
 
@@ -109,8 +109,8 @@ def test_it_says_where_only_the_model_can_tell(checked):
 
 def test_a_value_that_the_script_leaves_open_is_named(check):
     text = script("fsdp", ENGINE).rstrip() + " trainer.nnodes=$(wc -l <hosts)"
-    told = check(text, VERL).data["patches"]["balance"]
-    assert (told["state"], "trainer.nnodes" in told["reason"]) == ("pending", True)
+    decision = check(text, VERL).data["patches"]["balance"]
+    assert (decision["state"], "trainer.nnodes" in decision["reason"]) == ("pending", True)
 
 
 def test_the_text_tells_a_change_of_results_from_unknown_code(tmp_path, capsys):
@@ -130,7 +130,7 @@ def test_a_model_folder_without_a_config_is_refused(check):
 @pytest.mark.parametrize(("ranks", "found"), [("context", ["error"]), ("tensor_model", [])])
 def test_context_parallel_ranks_hold_stale_weights_too(checked, ranks, found):
     result = checked(VERL, f"{DDP}.overlap_param_gather=True {MEGATRON}.{ranks}_parallel_size=8")
-    assert [each["severity"] for each in result.found("stale-weights")] == found
+    assert [finding["severity"] for finding in result.found("stale-weights")] == found
 
 
 @pytest.mark.parametrize(("changes", "warns"), [("", False), (f"{DDP}.overlap_grad_reduce=False", True)])

@@ -66,11 +66,11 @@ def test_the_state_follows_the_layout(checked):
 
 def test_offload_frees_the_rollout_and_not_training(checked):
     offload = f"{MEGATRON}.param_offload=True {MEGATRON}.optimizer_offload=True"
-    resident, offloaded = (checked("megatron", each, "--gpu-memory=80") for each in ("", offload))
+    resident, offloaded = (checked("megatron", changes, "--gpu-memory=80") for changes in ("", offload))
     assert parts(resident) == parts(offloaded)
     assert parts(offloaded, "rollout") == {"rollout": pytest.approx(0.5 * 80 * 2**30 / 1e9)}
     small = DENSE | {"num_hidden_layers": 22}
-    crowded, roomy = (checked("megatron", each, "--gpu-memory=80", config=small) for each in ("", offload))
+    crowded, roomy = (checked("megatron", changes, "--gpu-memory=80", config=small) for changes in ("", offload))
     assert (len(crowded.found("crowded-rollout")), roomy.found("crowded-rollout")) == (1, [])
     memory = resident.data["memory"]
     assert memory["peak_gb"] == pytest.approx(sum(memory["parts"].values()))
@@ -89,9 +89,9 @@ def test_recomputation_and_rlpatch_lower_the_peak(checked):
 def test_the_layout_that_it_names_fits(checked, kind, config):
     (finding,) = checked(kind, "", "--gpu-memory=80", config=config).found("too-big")
     assert finding["severity"] == "error"
-    mended = checked(kind, finding["fix"].partition(": ")[2].rstrip("."), "--gpu-memory=80", config=config)
-    assert not mended.found("too-big")
-    assert mended.data["memory"]["peak_gb"] < 80
+    fixed = checked(kind, finding["fix"].partition(": ")[2].rstrip("."), "--gpu-memory=80", config=config)
+    assert not fixed.found("too-big")
+    assert fixed.data["memory"]["peak_gb"] < 80
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_the_layout_that_it_names_fits(checked, kind, config):
 def test_without_a_config_or_a_size_it_still_refuses_what_cannot_fit(check, header, size, severities):
     changes = f"{MODEL}.path=org/Model-{size} trainer.n_gpus_per_node=1 {ACTOR}.fsdp_config.optimizer_offload=True"
     result = check(header + script("fsdp", f"{changes} actor_rollout_ref.rollout.tensor_model_parallel_size=1"), VERL)
-    assert [each["severity"] for each in result.found("too-big")] == severities
+    assert [finding["severity"] for finding in result.found("too-big")] == severities
     assert result.data["memory"]["is_floor"]
 
 

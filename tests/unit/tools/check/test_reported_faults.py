@@ -1,5 +1,7 @@
 """Launches with the faults that users have reported, and what their settings come to."""
 
+import re
+
 import pytest
 
 from rlpatch.tools.cli import main
@@ -60,7 +62,9 @@ NEMO = """
 
 def test_long_responses_draw_logits_memory_and_the_pipe(check):
     result = check(LONG_RESPONSES)
-    assert {each["rule"]: each["line"] for each in result.data["findings"] if each["severity"] != "note"} == {
+    assert {
+        finding["rule"]: finding["line"] for finding in result.data["findings"] if finding["severity"] != "note"
+    } == {
         "logits-memory": 9,
         "masked-by-pipe": 11,
     }
@@ -73,28 +77,28 @@ def test_long_responses_draw_logits_memory_and_the_pipe(check):
 def test_both_fusion_conflicts_and_both_masked_exits_are_found_with_no_hint(check):
     result = check(PRETRAINING)
     assert result.rules("warning") == ["fsdp-fusion", "fsdp-fusion", "masked-by-pipe", "masked-by-trailing-command"]
-    assert {each["message"].split(":")[0] for each in result.found("fsdp-fusion")} == {
+    assert {finding["message"].split(":")[0] for finding in result.found("fsdp-fusion")} == {
         "With FSDP=1",
         "With MEGATRON_FSDP=1",
     }
 
 
 @pytest.mark.parametrize("switch", ["FSDP=1", "MEGATRON_FSDP=1"])
-def test_a_fusion_conflict_that_will_happen_is_an_error_until_the_script_is_mended(check, switch):
+def test_a_fusion_conflict_that_will_happen_is_an_error_until_the_script_is_fixed(check, switch):
     options = ("--env", switch, "--trainer", "megatron-core==0.18.2")
     assert check(PRETRAINING, *options).rules("error") == ["fsdp-fusion"]
-    mended = PRETRAINING.replace("#", "").replace("!/bin/bash", "")
-    assert check(mended, *options).data["findings"] == []
+    fixed = PRETRAINING.replace("#", "").replace("!/bin/bash", "")
+    assert check(fixed, *options).data["findings"] == []
 
 
-def test_nemos_global_batch_size_is_dead_for_a_hugging_face_model(check):
+def test_nemos_global_batch_size_is_unread_for_a_hugging_face_model(check):
     result = check(NEMO, name="train.py")
     (finding,) = result.found("unread-setting")
     assert (finding["severity"], finding["line"]) == ("warning", 8)
     assert "accumulate_grad_batches=4" in finding["fix"]
     assert result.meaning["samples_per_optimizer_step"] == 32
-    mended = check(NEMO.replace("devices=8", "devices=8, accumulate_grad_batches=4"), name="train.py")
-    assert (mended.rules("warning"), mended.meaning["samples_per_optimizer_step"]) == ([], 128)
+    fixed = check(NEMO.replace("devices=8", "devices=8, accumulate_grad_batches=4"), name="train.py")
+    assert (fixed.rules("warning"), fixed.meaning["samples_per_optimizer_step"]) == ([], 128)
     assert check(NEMO.replace("HFAutoModelForCausalLM", "GPTModel"), name="train.py").data["findings"] == []
 
 
@@ -124,10 +128,22 @@ def test_the_vocabulary_comes_from_the_models_own_config(check, tmp_path):
     assert "logits_gb" not in check(script("fsdp", "actor_rollout_ref.model.path=/models/mine")).meaning
 
 
-def test_the_text_has_the_place_the_fix_the_figures_and_a_count(tmp_path, capsys):
+def test_the_text_has_the_answer_then_the_place_and_the_fix_then_the_figures(tmp_path, capsys):
     (tmp_path / "a.sh").write_text(script("fsdp", f"{ACTOR}.ppo_micro_batch_size_per_gpu=3"))
-    assert main(["check", "a.sh", "--trainer", "verl==0.9.1"]) == 1
-    first, fix, source, *rest = capsys.readouterr().out.splitlines()
+    assert main(["check", "a.sh", "--trainer", "verl==0.9.1", "--gpu-memory", "80"]) == 1
+    answer, findings, detail = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
+    assert answer[0].startswith("1 error, 0 warnings, 0 notes in a.sh. Do not queue it")
+    assert re.fullmatch(r"With rlpatch, \d+ of .* act\. In the rollout, .* least \d+ GB .* has 86 GB .*", answer[1])
+    first, fix, source = findings
     assert first.startswith("a.sh:15: error: A rank's 8 samples")
-    assert (fix.split()[0], source.split()[0], rest[-1]) == ("fix:", "source:", "1 error, 0 warnings, 0 notes")
-    assert any(line.split()[:5] == ["64", "samples", "per", "optimizer", "step"] for line in rest)
+    assert (fix.split()[0], source.split()[0]) == ("fix:", "source:")
+    assert any(line.split()[:5] == ["64", "samples", "per", "optimizer", "step"] for line in detail)
+
+
+def test_the_answer_covers_only_the_files_whose_launch_was_followed(tmp_path, capsys):
+    (tmp_path / "good.sh").write_text(script("fsdp"))
+    (tmp_path / "other.sh").write_text("./train\n")
+    assert main(["check", "good.sh", "other.sh"]) == 2
+    assert capsys.readouterr().out.startswith("0 errors, 0 warnings, 0 notes in good.sh. ")
+    assert main(["check", "other.sh"]) == 2
+    assert "0 errors" not in capsys.readouterr().out

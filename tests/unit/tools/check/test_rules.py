@@ -211,9 +211,9 @@ def run(check, launch, changes, *more_pins):
 @each_case
 def test_the_rule_trips(check, case):
     result = run(check, case.launch, case.trip)
-    findings = [each for each in result.found(case.rule) if each["severity"] == case.severity]
+    findings = [finding for finding in result.found(case.rule) if finding["severity"] == case.severity]
     assert findings, result.data["findings"]
-    assert all(each[part] for each in findings for part in ("line", "message", "fix", "source"))
+    assert all(finding[part] for finding in findings for part in ("line", "message", "fix", "source"))
     assert result.status == int(bool(result.rules("error")))
 
 
@@ -221,7 +221,7 @@ def test_the_rule_trips(check, case):
 def test_the_near_miss_does_not(check, case):
     how, _, rest = case.miss.partition(" ")
     changes = {"only": rest, "on": case.trip}.get(how, f"{case.trip} {case.miss}")
-    result = run(check, case.launch, changes, *[rest] * (how == "on"))
+    result = run(check, case.launch, changes, *([rest] if how == "on" else []))
     assert case.rule not in result.rules("error", case.severity)
 
 
@@ -232,7 +232,7 @@ def test_every_rule_has_a_case_and_is_documented():
 
 @pytest.mark.parametrize("kind", LAUNCHES)
 def test_a_sound_launch_draws_no_error_or_warning_on_any_release(check, kind):
-    pins = [f"verl=={each}" for each in VERL_RELEASES] + ["skyrl==0.3.0", "skyrl==0.4.0", "verl"]
+    pins = [f"verl=={release}" for release in VERL_RELEASES] + ["skyrl==0.3.0", "skyrl==0.4.0", "verl"]
     assert [run(check, kind, "", pin).rules("error", "warning") for pin in pins] == [[]] * len(pins)
 
 
@@ -321,7 +321,7 @@ def test_an_untested_release_is_named_once_and_its_keys_are_not_judged_by_anothe
     assert about_keys <= set(tested.rules("error"))
     assert not about_keys & set(untested.rules("error", "warning", "note"))
     assert [
-        ["not been tested" in each["text"] for each in result.data["remarks"]] for result in (tested, untested)
+        ["not been tested" in remark["text"] for remark in result.data["remarks"]] for result in (tested, untested)
     ] == [
         [],
         [True],

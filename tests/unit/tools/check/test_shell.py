@@ -1,4 +1,4 @@
-"""Scripts are read as bash would run them. Bash itself gives the right answer, with a stand-in for `python3`."""
+"""Scripts are read as bash would run them. Bash itself gives the right answer, with a fake `python3`."""
 
 import os
 import subprocess
@@ -123,7 +123,7 @@ def test_arithmetic_agrees_with_bash(expression):
 def test_the_trainer_is_found_behind_a_launcher(check, launcher):
     result = check(f"{launcher} trainer.nnodes=2 trainer.my_own=1", "--trainer=verl==0.9.1")
     assert result.settings == {"trainer.nnodes": 2, "trainer.my_own": 1}
-    assert [each["severity"] for each in result.found("unknown-key")] == ["error"]
+    assert [finding["severity"] for finding in result.found("unknown-key")] == ["error"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass
 class Model:
+    """The published sizes of a recipe's model."""
+
     parameters: float
     layers: int
     hidden: int
@@ -30,13 +32,15 @@ MODELS = {
 
 @dataclass
 class Shape:
+    """A recipe's layout and batch sizes, in terms that fit both trainers."""
+
     model: str
     nodes: int
     gpus_per_node: int
     tp: int
     ep: int
     engine_tp: int
-    rows_per_update: int
+    samples_per_update: int
     longest: int
     budget: int  # tokens in the fullest micro-batch
     recomputes: bool
@@ -45,7 +49,7 @@ class Shape:
 
 
 def training_gb(shape):
-    """Model state and activations, each rounded up."""
+    """Return the GB of model state and of activations on one GPU, each rounded up."""
     model, gpus = MODELS[shape.model], shape.nodes * shape.gpus_per_node
     dense = (model.parameters - model.expert_parameters) / (gpus if shape.fsdp else shape.tp)
     held = dense + model.expert_parameters / shape.ep

@@ -1,4 +1,4 @@
-"""Small stand-ins for the two data sets' repositories, with their file names and columns."""
+"""Small fakes of the two data sets' repositories, with their file names and columns."""
 
 import pyarrow
 import pyarrow.parquet
@@ -9,11 +9,13 @@ PROBLEMS = 64
 
 
 def write_table(file, rows):
+    """Write dicts as a Parquet file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
 
 
 def dapo_row(problem, answer):
+    """Return one problem with DAPO-Math's columns."""
     return {
         "data_source": "math_dapo",
         "prompt": [{"content": problem, "role": "user"}],
@@ -23,7 +25,7 @@ def dapo_row(problem, answer):
 
 
 def write_sources(folder):
-    """Problem `n` asks for `n` thousand."""
+    """Write both repositories into `folder`, and return it. Problem `n` asks for `n` thousand."""
     for split, numbers in {"train": range(1, PROBLEMS + 1), "test": (70, 71)}.items():
         rows = [{"question": f"{n} times 1000?", "answer": f"<<{n}*1000={n}000>>\n#### {n},000"} for n in numbers]
         write_table(folder / f"main/{split}-00000-of-00001.parquet", rows)
@@ -33,7 +35,7 @@ def write_sources(folder):
 
 
 def prepare_all(home):
-    """Both data sets, where the recipes look when HOME is `home`."""
+    """Prepare both data sets where the recipes look when HOME is `home`."""
     sources = write_sources(home / "sources")
     for name in data.DATA_SETS:
         list(data.prepare(name, home / "data/rlpatch" / name, sources))

@@ -17,7 +17,7 @@ AWKWARD = ["a='x y'", 'b="$(touch ran)"', "c=`touch ran`;*", "+d=[1, 2]", "~e", 
 
 @pytest.fixture
 def echo(shell):
-    """Puts a verl on the path whose entry point prints its arguments and rlpatch's variables."""
+    """Put a verl on the path whose entry point prints its arguments and rlpatch's variables."""
     shell.write("site/verl/__init__.py", "")
     shell.write("site/verl/version/version", "0.9.1")
     shell.write(
@@ -34,12 +34,12 @@ def echo(shell):
 
 def test_list_names_every_recipe_and_show_prints_its_file(capsys):
     assert main(["recipe", "list"]) == 0
-    names = re.findall(r"^\S+", capsys.readouterr().out, re.MULTILINE)
+    names = re.findall(r"^\S+", capsys.readouterr().out.partition("\n\n")[2], re.MULTILINE)
     assert main(["recipe", "list", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
-    assert names == [each["name"] for each in listed]
+    assert names == [recipe["name"] for recipe in listed]
     assert set(names) == {file.stem for file in ROOT.glob("recipes/*.sh")}
-    assert {(each["trainer"], engine) for each in listed for engine in each["engines"]} == {
+    assert {(recipe["trainer"], engine) for recipe in listed for engine in recipe["engines"]} == {
         ("verl", "vllm"),
         ("verl", "sglang"),
         ("skyrl", "vllm"),
@@ -57,7 +57,12 @@ def test_every_setting_says_why_and_the_manual_lists_the_recipe(recipe):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "release"), [pytest.param(r, each, id=f"{r.name} {each}") for r in all_recipes() for each in r.releases]
+    ("recipe", "release"),
+    [
+        pytest.param(recipe, release, id=f"{recipe.name} {release}")
+        for recipe in all_recipes()
+        for release in recipe.releases
+    ],
 )
 def test_check_passes_the_script_and_each_engines_command(recipe, release, tmp_path, capsys):
     files = [recipe.file]
@@ -70,14 +75,16 @@ def test_check_passes_the_script_and_each_engines_command(recipe, release, tmp_p
         assert main(check) == 0
         assert set(json.loads(capsys.readouterr().out)["settings"]) >= {"trainer.logger"}
         assert main([*check, "--patched"]) == 0
-        assert [each for each in json.loads(capsys.readouterr().out)["findings"] if each["severity"] != "note"] == []
+        assert [
+            finding for finding in json.loads(capsys.readouterr().out)["findings"] if finding["severity"] != "note"
+        ] == []
 
 
 def test_overrides_arrive_last_and_as_given_with_options_among_them(echo):
     options = ("--disable", "pack", "verl-starter", *AWKWARD[:3], "--set=overlap.bucket_size=7", *AWKWARD[3:])
     arguments, variables = json.loads(echo.rlpatch("recipe", "run", *options, "--", "--cfg", "job", "--").stdout)
     settings = find_recipe("verl-starter").settings()
-    assert [each.partition("=")[0] for each in arguments[: len(settings)]] == [s.partition("=")[0] for s in settings]
+    assert [word.partition("=")[0] for word in arguments[: len(settings)]] == [s.partition("=")[0] for s in settings]
     assert arguments[len(settings) :] == [*AWKWARD, "--cfg", "job", "--"]
     assert (variables["RLPATCH_OVERLAP_BUCKET_SIZE"], variables["RLPATCH_PACK"]) == ("7", "False")
     assert not (echo.folder / "ran").exists()
