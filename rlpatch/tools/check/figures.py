@@ -47,7 +47,11 @@ def _samples_per_optimizer_step(job: Job) -> Figure:
 
 
 def _optimizer_steps(job: Job) -> Figure:
-    return Figure(_ratio(job.batch, job.step), "mini-batches per training step", "the ratio of the two above; each makes one optimizer step")
+    return Figure(
+        _ratio(job.batch, job.step),
+        "mini-batches per training step",
+        "the ratio of the two above; each makes one optimizer step",
+    )
 
 
 def _samples_per_rank(job: Job) -> Figure:

@@ -217,7 +217,9 @@ def bad_values(job: Job) -> Iterator[Finding]:
             yield Finding("bad-value", "warning", (key,), message, "Write true or false, without quotes.", _HYDRA)
         elif type(default) is int and re.search(r"(size|len_per_gpu|length|nodes|per_node|\.n)$", key):
             message = f"{key} is a whole number. {value!r} is text, so the job crashes where it is first used."
-            yield Finding("bad-value", "error", (key,), message, "Write a number; for a sum, $((...)).", _HYDRA)
+            in_file = setting.prefix is None
+            fix = "Write a number, without quotes." if in_file else "Write a number; for a sum, $((...))."
+            yield Finding("bad-value", "error", (key,), message, fix, _HYDRA)
 
 
 CHECKS = (unknown_keys, added_keys, bad_arguments, bad_values)

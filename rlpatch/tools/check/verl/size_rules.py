@@ -143,7 +143,7 @@ def token_budgets(job: VerlJob) -> Iterator[Finding]:
             (key, "data.max_response_length", "data.max_prompt_length"),
             f"A prompt and response can have {job.longest:,} tokens, but a micro-batch holds {budget:,}{spread}, "
             f"so the job crashes {when}.",
-            f"Raise {key} to {-(-job.longest // split):,}, or raise {job.split_keys[-1].rpartition('.')[2]}.",
+            f"Raise {key} to {-(-job.longest // split)}, or raise {job.split_keys[-1].rpartition('.')[2]}.",
             "verl/utils/seqlen_balancing.py, rearrange_micro_batches",
         )
         return  # the other budgets follow this one by default

@@ -68,6 +68,11 @@ def test_the_way_a_file_was_saved_does_not_matter(check, name, how):
     assert (saved.status, saved.settings, saved.data["findings"]) == (1, clean.settings, clean.data["findings"])
 
 
+def test_a_quoted_size_in_a_config_is_told_to_lose_its_quotes(check):
+    (finding,) = check(FORMS["config.yaml"].replace("4096", '"4096"'), PIN, name="config.yaml").found("bad-value")
+    assert (finding["severity"], finding["fix"]) == ("error", "Write a number, without quotes.")
+
+
 def test_a_script_with_crlf_is_told_that_bash_cannot_run_it(check):
     assert "CRLF" in check(SAVED["crlf"](FAULTY)).data["remarks"][0]["text"]
 
