@@ -124,7 +124,7 @@ class Session:
             destination, watch = self._destination(), self._watch()
             link = FileLink(destination, announce=is_first_rank(), watch=watch)
             link_for_forks = functools.partial(FileLink, destination, announce=False, watch=watch)
-            recorder.current().connect(link, self.outcomes, True, link_for_forks)
+            recorder.current().connect(link, self.outcomes, speaks=True, link_for_forks=link_for_forks)
 
     def report_to_collector(self) -> None:
         """Send this worker's timings to the job's collector actor."""

@@ -1,7 +1,9 @@
 """Say, as a job starts, which patches should save time in it.
 
-This is a forecast from the job's config. It asks each patch's `decide`, as `rlpatch check` does.
+This is the forecast of `rlpatch check`, made from the job's resolved config.
 """
+
+from dataclasses import replace
 
 from rlpatch.bootstrap.session import Session
 from rlpatch.core import Act, Call, Decision, Incompatible, messages
@@ -33,36 +35,44 @@ def _compose(job: Job, active: Session) -> list[str]:
     savers = [name for name in TIME_SAVERS if name in acting]
     if "overlap" in savers and (job.overlap.grad_reduce or job.overlap.param_gather):
         savers.remove("overlap")  # the user has turned overlap on, and the patch only makes it correct
+    blocked = {name: decisions[name] for name in TIME_SAVERS if name in decisions and name not in acting}
 
     if savers:
-        lines = [f"should save time in this job: {', '.join(savers)}. `rlpatch status` will show how much."]
+        lines = [f"patches that should save time in this job: {', '.join(savers)}"]
     else:
-        lines = ["no patch is expected to save time in this job."]
-    idle = {name: decisions[name] for name in TIME_SAVERS if name in decisions and name not in acting}
-    for name, decision in idle.items():
-        if decision.unless and ".force=" not in decision.unless:  # forcing a patch would change the results
-            lines.append(f"to use {name}, set {decision.unless}")
-    lines += [f"  {name}: {decisions[name].reason}" for name in savers]
+        lines = ["no patch is expected to save time in this job"]
+    for setting, names in _names_by_text({name: decision.unless for name, decision in blocked.items()}).items():
+        if setting and ".force=" not in setting:  # forcing a patch would change the results
+            lines.append(f"to let {names} act, set {setting}")
+    if savers and "timing" in acting:
+        lines.append("to see what they have saved, run `rlpatch status`")
 
-    names_by_reason: dict[str, list[str]] = {}
-    for name, decision in idle.items():
-        names_by_reason.setdefault(decision.reason, []).append(name)
-    lines += [f"  not {', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
-    if others := [name for name in acting if name not in savers]:
-        lines.append(f"  also on: {', '.join(others)}")
-    if disabled := [patch.name for patch in PATCHES if patch.name not in decisions]:
-        lines.append(f"  turned off: {', '.join(disabled)}")
-    return lines
+    lines += [f"  {name}: {decisions[name].reason}" for name in savers]
+    for reason, names in _names_by_text({name: decision.reason for name, decision in blocked.items()}).items():
+        lines.append(f"  no gain expected from {names}: {reason}")
+    if not job.model.config:
+        kind = "an MoE model" if job.model.is_named_as_moe else "a dense text model"
+        lines.append(f"  this assumes {kind}, going by its name, since its config.json is not on this node")
+    others = {
+        "also on": [name for name in acting if name not in savers],
+        "idle": [name for name in decisions if name not in acting and name not in blocked],
+        "turned off": [patch.name for patch in PATCHES if patch.name not in decisions],
+    }
+    return lines + [f"  {label}: {', '.join(names)}" for label, names in others.items() if names]
+
+
+def _names_by_text(texts: dict[str, str]) -> dict[str, str]:
+    """Return each distinct text with the patches that have it, so that they can share a line."""
+    return {text: " and ".join(name for name in texts if texts[name] == text) for text in texts.values()}
 
 
 def _forecast(job: Job, active: Session) -> dict[str, Decision]:
     """Return what each enabled patch is expected to do in this job."""
+    from rlpatch.tools.check.forecast import forecast  # here, so that only one process of a job imports it
+
+    expected = forecast(replace(job, launch=replace(job.launch, flags=active.settings.as_variables())))
     decisions: dict[str, Decision] = {}
     for name, live in active.patches.items():
-        if (installed := live.installed()).state in TROUBLE:
-            decisions[name] = Incompatible(installed.reason)
-        elif live.patch.decide:
-            decisions[name] = job.ask(live.patch.decide, live.options)
-        else:
-            decisions[name] = Act(live.patch.summary)
+        installed = live.installed()
+        decisions[name] = Incompatible(installed.reason) if installed.state in TROUBLE else expected[name]
     return decisions

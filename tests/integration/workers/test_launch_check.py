@@ -58,17 +58,24 @@ def start(messages):
 
 def test_the_first_line_names_the_patches_that_should_save_time_and_warnings_come_last(messages):
     first, *details, last = messages(*FAULT, pack=False)
-    savers = re.match(r"rlpatch: should save time in this job: ([\w, ]+)\.", first)[1].split(", ")
-    assert "balance" in savers
+    savers = re.match(r"rlpatch: patches that should save time in this job: (.+)", first)[1].split(", ")
+    assert {"prefix", "balance"} <= set(savers)
     assert not {"pack", "overlap", "gc"} & set(savers)
     assert [name for name in savers if sum(line.startswith(f"rlpatch:   {name}: ") for line in details) != 1] == []
     assert details[-1] == "rlpatch:   turned off: overlap, pack, timing"
     assert last.endswith(f"[{RULE}]")
 
 
+@pytest.mark.skipif(TRAINER != "skyrl", reason="it sets SkyRL's key")
+def test_the_second_line_gives_a_setting_that_would_save_more(messages):
+    first, second, *_ = messages("trainer.remove_microbatch_padding=false", "trainer.max_tokens_per_microbatch=-1")
+    assert "prefix" not in first
+    assert second == "rlpatch: to let prefix and pack act, set trainer.remove_microbatch_padding=True"
+
+
 def test_it_says_so_when_no_patch_will_save_time(messages):
     first, *_ = messages(skip=False, prefix=False, balance=False, pack=False)
-    assert first == "rlpatch: no patch is expected to save time in this job."
+    assert first == "rlpatch: no patch is expected to save time in this job"
 
 
 def test_the_message_fits_on_a_screen_even_with_many_warnings(messages, monkeypatch):
