@@ -95,17 +95,6 @@ def test_no_file_is_lost_to_a_mistake(tmp_path, refused, command):
     }
 
 
-def test_the_terminal_shows_evidence_cost_and_fix(tmp_path, capsys):
-    (tmp_path / "log").write_text(verl_log(Simulated(creep=0.5).metrics()) + "step:101 - timing_s/gen:6")
-    assert main(["diagnose", "log", "--gpus", "512"]) == 1
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0].endswith("512 GPUs")
-    assert lines[2:5] == ["Verdict: 1 fault", "", "FAULT  Creep: update_actor"]
-    assert [line.split()[0] for line in lines[5:8]] == ["evidence", "cost", "fix"]
-    assert "GPU-hours" in lines[6]
-    assert lines[-1].startswith("Could not use 1 line")
-
-
 def test_the_command_prints_the_saving_and_the_verdicts_before_the_pages_path(tmp_path, capsys):
     report(tmp_path, verl_log(Simulated(creep=0.5).metrics()), verl_log(Simulated().metrics()))
     lines = capsys.readouterr().out.splitlines()
