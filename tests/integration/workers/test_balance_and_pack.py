@@ -92,9 +92,8 @@ def test_each_step_keeps_its_rows_and_the_slowest_rank_gets_less(train, override
     whole = (setting("actor.use_dynamic_bsz=False", "micro_train_batch_size_per_gpu=8"),)
     whole += (setting("actor.ppo_micro_batch_size_per_gpu=8", ""),) * (TRAINER == "verl")
     shape = layout(FROZEN, *INDEPENDENT_LOSS, *whole, *overrides, dp=2)
-    stock, patched = both(
-        train, shape, {"balance": {"cost": "tokens"}}, batches=[make_rollouts(1)], before=WATCH_UNEVEN
-    )
+    batches = [make_rollouts(2 if WATCH_UNEVEN is as_they_come else 1)]  # uneven in both optimizer steps
+    stock, patched = both(train, shape, {"balance": {"cost": "tokens"}}, batches=batches, before=WATCH_UNEVEN)
     assert_same_learning(stock, patched)
     before, after = imbalance(patched)
     assert slowest_ranks_tokens(patched) < slowest_ranks_tokens(stock)
