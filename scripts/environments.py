@@ -89,7 +89,7 @@ def prepare(wanted: str) -> dict[str, str]:
 
 
 def _built(name: str, recipe: str, build: Callable[[Path], None]) -> Path:
-    """Built again if the recipe has changed, or if the last try was cut short."""
+    """Return the folder, after building it if the recipe has changed or the last build was cut short."""
     folder, stamp = FOLDER / name, FOLDER / f"{name}.built"
     FOLDER.mkdir(exist_ok=True)
     with (FOLDER / f"{name}.lock").open("w") as lock:
@@ -123,6 +123,7 @@ def _build_skyrl(folder: Path) -> None:
 
 
 def make_venv_with_torch(folder: Path, *versions: str) -> None:
+    """Create a virtual environment with torch, on the first of these Python versions that is installed."""
     _run(find_python(versions), "-m", "venv", str(folder))
     # A CPU build if one can be had: first from pip's own find-links, then from PyTorch. PyPI's is several GB.
     for source in (["--no-index"], ["--index-url", TORCH_CPU_INDEX, "--retries", "1"], []):
@@ -133,6 +134,7 @@ def make_venv_with_torch(folder: Path, *versions: str) -> None:
 
 
 def find_python(versions: tuple[str, ...]) -> str:
+    """Return the path of the first of these Python versions that can make a virtual environment, or exit."""
     for version in versions:
         pyenv = sorted(
             Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python")

@@ -45,6 +45,7 @@ TRUSTED = {
 
 
 def functions_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code of every function and class in a module, however deeply nested."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
@@ -57,17 +58,14 @@ def of_installed_release() -> tuple[str, list[str]]:
     from rlpatch.core.source import find_release
     from rlpatch.trainers import SKYRL, VERL, known_code
 
-    release, found = find_release(VERL) or find_release(SKYRL), set()
+    release, fingerprints = find_release(VERL) or find_release(SKYRL), set()
     for name, functions in TRUSTED[release.upstream.package].items():
         if (file := release.folder / name).exists():
             for code in functions_in(compile(file.read_bytes(), str(file), "exec")):
                 if code.co_name in functions.split():
-                    found.add(
-                        fingerprint(
-                            code, known_code.LOGITS if code.co_name == "loss_func" else known_code.OLD_LOG_PROBS
-                        )
-                    )
-    return str(release), sorted(found)
+                    subject = known_code.LOGITS if code.co_name == "loss_func" else known_code.OLD_LOG_PROBS
+                    fingerprints.add(fingerprint(code, subject))
+    return str(release), sorted(fingerprints)
 
 
 if __name__ == "__main__":

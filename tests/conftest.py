@@ -36,17 +36,20 @@ class Shell:
         self.environment = loopback.environment(folder)
 
     def write(self, name, text):
+        """Write dedented text to a file in the folder, and return its path."""
         file = self.folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(textwrap.dedent(text).lstrip("\n"))
         return file
 
     def start(self, *command, **variables):
+        """Start a command with these extra environment variables, and return the process."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         environment = self.environment | variables
         return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=environment, text=True, **pipes)
 
     def run(self, *command, status=0, timeout=300, **variables):
+        """Run a command to its end, and assert its exit status unless `status` is None."""
         process = self.start(*command, **variables)
         try:
             out, err = process.communicate(timeout=timeout)
@@ -56,18 +59,23 @@ class Shell:
         return subprocess.CompletedProcess(command, process.returncode, out, err)
 
     def python(self, source, **options):
+        """Run source code as a script."""
         return self.run(sys.executable, self.write("script.py", source), **options)
 
     def rlpatch(self, *arguments, **options):
+        """Run the `rlpatch` command."""
         return self.run(sys.executable, "-m", "rlpatch", *arguments, **options)
 
 
 @pytest.fixture
 def shell(tmp_path):
+    """Return a `Shell` in the test's own folder."""
     return Shell(tmp_path)
 
 
 def pytest_collection_modifyitems(config, items):
+    """Deselect the tests of features that `support.json` does not claim for this release."""
+
     def applies(item):
         return all(claims().get(feature) == "CPU" for mark in item.iter_markers("claims") for feature in mark.args)
 

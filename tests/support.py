@@ -18,6 +18,7 @@ slow_unless_newest = (lambda test: test) if NEWEST else pytest.mark.slow
 
 
 def support_table():
+    """Return the grade of each feature, by release."""
     data = json.loads((ROOT / "tests/support.json").read_bytes())
     return {
         release: {feature: grades[column] for feature, grades in data["grades"].items()}
@@ -26,24 +27,28 @@ def support_table():
 
 
 def claims():
+    """Return the grade of each feature for the release under test."""
     return support_table().get(str(RELEASE), {})
 
 
 def claimed(*features):
-    """Keeps a test only on releases where the table says that the feature was run on a CPU."""
+    """Return a mark that keeps a test only on releases where the table says that the features were run on a CPU."""
     unknown = set(features) - set(next(iter(support_table().values())))
     assert not unknown, f"support.json has no feature {unknown}"
     return pytest.mark.claims(*features)
 
 
 def status(folder):
+    """Return what `rlpatch status --json` gives for the record in the folder."""
     return status_of(read_record(folder))
 
 
 def events(folder, name):
+    """Return the events of this name in the folder's record."""
     rows = map(json.loads, find_record(folder).read_text().splitlines())
     return [row for row in rows if row["kind"] == "event" and row["name"] == name]
 
 
 def with_model(report):
+    """Return the ranks in a status report that hold a model."""
     return [rank for rank in report["ranks"] if "dp" in rank]

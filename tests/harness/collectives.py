@@ -18,12 +18,12 @@ UNEVEN = ("alltoall", "alltoall_base", "all_to_all_single", "gather", "scatter")
 
 Sequences = Mapping[str, Sequence[str]]
 
-_made: dict[str, list[str]] = defaultdict(list)
+_calls: dict[str, list[str]] = defaultdict(list)
 
 
 @functools.cache
 def record() -> None:
-    """From now on, in this process."""
+    """Record every collective that this process runs from now on."""
     from torch.distributed import ProcessGroup
 
     for name in (*COLLECTIVES, *TRANSFERS):
@@ -32,40 +32,42 @@ def record() -> None:
 
 
 def sequences() -> dict[str, list[str]]:
-    """For each group, what this process has run on it since `record()`."""
-    return {group: list(made) for group, made in _made.items()}
+    """Return, for each group, what this process has run on it since `record()`."""
+    return {group: list(calls) for group, calls in _calls.items()}
 
 
 def used_groups() -> list[str]:
-    """The groups that this process has used. On a GPU, each costs a communicator.
+    """Return the groups that this process has used. On a GPU, each costs a communicator.
 
     gloo counts collectives itself, also those made from C++. Transfers are seen only after `record()`.
     """
     from torch.distributed.distributed_c10d import _world
 
     counted = (group for group in _world.pg_names if group._get_sequence_number_for_group() > 0)
-    return sorted({*_made, *map(_name_of, counted)})
+    return sorted({*_calls, *map(_name_of, counted)})
 
 
 def mismatches(by_rank: Sequence[Sequences]) -> list[str]:
-    """For each group whose members ran different collectives, the first difference."""
-    found = []
+    """Return the first difference in each group whose members ran different collectives."""
+    differences = []
     for group in sorted({group for rank in by_rank for group in rank}):
         members = map(int, group.rpartition(" of ranks ")[2].split(","))
         (first, expected), *others = ((rank, [*by_rank[rank].get(group, ()), "nothing more"]) for rank in members)
-        for rank, made in others:
-            if made != expected:
-                at = next(index for index, pair in enumerate(zip(expected, made, strict=False)) if pair[0] != pair[1])
-                found.append(f"{group}, collective {at}: rank {first} ran {expected[at]}, and rank {rank} {made[at]}")
+        for rank, calls in others:
+            if calls != expected:
+                at = next(index for index, pair in enumerate(zip(expected, calls, strict=False)) if pair[0] != pair[1])
+                differences.append(
+                    f"{group}, collective {at}: rank {first} ran {expected[at]}, and rank {rank} {calls[at]}"
+                )
                 break
-    return found
+    return differences
 
 
 def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def run(group: Any, *args: Any, **kwargs: Any) -> Any:
-        made = _made[_name_of(group)]
+        calls = _calls[_name_of(group)]
         if name in COLLECTIVES:
-            made.append(name if name in UNEVEN else f"{name}({', '.join(_describe([*args, *kwargs.values()]))})")
+            calls.append(name if name in UNEVEN else f"{name}({', '.join(_describe([*args, *kwargs.values()]))})")
         return method(group, *args, **kwargs)
 
     return run
@@ -73,7 +75,7 @@ def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _describe(argument: Any) -> list[str]:
     if isinstance(argument, list | tuple):
-        return [text for each in argument for text in _describe(each)]
+        return [text for item in argument for text in _describe(item)]
     if hasattr(argument, "numel"):
         return [f"{argument.numel()} {argument.dtype}"]
     return [str(argument.reduceOp.op)] if hasattr(argument, "reduceOp") else []

@@ -6,7 +6,7 @@ from rlpatch.batching.constraints import SHORTCUTS, Constraints
 
 
 def allow(*shortcuts):
-    """Every objection to these is dropped, whether it came from the settings, the probe or a replayed loss."""
+    """Drop every objection to these shortcuts, whether from the settings, the probe or a replayed loss."""
     cleared = dict.fromkeys(shortcuts or SHORTCUTS)
     implied, from_tally = Constraints.implied, Constraints.from_tally
     Constraints.implied = lambda self: replace(implied(self), **cleared)
@@ -14,10 +14,12 @@ def allow(*shortcuts):
 
 
 def dead_rows():
+    """Force `skip` to drop masked and zero-advantage samples."""
     allow("repack", "drop_masked", "drop_zero_advantage")
 
 
 def old_log_probs():
+    """Force `skip` to take verl's old log-probs from the update's own forward pass."""
     from rlpatch.trainers.verl.job import VerlJob
 
     VerlJob.old_log_probs_blocker = None

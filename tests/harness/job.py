@@ -1,4 +1,4 @@
-"""A whole GRPO job under Ray, through the trainer's own entry point, in processes of its own."""
+"""Run a whole GRPO job under Ray, through the trainer's own entry point, in processes of its own."""
 
 import contextlib
 import json
@@ -24,35 +24,40 @@ METRIC_NAMES = {
 
 
 class JobFailedError(RlpatchError):
-    pass
+    """The job exited with an error, or ran out of time."""
 
 
 @dataclass(frozen=True)
 class DemoJob:
+    """A GRPO job on the toy task, which keeps its log, its metrics and the probe's readings in `folder`."""
+
     trainer: str  # "verl" or "skyrl"
     folder: Path
     layout: Layout
     steps: int
     launcher: Sequence[str] = ()  # goes before `python`; see `under_rlpatch`
-    driver: Sequence[str] = ()  # Python's arguments, to start another driver than the rehearsal's own
+    driver: Sequence[str] = ()  # Python's arguments, to start another driver than the harness's own
 
     @property
     def log(self) -> Path:
+        """Return the file that holds the job's output."""
         return self.folder / "job.log"
 
     def metrics(self) -> list[dict[str, float]]:
-        """What the trainer has logged so far, one dict for each step."""
+        """Return what the trainer has logged so far, as one dict for each step."""
         file = self.folder / METRICS_FILE
         return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
 
     def series(self, figure: str) -> list[float]:
+        """Return each step's "loss", "grad_norm" or "reward"."""
         return [step[METRIC_NAMES[self.trainer][figure]] for step in self.metrics()]
 
     def readings(self) -> list[list[probe.HookCount]]:
+        """Return each rank's probe readings, one for each optimizer step."""
         return probe.read(self.folder)
 
     def run(self, watch: Callable[[subprocess.Popen[bytes]], object] = lambda _: None, timeout_s: float = 1800) -> None:
-        """Calls `watch` a few times a second."""
+        """Run the job to its end, calling `watch` with the driver process a few times a second."""
         environment = loopback.environment(self.folder) | {
             probe.FOLDER_VARIABLE: str(self.folder),
             "PYTHONWARNINGS": "ignore",
@@ -64,18 +69,18 @@ class DemoJob:
             driver = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, cwd=self.folder
             )
-        family: set[psutil.Process] = set()
+        descendants: set[psutil.Process] = set()
         try:
             while driver.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(psutil.Error):
-                    family.update(psutil.Process(driver.pid).children(recursive=True))
+                    descendants.update(psutil.Process(driver.pid).children(recursive=True))
                 watch(driver)
                 time.sleep(0.25)
             if driver.poll() is None:
                 raise JobFailedError(f"the {self.trainer} job was stopped after {timeout_s:g} s; see {self.log}")
         finally:
             driver.kill()
-            for process in family:  # Ray's processes can outlive a driver that was killed
+            for process in descendants:  # Ray's processes can outlive a driver that was killed
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             driver.wait()
@@ -84,4 +89,5 @@ class DemoJob:
 
 
 def under_rlpatch(folder: Path, *options: str) -> list[str]:
+    """Return the words that put a command under `rlpatch run`, with its record in `folder`."""
     return [sys.executable, "-m", "rlpatch", "run", "--dir", str(folder), *options, "--"]

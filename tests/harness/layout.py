@@ -1,10 +1,12 @@
-"""How a rehearsal is laid out, in terms that both trainers have."""
+"""How a test job is laid out, in terms that both trainers have."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A job's parallel sizes, and the settings in which it differs from the harness's defaults."""
+
     dp: int = 1
     pp: int = 1
     tp: int = 1
@@ -15,4 +17,5 @@ class Layout:
 
     @property
     def ranks(self) -> int:
+        """Return the number of training ranks."""
         return self.dp * self.pp * self.tp

@@ -18,11 +18,15 @@ import torch.distributed as dist
 
 @dataclass(frozen=True)
 class Reference:
+    """The result of a call to an actor, in place of Ray's `ObjectRef`."""
+
     rank: int
     value: object  # known only in that rank
 
 
 class Actor:
+    """A handle on one rank's worker, in place of Ray's `ActorHandle`."""
+
     def __init__(self, rank: int, worker: object) -> None:
         self._rank, self._worker = rank, worker
 
@@ -40,7 +44,7 @@ class Actor:
 
 
 def actors_of(worker: object) -> list[Actor]:
-    """Handles on all the ranks' workers, given this rank's."""
+    """Return handles on all the ranks' workers, given this rank's, and make `ray.get` understand their results."""
     vars(ray).update(get=_get, put=lambda value: value)
     return [Actor(rank, worker) for rank in range(int(os.environ["WORLD_SIZE"]))]
 

@@ -1,4 +1,4 @@
-"""Training loops of one's own, as forked ranks."""
+"""Run a hand-written training loop, with no trainer, as forked ranks."""
 
 import os
 
@@ -14,13 +14,13 @@ MIB = 1 << 20
 
 
 def in_ranks(count, loop, flags=None, device=None):
-    """`flags=None` leaves rlpatch out. `device` is the size in bytes of a rehearsed one."""
+    """Return `loop(rank)` of each rank. `flags=None` leaves rlpatch out. `device` is a simulated device's bytes."""
 
     def rank():
         os.environ["_RLPATCH_RUN"] = "run-0-test"
         if device:
             os.environ[memory.SIZE_VARIABLE] = str(device)
-            memory.stand_in_for_allocator(torch)
+            memory.replace_allocator(torch)
             torch.cuda.current_device = lambda: 0
             memory.count_in_this_thread()
         if flags is not None:
@@ -34,5 +34,7 @@ def in_ranks(count, loop, flags=None, device=None):
 
 
 class Cycle:
+    """An object that refers to itself, so that only the garbage collector frees it and its cargo."""
+
     def __init__(self, cargo=None):
         self.cargo, self.itself = cargo, self

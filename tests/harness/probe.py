@@ -19,6 +19,8 @@ FOLDER_VARIABLE = "_RLPATCH_PROBE"
 
 @dataclass(frozen=True)
 class HookCount:
+    """What the probe reads on one rank at one optimizer step."""
+
     hooks: int  # leaked hooks that each backward pass runs
     backward_ms: float  # CPU time of the thread, so other processes on the core do not count
 
@@ -28,7 +30,7 @@ _backward_seconds: list[float] = []
 
 
 def read(folder: Path) -> list[list[HookCount]]:
-    """Each rank's readings, one per optimizer step."""
+    """Return each rank's readings, one for each optimizer step."""
     files = sorted(folder.glob("probe-*.jsonl"))
     return [[HookCount(**json.loads(line)) for line in file.read_text().split("\n")[:-1]] for file in files]
 

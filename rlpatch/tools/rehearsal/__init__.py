@@ -1,5 +1,5 @@
-"""Run the real trainers, megatron-core and Ray on a CPU, for the demo and the tests.
+"""Run the real trainers, megatron-core and Ray on a CPU, for `rlpatch rehearse` and `rlpatch demo`.
 
-Only the hardware is replaced: CUDA, NCCL, Transformer Engine's layers and the rollout engine.
-`rlpatch.apply()` never loads this package.
+Only what needs a GPU is replaced: CUDA, NCCL, the GPU kernels and the rollout engine (`cpu`, `verl`, `skyrl`). `shrink`
+makes a launch small, and `launch` trains it stock and patched. `rlpatch.apply()` never loads this package.
 """

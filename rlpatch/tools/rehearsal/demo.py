@@ -26,7 +26,7 @@ def prepare(release: InstalledRelease, folder: Path) -> Command:
     has_own_config = release.version is not None and release.version.release < (0, 8)
     verl_engine = "--config-name=ppo_megatron_trainer" if has_own_config else "model_engine=megatron"
     script = Path(__file__).parent / release.upstream.distribution / "demo.sh"
-    return replace(read_command(script, {"DEMO": str(folder)}, [verl_engine]), root=folder)
+    return replace(read_command(script, {}, [verl_engine]), root=folder)
 
 
 def _problem(index: int, generator: random.Random) -> dict[str, object]:

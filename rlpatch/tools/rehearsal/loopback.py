@@ -10,6 +10,7 @@ _BELONGS_TO_A_REAL_JOB = ("RAY_", "RLPATCH", "_RLPATCH_", "CUDA_VISIBLE_DEVICES"
 
 
 def environment(scratch: Path, given: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return `given` without a real job's variables, and with those that keep a job local. HOME is under `scratch`."""
     # Ray asks the cloud providers' metadata addresses where it runs, even with usage statistics off,
     # unless the home folder has this file.
     home = scratch / "home"

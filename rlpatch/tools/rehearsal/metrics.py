@@ -20,7 +20,7 @@ Differences = dict[str, list[float | None]]
 
 
 def comparable(logged: Mapping[str, Any]) -> dict[str, float]:
-    """Return the scalars among these that two runs of one batch should agree on."""
+    """Return the logged scalars that two runs on the same batch should agree on."""
     scalars = ((str(name), value) for name, value in logged.items() if _is_scalar(value))
     return {name: float(value) for name, value in scalars if not NOT_COMPARABLE.search(name.lower())}
 

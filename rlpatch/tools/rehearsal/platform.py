@@ -1,4 +1,4 @@
-"""Switch the CPU platform on. Each part waits for its package, so Ray's helper processes stay light."""
+"""Switch the CPU platform on. Each adapter runs when its module is imported, so Ray's helper processes stay light."""
 
 import functools
 import multiprocessing.context
@@ -22,6 +22,7 @@ RAY_CLUSTER = {
 
 @functools.cache
 def install() -> None:
+    """Make the trainers and Megatron run on the CPU in this process. Call it before they are imported."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions, which takes minutes here
     # Megatron spawns helpers as it saves. Each would import everything again, and without this platform.
     contexts = vars(multiprocessing.context)["_concrete_contexts"]
@@ -29,24 +30,27 @@ def install() -> None:
     packages.install()
     absent.install()
     after_import("datasets.arrow_dataset", _filter_in_one_process)
-    after_import("ray.exceptions", _note_errors_of_tasks)
+    after_import("ray.exceptions", _record_task_errors)
     for part in (cuda, megatron, verl, skyrl, offload):
         for module, adapt in part.ADAPTERS.items():
             after_import(module, adapt)
 
 
 def _filter_in_one_process(datasets: Any) -> None:
-    """The trainers start up to eight processes for this, however few the prompts."""
-    keep = datasets.Dataset.filter
-    datasets.Dataset.filter = lambda *args, **kwargs: keep(*args, **kwargs | {"num_proc": None})
+    """Filter data sets in this process. The trainers would start up to eight more, however few the prompts."""
+    original_filter = datasets.Dataset.filter
+    datasets.Dataset.filter = lambda *args, **kwargs: original_filter(*args, **kwargs | {"num_proc": None})
 
 
-def _note_errors_of_tasks(exceptions: Any) -> None:
-    """Ray shows one rank's error only once the others have ended, and they may wait for that rank for ever."""
+def _record_task_errors(exceptions: Any) -> None:
+    """Record each Ray task's error in the journal as soon as it is raised.
+
+    Ray shows one rank's error only once the others have ended, and they may wait for that rank for ever.
+    """
     init = exceptions.RayTaskError.__init__
 
-    def init_and_note(error: Any, *args: Any, **kwargs: Any) -> None:
+    def init_and_record(error: Any, *args: Any, **kwargs: Any) -> None:
         init(error, *args, **kwargs)
         journal.write("raised", text=f"{type(error.cause).__name__}: {error.cause}")
 
-    exceptions.RayTaskError.__init__ = init_and_note
+    exceptions.RayTaskError.__init__ = init_and_record

@@ -1,4 +1,4 @@
-"""Ranks as forks of this process. With the trainer already imported, they start in a moment."""
+"""Run ranks as forks of this process. With the trainer already imported, they start in a moment."""
 
 import contextlib
 import gc
@@ -21,11 +21,14 @@ Result = TypeVar("Result")
 
 
 class RankFailedError(RuntimeError):
-    pass
+    """A forked rank raised an error, died, or did not finish in time."""
 
 
 def fork_ranks(count: int, work: Callable[[], Result], timeout_s: float = 300) -> list[Result]:
-    """Run `work` in each rank, with torch.distributed's variables set. The first failure ends them all."""
+    """Run `work` in `count` ranks with torch.distributed's variables set, and return each rank's result.
+
+    The first failure ends all the ranks, and raises `RankFailedError`.
+    """
     context, port = multiprocessing.get_context("fork"), free_port()
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
     ranks = []
@@ -85,12 +88,13 @@ def prepare_to_fork() -> None:
 
 
 def share_cores() -> None:
-    """gloo's thread spins on a lock while its holder waits for a core. This stops it from taking the holder's core."""
+    """Schedule this process as a batch job, so that a gloo thread spinning on a lock does not preempt its holder."""
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def free_port() -> int:
+    """Return a loopback port that is free at this moment."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])

@@ -1,11 +1,14 @@
-"""What the rehearsal learns: answer with letters. The model, tokenizer and prompts are made offline."""
+"""A toy task for a random model: answer with letters. The model, tokenizer and prompts are made offline."""
 
 import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 END = "<|endoftext|>"
 RESPONSE_TOKENS = 8
@@ -19,31 +22,36 @@ PLAIN_CHAT = (
 
 
 def compute_score(solution_str: str, **_: object) -> float:
-    """The share of the answer that is ASCII letters. The name and signature are verl's."""
+    """Return the reward: the fraction of the response that is ASCII letters. The name and signature are verl's."""
     return sum(c.isascii() and c.isalpha() for c in solution_str) / max(len(solution_str), 1)
 
 
 @dataclass(frozen=True)
 class Task:
+    """The toy task's files, in one folder."""
+
     folder: Path
 
     @property
     def model(self) -> Path:
+        """Return the folder of the model and its tokenizer, in Hugging Face's format."""
         return self.folder / "model"
 
     @property
     def prompts(self) -> Path:
+        """Return the Parquet file of prompts, which both trainers can read."""
         return self.folder / "prompts.parquet"
 
     def write(self, experts: int = 0, width: int = 64, vocabulary: int = VOCABULARY) -> "Task":
+        """Write the tokenizer, the model and the prompts, and return this task."""
         write_tokenizer(self.model, PLAIN_CHAT)
         write_model(self.model, experts=experts, width=width, vocabulary=vocabulary)
         write_parquet(self.prompts, _letter_prompts())
         return self
 
 
-def write_tokenizer(folder: Path, chat_template: str, marks: Sequence[str] = ()) -> Any:
-    """One token for each byte, and one for each of the marks."""
+def write_tokenizer(folder: Path, chat_template: str, special_tokens: Sequence[str] = ()) -> "PreTrainedTokenizerFast":
+    """Save and return a tokenizer with one token for each byte, and one for each of the special tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -52,7 +60,7 @@ def write_tokenizer(folder: Path, chat_template: str, marks: Sequence[str] = ())
     one_per_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     one_per_byte.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=one_per_byte, eos_token=END, pad_token=END)
-    tokenizer.add_tokens(list(marks), special_tokens=True)
+    tokenizer.add_tokens(list(special_tokens), special_tokens=True)
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     # transformers 5 writes a class name that transformers 4 does not know.
@@ -62,6 +70,7 @@ def write_tokenizer(folder: Path, chat_template: str, marks: Sequence[str] = ())
 
 
 def write_model(folder: Path, *, width: int, experts: int = 0, vocabulary: int = VOCABULARY) -> None:
+    """Save a random four-layer Qwen2 model, or a Qwen3-MoE model if it is to have experts."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, logging
 

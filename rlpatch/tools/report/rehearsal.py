@@ -67,7 +67,7 @@ def show_demo(result: Result, folder: Path, page: Path) -> None:
     title = "Seconds in the log-prob passes and the update"
     console().print(table(title, ("step", "stock", "with rlpatch"), steps, numbers=True))
     print("In step 1 rlpatch also checks itself against stock, which a job pays for once.")
-    print(f"{_gap(result)}\n\nThe same gradients and metrics. {speed}")
+    print(f"{_gap(result)}\n\nThe gradients and the metrics were the same.\n{speed}")
 
 
 def _speed(stock: list[float], patched: list[float]) -> str:
@@ -76,7 +76,10 @@ def _speed(stock: list[float], patched: list[float]) -> str:
         return "One step says nothing of speed: use --steps 2 or more."
     before, after = fmean(stock[1:]), fmean(patched[1:])
     change = f"{before / after:.1f} times as fast" if after < before else "no faster"
-    return f"After step 1, the passes took {before:.2f} s a step in stock and {after:.2f} s with rlpatch: {change}."
+    return (
+        f"After step 1, the log-prob passes and the update took {before:.2f} s a step in stock, "
+        f"and {after:.2f} s with rlpatch: {change}."
+    )
 
 
 def _print_paragraphs(*paragraphs: str) -> None:

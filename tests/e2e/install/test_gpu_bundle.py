@@ -12,11 +12,12 @@ from tests.support import ROOT
 
 
 def with_requirements(name):
+    """Yield the installed distribution, and all that it requires."""
     distribution = importlib.metadata.distribution(name)
     yield distribution
-    for each in map(Requirement, distribution.requires or ()):
-        if not each.marker or each.marker.evaluate({"extra": ""}):
-            yield from with_requirements(each.name)
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            yield from with_requirements(requirement.name)
 
 
 def test_the_bundle_runs_every_check_and_says_that_it_had_no_gpu(tmp_path):
@@ -27,8 +28,8 @@ def test_the_bundle_runs_every_check_and_says_that_it_had_no_gpu(tmp_path):
         tar.extractall(tmp_path, filter="data")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (packages,) = venv.glob("lib/*/site-packages")
-    tops = {each.locate_file(file.parts[0]) for each in with_requirements("torch") for file in each.files}
-    for top in (each for each in tops if each.name not in ("..", "__pycache__")):
+    tops = {package.locate_file(file.parts[0]) for package in with_requirements("torch") for file in package.files}
+    for top in (path for path in tops if path.name not in ("..", "__pycache__")):
         (packages / top.name).symlink_to(top)
 
     command = [venv / "bin/python", "rlpatch-gpu/scripts/gpu"]
@@ -37,5 +38,5 @@ def test_the_bundle_runs_every_check_and_says_that_it_had_no_gpu(tmp_path):
     assert "It has NOT run on a GPU" in done.stdout
     result = json.loads((tmp_path / "rlpatch-gpu.json").read_text())
     assert result["ran_on_a_gpu"] is False
-    assert [name for name, each in result["checks"].items() if not each["passed"]] == ["event clock"]
+    assert [name for name, check in result["checks"].items() if not check["passed"]] == ["event clock"]
     assert result["checks"]["together"]["patched_gib"] < result["checks"]["together"]["stock_gib"]

@@ -11,11 +11,13 @@ from tests.support import ROOT
 
 
 def wheel(folder):
+    """Build a wheel of the checkout, and return its path."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
     return str(next(folder.glob("rlpatch-*.whl")))
 
 
 def git_url(_):
+    """Return the checkout as a URL that pip can install."""
     return f"git+{ROOT.as_uri()}"
 
 

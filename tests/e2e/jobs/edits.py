@@ -13,7 +13,7 @@ NOTHING = frozenset()
 
 @dataclass(frozen=True)
 class Lines:
-    """Added to a copy of the trainer, after the last line with this text, or before it."""
+    """Lines to add to a copy of the trainer, after or before the last line that has a given text."""
 
     file: str
     anchor: str
@@ -21,6 +21,7 @@ class Lines:
     before: bool = False
 
     def add_to(self, root):
+        """Insert the lines into the trainer's copy under `root`."""
         lines = (root / self.file).read_text().splitlines(keepends=True)
         at = max(number for number, line in enumerate(lines) if self.anchor in line)
         indent = lines[at].removesuffix(lines[at].lstrip())
@@ -30,6 +31,8 @@ class Lines:
 
 @dataclass(frozen=True)
 class Edit:
+    """A change to a trainer, and the shortcuts that rlpatch must still take with it."""
+
     keeps: frozenset
     lines: list = field(default_factory=list)
     settings: list = field(default_factory=list)
@@ -38,6 +41,7 @@ class Edit:
 
 
 def by_trainer(verl, skyrl):
+    """Return the value for the trainer under test."""
     return verl if TRAINER == "verl" else skyrl
 
 
@@ -59,6 +63,7 @@ per_token = grad_sum_correction_factor / 1000
 
 
 def in_loss(text):
+    """Return an edit that puts the code in the policy loss."""
     text = textwrap.dedent(text)
     if TRAINER == "verl":
         return [
@@ -68,18 +73,18 @@ def in_loss(text):
 
 
 def before_update(text):
-    """In the training loop, where `rows` is the batch and `logged` the step's metrics."""
+    """Return an edit of the training loop, where `samples` is the batch and `logged` the step's metrics."""
     text = textwrap.dedent(text)
     if TRAINER == "verl":
-        text = text.replace("rows[", "batch.batch[").replace("logged[", "metrics[")
+        text = text.replace("samples[", "batch.batch[").replace("logged[", "metrics[")
         return [Lines("verl/trainer/ppo/ray_trainer.py", "= self._update_actor(batch)", text, before=True)]
-    text = text.replace("rows[", "training_input[").replace("logged[", "self.all_metrics[")
+    text = text.replace("samples[", "training_input[").replace("logged[", "self.all_metrics[")
     text = text.replace('"old_log_probs"', '"action_log_probs"')
     return [Lines("skyrl/train/trainer.py", "status = self.train_critic_and_policy(", text, before=True)]
 
 
 def in_model(text):
-    """At the top level of a module that every worker imports."""
+    """Return an edit at the top level of a module that every worker imports."""
     file = by_trainer("verl/workers/engine/megatron/transformer_impl.py", WRAPPER)
     return [Lines(file, by_trainer("logger = logging.getLogger(", "class MegatronModelWrapper"), text, before=True)]
 
@@ -110,8 +115,8 @@ OWN_WORKER_LOSS = """
         from verl.workers.utils.padding import no_padding_2_padding
 
         new = no_padding_2_padding(model_output["log_probs"], data)
-        rows = data.select("response_mask", "old_log_probs", "advantages").to_padded_tensor()
-        gains = (new - rows["old_log_probs"]).exp() * rows["advantages"] * rows["response_mask"]
+        samples = data.select("response_mask", "old_log_probs", "advantages").to_padded_tensor()
+        gains = (new - samples["old_log_probs"]).exp() * samples["advantages"] * samples["response_mask"]
         return -gains.sum() / data["batch_num_tokens"] * data["dp_size"], {"gain": gains.max().item()}
 
     self.loss_fn = weighted_reinforce
@@ -121,10 +126,10 @@ OWN_POLICY_LOSS = """
         gains = (new - old).exp() * advantages * loss_mask
         return -gains.sum(), {"gain": gains.max().item()}
 """
-MASKS_ROWS = """
-    for name in set(rows["KEYS"]) & {"response_mask", "loss_mask"}:
-        rows[name][torch.arange(len(rows[name])) % 4 > 0] = 0
-""".replace('rows["KEYS"]', by_trainer("batch.batch.keys()", '["loss_mask"]'))
+MASKS_SAMPLES = """
+    for name in set(samples["KEYS"]) & {"response_mask", "loss_mask"}:
+        samples[name][torch.arange(len(samples[name])) % 4 > 0] = 0
+""".replace('samples["KEYS"]', by_trainer("batch.batch.keys()", '["loss_mask"]'))
 DISTILS = """
     import sys
 
@@ -170,7 +175,7 @@ EDITS = {
     "code that reads the logits": Edit(
         by_trainer(EVERYTHING - {"head"}, frozenset({"balance", "prefix"})), [READS_LOGITS], names="logits"
     ),
-    "most samples masked": Edit(EVERYTHING - {"old log-probs"}, before_update(MASKS_ROWS), [*OLD_LOOP, *MISMATCH]),
+    "most samples masked": Edit(EVERYTHING - {"old log-probs"}, before_update(MASKS_SAMPLES), [*OLD_LOOP, *MISMATCH]),
     "mismatch metrics": Edit(EVERYTHING, settings=MISMATCH),
     "a KL term without weight": Edit(EVERYTHING, settings=UNWEIGHTED_KL),
     # VAPO's term for correct answers, with a denominator from the micro-batch.
@@ -221,7 +226,7 @@ EDITS = {
         EVERYTHING,
         in_loss("""
             ratios = (new.detach() - old).exp() * mask
-            logged["ratio_max"], logged["rows"] = ratios.max().item(), len(new)
+            logged["ratio_max"], logged["samples"] = ratios.max().item(), len(new)
             logged["lowest"] = (new * mask).min().item()
         """),
     ),
@@ -233,18 +238,20 @@ EDITS = {
     # Lopti weighs each token by its old probability.
     "advantages weighed by old log-probs": Edit(
         EVERYTHING - {"old log-probs"},
-        before_update('rows["advantages"] = rows["advantages"] * (0.7 + 30 * rows["old_log_probs"].exp())'),
+        before_update('samples["advantages"] = samples["advantages"] * (0.7 + 30 * samples["old_log_probs"].exp())'),
         OLD_LOOP,
         names=by_trainer("RayPPOTrainer.fit", "RayPPOTrainer.train"),
     ),
     "perplexity in the log": Edit(
         EVERYTHING - {"old log-probs"},
-        before_update('logged["own/log_prob"] = (rows["old_log_probs"] * rows["response_mask"]).sum(-1).min().item()'),
+        before_update(
+            'logged["own/log_prob"] = (samples["old_log_probs"] * samples["response_mask"]).sum(-1).min().item()'
+        ),
         OLD_LOOP,
         names=by_trainer("RayPPOTrainer.fit", "RayPPOTrainer.train"),
     ),
     "only more logging": Edit(
-        EVERYTHING, before_update('logged["own/longest"] = rows["response_mask"].sum(-1).max().item()'), OLD_LOOP
+        EVERYTHING, before_update('logged["own/longest"] = samples["response_mask"].sum(-1).max().item()'), OLD_LOOP
     ),
     # DAPO's penalty for long answers.
     "only another reward": Edit(
@@ -271,7 +278,7 @@ EDITS = {
     {
         "advantages shaped by entropy": Edit(
             EVERYTHING - {"old log-probs"},
-            before_update('rows["advantages"] = rows["advantages"] * (entropys >= entropys.median())'),
+            before_update('samples["advantages"] = samples["advantages"] * (entropys >= entropys.median())'),
             OLD_LOOP,
             names="RayPPOTrainer.fit",
         )

@@ -11,16 +11,19 @@ IS_LEGACY = TRAINER == "verl" and RELEASE.version.release < (0, 8)
 
 
 def on_megatron(**settings):
+    """Return overrides that give every role these Megatron settings."""
     sections = (f"{ACTOR}.megatron", "actor_rollout_ref.ref.megatron", "critic.megatron")
     sections = sections if TRAINER == "verl" else (POLICY, "trainer.ref.megatron_config")
     return [f"{section}.{key}={value}" for section in sections for key, value in settings.items()]
 
 
 def under(section, *settings):
-    return [f"{section}.{each}" for each in settings]
+    """Return the settings, each with the section before it."""
+    return [f"{section}.{setting}" for setting in settings]
 
 
 def on_ranks(count):
+    """Return overrides that put the job on this many ranks."""
     roles = under("trainer.placement", *(f"{role}_num_gpus_per_node={count}" for role in ("policy", "ref")))
     engines = f"generator.inference_engine.num_engines={count}"
     return [f"trainer.n_gpus_per_node={count}"] if TRAINER == "verl" else [*roles, engines]
@@ -87,15 +90,18 @@ SKYRL = {  # its Megatron backend has no critic
     "adapters": {"whole": [], "lora": ["trainer.policy.model.lora.rank=8"]},
     "experts": EXPERTS,
 }
-FEATURES = list((SKYRL if TRAINER == "skyrl" else VERL if IS_LEGACY else VERL | {"adapters": VERL_LORA}).values())
+if not IS_LEGACY:
+    VERL["adapters"] = VERL_LORA
+FEATURES = list((SKYRL if TRAINER == "skyrl" else VERL).values())
 
 
 def pairs_in(case):
+    """Return every pair of features that a case has."""
     return set(itertools.combinations(case, 2))
 
 
 def cases():
-    """Each next case is the one that has the most pairs not yet seen. The seed breaks ties."""
+    """Yield cases until every pair of features has met, each time the one with most new pairs. The seed breaks ties."""
     every = list(itertools.product(*FEATURES))
     random.Random(SEED).shuffle(every)
     unseen = set().union(*map(pairs_in, every))
@@ -106,5 +112,6 @@ def cases():
 
 
 def arguments(case):
+    """Return Python's arguments for a case."""
     chosen = (word for feature, name in zip(FEATURES, case, strict=True) for word in feature[name])
     return [*(VERL_BASE if TRAINER == "verl" else SKYRL_BASE), *chosen]

@@ -18,6 +18,7 @@ LAUNCH = by_trainer(
 
 
 def shortcuts_taken(patches):
+    """Return the names of the shortcuts that the patches' reasons say were taken."""
     acting = {name: outcome["reason"] for name, outcome in patches.items() if outcome["state"] == "applied"}
     taken = {
         "backward": "leaves out the backward pass" in acting.get("skip", ""),
@@ -27,7 +28,9 @@ def shortcuts_taken(patches):
     return {name for name in taken if taken[name]} | (acting.keys() & {"balance", "pack", "prefix"})
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != IN_CI)) for name in EDITS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == IN_CI else pytest.mark.slow) for name in EDITS]
+)
 def test_it_learns_and_logs_what_stock_does_and_loses_only_the_shortcuts_that_it_must(shell, name):
     edit, (_, module, *launch) = EDITS[name], LAUNCH
     root = fork_trainer(shell) if edit.lines else None

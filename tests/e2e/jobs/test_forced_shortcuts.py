@@ -15,7 +15,7 @@ from tests.e2e.jobs.matrix import ACTOR, VERL_BASE, on_megatron, on_ranks, under
 from tests.support import RELEASE, TRAINER
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(str(RELEASE) != "verl 0.9.0", reason="the session newer_models")]
-BASE = [*VERL_BASE, *on_ranks(1), "algorithm.adv_estimator=grpo", "data.shuffle=False"]  # the first group is dead
+BASE = [*VERL_BASE, *on_ranks(1), "algorithm.adv_estimator=grpo", "data.shuffle=False"]  # first group: no advantage
 BASE += [*on_megatron(vanilla_mbridge=False), "actor_rollout_ref.rollout.tensor_model_parallel_size=1"]
 CORRECTION = ["actor_rollout_ref.rollout.calculate_log_probs=True", "++algorithm.rollout_correction.rollout_is=token"]
 CORRECTION += ["++algorithm.rollout_correction.rollout_is_threshold=0.5"]  # a rehearsal's weights are otherwise all 1
@@ -45,9 +45,9 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
     assert stock.error is None
 
     def patched(*more):
-        own = replace(plan, patched=True, command=[*plan.command, *more])
-        shutil.rmtree(own.own, ignore_errors=True)
-        return result_of(command, [stock, runs.run(server, command, own, lambda _: None)])
+        patched_plan = replace(plan, patched=True, command=[*plan.command, *more])
+        shutil.rmtree(patched_plan.own, ignore_errors=True)
+        return result_of(command, [stock, runs.run(server, command, patched_plan, lambda _: None)])
 
     careful = patched()
     assert careful["verdict"] == "equal", (careful["error"], careful["gap"])
@@ -58,13 +58,15 @@ def test_only_the_forced_shortcut_loses_stocks_gradient(server, tmp_path, model,
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused head", "logits"])
-def test_a_vision_model_takes_a_lone_row_where_stock_fails(server, tmp_path, fused):
+def test_a_vision_model_takes_a_micro_batch_of_one_where_stock_fails(server, tmp_path, fused):
     settings = [*on_ranks(2), *on_megatron(tensor_model_parallel_size=2), f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"]
     settings += under("actor_rollout_ref", f"model.use_fused_kernels={fused}")
     command = Command(TRAINER, [*BASE, *settings], {}, Path(__file__).parent)
     config = sweep_models.write(["qwen3-vl"], tmp_path / "model")
     plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), steps=1, counts_memory=False, model=config)
-    stock, patched = (runs.run(server, command, replace(plan, patched=each), lambda _: None) for each in (False, True))
+    stock, patched = (
+        runs.run(server, command, replace(plan, patched=is_patched), lambda _: None) for is_patched in (False, True)
+    )
     assert "divisible by tensor parallel size" in stock.error
     assert stock.reported("raised")[0]["text"] == stock.error
     assert patched.error is None

@@ -25,6 +25,7 @@ only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs betwee
 
 
 def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
+    """Run and return a job, and print its log if it fails."""
     flags = ("--set=strict=true", "--set=timing.wait_s=30", "--set=timing.short_step_s=0")
     launcher = (*under_rlpatch(folder, *flags), *launcher) if patched else ()
     job = DemoJob(TRAINER, folder, layout, steps, launcher)
@@ -38,10 +39,12 @@ def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
 
 @pytest.fixture(scope="module")
 def pipelined(tmp_path_factory):
+    """Return a finished patched job on two pipeline stages."""
     return run(tmp_path_factory.mktemp("patched"), Layout(pp=2))
 
 
 def training_ranks(job):
+    """Return the status of each rank that trains the policy."""
     return [rank for rank in with_model(status(job.folder)) if rank["role"] != "ref"]
 
 
@@ -56,9 +59,9 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     assert driver["phases"]["rollout"] > 0
     assert report["patches"].pop("verify")["state"] == "disabled"
     # SkyRL 0.5's default loss needs no old log-probs. With a KL loss too, nothing is left for `skip`.
-    standing_down = ["skip"] if str(RELEASE) == "skyrl 0.5.0" else []
+    unsupported = ["skip"] if str(RELEASE) == "skyrl 0.5.0" else []
     for name, outcome in report["patches"].items():
-        assert outcome["state"] in (("unsupported",) if name in standing_down else ("applied", "not_needed")), name
+        assert outcome["state"] in (("unsupported",) if name in unsupported else ("applied", "not_needed")), name
         assert outcome["calls"] > 0
     assert "rlpatch: warning" not in pipelined.log.read_text()
 
@@ -95,7 +98,7 @@ def test_the_reward_rises_and_no_hook_leaks(pipelined):
 
 @pytest.mark.parametrize("layout", [Layout(pp=2), pytest.param(Layout(dp=2), marks=only_newest)], ids=["pp", "dp"])
 def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory, layout):
-    # A prompt's samples fill its rows as they arrive, so a loss that depends on the grouping varies even when stock.
+    # A prompt's samples are ordered as they arrive, so a loss that depends on the grouping varies even when stock.
     layout = replace(layout, overrides=INDEPENDENT_LOSS)
     stock = run(tmp_path_factory.mktemp("stock"), layout, patched=False)
     patched = pipelined if layout == pipelined.layout else run(tmp_path_factory.mktemp("patched"), layout)

@@ -26,7 +26,7 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, id="-".join(case), marks=[pytest.mark.slow] * (index >= IN_CI))
+        pytest.param(case, id="-".join(case), marks=pytest.mark.slow if index >= IN_CI else ())
         for index, case in enumerate(matrix.cases())
     ],
 )
@@ -39,9 +39,9 @@ def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
     result = result_of(command, both)
     assert result["verdict"] == "equal", (result["error"], result["gap"], result["metrics"], result["log"])
     assert result["optimizer_steps"] == 4
-    assert [name for name, each in result["patches"].items() if each["state"] == "failed"] == []
+    assert [name for name, outcome in result["patches"].items() if outcome["state"] == "failed"] == []
     peaks = result["peak_bytes"]
-    acting = [name for name, each in result["patches"].items() if each["state"] == "applied"]
+    acting = [name for name, outcome in result["patches"].items() if outcome["state"] == "applied"]
     print(f"gap {result['gap']:.1e}; peak x{peaks['patched'] / peaks['stock']:.4f};", *acting)
     assert peaks["patched"] <= peaks["stock"]
     assert (result["verify_peak_bytes"] or 0) <= 1.01 * peaks["stock"]  # its stock pass, and what the others cached

@@ -1,4 +1,4 @@
-"""`rlpatch recipe run`, whole. Overrides shrink the job and stand in for the GPU, and the rest is the recipe's."""
+"""`rlpatch recipe run`, whole. Overrides shrink the job and move it to the CPU, and the rest is the recipe's."""
 
 import json
 import os
@@ -15,11 +15,12 @@ from tests.support import RELEASE, ROOT, TRAINER, status, with_model
 from tests.unit.tools.recipes.sources import prepare_all
 
 pytestmark = pytest.mark.slow
-RECIPES = [each for each in all_recipes() if f"{each.trainer} {each.releases[0]}" == str(RELEASE)]
+RECIPES = [recipe for recipe in all_recipes() if f"{recipe.trainer} {recipe.releases[0]}" == str(RELEASE)]
 QWEN_MOE = "skyrl-qwen3-30b-a3b"
 
 
 def shrink_verl(recipe, model):
+    """Yield the overrides that run a verl recipe on two CPU ranks."""
     yield from (
         f"actor_rollout_ref.model.path='{model}'",
         "actor_rollout_ref.actor.optim.lr=3e-3",
@@ -31,7 +32,7 @@ def shrink_verl(recipe, model):
         "trainer.nnodes=1",
         "trainer.n_gpus_per_node=2",
         "trainer.total_training_steps=2",
-        # A random model solves no problem, so it is scored on something that it can learn.
+        # A random model solves no problem, so it is rewarded for something that it can learn.
         f"reward.custom_reward_function.path='{task.__file__}'",
         "trainer.device=cpu",
         "actor_rollout_ref.rollout.name=transformers",
@@ -45,6 +46,7 @@ def shrink_verl(recipe, model):
 
 
 def shrink_skyrl(recipe, model):
+    """Start a rollout server, and yield the overrides that run a SkyRL recipe on two CPU ranks."""
     from rlpatch.tools.rehearsal.skyrl.server import Server
 
     yield from (
@@ -79,15 +81,15 @@ def test_unedited_it_passes_rehearse(recipe, shell):
     done = shell.rlpatch("rehearse", str(recipe.file), f"--model={model}", "--steps=1", "--json", timeout=900)
     result = json.loads(done.stdout)
     assert (result["verdict"], result["gap"] < 1e-5) == ("equal", True)
-    acting = {name for name, each in result["patches"].items() if each["state"] == "applied"}
+    acting = {name for name, outcome in result["patches"].items() if outcome["state"] == "applied"}
     on_megatron = {"overlap", "logits", "prefix"} if "fsdp" not in recipe.name else set()
     assert {"balance", "pack", *on_megatron} <= acting
-    assert "failed" not in {each["state"] for each in result["patches"].values()}
+    assert "failed" not in {outcome["state"] for outcome in result["patches"].values()}
 
 
 # The task's model has no latent attention, which that recipe's settings need.
 @pytest.mark.parametrize(
-    "recipe", [each for each in RECIPES if "deepseek" not in each.name], ids=lambda each: each.name
+    "recipe", [recipe for recipe in RECIPES if "deepseek" not in recipe.name], ids=lambda recipe: recipe.name
 )
 def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     prepare_all(tmp_path / "home")
@@ -109,5 +111,5 @@ def test_shrunk_it_trains_two_steps_and_saves(recipe, tmp_path, monkeypatch):
     assert [rank["phases"]["checkpoint"] > 0 for rank in with_model(report) if rank["role"] != "ref"] == [True, True]
     assert any(key.startswith(("val-core/", "eval/")) for key in job.metrics()[-1])
     assert list(tmp_path.glob(f"home/ckpts/{recipe.name}/global_step_*"))
-    standing_down = {name for name, each in report["patches"].items() if each["state"] in ("unsupported", "failed")}
-    assert standing_down == ({"skip"} if recipe.name == "skyrl-starter" else set())  # its KL loss acts on every row
+    inactive = {name for name, outcome in report["patches"].items() if outcome["state"] in ("unsupported", "failed")}
+    assert inactive == ({"skip"} if recipe.name == "skyrl-starter" else set())  # its KL loss acts on every sample

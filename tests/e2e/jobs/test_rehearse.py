@@ -40,6 +40,7 @@ OWN_FILES = {
 
 
 def write_launch(shell, *extra, program=None):
+    """Write the matrix's plainest launch as `train.sh`, and return the trainer's entry module."""
     plainest = tuple(next(iter(feature)) for feature in matrix.FEATURES)
     _, module, *arguments = matrix.arguments(plainest)
     shell.write("train.sh", f"touch ran\npython3 {program or f'-m {module}'} {' '.join((*arguments, *extra))}\n")
@@ -47,12 +48,14 @@ def write_launch(shell, *extra, program=None):
 
 
 def rehearse(shell, *options, status, **variables):
+    """Rehearse `train.sh` for one step, and return the process and `result.json`."""
     done = shell.rlpatch("rehearse", "train.sh", "--steps=1", *options, status=status, timeout=900, **variables)
     (saved,) = shell.folder.glob("rlpatch-runs/*/result.json")
     return done, json.loads(saved.read_text())
 
 
 def tie_embeddings(model):
+    """Save the model again, with its head tied to its embedding."""
     from transformers import AutoModelForCausalLM
 
     loaded = AutoModelForCausalLM.from_pretrained(model)
@@ -77,7 +80,7 @@ def test_the_users_own_entry_point_model_data_and_reward_are_rehearsed(shell):
     assert not any(key.startswith("model.config") for key in result["changed"])
     (refused,) = result["left_out"]
     assert str(shell.folder / "outside") in refused
-    made = {each.relative_to(shell.folder).parts[0] for each in set(shell.folder.rglob("*")) - before}
+    made = {path.relative_to(shell.folder).parts[0] for path in set(shell.folder.rglob("*")) - before}
     assert made == {"rlpatch-runs"}
     stock_log = next(shell.folder.glob("rlpatch-runs/*/stock/job.log")).read_text()
     assert "rlpatch: recording" not in stock_log
@@ -86,10 +89,13 @@ def test_the_users_own_entry_point_model_data_and_reward_are_rehearsed(shell):
 
 @only_verl
 def test_a_launch_that_stock_cannot_train_gets_the_trainers_own_error(shell):
-    write_launch(shell, "data.train_batch_size=8")  # fewer prompts than a mini-batch has, which shrinking would mend
+    write_launch(shell, "data.train_batch_size=8")  # fewer prompts than a mini-batch has, which shrinking would hide
     done, result = rehearse(shell, status=2)
     assert result["verdict"] == "stock_fails"
-    assert "must be >= actor.ppo_mini_batch_size (16)" in done.stdout
+    answer, error, _, next_step = done.stdout.splitlines()[:4]
+    assert answer == "The launch does not train here, even without rlpatch."
+    assert "must be >= actor.ppo_mini_batch_size (16)" in error
+    assert next_step.startswith("Correct the launch")
 
 
 @only_verl

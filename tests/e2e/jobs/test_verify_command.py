@@ -15,9 +15,9 @@ SAVES = {"verl": "trainer.save_freq=1", "skyrl": "trainer.ckpt_interval=1"}[TRAI
 def test_it_compares_one_step_saves_nothing_and_ends_the_job(shell):
     request = json.dumps({"folder": str(shell.folder), "layout": {"dp": 2, "overrides": [SAVES]}, "steps": 100})
     shell.write("train.sh", f"{sys.executable} -m tests.harness {TRAINER} '{request}'\nsleep 20; touch went-on\n")
-    found = json.loads(shell.rlpatch("verify", "--json", "--", "bash", "train.sh", timeout=900).stdout)
-    assert (found["verdict"], found["patches"]) == ("equal", [])
-    assert found["gap"] < 1e-5 < min(found["stock_s"], found["patched_s"])
+    result = json.loads(shell.rlpatch("verify", "--json", "--", "bash", "train.sh", timeout=900).stdout)
+    assert (result["verdict"], result["patches"]) == ("equal", [])
+    assert result["gap"] < 1e-5 < min(result["stock_s"], result["patched_s"])
     assert not [*shell.folder.glob("checkpoints/**/*.*"), *shell.folder.glob("rlpatch-runs/*")]
     assert not (shell.folder / "went-on").exists()
 

@@ -1,4 +1,4 @@
-"""The command-line overrides of a SkyRL rehearsal."""
+"""The command-line overrides of a SkyRL test job."""
 
 import json
 
@@ -7,6 +7,7 @@ from tests.harness.layout import Layout
 
 
 def overrides(task: Task, layout: Layout, steps: int, server_url: str | None = None) -> list[str]:
+    """Return the arguments that train the toy task on a CPU with this layout."""
     trainer: dict[str, object] = {
         "strategy": "megatron",
         "logger": "console",

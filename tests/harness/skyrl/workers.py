@@ -27,11 +27,11 @@ from tests.harness.skyrl import config
 
 
 class Trainer:
-    """Policy workers only: a process can hold one Megatron layout, and reference workers have their own."""
+    """SkyRL's trainer with only its policy workers, since a process can hold only one Megatron layout."""
 
     def __init__(self, task: Task, layout: Layout) -> None:
         settings = ["trainer.algorithm.use_kl_loss=false", "generator.inference_engine.enable_prefix_caching=false"]
-        # The defaults from 0.5 need each row's prompt and rollout log-probs, which made-up rollouts lack.
+        # The defaults from 0.5 need each row's prompt and rollout log-probs, which synthetic rollouts lack.
         settings += ["trainer.algorithm.loss_reduction=token_mean", "trainer.algorithm.policy_loss_type=regular"]
         defaults = config.overrides(task, Layout(layout.dp, layout.pp, layout.tp), steps=1000)
         self.config = SkyRLTrainConfig.from_cli_overrides([*defaults, *settings, *layout.overrides])
@@ -62,7 +62,7 @@ class Trainer:
             self.driver.dispatch._offload("policy")
 
     def step(self, rollouts: Rollouts) -> StepResult:
-        """The part of `RayPPOTrainer.train` that uses the workers."""
+        """Train on one batch, as the part of `RayPPOTrainer.train` that uses the workers does."""
         self.driver.all_metrics = {}
         batch, step_began = (
             _as_batch(rollouts, self.config.trainer.policy_mini_batch_size * GROUP_SIZE),
@@ -78,6 +78,7 @@ class Trainer:
         return StepResult(log_probs, *figures, ended - began, ended - step_began)
 
     def sync_weights(self) -> dict[str, torch.Tensor]:
+        """Run a weight sync, and return what it exported."""
         engine = self.config.generator.inference_engine
         if inspect.iscoroutine(preparing := self.driver.dispatch._prepare_for_weight_sync()):
             asyncio.run(preparing)
@@ -86,9 +87,11 @@ class Trainer:
         return dict(self.worker._weight_transfer_sender.weights)
 
     def save(self, folder: Path) -> None:
+        """Save a checkpoint of the policy."""
         self.driver.dispatch.save_checkpoint("policy", str(folder))
 
     def load(self, folder: Path) -> None:
+        """Load a checkpoint of the policy."""
         self.driver.dispatch.load_checkpoint("policy", str(folder))
 
 
@@ -110,11 +113,11 @@ def _as_batch(rollouts: Rollouts, mini_batch: int) -> Any:
             "returns": None,
         }
     )
-    rows = len(rollouts)
+    count = len(rollouts)
     batch.metadata = {
         "response_length": rollouts.response_width,
         "policy_mini_batch_boundaries": [
-            (start, min(start + mini_batch, rows)) for start in range(0, rows, mini_batch)
+            (start, min(start + mini_batch, count)) for start in range(0, count, mini_batch)
         ],
     }
     return batch

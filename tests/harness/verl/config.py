@@ -1,4 +1,4 @@
-"""The Hydra overrides of a rehearsal, for each verl release."""
+"""The Hydra overrides of a verl test job, for each release."""
 
 import verl
 from packaging.version import Version
@@ -12,14 +12,17 @@ RELEASE = Version(verl.__version__).release[:2]
 
 
 def is_fsdp(layout: Layout) -> bool:
+    """Return whether the layout's overrides choose FSDP in place of Megatron."""
     return any(override.endswith(("strategy=fsdp", "strategy=fsdp2")) for override in layout.overrides)
 
 
 def config_name(layout: Layout) -> str:
+    """Return the name of the Hydra config that this release needs for the layout."""
     return "ppo_trainer" if RELEASE >= (0, 9) or is_fsdp(layout) else "ppo_megatron_trainer"
 
 
 def overrides(task: Task, layout: Layout, steps: int) -> list[str]:
+    """Return the arguments that train the toy task on a CPU with this layout."""
     workers = {
         "model.path": task.model,
         "model.use_remove_padding": RELEASE >= (0, 7) or not is_fsdp(layout),

@@ -27,14 +27,20 @@ from tests.harness.rollouts import Rollouts, StepResult, padded
 from tests.harness.verl import config
 from tests.harness.verl.config import RELEASE
 
-for _module in ("megatron_workers", "fsdp_workers") * (RELEASE < (0, 8)) + ("engine_workers",) * (RELEASE >= (0, 7)):
-    importlib.import_module(f"verl.workers.{_module}")  # before the fork, where it is paid for once
-for _module in ("mbridge", "torch.nested._internal.ops", *["verl.trainer.ppo.v1"] * (RELEASE >= (0, 9))):
-    importlib.import_module(_module)
+# These are imported before the fork, where they are paid for once.
+if RELEASE < (0, 8):
+    importlib.import_module("verl.workers.megatron_workers")
+    importlib.import_module("verl.workers.fsdp_workers")
+if RELEASE >= (0, 7):
+    importlib.import_module("verl.workers.engine_workers")
+importlib.import_module("mbridge")
+importlib.import_module("torch.nested._internal.ops")
+if RELEASE >= (0, 9):
+    importlib.import_module("verl.trainer.ppo.v1")
 
 
 def composed(task: Task, layout: Layout) -> Any:
-    """This takes as long as a step. Called before the fork, it serves every rank of every run."""
+    """Return the job's config. Composing takes as long as a step, so call this before the fork, to cache it."""
     return _compose(config.config_name(layout), *config.overrides(task, layout, steps=1000))
 
 
@@ -45,6 +51,8 @@ def _compose(name: str, *overrides: str) -> Any:
 
 
 class Trainer:
+    """verl's trainer with its actor and reference workers, and without Ray or a rollout engine."""
+
     def __init__(self, task: Task, layout: Layout) -> None:
         self.config = composed(task, layout)
         _compose.cache_clear()  # the trainer changes it
@@ -84,20 +92,22 @@ class Trainer:
         )
 
     def step(self, rollouts: Rollouts) -> StepResult:
-        """The part of `RayPPOTrainer.fit` that uses the workers."""
+        """Train on one batch, as the part of `RayPPOTrainer.fit` that uses the workers does."""
         batch = _as_batch(rollouts)
         batch.meta_info["temperature"] = self.config.actor_rollout_ref.rollout.temperature
         step_began = time.perf_counter()
         metrics = self._balance(batch)
         batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
         actors, references = self.driver.actor_rollout_wg, self.driver.ref_policy_wg
-        score = self.driver._compute_ref_log_prob if RELEASE >= (0, 7) else references.compute_ref_log_prob
+        compute_ref_log_probs = (
+            self.driver._compute_ref_log_prob if RELEASE >= (0, 7) else references.compute_ref_log_prob
+        )
         old = self.driver._compute_old_log_prob(batch)[0] if RELEASE >= (0, 7) else actors.compute_log_prob(batch)
         entropys, masks = old.batch["entropys"], batch.batch["response_mask"]
         metrics["actor/entropy"] = agg_loss(loss_mat=entropys, loss_mask=masks, loss_agg_mode="token-mean").item()
         batch = batch.union(old)
         if self.config.actor_rollout_ref.actor.use_kl_loss:
-            batch = batch.union(score(batch))
+            batch = batch.union(compute_ref_log_probs(batch))
         began = time.perf_counter()
         output = self.driver._update_actor(batch) if RELEASE >= (0, 7) else actors.update_actor(batch)
         ended = time.perf_counter()
@@ -112,21 +122,22 @@ class Trainer:
         if not self.config.trainer.get("use_v1"):
             self.driver._balance_batch(batch, metrics=metrics)
             return metrics
-        # 0.9's default trainer orders TransferQueue's keys, and the rows follow them.
+        # 0.9's default trainer orders TransferQueue's keys, and the samples follow them.
         from transfer_queue import KVBatchMeta
         from verl.trainer.ppo.v1 import get_trainer_cls
 
-        kind = get_trainer_cls("sync")
-        trainer = kind.__new__(kind)
+        trainer_class = get_trainer_cls("sync")
+        trainer = trainer_class.__new__(trainer_class)
         vars(trainer).update(vars(self.driver), global_steps=1, tokenizer=SimpleNamespace(eos_token_id=0))
         tags = [{"seq_len": length} for length in batch.batch["attention_mask"].sum(-1).tolist()]
-        prompts = (zlib.crc32(each.tobytes()) for each in batch.batch["prompts"].numpy())
-        rows = {f"{prompt}_{row}_0": row for row, prompt in enumerate(prompts)}  # verl's are UID_SAMPLE_TURN
-        dealt = trainer._balance_batch(KVBatchMeta(partition_id="train", keys=list(rows), tags=tags), metrics)
-        batch.reorder(torch.tensor([rows[key] for key in dealt.keys]))
+        prompts = (zlib.crc32(prompt.tobytes()) for prompt in batch.batch["prompts"].numpy())
+        index_of = {f"{prompt}_{index}_0": index for index, prompt in enumerate(prompts)}  # verl's are UID_SAMPLE_TURN
+        balanced = trainer._balance_batch(KVBatchMeta(partition_id="train", keys=list(index_of), tags=tags), metrics)
+        batch.reorder(torch.tensor([index_of[key] for key in balanced.keys]))
         return metrics
 
     def sync_weights(self) -> dict[str, torch.Tensor]:
+        """Run a weight sync, and return what it exported."""
         if RELEASE < (0, 6):
             return {name: tensor.detach().clone() for name, tensor in self._export_as_a_sharding_manager_does()}
         asyncio.run(self.worker.update_weights(global_steps=0) if self._engines else self.worker.rollout_mode())
@@ -139,7 +150,9 @@ class Trainer:
         worker = self.worker
         if self._fsdp:
             state = worker.actor_module_fsdp.state_dict().items()
-            return ((name, each.full_tensor() if hasattr(each, "full_tensor") else each) for name, each in state)
+            return (
+                (name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor) for name, tensor in state
+            )
         if worker.bridge is not None:
             return worker.bridge.export_weights(worker.actor_module)
         converter = get_mcore_weight_converter(worker.hf_config, worker.dtype)
@@ -147,17 +160,19 @@ class Trainer:
         return per_tensor_generator(worker.actor_module, worker.hf_config, converter, worker.tf_config, names)
 
     def save(self, folder: Path) -> None:
+        """Save a checkpoint of the actor."""
         self.driver.actor_rollout_wg.save_checkpoint(str(folder), None, 1)
 
     def load(self, folder: Path) -> None:
+        """Load a checkpoint of the actor."""
         self.driver.actor_rollout_wg.load_checkpoint(str(folder), del_local_after_load=False)
 
 
 def _group_of(worker: Any, by_megatron_rank: bool) -> Any:
-    kind = RayWorkerGroup
+    group_class = RayWorkerGroup
     if by_megatron_rank:
-        kind = importlib.import_module("verl.single_controller.ray.megatron").NVMegatronRayWorkerGroup
-    group = kind.__new__(kind)
+        group_class = importlib.import_module("verl.single_controller.ray.megatron").NVMegatronRayWorkerGroup
+    group = group_class.__new__(group_class)
     WorkerGroup.__init__(group, resource_pool=None)
     group._workers = lockstep.actors_of(worker)
     group._world_size = len(group._workers)

@@ -7,12 +7,13 @@ from tests.support import RELEASE, TRAINER
 
 
 def arguments_of(layout, folder):
-    """A rehearsal's, and the name of verl's config."""
+    """Return a test job's arguments, and the name of verl's config."""
     module = importlib.import_module(f"tests.harness.{TRAINER}.config")
     return module.overrides(Task(folder), layout, steps=1), module.config_name(layout) if TRAINER == "verl" else ""
 
 
 def compose(arguments, name="ppo_trainer"):
+    """Return the config that the trainer builds from these arguments."""
     if TRAINER == "skyrl":
         from skyrl.train.config import SkyRLTrainConfig
 
@@ -24,7 +25,7 @@ def compose(arguments, name="ppo_trainer"):
 
 
 def validate(config):
-    """What the trainer's entry point does before it starts any worker."""
+    """Validate the config as the trainer's entry point does before it starts any worker."""
     if TRAINER == "skyrl":
         importlib.import_module("skyrl.train.utils.utils").validate_cfg(config)
     elif RELEASE.version.release >= (0, 6):

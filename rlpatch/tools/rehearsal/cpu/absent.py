@@ -53,11 +53,14 @@ class _Hollow(metaclass=_HollowType):
 
 
 class HollowModule(ModuleType):
+    """A module in which every name exists, and does nothing."""
+
     __version__ = "0.0.0"
     __getattr__ = _hollow_attribute
 
 
 def install() -> None:
+    """Replace `__import__` with one that gives a hollow module to the importers in `HOLLOW_FOR`."""
     true_import = builtins.__import__
 
     def import_or_hollow(
@@ -68,7 +71,7 @@ def install() -> None:
         level: int = 0,
     ) -> ModuleType:
         if level == 0 and name.startswith(_CANDIDATES):
-            package = ".".join(name.split(".")[: 1 + name.startswith("megatron.")])
+            package = ".".join(name.split(".")[: 2 if name.startswith("megatron.") else 1])
             importer = (globals or {}).get("__name__") or ""
             if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):
                 return HollowModule(name)

@@ -12,12 +12,13 @@ AnyFunction = Callable[..., Any]
 
 
 def returning(value: object) -> AnyFunction:
+    """Return a function that ignores its arguments and returns `value`."""
     # A new function for each name: torch._dynamo rejects one object under two names.
     return lambda *_, **__: value
 
 
 class Stream:
-    """Also serves as an event. On a CPU everything has already happened."""
+    """A CUDA stream or event that does nothing, since on a CPU all work has already finished."""
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
@@ -29,7 +30,7 @@ class Stream:
 
 
 def _from_torch(name: str) -> AnyFunction:
-    """Looked up at each call, since rlpatch may wrap it."""
+    """Return a function that looks up `torch.cuda.memory`'s at each call, since rlpatch may wrap that."""
     return lambda *_, **__: getattr(sys.modules["torch.cuda.memory"], name)()
 
 
@@ -39,7 +40,7 @@ def _current_device() -> Any:
 
 
 def device_functions() -> dict[str, AnyFunction]:
-    """The part of `torch.cuda` that trainers use."""
+    """Return CPU implementations of the `torch.cuda` functions that the trainers use."""
     import torch
 
     idle = ("synchronize", "set_device", "manual_seed_all", "ipc_collect")
@@ -60,7 +61,7 @@ def device_functions() -> dict[str, AnyFunction]:
 def _adapt_torch(torch: Any) -> None:
     vars(torch.cuda).update(device_functions(), is_available=returning(False))
     torch.cuda.is_current_stream_capturing = returning(False)
-    memory.stand_in_for_allocator(torch)
+    memory.replace_allocator(torch)
     vars(torch.cuda.nvtx).update(range_push=returning(None), range_pop=returning(None))
     torch.Tensor.cuda = lambda self, *_, **__: self
     torch.nn.Module.cuda = lambda self, *_, **__: self
@@ -100,7 +101,7 @@ def _redirect_factories(torch: Any) -> None:
 
 
 def _answer_megatron_as_cuda(torch: Any) -> None:
-    """Megatron's optimizers insist on type names such as "torch.cuda.FloatTensor"."""
+    """Give Megatron type names such as "torch.cuda.FloatTensor", which its optimizers insist on."""
     true_type = torch.Tensor.type
 
     def type_name(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,15 +113,15 @@ def _answer_megatron_as_cuda(torch: Any) -> None:
 
 
 def _gather_any_shapes(torch: Any) -> None:
-    """NCCL gathers tensors of different shapes, and gloo does not."""
+    """Let gloo gather tensors of different shapes, as NCCL does, by padding them."""
     gather = torch.distributed.ProcessGroup.allgather
 
     def gather_padded(group: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 3 or not isinstance(args[1], list) or all(x.shape == args[1][0].shape for x in args[0][0]):
             return gather(group, *args, **kwargs)
-        (outputs,), (own,), options = args
-        padded = own.new_zeros((len(outputs) + 1, max(each.numel() for each in outputs)))
-        padded[-1, : own.numel()] = own.detach().flatten()
+        (outputs,), (local,), options = args
+        padded = local.new_zeros((len(outputs) + 1, max(tensor.numel() for tensor in outputs)))
+        padded[-1, : local.numel()] = local.detach().flatten()
         work = gather(group, [list(padded[:-1])], [padded[-1]], options)
         work.wait()
         for output, row in zip(outputs, padded, strict=False):
@@ -131,7 +132,7 @@ def _gather_any_shapes(torch: Any) -> None:
 
 
 def _adapt_streams(_: object) -> None:
-    """After torch._dynamo, which inspects the true classes as it loads."""
+    """Replace CUDA's streams and events. This waits for torch._dynamo, which inspects the real classes as it loads."""
     streams = {name: returning(Stream()) for name in ("current_stream", "default_stream")}
     vars(sys.modules["torch.cuda"]).update(streams, Stream=Stream, Event=Stream, stream=contextlib.nullcontext)
 
@@ -141,7 +142,7 @@ def _let_fsdp_start_on_cpu(init: Any) -> None:
 
 
 def _import_without_cuda(extension: Any) -> None:
-    """A CUDA build of torchvision cannot load its operators beside a CPU torch, and then trips over two of them."""
+    """Define two operators that a CUDA build of torchvision cannot load beside a CPU torch, yet refers to."""
     for name in () if extension._has_ops() else ("nms", "qnms"):
         sys.modules["torch"].library.define(
             f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor"
@@ -149,7 +150,7 @@ def _import_without_cuda(extension: Any) -> None:
 
 
 class _TorchWithOneDevice:
-    """For a module that joins the name "cuda" to the current device, which here is not a number."""
+    """`torch`, but every device is the CPU. Some modules join "cuda" to the current device, which here is no number."""
 
     def __getattr__(self, name: str) -> Any:
         torch = sys.modules["torch"]

@@ -1,6 +1,6 @@
-"""Count the bytes of the tensors that are alive, and refuse to pass a size.
+"""Count the bytes of the tensors that are alive, and raise an out-of-memory error above a given size.
 
-It sees every tensor that a torch operation returns, in the threads that have entered it. It does not see
+The count includes every tensor that a torch operation returns, in the threads that have entered the mode. It misses
 scratch space inside an operation, and "reserved" is only the most that was in use since the last flush.
 """
 
@@ -17,6 +17,8 @@ FRESH = torch.ops.aten.lift_fresh.default  # a view in name, but of a tensor tha
 
 
 class LiveBytes(TorchDispatchMode):
+    """A torch dispatch mode that keeps the memory statistics of a device of `size` bytes."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
@@ -36,13 +38,16 @@ class LiveBytes(TorchDispatchMode):
 
     @property
     def free(self) -> int:
+        """Return the bytes that the CUDA driver would report as free."""
         return self.size - self.foreign - (self.reserved - self.unmapped)
 
     def add_unmapped(self, size: int) -> None:
+        """Count bytes as allocated although they take no device memory."""
         self.unmapped += size
         self._add(size)
 
     def enter_once(self) -> None:
+        """Start counting in this thread, unless it already counts."""
         if self not in _get_current_dispatch_mode_stack():
             self.__enter__()
 
@@ -57,23 +62,23 @@ class LiveBytes(TorchDispatchMode):
                 self.count(tensor.untyped_storage())
         return result
 
-    def count(self, storage: Any) -> None:
-        """Take note of a storage that is new, or has been resized."""
+    def count(self, storage: torch.UntypedStorage) -> None:
+        """Count a storage that is new or has been resized, or raise `torch.OutOfMemoryError` if it does not fit."""
         key, size = id(storage), storage.nbytes()
         if key not in self._storages:
             watcher = weakref.ref(storage, lambda _: self._forget(key))
             self._storages[key] = None if self.making_host_copies else 0, watcher
-        known, kept = self._storages[key]
-        if known is None:
+        counted, finalizer = self._storages[key]
+        if counted is None:
             return
         in_use = self.allocated - self.unmapped + self.foreign
-        if size > known and in_use + size - known > self.size:
+        if size > counted and in_use + size - counted > self.size:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory (rehearsed). Tried to allocate {size / MIB:.2f} MiB, "
                 f"with {in_use / MIB:.2f} of {self.size / MIB:.2f} MiB in use."
             )
-        self._storages[key] = size, kept
-        self._add(size - known)
+        self._storages[key] = size, finalizer
+        self._add(size - counted)
 
     def _add(self, size: int) -> None:
         self.allocated += size

@@ -1,4 +1,4 @@
-"""megatron-core and the two bridges that build its models from Hugging Face's."""
+"""Adapt megatron-core, mbridge and Megatron-Bridge to the CPU."""
 
 import logging
 import sys
@@ -18,7 +18,7 @@ PLAIN_KERNELS: dict[str, object] = {
 
 
 def _choose_plain_kernels(module: Any) -> None:
-    """As they are set, since the bridges also set them after the config is made."""
+    """Replace each choice of a GPU kernel as it is assigned, since the bridges also set them on a finished config."""
 
     def set_plain(config: object, name: str, value: object) -> None:
         is_deepep = name == "moe_token_dispatcher_type" and value == "flex"
@@ -31,7 +31,7 @@ def _choose_plain_kernels(module: Any) -> None:
 
 
 def _scale_before_reducing(buffers: Any) -> None:
-    """Megatron-FSDP would have NCCL scale its gradients, which gloo cannot."""
+    """Scale Megatron-FSDP's gradients before the reduction. It would have NCCL do so, which gloo cannot."""
     prepare = buffers.gradient_reduce_preprocessing
 
     def unfused(gradients: Any, scale: float | None, settings: Any) -> Any:
@@ -42,17 +42,17 @@ def _scale_before_reducing(buffers: Any) -> None:
 
 
 def _split_by_lists(dispatcher: Any) -> None:
-    """Megatron converts the sizes only as it moves them off a GPU."""
+    """Pass the all-to-all's sizes as lists. Megatron converts them only as it moves them off a GPU."""
     all_to_all = dispatcher.all_to_all
 
     def with_lists(group: Any, tokens: Any, *sizes: Any, **options: Any) -> Any:
-        return all_to_all(group, tokens, *(each if each is None else each.tolist() for each in sizes), **options)
+        return all_to_all(group, tokens, *(split if split is None else split.tolist() for split in sizes), **options)
 
     dispatcher.all_to_all = with_lists
 
 
 def _offload_optimizer_state(hybrid: Any) -> None:
-    """It tells the parameters from the host's copies of them by `is_cuda`."""
+    """Make `is_cuda` true for parameters and false for their host copies, while the hybrid optimizer sorts them."""
     import torch
 
     sort = hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups
@@ -85,7 +85,7 @@ def _track_cpu_generator(random: Any) -> None:
 
 
 def _detach_fp32_shards(optimizer: Any) -> None:
-    """In fp32 the optimizer's share of a parameter is a view that autograd tracks, which loading and offload refuse."""
+    """Detach the optimizer's fp32 shards. They are views that autograd tracks, which loading and offload refuse."""
     build = optimizer.DistributedOptimizer._build_model_and_main_param_groups
 
     def build_then_detach(_: object, buffers: Any, places: Any, groups: Any, *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +119,7 @@ def _add_packed_group(packed: Any) -> None:
 
 
 def _add_lora_helpers(utils: Any) -> None:
-    """SkyRL 0.4 imports these from an unreleased Megatron-Bridge. Without LoRA they add nothing."""
+    """Add two functions that SkyRL 0.4 imports from an unreleased Megatron-Bridge. They matter only with LoRA."""
     from megatron.core import distributed
 
     vars(utils).setdefault("enable_expert_parallel_grad_sync_in_finalize", lambda model: 0)

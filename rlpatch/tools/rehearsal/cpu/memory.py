@@ -1,4 +1,4 @@
-"""A device of a given size, behind torch.cuda's memory functions. Without a size, nothing is counted."""
+"""Simulate a device of a given size behind torch.cuda's memory functions. Without a size, nothing is counted."""
 
 import contextlib
 import functools
@@ -22,22 +22,25 @@ def _counter(size: int) -> Any:
 
 
 def counter() -> Any:
+    """Return this process's `LiveBytes`, or None if no device size is set."""
     return _counter(int(os.environ[SIZE_VARIABLE])) if SIZE_VARIABLE in os.environ else None
 
 
 def count_in_this_thread() -> None:
+    """Start counting this thread's tensors, if a device is simulated and counting is on."""
     if (live := counter()) and not os.environ.get(UNCOUNTED_VARIABLE):
         live.enter_once()
 
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """Tensors that are made inside are never counted."""
+    """Treat the tensors that are made inside the block as host memory, which is never counted."""
     with swapped(live, "making_host_copies", True) if (live := counter()) else contextlib.nullcontext():
         yield
 
 
 def free_and_total() -> tuple[int, int]:
+    """Return the device's free and total bytes, as `torch.cuda.mem_get_info` does."""
     live = counter()
     return (max(live.free, 0), live.size) if live else (UNCOUNTED_SIZE, UNCOUNTED_SIZE)
 
@@ -60,7 +63,7 @@ def _empty_cache() -> None:
 
 
 def _count_resizing(torch: Any) -> None:
-    """Megatron and FSDP free a buffer by resizing its storage, which is no torch operation."""
+    """Count resized storages. Megatron and FSDP free a buffer that way, and it is not a torch operation."""
     resize = torch.UntypedStorage.resize_
 
     def resize_and_count(storage: Any, size: int) -> Any:
@@ -72,8 +75,8 @@ def _count_resizing(torch: Any) -> None:
     torch.UntypedStorage.resize_ = resize_and_count
 
 
-def stand_in_for_allocator(torch: Any) -> None:
-    """Beneath torch's Python functions, so that those run as they do on a GPU."""
+def replace_allocator(torch: Any) -> None:
+    """Replace the C functions beneath torch.cuda's memory API, so that its Python functions run as on a GPU."""
     vars(torch._C).update(_cuda_memoryStats=_statistics, _cuda_resetPeakMemoryStats=_reset_peaks)
     vars(torch._C).update(_cuda_emptyCache=_empty_cache)
     vars(torch.cuda.memory).update(is_initialized=lambda: bool(counter()), _get_device_index=lambda *_, **__: 0)

@@ -9,10 +9,13 @@ import functools
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch.core.bindings import swapped
 from rlpatch.tools.rehearsal.cpu import memory
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
 
 AnyFunction = Callable[..., Any]
 _MOVER = re.compile(r"(offload|load)_(megatron|fsdp)_(model_to_.pu|grads_to_.pu|optimizer)")
@@ -21,12 +24,13 @@ _on_host: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary() 
 _VERL_DEVICE = "".join(["c", "p", "u"])
 
 
-def _storage(tensor: Any) -> Any:
+def _storage(tensor: "Tensor") -> "UntypedStorage":
     return getattr(tensor, "_local_tensor", tensor).untyped_storage()
 
 
 @contextlib.contextmanager
 def _moving(to_host: bool) -> Iterator[None]:
+    """Make each `.to()` or `.cpu()` in the block copy a tensor that is not yet on the side that it is sent to."""
     import torch
 
     class Moves(torch.overrides.TorchFunctionMode):
@@ -55,7 +59,7 @@ def _name_verls_device(device: Any) -> None:
 
 
 def _tell_host_from_device(class_name: str, module: Any) -> None:
-    """An engine compares the target with its device's name, so here it would take every offload for a load."""
+    """Let an engine tell an offload from a load. It compares the target with its device's name, and both are "cpu"."""
     engine = getattr(module, class_name)
     move = engine.to
 
@@ -70,17 +74,17 @@ def _tell_host_from_device(class_name: str, module: Any) -> None:
 
 
 def _keep_samples_on_host(pipeline: Any) -> None:
-    """A batch stays there until each of its micro-batches begins, and so do the copies that repacking makes."""
+    """Count the copies that repacking makes as host memory, where a batch stays until its micro-batches begin."""
     pipeline._plan_and_exchange = memory.on_host()(pipeline._plan_and_exchange)
 
 
 def _move_micro_batches_as_stock_does(trials: Any) -> None:
-    """On a GPU this copy takes the place of the forward step's own move, which here copies nothing."""
+    """Leave `verify`'s copy uncounted. On a GPU it replaces the forward step's own move, which here copies nothing."""
     trials.Trials._to_device = memory.on_host()(trials.Trials._to_device)
 
 
 def _keep_random_state_on_host(saved_state: Any) -> None:
-    """Even a GPU generator's state is a tensor on the host."""
+    """Count saved random states as host memory, as even a GPU generator's state is."""
     save = memory.on_host()(saved_state._save_random_state)
     saved_state._save_random_state = lambda: memory.on_host()(save())
 

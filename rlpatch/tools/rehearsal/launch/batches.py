@@ -13,13 +13,16 @@ _seen: Counter[str] = Counter()
 
 
 def as_in_stock(place: str, batch: Callable[[], Batch]) -> Batch:
-    """What the stock run had when it came to this place as often."""
+    """Save and return `batch()` in the stock run. In the patched run, return what stock saved at the same call.
+
+    Calls are matched by `place`, which names the call site, and by their order.
+    """
     _seen[place] += 1
     file = plan.current().shared / f"batch-{place}-{_seen[place]}.pickle"
     journal.write("batch")
     if plan.current().patched and file.exists():
-        kept: Batch = pickle.loads(file.read_bytes())
-        return kept
-    own = batch()
-    file.write_bytes(pickle.dumps(own))
-    return own
+        saved: Batch = pickle.loads(file.read_bytes())
+        return saved
+    fresh = batch()
+    file.write_bytes(pickle.dumps(fresh))
+    return fresh

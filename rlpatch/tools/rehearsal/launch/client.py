@@ -1,4 +1,4 @@
-"""Takes Python's place on a command line, and has the fork server run the command. Standard library only.
+"""Take Python's place on a command line, and have the fork server run the command. Uses only the standard library.
 
 Usage: client.py SOCKET ARGUMENT...
 """

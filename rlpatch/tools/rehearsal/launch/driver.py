@@ -13,6 +13,7 @@ OBJECT_STORE = 2 << 30  # a small real model's weights pass through it
 
 
 def main() -> None:
+    """Run the launch's entry point, under rlpatch if this is the patched run, and record any error in the journal."""
     from rlpatch.tools.rehearsal.launch.server import run_python
 
     _start_ray_from_the_fork_server()
@@ -29,22 +30,23 @@ def main() -> None:
 
 
 def _innermost(error: BaseException) -> str:
-    """Ray wraps a worker's error in one of its own, for each process that it passes."""
+    """Return the original error as text. Ray wraps a worker's error once for each process that it passes through."""
     while isinstance(cause := getattr(error, "cause", None), BaseException):
         error = cause
     return f"{type(error).__name__}: {error}"
 
 
 def _start_ray_from_the_fork_server() -> None:
+    """Make `ray.init` start a local cluster whose Python processes are forks of the server."""
     import ray
 
     init = ray.init
 
     def init_locally(*_: object, **options: Any) -> Any:
-        wanted = dict(options.get("runtime_env") or {})
-        kept = {key: wanted.pop(key) for key in ("env_vars", "worker_process_setup_hook") if key in wanted}
-        for key in filter(wanted.get, wanted):
-            journal.changed(f"runtime_env.{key}", wanted[key], None)
+        requested = dict(options.get("runtime_env") or {})
+        kept = {key: requested.pop(key) for key in ("env_vars", "worker_process_setup_hook") if key in requested}
+        for key in filter(requested.get, requested):
+            journal.changed(f"runtime_env.{key}", requested[key], None)
         cluster = platform.RAY_CLUSTER | {"num_cpus": 256, "num_gpus": 64, "object_store_memory": OBJECT_STORE}
         python, sys.executable = sys.executable, plan.current().python
         try:

@@ -1,7 +1,7 @@
-"""Keep the stock run's gradients, and compare the patched run's with them, at each optimizer step.
+"""Save the stock run's gradients at each optimizer step, and compare the patched run's with them.
 
-The patched run then steps with stock's gradient. Both so have the same weights throughout, and Adam cannot
-turn rounding in one step into a difference in the next.
+The patched run then steps with stock's gradient. So both have the same weights throughout, and Adam cannot turn
+rounding in one step into a difference in the next.
 """
 
 import functools
@@ -9,7 +9,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import rlpatch
 from rlpatch.core.bindings import swapped
@@ -17,81 +17,106 @@ from rlpatch.tools.rehearsal import journal, metrics
 from rlpatch.tools.rehearsal.cpu import memory
 from rlpatch.tools.rehearsal.launch import plan
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+    from torch.optim import Optimizer
+
 _steps: Counter[int] = Counter()  # by optimizer, in the order of their first steps
 
 
 class Shard(NamedTuple):
+    """The part of one parameter's gradient that this rank holds."""
+
     start: int  # in the flattened parameter
-    values: Any
-    is_deaf: bool = False  # the parameter has hooks, and torch no longer runs them
+    values: "Tensor"
+    has_lost_hooks: bool = False  # the parameter has hooks, and torch no longer runs them
 
 
-def _is_deaf(parameter: Any) -> bool:
+def _is_deaf(parameter: "Tensor") -> bool:
+    """Return whether the parameter has gradient hooks that torch no longer runs."""
     import torch
 
     if not (hooks := parameter._backward_hooks):
         return False
-    own, heard = dict(hooks), list[object]()
+    original, calls = dict(hooks), list[object]()
     hooks.clear()
-    hooks[-1] = heard.append
+    hooks[-1] = calls.append
     torch.autograd.grad(parameter, parameter, torch.zeros_like(parameter))
     hooks.clear()
-    hooks.update(own)
-    return not heard
+    hooks.update(original)
+    return not calls
 
 
 def _is_fully_sharded(optimizer: Any) -> bool:
     return bool(getattr(getattr(optimizer, "ddp_config", None), "use_megatron_fsdp", False))
 
 
-def _local_shards(optimizer: Any) -> dict[str, Shard]:
-    found = (each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
-    return {str(index): Shard(0, getattr(each, "_local_tensor", each).view(-1)) for index, each in enumerate(found)}
+def _local_shards(optimizer: "Optimizer") -> dict[str, Shard]:
+    """Return this rank's gradients by their position in the optimizer. FSDP shards them alike in both runs."""
+    gradients = (
+        tensor.grad for group in optimizer.param_groups for tensor in group["params"] if tensor.grad is not None
+    )
+    return {
+        str(index): Shard(0, getattr(tensor, "_local_tensor", tensor).view(-1))
+        for index, tensor in enumerate(gradients)
+    }
 
 
 def _megatron_shards(optimizer: Any) -> Iterator[tuple[str, Shard]]:
-    """By name, since how a parameter is spread over DP ranks depends on the gradient buckets."""
+    """Yield this rank's gradient shards by parameter name, since their split over DP ranks depends on the buckets."""
     if not hasattr(optimizer, "model_param_gbuf_map"):
         groups = [*getattr(optimizer, "float16_groups", ()), *getattr(optimizer, "fp32_from_fp32_groups", ())]
-        for index, parameter in enumerate([each for group in groups for each in group] or optimizer.get_parameters()):
+        for index, parameter in enumerate(
+            [member for group in groups for member in group] or optimizer.get_parameters()
+        ):
             yield str(index), Shard(0, parameter.main_grad.view(-1))
         return
     for index, chunk in enumerate(optimizer.model_chunks):
         for name, parameter in chunk.named_parameters():
             if parameter in optimizer.model_param_gbuf_map:
-                own = optimizer._get_model_param_range_map(parameter)["param"]
-                values = parameter.main_grad.view(-1)[own.start : own.end]
-                yield f"{index}.{name}", Shard(own.start, values, _is_deaf(parameter))
+                local_range = optimizer._get_model_param_range_map(parameter)["param"]
+                values = parameter.main_grad.view(-1)[local_range.start : local_range.end]
+                yield f"{index}.{name}", Shard(local_range.start, values, _is_deaf(parameter))
 
 
-def _at_step(optimizer: object, shards: dict[str, Shard], group: Any) -> None:
-    """`group` is the ranks that hold shards of the same parameters."""
+def _at_step(optimizer: object, shards: dict[str, Shard], group: "ProcessGroup | None") -> None:
+    """Save this step's gradients, or compare them with stock's. `group` holds the shards of the same parameters."""
     import torch
     import torch.distributed as dist
     from torch.utils._python_dispatch import _disable_current_modes
 
     _steps[id(optimizer)] += 1
-    owner = min(dist.get_process_group_ranks(group)) if group else dist.get_rank()
+    first_rank = min(dist.get_process_group_ranks(group)) if group else dist.get_rank()
     step, folder = f"{list(_steps).index(id(optimizer))}-{_steps[id(optimizer)]}", plan.current().shared
-    figures = {"step": step, "rank": dist.get_rank(), "peak": memory.counter().training_peak}
-    figures["trial_peak"] = memory.counter().trial_peak
+    entry = {"step": step, "rank": dist.get_rank(), "peak": memory.counter().training_peak}
+    entry["trial_peak"] = memory.counter().trial_peak
     with _disable_current_modes(), torch.no_grad():  # the rehearsed device must not count these copies
         if plan.current().patched:
-            kept = [torch.load(file, mmap=True) for file in folder.glob(f"gradients-{step}-{owner}-*.pt")]
-            figures |= _compare_and_replace(shards, kept)
+            stock_files = [torch.load(file, mmap=True) for file in folder.glob(f"gradients-{step}-{first_rank}-*.pt")]
+            entry |= _compare_and_replace(shards, stock_files)
         else:
-            copies = {name: (start, values.clone(), is_deaf) for name, (start, values, is_deaf) in shards.items()}
-            torch.save(copies, folder / f"gradients-{step}-{owner}-{dist.get_rank()}.pt")
-    journal.write("gradients", **figures)
+            copies = {
+                name: (start, values.clone(), has_lost_hooks)
+                for name, (start, values, has_lost_hooks) in shards.items()
+            }
+            torch.save(copies, folder / f"gradients-{step}-{first_rank}-{dist.get_rank()}.pt")
+    journal.write("gradients", **entry)
     note_patches()
 
 
-def _compare_and_replace(shards: dict[str, Shard], kept: list[dict[str, tuple[int, Any, bool]]]) -> dict[str, object]:
+def _compare_and_replace(
+    shards: dict[str, Shard], stock_files: list[dict[str, tuple[int, "Tensor", bool]]]
+) -> dict[str, object]:
+    """Overwrite each shard with stock's values, and return the largest gradient and the largest difference.
+
+    `unexplained` is the largest difference among parameters whose hooks stock has not lost.
+    """
     import torch
 
     largest, worst, unexplained = 0.0, (0.0, ""), 0.0
     for name, (start, values, _) in shards.items():
-        pieces = sorted((each[name] for each in kept if name in each), key=lambda piece: piece[0])
+        pieces = sorted((saved[name] for saved in stock_files if name in saved), key=lambda piece: piece[0])
         stock = torch.cat([piece for _, piece, _ in pieces] or [values[:0]])[start : start + len(values)]
         if len(stock) != len(values):
             return {"largest": 1.0, "difference": torch.inf, "unexplained": torch.inf, "parameter": name}
@@ -99,22 +124,25 @@ def _compare_and_replace(shards: dict[str, Shard], kept: list[dict[str, tuple[in
             difference = (values.float() - stock.float()).abs().max().nan_to_num(torch.inf, torch.inf).item()
             largest = max(largest, stock.abs().max().nan_to_num(torch.inf, torch.inf).item())
             worst = max(worst, (difference, name))
-            unexplained = unexplained if pieces[0][2] else max(unexplained, difference)
+            _, _, has_lost_hooks = pieces[0]
+            if not has_lost_hooks:
+                unexplained = max(unexplained, difference)
             values.copy_(stock)
     return {"largest": largest, "difference": worst[0], "unexplained": unexplained, "parameter": worst[1]}
 
 
 def note_patches() -> None:
+    """Record each patch's state in this process in the journal, which also tells the command that the run is alive."""
     if plan.current().patched:
         outcomes = {name: outcome.as_dict() for name, outcome in rlpatch.status().items()}
         journal.write("patches", process=os.getpid(), outcomes=outcomes)
 
 
 def _watch_megatron(module: Any) -> None:
-    """Before the gradients are clipped, which would hide a wrong scale."""
+    """Read Megatron's gradients before they are clipped, since clipping would hide a wrong scale."""
 
-    def watch(kind: Any) -> None:
-        prepare = kind.prepare_grads
+    def watch(cls: Any) -> None:
+        prepare = cls.prepare_grads
 
         def watch_then_prepare(self: Any) -> Any:
             if _is_fully_sharded(self):
@@ -123,7 +151,7 @@ def _watch_megatron(module: Any) -> None:
                 _at_step(self, dict(_megatron_shards(self)), getattr(self, "data_parallel_group", None))
             return prepare(self)
 
-        kind.prepare_grads = watch_then_prepare
+        cls.prepare_grads = watch_then_prepare
 
     watch(module.MixedPrecisionOptimizer)
     watch(module.FP32Optimizer)
@@ -138,8 +166,9 @@ def _watch_fsdp(module: Any) -> None:
     module.register_optimizer_step_pre_hook(before_step)
 
 
-def _note_after(kind: type, name: str) -> None:
-    method = getattr(kind, name)
+def _note_after(cls: type, name: str) -> None:
+    """Make the method record the patches' states each time that it returns."""
+    method = getattr(cls, name)
 
     @functools.wraps(method)
     def call_then_note(*args: Any, **kwargs: Any) -> Any:
@@ -147,24 +176,26 @@ def _note_after(kind: type, name: str) -> None:
         note_patches()
         return result
 
-    setattr(kind, name, call_then_note)
+    setattr(cls, name, call_then_note)
 
 
 def _watch_driver(tracking: Any) -> None:
+    """Record in the journal the metrics that the trainer logs."""
     log = tracking.Tracking.log
 
     @functools.wraps(log)
-    def keep_then_log(self: Any, data: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+    def record_then_log(self: Any, data: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
         journal.write(
             "metrics", step=str(step), values=metrics.comparable(data), seconds=metrics.training_seconds(data)
         )
         return log(self, data, step, *args, **kwargs)
 
-    tracking.Tracking.log = keep_then_log
+    tracking.Tracking.log = record_then_log
     _note_after(tracking.Tracking, "log")
 
 
 def _mark_trials(trials: Any) -> None:
+    """Count the memory of `verify`'s trials apart from that of training."""
     run = trials.Trials.run
 
     @functools.wraps(run)

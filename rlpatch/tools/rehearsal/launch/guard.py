@@ -30,12 +30,13 @@ HERE = ((), (None,), (-1,))  # how an event says that a path starts from the wor
 
 
 class OffMachineError(ConnectionRefusedError):
-    pass
+    """The job tried to reach another machine."""
 
 
 @functools.cache
 def install() -> None:
-    writable = tuple(f"{os.path.realpath(each)}/" for each in (*os.environ[FOLDERS_VARIABLE].split("\n"), "/dev"))
+    """Add an audit hook that refuses writes outside the writable folders, and connections to other machines."""
+    writable = tuple(f"{os.path.realpath(root)}/" for root in (*os.environ[FOLDERS_VARIABLE].split("\n"), "/dev"))
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in WATCHED:
@@ -57,16 +58,17 @@ def install() -> None:
 
 
 def _location(path: str) -> str:
-    """Of a link itself, not of what it points to."""
+    """Return the path with its folder resolved, so that a link stands for itself and not for its target."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
 
 
 def _open_for_writing(path: str, writable: tuple[str, ...]) -> None:
+    """Refuse a path outside the writable folders. Replace a link to one of the user's files with a copy."""
     place, target = _location(path), os.path.realpath(path)
     if not place.startswith(("/proc/", "/dev/")):
         _must_be_inside(place, writable)
-        if not target.startswith(writable):  # a link to one of the user's files: the job gets a copy
+        if not target.startswith(writable):
             os.remove(place)
             shutil.copy(target, place)
 

@@ -1,4 +1,4 @@
-"""The fork server, as the command that owns it sees it."""
+"""Start the fork server (see `server`), and give the command that owns it a handle on it."""
 
 import contextlib
 import os
@@ -21,35 +21,43 @@ CACHES = ("HF_", "XDG_", "TORCH_HOME", "TRITON_", "TORCHINDUCTOR_", "TRANSFORMER
 
 @dataclass(frozen=True)
 class Host:
+    """A running fork server."""
+
     folder: Path
     python: str  # runs its arguments as Python would, in a fork
     server: psutil.Process
 
     @contextlib.contextmanager
     def ending_its_forks(self) -> Iterator[Callable[[], None]]:
-        """Call the function now and then: Ray's processes outlive their parent, and then cannot be found."""
-        family: set[psutil.Process] = set()
+        """Kill the server's descendants when the block ends, and yield a function that takes note of them.
+
+        Call that function now and then: Ray's processes outlive their parent, and then cannot be found.
+        """
+        descendants: set[psutil.Process] = set()
 
         def note() -> None:
             with contextlib.suppress(psutil.Error):
-                family.update(self.server.children(recursive=True))
+                descendants.update(self.server.children(recursive=True))
 
         try:
             yield note
         finally:
             note()
-            for process in family:
+            for process in descendants:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
 
 def environment(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    """`variables` are the launch's. Those that would lead out of the folder or off the machine are left out."""
+    """Return the environment for a run in `folder`: this shell's variables, and the launch's `variables`.
+
+    Those that would lead out of the folder or off the machine are left out.
+    """
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
     given = {name: value for name, value in {**os.environ, **variables}.items() if not name.startswith(CACHES)}
     paths = [*variables.get("PYTHONPATH", "").split(os.pathsep), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     return loopback.environment(folder, given) | {
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(os.path.abspath(each) for each in paths if each)),
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(os.path.abspath(path) for path in paths if path)),
         **dict.fromkeys(("TMPDIR", "RAY_TMPDIR"), str(folder / "tmp")),
         **dict.fromkeys(("HYDRA_FULL_ERROR", "SKYRL_DUMP_INFRA_LOG_TO_STDOUT", "HF_HUB_DISABLE_PROGRESS_BARS"), "1"),
         "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # an agent's parent is the server, not the raylet
@@ -64,7 +72,7 @@ def environment(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def short_name(folder: Path) -> Iterator[str]:
-    """Another name for the folder, for as long as this process holds it open."""
+    """Yield a short path for the folder, under /proc, which is valid until the block ends."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -74,6 +82,7 @@ def short_name(folder: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def start(trainer: str, folder: Path, variables: Mapping[str, str]) -> Iterator[Host]:
+    """Start a fork server that has the trainer imported, yield it once it listens, and kill it when the block ends."""
     folder.mkdir(mode=0o700, parents=True)  # whoever can reach the socket can run code
     with short_name(folder) as name, (folder / "server.log").open("wb") as log:
         command = [sys.executable, "-m", "rlpatch.tools.rehearsal.launch.server", trainer, f"{name}/socket"]

@@ -11,44 +11,50 @@ VARIABLE = "_RLPATCH_REHEARSAL"
 
 @dataclass(frozen=True)
 class Plan:
+    """The options of one run, and its folders."""
+
     trainer: str
     command: list[str]  # Python's arguments
     folder: str = ""
     patched: bool = False
     steps: int = 2
     bf16: bool = False
-    counts_memory: bool = True
+    counts_memory: bool = True  # count the bytes of every tensor, which is slow
     model: str | None = None  # a folder, in place of the launch's own model
     record_folder: str = ""  # for the patched run's record, which is otherwise in that run's folder
     hub_cache: str = ""
     python: str = ""  # the fork server's client
-    ray_folder: str = ""
-    only_shrink: bool = False
+    ray_folder: str = ""  # Ray's temporary folder
+    only_shrink: bool = False  # stop once the config has been shrunk
 
     @property
     def shared(self) -> Path:
-        """What both runs use: the model, the data, and the stock run's batches and gradients."""
+        """Return the folder that both runs use, for the model, the data, and the stock run's batches and gradients."""
         return Path(self.folder, "shared")
 
     @property
     def own(self) -> Path:
+        """Return this run's folder, `stock` or `patched`."""
         return Path(self.folder, "patched" if self.patched else "stock")
 
     def as_variables(self) -> dict[str, str]:
+        """Return the environment variable that carries this plan to the run's processes."""
         return {VARIABLE: json.dumps(asdict(self))}
 
 
 @functools.cache
 def current() -> Plan:
+    """Return the plan of the run that this process belongs to."""
     return Plan(**json.loads(os.environ[VARIABLE]))
 
 
 def is_rehearsing() -> bool:
+    """Return whether this process belongs to a run of a rehearsal."""
     return VARIABLE in os.environ
 
 
 def hub_cache() -> str:
-    """The user's own, which a rehearsal only reads."""
+    """Return the path of the user's Hugging Face cache, which a rehearsal only reads."""
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = os.environ.get("HF_HOME", f"{cache}/huggingface")
     return os.path.abspath(os.path.expanduser(os.environ.get("HF_HUB_CACHE", f"{home}/hub")))

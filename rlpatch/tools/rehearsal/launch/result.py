@@ -1,4 +1,4 @@
-"""What a rehearsal found."""
+"""Compare the journals of the two runs, and give the verdict."""
 
 import math
 from collections import defaultdict
@@ -10,11 +10,12 @@ from rlpatch.tools.rehearsal.launch.reading import Command
 from rlpatch.tools.rehearsal.launch.runs import Attempt
 
 TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
-ONLY_ROUNDING = 1e-7  # of the run's largest gradient: a step of dead rows has that from a KL term that should be zero
+ONLY_ROUNDING = 1e-7  # of the run's largest gradient: what a KL term leaves in a step with only zero advantages
 LOST_HOOKS = "Only parameters whose gradient hooks stock has lost differ. `autograd_leak` keeps those hooks."
 
 
 def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
+    """Return the contents of `result.json`, given the stock run and, if that trained, the patched run."""
     stock, last = runs[0], runs[-1]
     left_out = [*command.left_out, *(entry["what"] for run in runs for entry in run.reported("left_out"))]
     result: dict[str, Any] = {
@@ -36,15 +37,20 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
     if not last.error:
         result |= _comparison(stock, last)
         if differing := _differing_metrics(stock, last):
-            result |= {"metrics": differing} | ({"verdict": "differs"} if result["verdict"] == "equal" else {})
+            result["metrics"] = differing
+            if result["verdict"] == "equal":
+                result["verdict"] = "differs"
         if not stock.reported("batch"):
             left_out.append("This training loop's batches could not be replayed. Each run drew its own.")
     return result | {"left_out": list(dict.fromkeys(left_out))}
 
 
 def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
-    """The gap is the largest difference in an optimizer step, over that step's largest gradient on any rank."""
-    taken = [sorted((each["step"], each["rank"]) for each in run.reported("gradients")) for run in (stock, patched)]
+    """Return the verdict on the gradients, and the gap.
+
+    The gap is the largest difference in an optimizer step, divided by that step's largest gradient on any rank.
+    """
+    taken = [sorted((entry["step"], entry["rank"]) for entry in run.reported("gradients")) for run in (stock, patched)]
     if taken[0] != taken[1]:
         return {"verdict": "differs", "error": "the two runs took different numbers of optimizer steps"}
     steps = defaultdict(list)
@@ -52,10 +58,10 @@ def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
         steps[entry["step"]].append(entry)
     largest = {step: max(entry["largest"] for entry in entries) for step, entries in steps.items()}
     if not all(map(math.isfinite, largest.values())) or not any(largest.values()):
-        error = "its gradients are not finite, or all zero, so nothing was compared. More --steps may help."
+        error = "Its gradients are not finite, or all zero, so nothing was compared. More --steps may help."
         return {"verdict": "stock_fails", "error": error}
-    most = max(largest.values())
-    scales = {step: each if each > ONLY_ROUNDING * most else most for step, each in largest.items()}
+    largest_of_run = max(largest.values())
+    scales = {step: size if size > ONLY_ROUNDING * largest_of_run else largest_of_run for step, size in largest.items()}
     scaled = [(entry, scales[step]) for step, entries in steps.items() for entry in entries]
     gap, parameter = max((entry["difference"] / scale, entry["parameter"]) for entry, scale in scaled)
     unexplained, tolerance = max(entry["unexplained"] / scale for entry, scale in scaled), TOLERANCE[stock.plan.bf16]
@@ -74,19 +80,21 @@ def _differing_metrics(stock: Attempt, patched: Attempt) -> metrics.Differences:
     for side, run in enumerate((stock, patched)):
         for entry in run.reported("metrics"):
             by_step[entry["step"]][side].update(entry["values"])
-    found: metrics.Differences = {}
+    differing: metrics.Differences = {}
     for logged in by_step.values():
-        found = metrics.differences(*logged, TOLERANCE[stock.plan.bf16]) | found
+        differing = metrics.differences(*logged, TOLERANCE[stock.plan.bf16]) | differing
     return {
-        name: [each if each is None or math.isfinite(each) else None for each in found[name]] for name in sorted(found)
+        name: [value if value is None or math.isfinite(value) else None for value in differing[name]]
+        for name in sorted(differing)
     }
 
 
 def patches_in(run: Attempt) -> dict[str, dict[str, object]]:
+    """Return each patch's most informative final outcome among the run's processes."""
     by_name = defaultdict(list)
     for outcomes in {entry["process"]: entry["outcomes"] for entry in run.reported("patches")}.values():
-        for name, each in outcomes.items():
-            by_name[name].append(Outcome.from_dict(each))
+        for name, outcome in outcomes.items():
+            by_name[name].append(Outcome.from_dict(outcome))
     return {name: most_telling(outcomes).as_dict() for name, outcomes in by_name.items()}
 
 

@@ -22,7 +22,7 @@ from rlpatch.tools.rehearsal.launch import guard, host
 from rlpatch.tools.rehearsal.launch.plan import Plan
 from rlpatch.tools.rehearsal.launch.reading import Command
 
-PATIENCE_S = 180  # without a word from any process
+STALL_TIMEOUT_S = 180  # without a journal entry from any process
 DEVICE_BYTES = 80 << 30
 LEAST_FREE_BYTES = 1 << 30
 MOST_LINKS = 5000
@@ -31,20 +31,24 @@ Progress = Callable[["Attempt"], object]
 
 @dataclass
 class Attempt:
+    """One run of the launch, stock or patched, and how it ended."""
+
     plan: Plan
     error: str | None = None
     seconds: float = 0.0
 
     @property
     def log(self) -> Path:
+        """Return the file that holds the job's output."""
         return self.plan.own / "job.log"
 
     def reported(self, kind: str) -> list[dict[str, Any]]:
+        """Return the entries of one kind in the run's journal."""
         return journal.read(self.plan.own / "journal.jsonl", kind)
 
 
 def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress) -> list[Attempt]:
-    """Only the stock run, if that fails."""
+    """Run the command stock and then patched, and return both runs. If the stock run fails, return only that."""
     try:
         stock = run(server, command, plan, progress)
         return [stock] if stock.error else [stock, run(server, command, replace(plan, patched=True), progress)]
@@ -53,6 +57,7 @@ def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress
 
 
 def remove_bulk(plan: Plan) -> None:
+    """Delete the saved gradients, batches, checkpoints and scratch folders. Logs, journals and the record stay."""
     for bulky in Path(plan.folder).glob("*/*"):
         if bulky.name.startswith(("gradients-", "batch-", "samples-")):
             bulky.unlink()
@@ -61,26 +66,27 @@ def remove_bulk(plan: Plan) -> None:
 
 
 def run(server: host.Host, command: Command, plan: Plan, progress: Progress) -> Attempt:
+    """Run the command once, as the plan says, and call `progress` whenever its journal grows."""
     work, began = plan.own / "work", time.monotonic()
     for folder in (work, plan.shared, plan.own / "ray"):
         folder.mkdir(parents=True, exist_ok=True)
     _mirror(command.root, work, Path(plan.folder))
-    with host.short_name(plan.own) as own:  # a socket's path may have only 107 bytes
-        done = Attempt(replace(plan, python=server.python, ray_folder=f"{own}/ray"))
-        variables = _variables(server, command, done.plan, work) | {"TMPDIR": f"{own}/tmp"}
-        with done.log.open("wb") as log:
+    with host.short_name(plan.own) as short_path:  # a socket's path may have only 107 bytes
+        attempt = Attempt(replace(plan, python=server.python, ray_folder=f"{short_path}/ray"))
+        variables = _variables(server, command, attempt.plan, work) | {"TMPDIR": f"{short_path}/tmp"}
+        with attempt.log.open("wb") as log:
             pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             driver = subprocess.Popen(
                 [server.python, "-m", "rlpatch.tools.rehearsal.launch.driver"], env=variables, cwd=work, **pipes
             )
         with server.ending_its_forks() as note_forks:
             try:
-                done.error = _wait(driver, done, lambda run: (note_forks(), progress(run)))
+                attempt.error = _wait(driver, attempt, lambda run: (note_forks(), progress(run)))
             finally:
                 driver.kill()
                 driver.wait()
-    done.seconds = time.monotonic() - began
-    return done
+    attempt.seconds = time.monotonic() - began
+    return attempt
 
 
 def _variables(server: host.Host, command: Command, plan: Plan, work: Path) -> dict[str, str]:
@@ -97,15 +103,22 @@ def _variables(server: host.Host, command: Command, plan: Plan, work: Path) -> d
     }
 
 
-def _mirror(root: Path, work: Path, own: Path) -> None:
-    """Links to the user's files, in real folders, so that relative paths can be read and new files land here."""
+def _mirror(root: Path, work: Path, rehearsal_folder: Path) -> None:
+    """Rebuild `root` under `work`, as real folders that hold links to the user's files.
+
+    The job can then read relative paths, and the files that it creates land in the rehearsal's folder.
+    """
     folders, links = deque([Path()]), 0
     while folders:
         folder = folders.popleft()
-        with contextlib.suppress(OSError), os.scandir(root / folder) as found:
-            for entry in list(found):
+        with contextlib.suppress(OSError), os.scandir(root / folder) as entries:
+            for entry in list(entries):
                 links, inner = links + 1, folder / entry.name
-                if links < MOST_LINKS and _is_small_folder(entry) and Path(entry) not in (own, own.parent):
+                if (
+                    links < MOST_LINKS
+                    and _is_small_folder(entry)
+                    and Path(entry) not in (rehearsal_folder, rehearsal_folder.parent)
+                ):
                     (work / inner).mkdir()
                     folders.append(inner)
                 else:
@@ -119,36 +132,36 @@ def _is_small_folder(entry: os.DirEntry[str]) -> bool:
         return not any(itertools.islice(inside, 200, None))
 
 
-def _wait(driver: subprocess.Popen[bytes], done: Attempt, progress: Progress) -> str | None:
-    """Returns the run's error."""
-    heard, size, file = time.monotonic(), 0, done.plan.own / "journal.jsonl"
+def _wait(driver: subprocess.Popen[bytes], attempt: Attempt, progress: Progress) -> str | None:
+    """Wait for the run to end, and return its error, if any. Give up if it stalls or the machine runs out of memory."""
+    last_entry_time, size, file = time.monotonic(), 0, attempt.plan.own / "journal.jsonl"
     while driver.poll() is None:
         if file.exists() and file.stat().st_size > size:
-            heard, size = time.monotonic(), file.stat().st_size
-            progress(done)
-            if errors := done.reported("error"):
+            last_entry_time, size = time.monotonic(), file.stat().st_size
+            progress(attempt)
+            if errors := attempt.reported("error"):
                 return str(errors[0]["text"])
         if psutil.virtual_memory().available < LEAST_FREE_BYTES:
-            return "this machine ran out of memory, so the rehearsal was stopped"
-        if time.monotonic() > heard + PATIENCE_S:
-            return f"it made no progress for {PATIENCE_S} s. {_stalled_by(done)}".strip()
+            return "This machine ran out of memory, so the rehearsal was stopped."
+        if time.monotonic() > last_entry_time + STALL_TIMEOUT_S:
+            return f"It made no progress for {STALL_TIMEOUT_S} s. {_stalled_by(attempt)}".strip()
         with contextlib.suppress(subprocess.TimeoutExpired):
             driver.wait(0.3)
-    progress(done)
-    if errors := done.reported("error"):
+    progress(attempt)
+    if errors := attempt.reported("error"):
         return str(errors[0]["text"])
     if driver.returncode:
-        return _last_error(done) or f"it ended with status {driver.returncode}"
-    if not (done.reported("gradients") or done.plan.only_shrink):
-        return f"it ended without an optimizer step. {_last_error(done) or ''}".strip()
+        return _last_error(attempt) or f"It ended with status {driver.returncode}."
+    if not (attempt.reported("gradients") or attempt.plan.only_shrink):
+        return f"It ended without an optimizer step. {_last_error(attempt) or ''}".strip()
     return None
 
 
-def _stalled_by(done: Attempt) -> str:
-    raised = done.reported("raised")
-    return f"A worker had raised {raised[-1]['text']}" if raised else _last_error(done) or ""
+def _stalled_by(attempt: Attempt) -> str:
+    raised = attempt.reported("raised")
+    return f"A worker had raised {raised[-1]['text']}" if raised else _last_error(attempt) or ""
 
 
-def _last_error(done: Attempt) -> str | None:
-    found = re.findall(r"\b\w+(?:Error|Exception): .*", done.log.read_text(errors="replace"))
-    return found[-1] if found else None
+def _last_error(attempt: Attempt) -> str | None:
+    errors = re.findall(r"\b\w+(?:Error|Exception): .*", attempt.log.read_text(errors="replace"))
+    return errors[-1] if errors else None

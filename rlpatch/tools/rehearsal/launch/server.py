@@ -39,6 +39,7 @@ LATER_IMPORTS = (
 
 
 def main(trainer: str, path: str) -> None:
+    """Import the trainer on the CPU platform, then serve requests on the Unix socket at `path`."""
     # Ray 2.57 reads a worker's job, and the process that it must not outlive, only as it is imported.
     os.environ.update(RAY_JOB_ID=FIRST_JOB, RAY_RAYLET_PID=str(os.getpid()))
     ranks.share_cores()
@@ -60,12 +61,12 @@ def main(trainer: str, path: str) -> None:
 
 
 def _serve(listener: socket.socket) -> None:
-    """Until standard input ends. A child lives as long as its client, which gets its exit status."""
+    """Fork a child for each client until standard input ends. A child dies with its client, which gets its status."""
     clients: dict[int, socket.socket] = {}
     while True:
         watch = select.poll()
-        for each in (sys.stdin, listener, *clients.values()):
-            watch.register(each, select.POLLIN if each is listener else select.POLLHUP)
+        for stream in (sys.stdin, listener, *clients.values()):
+            watch.register(stream, select.POLLIN if stream is listener else select.POLLHUP)
         ready = dict(watch.poll(50))
         for child, client in list(clients.items()):
             is_unwanted = client.fileno() in ready or sys.stdin.fileno() in ready
@@ -82,14 +83,15 @@ def _serve(listener: socket.socket) -> None:
             if (child := os.fork()) == 0:
                 for other in (listener, *clients.values()):
                     other.close()
-                _become(client)
+                _run_for_client(client)
             clients[child] = client
             # Forks inherit Ray's generator, and two workers that start with the same random id crash.
             for _ in range(IDS_FOR_A_FORK):
                 sys.modules["ray"].ObjectRef.from_random()
 
 
-def _become(client: socket.socket) -> NoReturn:
+def _run_for_client(client: socket.socket) -> NoReturn:
+    """In a fork, take on the client's streams, variables and folder, run its command, and exit."""
     status = 1
     try:
         with client, client.makefile("rb") as request:
@@ -101,7 +103,7 @@ def _become(client: socket.socket) -> NoReturn:
         os.environ.clear()
         os.environ.update(variables)
         tempfile.tempdir = None
-        arguments = _past_rays_launcher(arguments)
+        arguments = _bypass_ray_launcher(arguments)
         sys.modules["ray"]._config.initialize("")  # Ray read its variables as it was imported
         run_python(arguments)
         status = 0
@@ -118,22 +120,25 @@ def _become(client: socket.socket) -> NoReturn:
         os._exit(status)
 
 
-def _past_rays_launcher(arguments: list[str]) -> list[str]:
-    """It would set a worker's variables, and then start a new Python."""
+def _bypass_ray_launcher(arguments: list[str]) -> list[str]:
+    """Do the work of Ray's `setup_worker.py`, which would start a new Python, and return the worker's arguments."""
     arguments = arguments[next(index for index, word in enumerate(arguments) if word not in ("-u", "-s", "-S")) :]
     if not arguments[0].endswith("setup_worker.py"):
         return arguments
-    own = ("--serialized-runtime-env-context=", "--language=")
+    launcher_options = ("--serialized-runtime-env-context=", "--language=")
     for word in arguments:
-        if word.startswith(own[0]):
-            variables = json.loads(word.removeprefix(own[0])).get("env_vars") or {}
+        if word.startswith(launcher_options[0]):
+            variables = json.loads(word.removeprefix(launcher_options[0])).get("env_vars") or {}
             os.environ.update({name: os.path.expandvars(value) for name, value in variables.items()})
-    return [word for word in arguments[1:] if not word.startswith(own)]
+    return [word for word in arguments[1:] if not word.startswith(launcher_options)]
 
 
 def run_python(arguments: list[str]) -> None:
+    """Run a script or `-m MODULE` in this process as Python would, under the guard."""
     guard.install()
-    sys.path[:0] = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", *sys.path)]
+    sys.path[:0] = [
+        entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", *sys.path)
+    ]
     importlib.invalidate_caches()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]

@@ -10,13 +10,17 @@ from rlpatch.core import bindings, engine
 
 
 def install() -> None:
+    """Prepare the server's memory and exit handlers so that its forks are cheap."""
     _index_functions()
     for finalizer in list(vars(weakref.finalize)["_registry"]):  # torch would unregister its operators in every fork
         finalizer.atexit = False
 
 
 def _index_functions() -> None:
-    """Patching looks at every name in every module. In a fork, that would copy most of the server's memory."""
+    """Index the modules that hold each function, so that patching in a fork visits only those.
+
+    Patching otherwise looks at every name in every module, which in a fork would copy most of the server's memory.
+    """
     holders, indexed = defaultdict(list), set(sys.modules)
     for name, module in list(sys.modules.items()):
         for value in list(bindings.names_in(module).values()):
@@ -25,7 +29,7 @@ def _index_functions() -> None:
     rebound: set[str] = set()
 
     def rebind(replacements: Mapping[int, object]) -> None:
-        rebound.update(name for each in replacements for name in holders.get(each, ()))
+        rebound.update(name for function_id in replacements for name in holders.get(function_id, ()))
         if replacements:
             bindings.rebind_functions(replacements, map(sys.modules.get, (sys.modules.keys() - indexed) | rebound))
 

@@ -1,4 +1,4 @@
-"""A Hugging Face config with small sizes and the same kinds of layer."""
+"""Shrink a Hugging Face config to small sizes, and keep its kinds of layer."""
 
 import copy
 import re
@@ -56,7 +56,7 @@ VISION: Config = {
     "deepstack_visual_indexes": [0],
     "fullatt_block_indexes": [1],
 }
-MARKS = {
+VISION_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
     "vision_start_token_id": "<|vision_start|>",
@@ -66,21 +66,23 @@ MARKS = {
 
 
 def text_part(config: Config) -> Config:
+    """Return the language model's settings, which a multimodal config nests under `text_config`."""
     return config | (config.get("text_config") or {})
 
 
 def kinds_of_layer(config: Config) -> int:
-    """How many layers it takes to have one of each."""
+    """Return how many different kinds of layer the model has."""
     text = text_part(config)
     return max(len(set(text.get(key) or "")) for key in ("layer_types", "hybrid_override_pattern")) or 1
 
 
 def shrunk(config: Config, layers: int, tp: int, token_ids: Mapping[str, int]) -> Config:
+    """Return a small copy of the config, in fp32 and without dropout, whose special tokens have these ids."""
     small = copy.deepcopy(config)
     small.pop("quantization_config", None)
     for text in filter(None, (small, small.get("text_config"))):
         text |= {key: size for key, size in TEXT.items() if text.get(key) and key != "vocab_size" and text[key] > size}
-        text |= {key: token_ids.get(MARKS.get(key, ""), 0) for key in text if key.endswith("_token_id")}
+        text |= {key: token_ids.get(VISION_TOKENS.get(key, ""), 0) for key in text if key.endswith("_token_id")}
         text |= {key: 0.0 for key in text if re.search("dropout$|pdrop$", key)}
         text |= {key: "float32" for key in ("dtype", "torch_dtype") if key in text}
         if "num_hidden_layers" in text:
@@ -103,6 +105,7 @@ def _shrink_layers(text: Config, old: Config, layers: int, tp: int) -> None:
         text[key] = "".join(cycle) if isinstance(old[key], str) else cycle
     for rope in filter(None, map(text.get, ("rope_scaling", "rope_parameters"))):
         if "mrope_section" in rope:
-            rope |= {"partial_rotary_factor": 0.5} if "partial_rotary_factor" in rope else {}
+            if "partial_rotary_factor" in rope:
+                rope["partial_rotary_factor"] = 0.5
             pairs = int(TEXT["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
             rope["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]

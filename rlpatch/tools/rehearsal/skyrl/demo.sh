@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The launch that `rlpatch demo` rehearses on SkyRL. $DEMO is the folder with its model and its problems.
+# The launch that `rlpatch demo` rehearses on SkyRL. `rehearsal/demo.py` writes its model and its problems.
 settings=(
   trainer.strategy=megatron
-  trainer.policy.model.path="'$DEMO/model'"
-  data.train_data="['$DEMO/problems.parquet']"
+  trainer.policy.model.path=model
+  data.train_data="[problems.parquet]"
   trainer.train_batch_size=4
   trainer.max_prompt_length=488
   generator.sampling_params.max_generate_length=24

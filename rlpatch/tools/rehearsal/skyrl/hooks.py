@@ -1,4 +1,4 @@
-"""Where a rehearsal meets SkyRL: its config as it is parsed, its engine, its rewards and each batch."""
+"""Hook a rehearsal into SkyRL: shrink its config, serve its rollouts, add the bonus reward, and replay its batches."""
 
 import dataclasses
 import functools
@@ -22,16 +22,16 @@ _unpatched: dict[str, Callable[..., Any]] = {}
 def _shrink_what_is_parsed(module: Any) -> None:
     parse = module.SkyRLTrainConfig.from_cli_overrides.__func__
 
-    def parse_then_shrink(kind: type, arguments: Any) -> Any:
+    def parse_then_shrink(cls: type, arguments: Any) -> Any:
         given = module.overrides_dict_to_dotlist(arguments) if isinstance(arguments, dict) else list(arguments)
-        settings = Settings(dataclasses.asdict(parse(kind, given)))
+        settings = Settings(dataclasses.asdict(parse(cls, given)))
 
         def as_changed() -> Any:
             changes = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.changes.items())
-            return parse(kind, [*given, *changes])
+            return parse(cls, [*given, *changes])
 
         shrink.keep_to_this_machine(settings)
-        _unpatched["validate"](as_changed())  # shrinking mends sizes that do not divide
+        _unpatched["validate"](as_changed())  # at full size, since shrinking corrects sizes that do not divide
         shrink.shrink(settings)
         settings.finish()
         return as_changed()

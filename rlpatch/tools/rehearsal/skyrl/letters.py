@@ -9,10 +9,13 @@ from rlpatch.tools.rehearsal.task import compute_score
 
 
 class Letters(BaseTextEnv):
+    """A one-turn environment that rewards a response for its letters."""
+
     def __init__(self, **_: object) -> None:
         super().__init__()
 
     def step(self, action: str) -> dict[str, Any]:
+        """End the episode, and return the response's reward."""
         # In a rehearsal, the whole reward is the bonus that every environment gets.
         return {
             "observations": [],

@@ -15,6 +15,8 @@ from rlpatch.tools.rehearsal.cpu.sampler import Sampler
 
 
 class Server(ThreadingHTTPServer):
+    """A rollout engine on a loopback port, served from a thread of this process."""
+
     request_queue_size = 256
 
     def __init__(self, model_folder: str) -> None:
@@ -24,6 +26,7 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def answer(self, route: str, body: bytes) -> dict[str, Any]:
+        """Handle one request, and return the body of the response."""
         with self._lock:
             if route == "/weights":
                 self._sampler.load(torch.load(io.BytesIO(body), weights_only=True))
@@ -45,16 +48,17 @@ class Server(ThreadingHTTPServer):
         return {"choices": [choice | {"finish_reason": "stop" if tokens[-1] == self._sampler.end else "length"}]}
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """SkyRL's client would retry for a minute, and then blame the connection."""
+        """Record the error in the journal. SkyRL's client would retry for a minute, and then blame the connection."""
         super().handle_error(request, client_address)
         if not isinstance(error := sys.exc_info()[1], ConnectionError):
-            journal.write("error", text=f"the stand-in for the rollout engine failed: {error!r}")
+            journal.write("error", text=f"The CPU substitute for the rollout engine failed: {error!r}")
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: Server
 
     def do_POST(self) -> None:
+        """Send the server's answer as JSON."""
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         # SkyRL's client finds packed arrays by their exact bytes, so there must be no spaces.
         answer = json.dumps(self.server.answer(urlsplit(self.path).path, body), separators=(",", ":")).encode()
@@ -65,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(answer)
 
     def do_GET(self) -> None:
+        """Answer as for a POST."""
         self.do_POST()
 
     def log_message(self, *_: object) -> None:
-        pass
+        """Keep requests out of the job's log."""

@@ -1,4 +1,4 @@
-"""Shrink a SkyRL config. Keys of several releases are named, and those that a config lacks are passed over."""
+"""Shrink a SkyRL config. Keys of several releases are named, and those that a config lacks are ignored."""
 
 from dataclasses import asdict
 
@@ -12,6 +12,7 @@ ENGINE, PLACEMENT, POLICY = "generator.inference_engine.", "trainer.placement.",
 
 
 def parallelism_of(settings: Settings, role: str) -> Parallelism:
+    """Return the launch's layout for one role: policy, ref or critic."""
     ranks = settings[f"{PLACEMENT}{role}_num_nodes"] * settings[f"{PLACEMENT}{role}_num_gpus_per_node"]
     if settings["trainer.strategy"] == "megatron":
         return Parallelism.read(settings, f"trainer.{role}.megatron_config", ranks)
@@ -19,11 +20,11 @@ def parallelism_of(settings: Settings, role: str) -> Parallelism:
 
 
 def keep_to_this_machine(settings: Settings) -> None:
-    """What must change before SkyRL can judge the config at its full size."""
-    own = plan.current().own
+    """Redirect the job's output and turn off its monitors, so that SkyRL can validate the config at full size."""
+    folder = plan.current().own
     places = {"ckpt_path": "checkpoints", "export_path": "exports", "log_path": "logs"}
-    settings.set({key: str(own / name) for key, name in places.items()} | {"logger": "console"}, "trainer.")
-    settings.set({f"{POLICY}model.lora.lora_sync_path": str(own / "exports/lora")})
+    settings.set({key: str(folder / name) for key, name in places.items()} | {"logger": "console"}, "trainer.")
+    settings.set({f"{POLICY}model.lora.lora_sync_path": str(folder / "exports/lora")})
     off = settings.ending("profiler_config.enable", "enable_ray_gpu_monitor", "prometheus_stats", "annotations.enabled")
     settings.set(dict.fromkeys(off, False))
     if settings["trainer.resume_mode"] == "from_path":
@@ -32,10 +33,11 @@ def keep_to_this_machine(settings: Settings) -> None:
 
 
 def shrink(settings: Settings) -> None:
+    """Shrink the model, layout, batch and data, and choose settings that run on a CPU."""
     if settings[f"{POLICY}model.path"] is None:
         raise ValueError(f"the launch sets no {POLICY}model.path")
     full = parallelism_of(settings, "policy")
-    full.let_megatron_judge()
+    full.validate()
     layout = full.shrunk()
     trained = model.prepare(settings[f"{POLICY}model.path"], layout, sizes.spare_stages(settings, POLICY))
     _shrink_layout(settings, layout, trained)
@@ -54,10 +56,10 @@ def shrink(settings: Settings) -> None:
 def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model) -> None:
     shares_ranks = settings[f"{PLACEMENT}colocate_all"] or settings[f"{PLACEMENT}colocate_policy_ref"]
     for role in ("policy", "ref", "critic"):
-        own = layout if shares_ranks or role != "ref" else parallelism_of(settings, role).shrunk()
-        settings.set({f"{role}_num_nodes": 1, f"{role}_num_gpus_per_node": own.ranks}, PLACEMENT)
-        own.write(settings, f"trainer.{role}.megatron_config")
-        settings.lower(f"trainer.{role}.sequence_parallel_size", own.cp)
+        role_layout = layout if shares_ranks or role != "ref" else parallelism_of(settings, role).shrunk()
+        settings.set({f"{role}_num_nodes": 1, f"{role}_num_gpus_per_node": role_layout.ranks}, PLACEMENT)
+        role_layout.write(settings, f"trainer.{role}.megatron_config")
+        settings.lower(f"trainer.{role}.sequence_parallel_size", role_layout.cp)
         if settings[f"trainer.{role}.model.path"]:
             settings.add(f"trainer.{role}.model.path", str(trained.folder))
     if not trained.is_real:

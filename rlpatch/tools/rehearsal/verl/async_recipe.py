@@ -1,4 +1,4 @@
-"""verl 0.6's fully asynchronous recipe has a vLLM server of its own, and loads weights into vLLM's model by hand."""
+"""Run verl 0.6's fully asynchronous recipe, which has its own vLLM server and its own way of loading weights."""
 
 import sys
 from collections.abc import Mapping
@@ -13,12 +13,17 @@ from rlpatch.tools.rehearsal.verl.rollout import Replica, Server, Weights, serve
 
 
 class PartialServer(Server):
+    """A rollout server with the recipe's call for responses that a weight sync may interrupt."""
+
     def generate_for_partial(self, prompt_ids: list[int], sampling_params: Mapping[str, Any], **_: object) -> Any:
+        """Return a whole response's tokens and log-probs, and that it was not interrupted."""
         output = self.generate(prompt_ids, {**sampling_params, "logprobs": True})
-        return output.token_ids, output.log_probs, False  # never cut short
+        return output.token_ids, output.log_probs, False
 
 
 class FullyAsyncvLLMReplica(Replica):
+    """The recipe's replica, under the name that it imports."""
+
     server = PartialServer
 
     async def _idle(self) -> None:
@@ -28,7 +33,7 @@ class FullyAsyncvLLMReplica(Replica):
 
 
 def load_into_servers(workers: Any) -> None:
-    """Each weight goes straight to the servers as it is exported, in place of NCCL's broadcast."""
+    """Send each weight straight to the rollout servers as it is exported, in place of NCCL's broadcast."""
     from ray.util.collective import collective
 
     export = workers.DetachActorWorker._get_actor_params_generator

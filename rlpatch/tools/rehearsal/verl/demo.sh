@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The launch that `rlpatch demo` rehearses on verl. $DEMO is the folder with its model and its problems.
+# The launch that `rlpatch demo` rehearses on verl. `rehearsal/demo.py` writes its model and its problems.
 settings=(
   algorithm.adv_estimator=grpo
-  actor_rollout_ref.model.path="'$DEMO/model'"
-  data.train_files="'$DEMO/problems.parquet'"
+  actor_rollout_ref.model.path=model
+  data.train_files=problems.parquet
   data.train_batch_size=4
   data.max_prompt_length=488
   data.max_response_length=24

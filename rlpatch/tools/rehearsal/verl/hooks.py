@@ -1,4 +1,4 @@
-"""Where a rehearsal meets verl: its config as Hydra composes it, and each batch as it reaches the trainer."""
+"""Hook a rehearsal into verl: shrink its config as Hydra composes it, and replay the stock run's batches."""
 
 import copy
 import functools
@@ -25,11 +25,15 @@ LATER_IMPORTS = [
     *("verl.utils.dataset.rl_dataset", "verl.models.mcore.bridge", "qwen_vl_utils"),
 ]
 ASYNC_RECIPE = "recipe.fully_async_policy"
-NOT_HERE = ("model.path", "tokenizer_path", "rollout.name")  # validation opens the model, and imports the engine
+SHRUNK_FOR_VALIDATION = (
+    "model.path",
+    "tokenizer_path",
+    "rollout.name",
+)  # validation opens the model, and imports the engine
 
 
 def _full_size_file() -> Path:
-    """The config as the launch gave it, until verl has validated that. Before 0.9, another process does so."""
+    """Return the file that holds the launch's config until verl validates it. Before 0.9, another process does so."""
     return plan.current().own / "full-size.pickle"
 
 
@@ -48,7 +52,7 @@ def _shrink_what_hydra_composes(module: Any) -> None:
         with open_dict(config):
             for key, value in settings.changes.items():
                 OmegaConf.update(config, key, value, merge=False, force_add=True)
-                if key.endswith(NOT_HERE) and settings[key]:
+                if key.endswith(SHRUNK_FOR_VALIDATION) and settings[key]:
                     OmegaConf.update(full_size, key, value)
             for section, _, name in (key.rpartition(".") for key in settings.removed):
                 OmegaConf.select(config, section).pop(name, None)
@@ -61,7 +65,7 @@ def _shrink_what_hydra_composes(module: Any) -> None:
 
 
 def _resolved(section: Any, key: Any) -> Any:
-    """None for what is missing, or refers to something that is. verl may never read it."""
+    """Return a config value as plain Python, or None if it cannot be resolved. verl may never read it."""
     from omegaconf import DictConfig, ListConfig, errors
 
     try:
@@ -74,7 +78,7 @@ def _resolved(section: Any, key: Any) -> Any:
 
 
 def _validate_at_full_size(module: Any) -> None:
-    """Shrinking mends sizes that do not divide, and the real launch would stop on them."""
+    """Have verl validate the full-size config too, since shrinking corrects sizes that would stop the real launch."""
     validate = getattr(module, "validate_config", None)
     if validate is None:
         return
@@ -115,7 +119,7 @@ def _replay_queued_samples(module: Any) -> None:
 
 
 def _replay_transfer_queue(module: Any) -> None:
-    """The rows are in TransferQueue, under keys that are new in each run."""
+    """Replace the samples in TransferQueue with the stock run's. Their keys are new in each run."""
     import transfer_queue as queue
 
     def replaying(sample: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,12 +138,12 @@ def _replay_transfer_queue(module: Any) -> None:
 
         return replay
 
-    for kind in filter(None, (vars(module).get(name) for name in ("ReplayBuffer", "ReplayBufferAsync"))):
-        kind.sample = replaying(kind.sample)
+    for buffer_class in filter(None, (vars(module).get(name) for name in ("ReplayBuffer", "ReplayBufferAsync"))):
+        buffer_class.sample = replaying(buffer_class.sample)
 
 
-def _stand_in_for_async_recipe(_: object) -> None:
-    """Its server's module imports vLLM, so it must never be loaded."""
+def _replace_async_recipe_server(_: object) -> None:
+    """Replace the recipe's server module, which imports vLLM and so must never be loaded."""
     module = sys.modules[f"{ASYNC_RECIPE}.vllm_rollout.vllm_async_server"] = ModuleType("vllm_async_server")
     vars(module)["FullyAsyncvLLMReplica"] = _async_recipe().FullyAsyncvLLMReplica
 
@@ -156,7 +160,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.config": _validate_at_full_size,
     "verl.experimental.agent_loop.agent_loop": _replay_rollouts,
     "verl.experimental.fully_async_policy.detach_utils": _replay_queued_samples,
-    "rlpatch.tools.rehearsal.verl.rollout": _stand_in_for_async_recipe,
+    "rlpatch.tools.rehearsal.verl.rollout": _replace_async_recipe_server,
     f"{ASYNC_RECIPE}.detach_utils": _replay_queued_samples,
     f"{ASYNC_RECIPE}.megatron_worker": lambda module: _async_recipe().load_into_servers(module),
     "verl.trainer.ppo.v1.replay_buffer": _replay_transfer_queue,

@@ -42,7 +42,7 @@ def _offer_engines_for_cpu(engine: Any) -> None:
 
 
 def _allow_fp32(config: Any) -> None:
-    """verl's code handles fp32, but its config refuses it. Exact comparisons need it."""
+    """Let the config accept fp32, which verl's code handles and exact comparisons need."""
     validate = getattr(config.McoreEngineConfig, "__post_init__", lambda _: None)
 
     def validate_as_bf16(self: Any) -> None:
@@ -55,7 +55,7 @@ def _allow_fp32(config: Any) -> None:
 
 
 def _pad_without_flash_attn(attention: Any) -> None:
-    """verl has plain-torch padding helpers for NPUs."""
+    """Use the plain-torch padding helpers that verl has for NPUs."""
 
     def helpers() -> tuple[Any, ...]:
         name = "verl.utils.npu_flash_attn_utils"
@@ -66,7 +66,7 @@ def _pad_without_flash_attn(attention: Any) -> None:
 
 
 def _attend_without_flash_attn(auto: Any) -> None:
-    """For 0.5, which has no setting for it."""
+    """Keep transformers from using FlashAttention. verl 0.5 has no setting for that."""
     from_pretrained = auto.AutoConfig.from_pretrained
 
     def with_plain_attention(*args: Any, **kwargs: Any) -> Any:
@@ -76,7 +76,7 @@ def _attend_without_flash_attn(auto: Any) -> None:
 
 
 def _load_fsdp_on_cpu(fsdp: Any) -> None:
-    """That one function builds a device string from the device's name and its index."""
+    """Give `load_fsdp_model_to_gpu` a numeric device id, since it builds a device string from it."""
     device_id = fsdp.get_device_id
     fsdp.get_device_id = lambda: 0 if sys._getframe(1).f_code.co_name == "load_fsdp_model_to_gpu" else device_id()
 
@@ -86,11 +86,11 @@ def _register_adapter(base: Any) -> None:
         getattr(base, "_ROLLOUT_REGISTRY", {})[ROLLOUT, mode] = "rlpatch.tools.rehearsal.verl.rollout.Adapter"
 
 
-def _register_wire(base: Any) -> None:
-    """For rollout engines on GPUs of their own, which NCCL would reach."""
+def _register_checkpoint_engine(base: Any) -> None:
+    """Send weights through Ray to rollout engines that have GPUs of their own, in place of NCCL."""
 
     @base.CheckpointEngineRegistry.register(ROLLOUT)
-    class Wire(base.CheckpointEngine):
+    class LocalCheckpointEngine(base.CheckpointEngine):
         __init__ = prepare = init_process_group = finalize = cuda.returning(None)
         build_topology = staticmethod(cuda.returning(({}, {})))
 
@@ -103,7 +103,7 @@ def _register_wire(base: Any) -> None:
             pass
 
 
-def _score_without_triton(fused: Any) -> None:
+def _fuse_head_without_triton(fused: Any) -> None:
     from rlpatch.tools.rehearsal.cpu.kernels.head import linear_cross_entropy
 
     fused.linear_cross_entropy = linear_cross_entropy
@@ -119,29 +119,29 @@ def _register_replica(replica: Any) -> None:
         replica.RolloutReplicaRegistry.register(ROLLOUT, load)
 
 
-def _let_any_engine_teach(config: Any) -> None:
+def _allow_any_teacher_engine(config: Any) -> None:
     config.DistillationTeacherModelConfig._validate_topk_logprobs = cuda.returning(None)
 
 
 def _copy_token_count(engines: Any) -> None:
-    """verl moves it to the device and sums it in place. Here that move is no copy, and it is a view of the batch."""
+    """Copy the token count, which verl sums in place. On a GPU, moving it to the device would have made the copy."""
     if count := getattr(engines.MegatronEngine, "_routed_num_tokens", None):
         engines.MegatronEngine._routed_num_tokens = lambda *args: count(*args).clone()
 
 
 def _poll_often(buffers: Any) -> None:
-    """The default of two seconds would be most of a step here."""
+    """Poll the replay buffer every 0.1 s. The default of two seconds would be most of a step here."""
     buffers.time = SimpleNamespace(**vars(buffers.time) | {"sleep": lambda _, sleep=buffers.time.sleep: sleep(0.1)})
 
 
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "verl.utils.device": _offer_cpu_device,
-    "verl.checkpoint_engine.base": _register_wire,
-    "verl.utils.kernel.linear_cross_entropy": _score_without_triton,
+    "verl.checkpoint_engine.base": _register_checkpoint_engine,
+    "verl.utils.kernel.linear_cross_entropy": _fuse_head_without_triton,
     "verl.utils.attention_utils": _pad_without_flash_attn,
     "verl.utils.fsdp_utils": _load_fsdp_on_cpu,
     "verl.trainer.ppo.v1.replay_buffer": _poll_often,
-    "verl.workers.config.distillation": _let_any_engine_teach,
+    "verl.workers.config.distillation": _allow_any_teacher_engine,
     "verl.workers.config.engine": _allow_fp32,
     "verl.workers.engine": _offer_engines_for_cpu,
     "verl.workers.engine.megatron.transformer_impl": _copy_token_count,

@@ -1,4 +1,4 @@
-"""verl loads this by its path, under a name that other processes cannot import. They can import the functions."""
+"""The reward file that verl loads by its path. The functions are defined where other processes can import them."""
 
 from rlpatch.tools.rehearsal.verl.reward import compute_score, compute_score_by_old_key
 

@@ -1,4 +1,4 @@
-"""Shrink a verl config. Keys of several releases are named, and those that a config lacks are passed over."""
+"""Shrink a verl config. Keys of several releases are named, and those that a config lacks are ignored."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from rlpatch.tools.rehearsal.verl.platform import ROLLOUT as ENGINE
 
 WORKERS = "actor_rollout_ref."
 ACTOR, REF, ROLLOUT, MODEL = (f"{WORKERS}{part}" for part in ("actor", "ref", "rollout", "model"))
-ONE_EACH = ("agent.num_workers", "reward.num_workers", "filter_overlong_prompts_workers", "num_data_storage_units")
+WORKER_COUNTS = ("agent.num_workers", "reward.num_workers", "filter_overlong_prompts_workers", "num_data_storage_units")
 # They choose kernels in MindSpeed, which replaces parts of Megatron on an Ascend NPU.
 NPU_KERNELS = (
     *("use_flash_attn", "use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb", "swiglu"),
@@ -23,6 +23,7 @@ NPU_KERNELS = (
 
 
 def parallelism_of(settings: Settings, role: str = ACTOR) -> Parallelism:
+    """Return the launch's layout for one role. Under FSDP, Ulysses counts as context parallelism."""
     ranks = settings["trainer.nnodes"] * settings["trainer.n_gpus_per_node"]
     if settings[f"{ACTOR}.strategy"] == "megatron":
         return Parallelism.read(settings, f"{role}.megatron", ranks)
@@ -30,13 +31,20 @@ def parallelism_of(settings: Settings, role: str = ACTOR) -> Parallelism:
 
 
 def has_critic(settings: Settings) -> bool:
+    """Return whether the launch trains a critic."""
     wanted = settings["critic.enable"]
     return bool(settings["algorithm.adv_estimator"] == "gae" if wanted is None else wanted)
 
 
+def _with_critic(settings: Settings, *roles: str) -> tuple[str, ...]:
+    """Return these sections of the config, and the critic's if there is one."""
+    return (*roles, "critic") if has_critic(settings) else roles
+
+
 def shrink(settings: Settings) -> None:
+    """Shrink the model, layout, batch and data, and choose settings that run on a CPU in the run's folder."""
     full = parallelism_of(settings)
-    full.let_megatron_judge()
+    full.validate()
     layout = full.shrunk()
     trained = model.prepare(str(settings[f"{MODEL}.path"]), layout, sizes.spare_stages(settings, ACTOR))
     _shrink_layout(settings, layout, trained)
@@ -51,7 +59,7 @@ def shrink(settings: Settings) -> None:
 
 def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model) -> None:
     settings.set({"trainer.nnodes": 1, "trainer.n_gpus_per_node": layout.ranks})
-    for role in (ACTOR, REF, *["critic"] * has_critic(settings)):
+    for role in _with_critic(settings, ACTOR, REF):
         layout.write(settings, f"{role}.megatron")
     for key in settings.ending("ulysses_sequence_parallel_size"):
         settings.lower(key, layout.cp)
@@ -78,7 +86,7 @@ def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model
             teacher = {"model_path": str(trained.folder), "inference.name": ENGINE, "num_replicas": 0}
             teacher |= {"inference.tensor_model_parallel_size": 1, "inference.max_model_len": None}
             settings.set(teacher if key.startswith("distillation.") else {}, key.removesuffix("model_path"))
-        journal.left_out("The teacher model: the student's starting weights stand in for it.")
+        journal.left_out("The teacher model: the student's starting weights are used in its place.")
 
 
 def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model) -> Batch:
@@ -86,7 +94,7 @@ def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model)
     whole = settings["data.train_batch_size"] or mini * (settings["async_training.require_batches"] or 1)
     batch = Batch.shrunk(settings[f"{ROLLOUT}.n"], mini, whole, layout.dp)
     settings.set({f"{ROLLOUT}.n": batch.samples, f"{ROLLOUT}.val_kwargs.n": 1})
-    settings.set({f"{role}.ppo_mini_batch_size": batch.mini for role in (ACTOR, *["critic"] * has_critic(settings))})
+    settings.set({f"{role}.ppo_mini_batch_size": batch.mini for role in _with_critic(settings, ACTOR)})
     for key in settings.ending("micro_batch_size_per_gpu"):
         settings.lower(key, sizes.MICRO_BATCH)
     for key in settings.ending("micro_batch_size"):
@@ -98,7 +106,9 @@ def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model)
         settings.set({"async_training.require_batches": batch.whole // batch.mini})
         settings.set({"rollout.total_rollout_steps": batch.whole * -(-steps // syncs) * syncs})
     else:
-        generated = settings["data.gen_batch_size"] and batch.whole * (1 + (settings["data.gen_batch_size"] > whole))
+        generated = settings["data.gen_batch_size"] and batch.whole * (
+            2 if settings["data.gen_batch_size"] > whole else 1
+        )
         settings.set({"data.train_batch_size": batch.whole, "data.gen_batch_size": generated})
         settings.set({"trainer.total_training_steps": steps})
     for key in ("trainer.save_freq", "trainer.test_freq", "rollout.test_freq"):
@@ -106,7 +116,7 @@ def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model)
     settings.set({"trainer.val_before_train": False, "trainer.val_only": False, "trainer.critic_warmup": 0})
     # The weights must move enough for a stale copy of them to show.
     optimizer = {"lr": 1e-5 if trained.is_real else 1e-3, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.0}
-    for role in (ACTOR, *["critic"] * has_critic(settings)):
+    for role in _with_critic(settings, ACTOR):
         settings.set(optimizer | {"lr_decay_steps": 1000}, f"{role}.optim.")
     return batch
 
@@ -142,20 +152,24 @@ def _shrink_lengths(settings: Settings, prompts: data.Data, cp: tuple[int, int])
 
 
 def _use_reward(settings: Settings, prompts: data.Data) -> None:
-    """Later releases have the old section too, which only some of their entry points read."""
+    """Point verl at the rehearsal's reward function, and save for that function which one the launch has.
+
+    Later releases have the old section too, which only some of their entry points read.
+    """
     old, new = "custom_reward_function.", "reward.custom_reward_function."
     sections = {"compute_score": new if f"{new}path" in settings else old}
-    sections |= {"compute_score_by_old_key": old} if f"{new}path" in settings and settings[f"{old}path"] else {}
+    if f"{new}path" in settings and settings[f"{old}path"]:
+        sections["compute_score_by_old_key"] = old
     metric = settings["algorithm.filter_groups.metric"] if settings["algorithm.filter_groups.enable"] else None
-    for ours, section in sections.items():
+    for function_name, section in sections.items():
         path, name = settings[f"{section}path"], settings[f"{section}name"] or "compute_score"
         is_here = not path or "://" in path or os.path.isfile(path)
         if path and not (is_here and prompts.is_users):
             why = "its data is" if is_here else "it is"
             journal.left_out(f"The reward function in {path} is not called, since {why} not on this machine.")
-        own = {"scores": prompts.is_users and is_here, "path": path, "name": name, "filter": metric}
-        (plan.current().shared / f"{ours}.json").write_text(json.dumps(own))
-        settings.set({"path": str(Path(__file__).with_name("reward_file.py")), "name": ours}, section)
+        launch_reward = {"scores": prompts.is_users and is_here, "path": path, "name": name, "filter": metric}
+        (plan.current().shared / f"{function_name}.json").write_text(json.dumps(launch_reward))
+        settings.set({"path": str(Path(__file__).with_name("reward_file.py")), "name": function_name}, section)
     for key in filter(settings.__getitem__, ("reward_model.enable", "reward.reward_model.enable")):
         settings.add(key, False)
         journal.left_out("The reward model is not run.")
@@ -174,9 +188,9 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
         journal.left_out("MindSpeed's changes to Megatron for NPUs: plain megatron-core is run.")
         for key in settings.ending(*(f".override_transformer_config.{name}" for name in NPU_KERNELS)):
             settings.remove(key)
-    settings.set(dict.fromkeys(settings.ending(*ONE_EACH), 1))
+    settings.set(dict.fromkeys(settings.ending(*WORKER_COUNTS), 1))
     settings.set(dict.fromkeys(filter(settings.__getitem__, settings.ending("dropout", "_pdrop")), 0.0))
-    for role in (ACTOR, REF, *["critic"] * has_critic(settings)):
+    for role in _with_critic(settings, ACTOR, REF):
         if settings[f"{ACTOR}.strategy"] == "megatron":
             settings.set({f"{role}.megatron.dtype": dtype})
             # verl's own loader for Hugging Face's files knows only dense models, so there `hooks` draws the weights.
@@ -202,10 +216,11 @@ def _run_fsdp_on_cpu(settings: Settings, role: str, dtype: str) -> None:
 
 
 def _keep_to_the_folder(settings: Settings) -> None:
-    own = plan.current().own
-    places = {"default_local_dir": str(own / "checkpoints"), "default_hdfs_dir": None, "resume_from_path": None}
+    folder = plan.current().own
+    places = {"default_local_dir": str(folder / "checkpoints"), "default_hdfs_dir": None, "resume_from_path": None}
     places |= {
-        key: settings[f"trainer.{key}"] and str(own / "exports") for key in ("rollout_data_dir", "validation_data_dir")
+        key: settings[f"trainer.{key}"] and str(folder / "exports")
+        for key in ("rollout_data_dir", "validation_data_dir")
     }
     settings.set(places | {"logger": ["console"], "log_val_generations": 0}, "trainer.")
     if settings["trainer.resume_mode"] == "resume_path":

@@ -1,4 +1,4 @@
-"""Code in verl and mbridge that takes a full-size bf16 model for granted."""
+"""Adapt the code in verl and mbridge that takes a full-size bf16 model for granted."""
 
 import json
 import zlib
@@ -8,7 +8,7 @@ from typing import Any
 from rlpatch.core.bindings import rebind_functions
 from rlpatch.tools.rehearsal import journal
 from rlpatch.tools.rehearsal.launch import plan
-from rlpatch.tools.rehearsal.shrink.architecture import MARKS, VISION
+from rlpatch.tools.rehearsal.shrink.architecture import VISION, VISION_TOKENS
 
 
 def _draw_converted_weights(module: Any) -> None:
@@ -16,8 +16,8 @@ def _draw_converted_weights(module: Any) -> None:
 
     @torch.no_grad()
     def draw(chunks: Any, *_: object, **__: object) -> None:
-        journal.left_out("The weights in Megatron's format are not loaded. Random ones stand in.")
-        for name, weight in (each for chunk in chunks for each in chunk.named_parameters()):
+        journal.left_out("The weights in Megatron's format are not loaded. Random ones are used.")
+        for name, weight in (pair for chunk in chunks for pair in chunk.named_parameters()):
             seed = zlib.crc32(name.rpartition("module.")[2].encode())
             if weight.dim() > 1:
                 weight.normal_(0, 0.1, generator=torch.Generator().manual_seed(seed))
@@ -27,7 +27,7 @@ def _draw_converted_weights(module: Any) -> None:
 
 
 def _shrink_vision_tower(module: Any) -> None:
-    """verl's and mbridge's Qwen2.5-VL have the tower's full sizes written into their code."""
+    """Shrink Qwen2.5-VL's vision tower, whose full sizes are written into verl's and mbridge's code."""
     full_size = module.get_vision_model_config
 
     def shrunk(config: Any) -> Any:
@@ -41,20 +41,22 @@ def _shrink_vision_tower(module: Any) -> None:
     module.get_vision_model_config = shrunk
 
 
-def _use_the_small_vocabulary(kind: Any) -> None:
-    """mbridge's vision models have the ids of their image tokens written into their code."""
-    build = kind.__init__
+def _use_the_small_vocabulary(model_class: Any) -> None:
+    """Give mbridge's vision models the small tokenizer's image token ids, in place of those in their code."""
+    build = model_class.__init__
 
     def build_then_mark(model: Any, *args: Any, **kwargs: Any) -> None:
         build(model, *args, **kwargs)
         for file in plan.current().shared.glob("model/config.json"):
-            vars(model).update({key: value for key, value in json.loads(file.read_text()).items() if key in MARKS})
+            vars(model).update(
+                {key: value for key, value in json.loads(file.read_text()).items() if key in VISION_TOKENS}
+            )
 
-    kind.__init__ = build_then_mark
+    model_class.__init__ = build_then_mark
 
 
 def _shrink_rotary_sections(module: Any) -> None:
-    """Megatron-Bridge's Qwen2.5-VL divides a head's pairs of channels as if there were always 64."""
+    """Fit Qwen2.5-VL's rotary sections to the small head. Megatron-Bridge assumes 64 pairs of channels."""
     provider = module.Qwen25VLModelProvider
     provide = provider.provide
 
@@ -66,11 +68,11 @@ def _shrink_rotary_sections(module: Any) -> None:
 
 
 def _gather_images_in_fp32(module: Any) -> None:
-    """In mbridge, a rank that has no image joins the gather with an empty tensor that is always bf16."""
+    """Gather image embeddings in fp32. In mbridge, a rank with no image always joins with an empty bf16 tensor."""
     if gather := getattr(module, "AllGatherVisionEmbeddings", None):
         forward = gather.forward
         gather.forward = staticmethod(
-            lambda context, share, *rest: forward(context, share if plan.current().bf16 else share.float(), *rest)
+            lambda context, shard, *rest: forward(context, shard if plan.current().bf16 else shard.float(), *rest)
         )
 
 

@@ -1,4 +1,4 @@
-"""The stand-ins for GPU kernels, against plain definitions of what those compute."""
+"""The CPU substitutes for GPU kernels, against plain definitions of what those compute."""
 
 import pytest
 import torch
@@ -20,11 +20,11 @@ def on_two_ranks(work):
 
 
 def causal_attention(query, key, value):
-    """[token, head, dim], where two heads share each key."""
-    key, value = (each.repeat_interleave(2, 1) for each in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
+    """[token, head, dim], where two heads shard tensor key."""
+    key, value = (tensor.repeat_interleave(2, 1) for tensor in (key, value))
+    outputs = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
     later = torch.ones(len(query), len(query)).triu(1).bool()
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(later, -torch.inf).softmax(-1), value).flatten(1)
+    return torch.einsum("hqk,khd->qhd", outputs.masked_fill(later, -torch.inf).softmax(-1), value).flatten(1)
 
 
 def packed_inputs():
@@ -43,16 +43,16 @@ def test_packed_sequences_do_not_see_each_other():
 
 
 def test_context_parallel_ranks_each_get_their_part_of_the_whole_attention():
-    shares = [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]  # of each sequence, a quarter from either end
+    positions = [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]  # of tensor sequence, a quarter from either end
 
     def attend(group):
-        inputs = [each.detach()[shares[group.rank()]].requires_grad_() for each in packed_inputs()]
+        inputs = [tensor.detach()[positions[group.rank()]].requires_grad_() for tensor in packed_inputs()]
         output = attention.DotProductAttention(4, 8, cp_group=group)(*inputs, cu_seqlens_q=torch.tensor([0, 4, 12]))
         return output.detach(), torch.autograd.grad(output.square().sum(), inputs)
 
     whole, gradients = expected_attention()
-    for share, found in zip(shares, on_two_ranks(attend), strict=True):
-        assert_close(found, (whole[share], tuple(each[share] for each in gradients)))
+    for shard, actual in zip(positions, on_two_ranks(attend), strict=True):
+        assert_close(actual, (whole[shard], tuple(tensor[shard] for tensor in gradients)))
 
 
 def test_the_delta_rule_in_chunks_equals_its_recurrence():
@@ -95,12 +95,12 @@ def test_the_fused_head_scores_a_vocabulary_that_is_split_over_ranks():
     (gradient,) = torch.autograd.grad((log_probs + entropy).sum(), weight)
 
     def score(group):
-        own = weight.detach().chunk(2)[group.rank()].requires_grad_()
-        scores = head.linear_cross_entropy(hidden, own, labels, 0.7, "none", group)
-        return *(each.detach() for each in scores), *torch.autograd.grad(sum(scores).sum(), own)
+        local_weight = weight.detach().chunk(2)[group.rank()].requires_grad_()
+        outputs = head.linear_cross_entropy(hidden, local_weight, labels, 0.7, "none", group)
+        return *(tensor.detach() for tensor in outputs), *torch.autograd.grad(sum(outputs).sum(), local_weight)
 
-    for found, share in zip(on_two_ranks(score), gradient.chunk(2), strict=True):
-        assert_close(found, (log_probs, entropy, share))
+    for actual, shard in zip(on_two_ranks(score), gradient.chunk(2), strict=True):
+        assert_close(actual, (log_probs, entropy, shard))
 
 
 def test_the_fused_head_never_holds_as_much_as_its_logits():

@@ -26,7 +26,7 @@ def test_a_script_is_read_however_it_was_saved_and_never_run(tmp_path, saved):
         *("trainer.experiment_name=é unknown", "trainer.save_freq=2"),
     ]
     assert command.variables["NCCL_DEBUG"] == "WARN"
-    assert any("trainer.nnodes=... is left out" in each for each in command.left_out)
+    assert any("trainer.nnodes=... is left out" in remark for remark in command.left_out)
     assert not (tmp_path / "ran").exists()
 
 
@@ -40,7 +40,7 @@ def test_the_users_entry_point_is_found_above_the_script(shell, monkeypatch):
 def test_an_entry_point_that_is_missing_is_named(shell):
     command = read_command(shell.write("go.sh", "python -m ours.train actor_rollout_ref.rollout.n=4\n"), {}, [])
     assert command.arguments[:2] == ["-m", "verl.trainer.main_ppo"]
-    assert any("ours.train was not found" in each for each in command.left_out)
+    assert any("ours.train was not found" in remark for remark in command.left_out)
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,4 @@ def test_a_path_under_an_unknown_folder_is_found_above_the_script(shell):
     text = 'python -m verl.trainer.main_ppo --config-path="$(pwd)/config" data.train_files=$(pwd)/absent\n'
     command = read_command(shell.write("project/scripts/go.sh", text), {}, [])
     assert command.arguments[2:] == [f"--config-path={config}", "data.train_files=unknown/absent"]
-    assert any(f"{config} is taken" in each for each in command.left_out)
+    assert any(f"{config} is taken" in remark for remark in command.left_out)

@@ -1,1 +1,4 @@
-"""Plain torch in place of the GPU kernels that megatron-core and the trainers import. `packages` offers them."""
+"""Plain-torch implementations of the GPU kernels that megatron-core and the trainers import, through `packages`.
+
+Each has the name and signature of the kernel that it replaces.
+"""

@@ -10,24 +10,26 @@ from torch.nn import functional
 from rlpatch.tools.rehearsal.cpu.kernels.linear import TransformerEngineBaseModule
 
 
-class _GatherShares(torch.autograd.Function):
-    """Every rank's tensor, stacked."""
+class _GatherShards(torch.autograd.Function):
+    """An all-gather that autograd can differentiate."""
 
     @staticmethod
-    def forward(ctx: Any, share: Tensor, group: Any) -> Tensor:
-        ctx.group, shares = group, share.new_empty((group.size(), *share.shape))
-        dist.all_gather(list(shares), share.contiguous(), group=group)
-        return shares
+    def forward(ctx: Any, shard: Tensor, group: dist.ProcessGroup) -> Tensor:
+        """Return every rank's tensor, stacked."""
+        ctx.group, shards = group, shard.new_empty((group.size(), *shard.shape))
+        dist.all_gather(list(shards), shard.contiguous(), group=group)
+        return shards
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """Return this rank's part of the gradient, summed over the ranks."""
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.group)
         return total[ctx.group.rank()], None
 
 
 def _positions(length: int, ranks: int) -> Tensor:
-    """[rank, token]. A sequence is cut into twice as many parts as ranks, and each takes one from either end."""
+    """Return each rank's token positions. Of twice as many parts as ranks, each rank takes one from either end."""
     if ranks == 1:
         return torch.arange(length)[None]
     parts = torch.arange(length * ranks).view(2 * ranks, -1)
@@ -35,7 +37,7 @@ def _positions(length: int, ranks: int) -> Tensor:
 
 
 def thd_get_partitioned_indices(bounds: Tensor, total: int, ranks: int, rank: int) -> Tensor:
-    """The places of one rank's tokens among packed sequences."""
+    """Return the indices of one context-parallel rank's tokens among packed sequences."""
     if total % (2 * ranks):
         raise RuntimeError(f"{total} tokens cannot be cut into {2 * ranks} parts")
     spans = zip(bounds[:-1].tolist(), bounds.diff().tolist(), strict=True)
@@ -43,6 +45,8 @@ def thd_get_partitioned_indices(bounds: Tensor, total: int, ranks: int, rank: in
 
 
 class DotProductAttention(TransformerEngineBaseModule):
+    """Attention through torch's `scaled_dot_product_attention`, with grouped queries and a sliding window."""
+
     def __init__(self, num_attention_heads: int, kv_channels: object, **options: Any) -> None:
         super().__init__()
         self.attention_dropout, self.softmax_scale = options.get("attention_dropout", 0.0), options.get("softmax_scale")
@@ -52,42 +56,49 @@ class DotProductAttention(TransformerEngineBaseModule):
         if options.get("softmax_type", "vanilla") != "vanilla":
             raise NotImplementedError("the rehearsal's attention has no sinks")
 
-    def set_context_parallel_group(self, cp_group: Any, *_: object, **__: object) -> None:
+    def set_context_parallel_group(self, cp_group: dist.ProcessGroup, *_: object, **__: object) -> None:
+        """Set the ranks over which each sequence is split."""
         self.cp_group = cp_group
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Tensor:
-        """Tensors are [token, batch, head, dim], without the batch if they are packed."""
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """Return the attention output. Inputs are [token, batch, head, dim], without the batch if they are packed."""
         mask_type, packed = options.get("attn_mask_type") or self.attn_mask_type, query.dim() == 3
         is_split = self.cp_group is not None and self.cp_group.size() > 1
-        key, value = (_GatherShares.apply(each, self.cp_group) if is_split else each[None] for each in (key, value))
+        key, value = (
+            _GatherShards.apply(tensor, self.cp_group) if is_split else tensor[None] for tensor in (key, value)
+        )
         if not packed:  # Transformer Engine reads the mask only for the types that say so
             is_masked = "padding" in mask_type or mask_type == "arbitrary"
-            return self._attend(query, key, value, "causal" in mask_type, attention_mask if is_masked else None)
+            return self._attend(
+                query, key, value, causal="causal" in mask_type, masked=attention_mask if is_masked else None
+            )
         bounds = options.get("cu_seqlens_q_padded")
         lengths = ((options["cu_seqlens_q"] if bounds is None else bounds).diff() // len(key)).tolist()
         lengths.append(len(query) - sum(lengths))  # padding after the last sequence
         queries, keys, values = query.split(lengths), key.split(lengths, 1), value.split(lengths, 1)
         outputs = [
-            self._attend(q[:, None], k[:, :, None], v[:, :, None], "causal" in mask_type, None)
+            self._attend(q[:, None], k[:, :, None], v[:, :, None], causal="causal" in mask_type, masked=None)
             for q, k, v in zip(queries, keys, values, strict=True)
             if len(q)
         ]
         return torch.cat(outputs).squeeze(1)
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, causal: bool, hidden: Tensor | None) -> Tensor:
-        """`keys` and `values` have a share for each context-parallel rank."""
+    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, *, causal: bool, masked: Tensor | None) -> Tensor:
+        """Attend within unpacked sequences. `keys` and `values` have a shard for each context-parallel rank."""
         ranks, window = len(keys), (self.window_size or (-1, 0))[0]
-        seen = None if hidden is None else ~hidden
-        if causal and (ranks > 1 or window >= 0 or seen is not None):
+        visible = None if masked is None else ~masked
+        if causal and (ranks > 1 or window >= 0 or visible is not None):
             positions = _positions(len(query), ranks)
             distance = positions[self.cp_group.rank() if ranks > 1 else 0, :, None] - positions.flatten()
             allowed = (distance >= 0) & (distance <= window if window >= 0 else True)
-            seen = allowed if seen is None else seen & allowed
+            visible = allowed if visible is None else visible & allowed
         mixed = functional.scaled_dot_product_attention(
-            *(each.permute(1, 2, 0, 3) for each in (query, keys.flatten(0, 1), values.flatten(0, 1))),
-            attn_mask=seen,
-            dropout_p=self.attention_dropout * self.training,
-            is_causal=causal and seen is None,
+            *(tensor.permute(1, 2, 0, 3) for tensor in (query, keys.flatten(0, 1), values.flatten(0, 1))),
+            attn_mask=visible,
+            dropout_p=self.attention_dropout if self.training else 0.0,
+            is_causal=causal and visible is None,
             scale=self.softmax_scale,
             enable_gqa=True,
         )

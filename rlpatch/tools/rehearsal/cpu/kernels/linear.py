@@ -15,6 +15,8 @@ _dummy_wgrads: dict[object, Tensor] = {}  # verl empties this cache as it offloa
 
 
 class TransformerEngineBaseModule(torch.nn.Module):
+    """The attributes and checkpoint entries that Megatron expects of every Transformer Engine layer."""
+
     fp8 = fp8_calibration = False
 
     def __init__(self) -> None:
@@ -22,17 +24,18 @@ class TransformerEngineBaseModule(torch.nn.Module):
         self.fp8_meta = {"fp8_checkpoint": False}
 
     def init_fp8_metadata(self, **_: object) -> None:
-        pass
+        """Do nothing, since FP8 is off."""
 
     def need_backward_dw(self) -> bool:
+        """Return False: weight gradients are never delayed."""
         return False
 
     def get_extra_state(self) -> Tensor:
-        """Checkpoints have an entry for each layer's FP8 scales, also when there are none."""
+        """Return an empty tensor. Checkpoints have an entry for each layer's FP8 scales, even when there are none."""
         return torch.empty(0, dtype=torch.uint8)
 
     def set_extra_state(self, _: object) -> None:
-        pass
+        """Ignore a checkpoint's FP8 scales."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         state.setdefault(f"{prefix}_extra_state", None)
@@ -51,7 +54,7 @@ def _split_along(dimension: int) -> dict[str, object]:
 
 
 def _normalize(*arguments: Any) -> Tensor:
-    """Transformer Engine keeps only the input for backward. That costs time here, so only where bytes are counted."""
+    """Apply a norm. Where bytes are counted, keep only its input for backward, as Transformer Engine does."""
     if memory.counter() and torch.is_grad_enabled():
         return checkpoint(_in_fp32, *arguments, use_reentrant=False, preserve_rng_state=False)
     return _in_fp32(*arguments)
@@ -65,6 +68,8 @@ def _in_fp32(hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float, ze
 
 
 class RMSNorm(TransformerEngineBaseModule):
+    """Root-mean-square normalization, computed in fp32."""
+
     has_bias = False
 
     def __init__(self, normalized_shape: int = 0, eps: float = 1e-5, **options: Any) -> None:
@@ -77,10 +82,13 @@ class RMSNorm(TransformerEngineBaseModule):
             self.bias = _parameter(shape, 0.0, options, **shared)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Return the normalized hidden states."""
         return _normalize(hidden, self.weight, self.bias if self.has_bias else None, self.eps, self.zero_centered_gamma)
 
 
 class LayerNorm(RMSNorm):
+    """Layer normalization with a bias, computed in fp32."""
+
     has_bias = True
 
 
@@ -100,7 +108,7 @@ class _Projection(TransformerEngineBaseModule):
     def _add_weight_and_bias(self, suffix: str, options: dict[str, Any]) -> None:
         is_row = self.parallel_mode == "row"
         weight = _parameter((self.out_features, self.in_features), 0.0, options, **_split_along(int(is_row)))
-        initialize: Callable[[Tensor], object] = options.get("init_method") or (lambda each: each.normal_(0, 0.023))
+        initialize: Callable[[Tensor], object] = options.get("init_method") or (lambda tensor: tensor.normal_(0, 0.023))
         tracker, name = options.get("get_rng_state_tracker"), options.get("rng_tracker_name")
         with torch.no_grad(), tracker().fork(*filter(None, [name])) if tracker else contextlib.nullcontext():
             initialize(weight)
@@ -111,6 +119,7 @@ class _Projection(TransformerEngineBaseModule):
         setattr(self, f"bias{suffix}", bias if self.use_bias else torch.empty(0))
 
     def _spread(self, hidden: Tensor) -> Tensor:
+        """Return the input that a column-parallel layer needs on each tensor-parallel rank."""
         from megatron.core.tensor_parallel import mappings
 
         if self.parallel_mode != "column" or self.tp_size == 1:
@@ -119,8 +128,8 @@ class _Projection(TransformerEngineBaseModule):
             return mappings.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
         return mappings.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
 
-    def _keeping_own_tokens(self, spread: Tensor) -> contextlib.AbstractContextManager[object]:
-        """Under sequence parallelism, Transformer Engine gathers the tokens again for backward."""
+    def _saving_local_tokens(self, spread: Tensor) -> contextlib.AbstractContextManager[object]:
+        """Save only this rank's tokens for backward, and gather them again there, as Transformer Engine does."""
         if not (self.parallel_mode == "column" and self.sequence_parallel and memory.counter()):
             return contextlib.nullcontext()
         address = spread.data_ptr()
@@ -142,7 +151,7 @@ class _Projection(TransformerEngineBaseModule):
     def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         from megatron.core.tensor_parallel import mappings
 
-        with self._keeping_own_tokens(hidden):
+        with self._saving_local_tokens(hidden):
             output = functional.linear(hidden, self.weight)
         if self.parallel_mode == "row" and self.sequence_parallel:
             output = mappings.reduce_scatter_to_sequence_parallel_region(output, group=self.tp_group)
@@ -152,16 +161,21 @@ class _Projection(TransformerEngineBaseModule):
 
 
 class Linear(_Projection):
+    """A linear layer, which may be split by columns or by rows over the tensor-parallel ranks."""
+
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         super().__init__(in_features, out_features, options)
         self._add_weight_and_bias("", options)
 
     def forward(self, hidden: Tensor, **_: object) -> Any:
+        """Return the output, and the bias too if `return_bias` is set."""
         outputs = self._project(self._spread(hidden))
         return outputs if outputs[1:] else outputs[0]
 
 
 class LayerNormLinear(_Projection):
+    """A norm followed by a linear layer."""
+
     def __init__(self, in_features: int, out_features: int, eps: float = 1e-5, **options: Any) -> None:
         super().__init__(in_features, out_features, options)
         self.eps, self.normalization = eps, options.get("normalization", "LayerNorm")
@@ -174,6 +188,7 @@ class LayerNormLinear(_Projection):
         self._add_weight_and_bias("", options)
 
     def forward(self, hidden: Tensor, **_: object) -> Any:
+        """Return the output, then the bias and the normalized input if they are asked for."""
         normed = _normalize(hidden, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
         spread = self._spread(normed)
         outputs = self._project(spread)
@@ -183,7 +198,7 @@ class LayerNormLinear(_Projection):
 
 
 class GroupedLinear(_Projection):
-    """One weight for each local expert. An expert with no tokens gets a gradient of zeros."""
+    """A linear layer for each local expert. An expert with no tokens gets a gradient of zeros."""
 
     def __init__(self, num_gemms: int, in_features: int, out_features: int, **options: Any) -> None:
         super().__init__(in_features, out_features, options)
@@ -195,7 +210,8 @@ class GroupedLinear(_Projection):
         return [getattr(self, f"weight{expert}") for expert in range(self.num_gemms)]
 
     def forward(self, tokens: Tensor, m_splits: Any, **_: object) -> Any:
+        """Return each expert's output for its tokens, which are consecutive and counted by `m_splits`."""
         weights, biases = self._get_weight_tensors(), [getattr(self, f"bias{i}") for i in range(self.num_gemms)]
-        shares = tokens.split([int(count) for count in m_splits])
-        output = torch.cat([*map(functional.linear, shares, weights, *([biases] if self.apply_bias else []))])
+        by_expert = tokens.split([int(count) for count in m_splits])
+        output = torch.cat([*map(functional.linear, by_expert, weights, *([biases] if self.apply_bias else []))])
         return (output, biases) if self.return_bias else output

@@ -10,12 +10,15 @@ from rlpatch.tools.rehearsal.cpu.kernels.recurrent import by_sequence, causal_co
 
 
 class RMSNorm(torch.nn.Module):
+    """Root-mean-square normalization within groups of channels."""
+
     def __init__(self, width: int, eps: float, group_size: int, dtype: torch.dtype, **_: object) -> None:
         super().__init__()
         self.eps, self.group_size = eps, group_size
         self.weight = torch.nn.Parameter(torch.ones(width, dtype=dtype))
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Return the normalized hidden states."""
         groups = hidden.unflatten(-1, (-1, self.group_size))
         return functional.rms_norm(groups, (self.group_size,), eps=self.eps).flatten(-2) * self.weight
 
@@ -23,21 +26,24 @@ class RMSNorm(torch.nn.Module):
 def mamba_split_conv1d_scan_combined(
     projected: Tensor, weight: Tensor, bias: Tensor, step_bias: Tensor, rate: Tensor, **options: Any
 ) -> Tensor:
-    """`projected` is [batch, token, gate + x + B + C + step]. With `seq_idx`, its one row is several sequences."""
+    """Return the gated output of Mamba 2's convolution and scan.
+
+    `projected` is [batch, token, gate + x + B + C + step]. With `seq_idx`, its one row holds several sequences.
+    """
     heads, groups = len(rate), options["ngroups"]
     width = projected.shape[-1] - len(weight) - heads
 
-    def scan(rows: Tensor) -> Tensor:
-        gate, mixed, step = rows.split([width, len(weight), heads], -1)
+    def scan(sequences: Tensor) -> Tensor:
+        gate, mixed, step = sequences.split([width, len(weight), heads], -1)
         mixed = causal_conv1d(mixed, weight, bias, activation="silu")[0].float()
         x = mixed[..., :width].unflatten(-1, (heads, -1))
-        writes, reads = (each.unflatten(-1, (groups, -1)) for each in mixed[..., width:].chunk(2, -1))
+        writes, reads = (half.unflatten(-1, (groups, -1)) for half in mixed[..., width:].chunk(2, -1))
         step = functional.softplus(step.float() + step_bias).mT
         total = (step * rate[:, None]).cumsum(-1)[..., None]
         matches = torch.einsum("btgn,bsgn->bgts", reads, writes).repeat_interleave(heads // groups, 1)
-        shares = (total - total.mT).tril().exp().tril() * matches * step[:, :, None]
-        output = torch.einsum("bhts,bshp->bthp", shares, x) + x * options["D"].view(heads, -1)
-        return (output.flatten(-2) * functional.silu(gate)).to(rows.dtype)
+        mixing = (total - total.mT).tril().exp().tril() * matches * step[:, :, None]
+        output = torch.einsum("bhts,bshp->bthp", mixing, x) + x * options["D"].view(heads, -1)
+        return (output.flatten(-2) * functional.silu(gate)).to(sequences.dtype)
 
     index = options.get("seq_idx")
     bounds = None if index is None else functional.pad(index[0].bincount().cumsum(0), (1, 0))

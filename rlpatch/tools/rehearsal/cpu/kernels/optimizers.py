@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class FusedAdam(torch.optim.Optimizer):
+    """Adam or AdamW with fp32 state, and optional fp32 master weights."""
+
     def __init__(
         self,
         params: Any,
@@ -23,19 +25,23 @@ class FusedAdam(torch.optim.Optimizer):
         self.use_decoupled_grad, self.store_param_remainders = use_decoupled_grad, False
 
     def initialize_state(self, parameter: Tensor, *_: object) -> None:
+        """Create a parameter's moments, and its master copy if those are kept."""
         state = self.state[parameter]
         state |= {name: torch.zeros_like(parameter, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")}
         if self.master_weights:
             state["master_param"] = parameter.detach().to(torch.float32, copy=True)
 
     def get_unscaled_state(self, parameter: Tensor, name: str) -> Tensor:
+        """Return one of a parameter's state tensors, which are never scaled here."""
         return self.state[parameter][name]
 
     def set_scaled_state(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        """Store one of a parameter's state tensors, in fp32."""
         self.state[parameter][name] = value.float()
 
     @torch.no_grad()
     def step(self, closure: object = None) -> None:
+        """Update every parameter that has a gradient."""
         for group in filter(lambda group: group["params"], self.param_groups):
             group["step"] = group.get("step", 0) + 1
             for parameter in group["params"]:
@@ -46,15 +52,15 @@ class FusedAdam(torch.optim.Optimizer):
                     self._update(parameter, gradient.float(), group)
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, (first, second), step = self.state[parameter], group["betas"], float(group["step"])
+        state, (beta1, beta2), step = self.state[parameter], group["betas"], float(group["step"])
         weight = state.get("master_param", parameter)
         if self.adam_w_mode:
             weight.mul_(1 - group["lr"] * group["weight_decay"])
         else:
             gradient = gradient.add(weight, alpha=group["weight_decay"])
-        mean = state["exp_avg"].lerp_(gradient, 1 - first)
-        spread = state["exp_avg_sq"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
-        scale = spread.div(1 - second**step).sqrt_().add_(group["eps"])
-        weight.addcdiv_(mean, scale, value=-group["lr"] / (1 - first**step))
+        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+        variance = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        scale = variance.div(1 - beta2**step).sqrt_().add_(group["eps"])
+        weight.addcdiv_(mean, scale, value=-group["lr"] / (1 - beta1**step))
         if weight is not parameter:
             parameter.copy_(weight)

@@ -11,19 +11,22 @@ CHUNK = 32
 
 
 def by_sequence(work: Callable[..., Tensor], bounds: Tensor | None, *inputs: Tensor) -> Tensor:
-    """Inputs are [batch, token, ...]. With `bounds`, the one row is several sequences, which share no state."""
+    """Apply `work` to inputs of [batch, token, ...]. With `bounds`, apply it to each packed sequence on its own."""
     if bounds is None:
         return work(*inputs)
     lengths = [*bounds.diff().tolist(), inputs[0].shape[1] - int(bounds[-1])]
-    sequences = zip(*(each.split(lengths, 1) for each in inputs), strict=True)
+    sequences = zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True)
     return torch.cat([work(*parts) for parts in sequences if parts[0].shape[1]], 1)
 
 
 def l2norm(x: Tensor, eps: float = 1e-6, **_: object) -> Tensor:
+    """Return `x` scaled to unit length along its last dimension."""
     return (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + eps)).to(x.dtype)
 
 
 def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, None]:
+    """Return a depthwise convolution over each token and those before it, and no final state."""
+
     def convolve(x: Tensor) -> Tensor:
         padded = functional.pad(x.mT, (weight.shape[-1] - 1, 0))
         return functional.conv1d(padded, weight[:, None], bias, groups=len(weight)).mT
@@ -35,16 +38,17 @@ def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **optio
 def chunk_gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
+    """Return the output of gated linear attention, and no final state."""
     if options.get("use_qk_l2norm_in_kernel"):
         q, k = l2norm(q), l2norm(k)
-    inputs = (each.float() for each in (q * (options.get("scale") or q.shape[-1] ** -0.5), k, v, g, beta))
+    inputs = (tensor.float() for tensor in (q * (options.get("scale") or q.shape[-1] ** -0.5), k, v, g, beta))
     return by_sequence(_delta_rule, options.get("cu_seqlens"), *inputs).to(v.dtype), None
 
 
 def _delta_rule(*inputs: Tensor) -> Tensor:
-    """Each token decays the state by exp(g), then moves what it holds for k a share beta of the way to v."""
+    """Run the rule in chunks: each token decays the state by exp(g), then moves its value for k by beta towards v."""
     outputs, state = [], None
-    for q, k, v, g, beta in zip(*(each.transpose(1, 2).split(CHUNK, 2) for each in inputs), strict=True):
+    for q, k, v, g, beta in zip(*(tensor.transpose(1, 2).split(CHUNK, 2) for tensor in inputs), strict=True):
         state = v.new_zeros((*k.shape[:2], k.shape[-1], v.shape[-1])) if state is None else state
         total, beta = g.cumsum(-1)[..., None], beta[..., None]
         decay = (total - total.mT).tril().exp().tril()
