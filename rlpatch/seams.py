@@ -1,16 +1,28 @@
-"""The places in a training job that patches attach to, and what a patch may know at each.
+"""The moments in a training job that several patches share, or that each trainer reaches through other functions.
 
-A seam means the same in every trainer and release. `rlpatch.trainers` maps it to upstream's functions.
+A seam means the same in every trainer and release. `rlpatch.trainers` maps it to upstream's functions, and fills in
+the types here, which a handler reads as `call.facts`. A fix for one upstream function needs no seam: its patch names
+the `Site` itself.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rlpatch.batching import interfaces
 from rlpatch.core import Seam, Site
 from rlpatch.job import Job
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+    from torch.nn import Module
+
+# An attribute of a model chunk and of its buffers: rlpatch, and not the user, split their gradients into buckets.
+OWN_BUCKETS = "rlpatch_made_buckets"
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Position:
+    """A rank's place in the parallel layout."""
+
     rank: int = 0
     dp: int = 0
     tp: int = 0
@@ -51,11 +65,13 @@ class Position:
 
 @dataclass(frozen=True)
 class Rank:
+    """A worker that is loading its model."""
+
     role: str
     position: Callable[[], Position]  # valid once the model has loaded
     leak_guard: str | None = None  # what the trainer itself does about leaked hooks
     notes: Mapping[str, Any] = field(default_factory=dict)  # from the driver: see `Setup.note`
-    replicas: "Callable[[], Replicas | None]" = lambda: None  # the policy, once it has loaded
+    replicas: Callable[[], Replicas | None] = lambda: None  # the policy, once it has loaded
 
 
 @dataclass(frozen=True)
@@ -63,137 +79,143 @@ class Pass:
     """One batch through the model, with a backward pass if `training`."""
 
     training: bool
-    tokens: Any  # an int, or a 0-d tensor that may still be on the device
-    modules: Sequence[Any]
-    # Inside, these modules give the scorer their logits, where no site of theirs does.
-    handing_over: "Callable[[Sequence[Any], Scorer], AbstractContextManager[None]]" = lambda *_: nullcontext()
+    tokens: int | Tensor  # a tensor may still be on the device
+    modules: Sequence[Module]
+    # Inside this context, models whose `forward` is no site of `LOGITS` have their logits taken by a module hook.
+    hook_logits: Callable[[Sequence[Module], Scorer], AbstractContextManager[None]] = lambda *_: nullcontext()
 
 
 class Replicas(Protocol):
     """A trained model, and its copies on the other DP ranks."""
 
     @property
-    def overlaps_grad_reduce(self) -> bool: ...
+    def overlaps_grad_reduce(self) -> bool:
+        """Return whether gradients are reduced during the backward pass."""
 
     @property
-    def overlaps_param_gather(self) -> bool: ...
+    def overlaps_param_gather(self) -> bool:
+        """Return whether updated weights are gathered during the next forward pass."""
 
     @property
     def has_late_gradients(self) -> bool:
-        """Whether an overlapped reduction would start before a delayed weight gradient is in its bucket."""
+        """Return whether an overlapped reduction would start before a delayed weight gradient is in its bucket."""
 
-    def reduce_only_after_last_micro_batch(self) -> None: ...
+    def reduce_only_after_last_micro_batch(self) -> None:
+        """Keep the reduction from starting before the last micro-batch of a pass."""
 
     def adopt_buckets(self) -> None:
-        """They are rlpatch's doing, so optimizer checkpoints must not show them."""
+        """Mark the gradient buckets as rlpatch's, so that optimizer checkpoints are laid out without them."""
 
     def reduce_in_order(self) -> None:
-        """In adopted buckets, a parameter may then go without a gradient, on any rank and in any step."""
-
-    def hiding_overlap(self) -> AbstractContextManager[object]:
-        """Inside, a trainer that would refuse to overlap this model's gradient reduction takes it to be off."""
+        """Reduce adopted buckets in a fixed order, so that any parameter may go without a gradient on any rank."""
 
     def stop_overlapping(self) -> None:
-        """For good. If parameter gathering overlapped, this is a collective."""
+        """Turn overlap off for the rest of the job. If parameter gathering overlapped, this is a collective."""
 
     @property
     def has_begun_to_reduce(self) -> bool:
-        """Whether an earlier pass of this optimizer step took its last micro-batch for the step's last."""
+        """Return whether an earlier pass of this optimizer step has already started the reduction."""
 
     def take_back_reduction(self) -> None:
-        """Let gradients add up again, and from now on reduce them only at the end. This waits for the DP ranks."""
+        """Undo that reduction, and from now on reduce only at the optimizer step. This waits for the DP ranks."""
 
-    def gather_parameters(self) -> None: ...
+    def gather_parameters(self) -> None:
+        """Gather the updated weights from the DP ranks now. This is a collective."""
 
-    def checksums(self) -> Any: ...
+    def checksums(self) -> list[tuple[ProcessGroup, Tensor]]:
+        """Return checksums of this rank's weights, for `agree`."""
 
-    def agree(self, checksums: Any) -> bool:
-        """Whether all hold the same weights. This is a collective."""
+    def agree(self, checksums: list[tuple[ProcessGroup, Tensor]]) -> bool:
+        """Return whether all DP ranks hold the same weights. This is a collective."""
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """One run of Megatron's forward-backward schedule."""
+
     training: bool
     micro_batches: int
     replicas: Callable[[], Replicas | None]
 
 
-Plan = list[list[int]]
+Plan = list[list[int]]  # the samples in each micro-batch
 Steps = list[list[list[int]]]  # steps[s][r]: the positions in a batch that rank r trains on in optimizer step s
 
 
 @dataclass(frozen=True)
-class DealtBatch:
+class PartitionedBatch:
+    """A batch in the driver, in the order that decides each sample's DP rank and optimizer step."""
+
     lengths: list[int]
     steps: Steps
-    reorder: Callable[[list[int]], object]  # puts row order[p] at position p, and returns the call's result
-    prompts: Callable[[], list[str]]  # names each row's prompt
+    reorder: Callable[[list[int]], object]  # puts sample order[p] at position p, and returns the call's result
+    prompts: Callable[[], list[str]]  # names each sample's prompt
 
 
 @dataclass(frozen=True)
-class Deal:
-    """The driver is about to deal a batch to the DP ranks."""
+class Partition:
+    """The driver is about to partition a batch among the DP ranks."""
 
     job: Job
     whole_passes: int  # forward passes that will reuse this order
-    batch: Callable[[], DealtBatch]  # may run upstream's call first
+    batch: Callable[[], PartitionedBatch]  # runs upstream's call first
     add_metrics: Callable[[Mapping[str, float]], None]
 
 
-@dataclass(frozen=True)
-class Split:
-    """A rank is about to split its rows into micro-batches by a token budget."""
+class Split(Protocol):
+    """A rank is about to split its samples into micro-batches by a token budget."""
 
     lengths: list[int]
     budget: int
-    multiple: int  # the count must be a multiple of this, for virtual pipelines
-    most: int  # the most micro-batches that upstream takes from this rank
-    # Runs upstream's call for a count that all ranks share. The function gives this rank's plan for a count.
-    run: Callable[[int, Callable[[int], Plan]], object]
+    min_budget: int  # the lowest that upstream accepts for this batch
+    multiple: int  # the number of micro-batches must be a multiple of this, for virtual pipelines
+    max_count: int  # the most micro-batches that upstream accepts from this rank
 
+    def run_with_budget(self, tokens: int) -> object:
+        """Run upstream's call with another budget, and return its result."""
 
-@dataclass(frozen=True)
-class Budget:
-    """A rank is about to use a token budget."""
+    def run_with_plan(self, count: int, plan_for: Callable[[int], Plan]) -> object:
+        """Run upstream's call with `plan_for` as its partitioner, for at least `count` micro-batches."""
 
-    tokens: int
-    least: int  # the lowest budget that works for this batch
-    run: Callable[[int], object]  # runs upstream's call with another budget
-    lengths: list[int]
-    plan: Callable[[], Plan]  # afterwards: the rows in each micro-batch
+    def plan(self) -> Plan:
+        """Return the micro-batches that upstream's call made."""
 
 
 class Batch(Protocol):
     """The samples of one training step, in the driver, as their old log-probs are about to be computed."""
 
     @property
-    def job(self) -> Job: ...
+    def job(self) -> Job:
+        """Return the running job's config."""
 
     @property
-    def lengths(self) -> list[int]: ...
+    def lengths(self) -> list[int]:
+        """Return each sample's number of tokens."""
 
     @property
     def unit(self) -> int:
-        """The workers take only a multiple of this many samples."""
+        """Return the number that the size of any batch for the workers must be a multiple of."""
 
     def unknown_reader(self) -> str | None:
         """Return a function that will see the old log-probs before the update, and is not a known release's."""
 
     def optimizer_steps(self) -> list[list[int]]:
-        """Return the rows of each optimizer step."""
+        """Return the samples of each optimizer step."""
 
     def ask_workers(self, question: Callable[[object], Any]) -> list[Any]:
-        """Return its answers in the processes that hold the policy or the reference model. It is given the worker."""
+        """Call `question(worker)` in each process that holds the policy or the reference, and return the answers."""
 
-    def leave_out(self, rows: list[int]) -> "LeftOut":
-        """Run the call without these rows, which get placeholders."""
+    def leave_out(self, samples: list[int]) -> LeftOut:
+        """Run upstream's call without these samples, which get placeholders for their log-probs."""
 
 
 @dataclass(frozen=True)
 class LeftOut:
+    """A log-prob pass that left some samples out, and how to finish it after the update."""
+
     result: object  # of the call
-    # Puts the rows' log-probs and entropy in the batch, and adds the metrics that depend on them, and these others.
-    complete: Callable[[Mapping[int, Mapping[str, Any]], Mapping[str, float]], None]
+    # Takes the samples' log-probs and entropy, and extra metrics. Fills in the batch and the step's metrics.
+    complete: Callable[[Mapping[int, Mapping[str, Tensor]], Mapping[str, float]], None]
     abandon: Callable[[], None]  # if the update never comes
 
 
@@ -203,36 +225,54 @@ class Driver:
 
     notes: Mapping[str, Any]
     drop_reference: Callable[[], None]
-    # Before verl 0.7, the seams of a batch are attributes of an object. This wraps them with the function.
-    wrap_late: "Callable[[Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]], None]"
+    # Before verl 0.7, some seams are attributes of the worker group: each with its site, and the object that has it.
+    attributes: Sequence[tuple[Seam[Any], Site[Any], object]]
+
+
+@dataclass(frozen=True)
+class LogProbRequest:
+    """The driver is about to ask the workers for log-probs."""
+
+    unknown_reader: str | None  # a function that gets the answer and, unlike known ones, may read the prompts' part
+    tell_workers: Callable[[str | None], AbstractContextManager[None]]  # inside, the request carries that name
 
 
 class Scorer(Protocol):
-    """Gives log-probs and entropy from logits that it has been handed. See `rlpatch.ops.deferred`."""
+    """Computes log-probs and entropy in chunks, from logits that it has wrapped in a lazy tensor.
+
+    See `rlpatch.ops.deferred` for that tensor.
+    """
 
     @property
-    def is_taking(self) -> bool: ...
+    def is_taking(self) -> bool:
+        """Return whether `take` will wrap logits now."""
 
-    def take(self, logits: Any) -> Any:
-        """Returns what the trainer should get in their place."""
+    def take(self, logits: Tensor) -> Tensor:
+        """Return the lazy tensor that the trainer should get for these logits, or the logits if it cannot have one."""
 
     def leave(self, reason: str) -> None:
-        """Says why a model gave no logits."""
+        """Record why a model gave no logits, for the patch's status."""
 
-    def holds(self, tensor: object) -> bool: ...
+    def holds(self, tensor: object) -> bool:
+        """Return whether this is a lazy tensor that has not been computed."""
 
-    def real(self, tensor: Any) -> Any: ...
+    def real(self, tensor: Tensor) -> Tensor:
+        """Return the real tensor for a lazy one, and any other tensor as it is."""
 
-    def padded(self, logits: Any, place: Callable[[Any], Any]) -> Any:
-        """`place` copies rows, each at most once, into a new tensor of zeros."""
+    def padded(self, logits: Tensor, place: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply `place` lazily. It must copy the logits' rows, each at most once, into a new tensor of zeros."""
 
-    def log_probs(self, logits: Any, labels: Any, group: Any, copy: bool = False) -> Any:
-        """Of any logits, handed over or not. None, on every rank alike, if the trainer's own code must do it.
+    def log_probs(
+        self, logits: Tensor, labels: Tensor, group: ProcessGroup | None, *, copy: bool = False
+    ) -> Tensor | None:
+        """Return the labels' log-probs, or None on every rank alike if the trainer's own code must compute them.
 
-        The ranks of `group` have equal slices of the vocabulary. With `copy`, backward does not need the logits.
+        The logits may be lazy or real. The ranks of `group` have equal slices of the vocabulary. With `copy`, the
+        backward pass does not need the logits.
         """
 
-    def entropy(self, logits: Any, group: Any) -> Any: ...
+    def entropy(self, logits: Tensor, group: ProcessGroup | None) -> Tensor | None:
+        """Return each token's entropy, or None on every rank alike if the trainer's own code must compute it."""
 
 
 @dataclass(frozen=True)
@@ -240,10 +280,10 @@ class Setup:
     """A job's config, before any worker exists."""
 
     job: Job
-    overlap_gradients: Callable[[bool, int], None]  # takes whether to gather likewise, and a bucket size or 0
+    overlap_gradients: Callable[[bool, int], None]  # takes `param_gather`, and a bucket size or 0
     overlap_pipeline: Callable[[], None] | None  # None without a virtual pipeline
-    note: Callable[[str], None] = lambda _: None  # goes to the workers with the config
-    notes: Mapping[str, Any] = field(default_factory=dict)  # that the config already has
+    note: Callable[[str], None] = lambda _: None  # adds a marker that goes to the workers with the config
+    notes: Mapping[str, Any] = field(default_factory=dict)  # the markers that the config already has
     drop_unread_reference: Callable[[], None] = lambda: None  # turns off each KL term whose coefficient is zero
     drop_outputs: Callable[[], None] = lambda: None  # turns off loggers, validation, dumps and checkpoints
 
@@ -258,6 +298,8 @@ class LaunchConfig:
 
 @dataclass(frozen=True)
 class LoggedStep:
+    """The metrics with which a trainer ends a step."""
+
     step: int
     seconds: float  # the trainer's own figure for the step
     seconds_after: float  # timed work between the end of the step and its logging: validation
@@ -272,81 +314,54 @@ DISCONNECT: Seam[None] = Seam("disconnect")
 CONNECT_CLIENT: Seam[dict[str, Any]] = Seam("connect_client")  # gives the runtime env
 SUBMIT_JOB: Seam[Submission] = Seam("submit_job")
 
-# torch
-JOIN_GROUP: Seam[Group] = Seam("join_group")
-COLLECTIVE: Seam[str] = Seam("collective")  # gives the argument that holds what is written in place
-BARRIER: Seam[bool] = Seam("barrier")  # any collective at which ranks wait for one another; whether this call blocks
-AUTOGRAD: Seam[None] = Seam("autograd")
-READ_MEMORY: Seam[bool] = Seam("read_memory")  # whether the allocator's statistics are of this process's device
-RESET_PEAK: Seam[bool] = Seam("reset_peak")  # likewise
-
 # A training rank
+JOIN_GROUP: Seam[Group] = Seam("join_group")
 LOAD_MODEL: Seam[Rank] = Seam("load_model")
-HOOK_UP: Seam[Replicas | None] = Seam("hook_up")  # the trainer ties a model to Megatron's schedule
 UPDATE: Seam[None] = Seam("update")  # all the optimizer steps of one request from the driver
-LOG_PROB: Seam[None] = Seam("log_prob")
+LOG_PROB: Seam[None] = Seam("log_prob")  # one request for log-probs
 PASS: Seam[Pass] = Seam("pass")
-SCHEDULE: Seam[Schedule] = Seam("schedule")  # the batch pipeline may run several for one of the trainer's
-WHOLE_SCHEDULE: Seam[Schedule] = Seam("whole_schedule")  # the trainer's own call, around all those
-ZERO_GRADIENTS: Seam[int] = Seam("zero_gradients")  # gives the id of the model chunk
-FORWARD: Seam[None] = Seam("forward")  # one model chunk on one micro-batch
 MICRO_BATCH: Seam[None] = Seam("micro_batch")  # the whole model on one micro-batch, where there is no schedule
-BACKWARD: Seam[None] = Seam("backward")
-PIPELINE: Seam[None] = Seam("pipeline")
-GRAD_SYNC: Seam[None] = Seam("grad_sync")
-GRAD_NORM: Seam[None] = Seam("grad_norm")
 OPTIMIZER: Seam[Callable[[], None] | None] = Seam("optimizer")  # gives what readies new weights to be gathered
 WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
-CLEANUP: Seam[None] = Seam("cleanup")
 CHECKPOINT: Seam[None] = Seam("checkpoint")
-BUCKET_STATE: Seam[Callable[[], object]] = Seam("bucket_state")  # optimizer state by bucket; gives what runs the call
 SWAP_WEIGHTS: Seam[None] = Seam("swap_weights")  # any other reader or replacer of the weights
-LOGITS: Seam[Callable[[Scorer], object]] = Seam("logits")  # makes or reshapes logits; gives what runs the call
-SCORE: Seam[Callable[[Scorer], object]] = Seam("score")  # turns logits into log-probs or entropy; likewise
 END_STEP: Seam[Hashable] = Seam("end_step")  # a call that a worker gets once in each step; gives which worker
+# These two give a function that runs the call with rlpatch's log-prob code in place of the trainer's.
+LOGITS: Seam[Callable[[Scorer], object]] = Seam("logits")  # makes or reshapes logits
+SCORE: Seam[Callable[[Scorer], object]] = Seam("compute_log_probs")  # turns logits into log-probs or entropy
+
+# Micro-batches
+BATCH_PASS: Seam[interfaces.PassContext] = Seam("batch_pass")  # the call inside which the next four happen
+SPLIT: Seam[Split | None] = Seam("split")  # None where samples must stay in groups
+# Megatron's schedule, three times: outside the batch pipeline, at it, and inside it, where it may run several times.
+WHOLE_SCHEDULE: Seam[Schedule] = Seam("whole_schedule")
+MICRO_BATCHES: Seam[interfaces.Schedule] = Seam("micro_batches")
+SCHEDULE: Seam[Schedule] = Seam("schedule")
+
+# The trainer's adapter for vLLM or SGLang
+ROLLOUT: Seam[str] = Seam("rollout")  # gives the phase: rollout_wake, rollout_sleep, weight_transfer or generate
+
+# The driver
+CONFIGURE: Seam[Setup | None] = Seam("configure")  # None for a config that has been here before
+READ_CONFIG: Seam[LaunchConfig | None] = Seam("read_config")  # likewise
+BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
+PARTITION: Seam[Partition] = Seam("partition")
+REQUEST_LOG_PROBS: Seam[LogProbRequest] = Seam("request_log_probs")  # the policy's or the reference model's
+OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
+UPDATE_POLICY: Seam[bool] = Seam("update_policy")  # False for a critic's update
+LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metrics do not end a step
 
 # Any other training loop
 BEGIN_LOOP: Seam[None] = Seam("begin_loop")
 END_LOOP_STEP: Seam[None] = Seam("end_loop_step")
 
-# Planning
-DEAL: Seam[Deal] = Seam("deal")
-BATCH_PASS: Seam[interfaces.PassContext] = Seam("batch_pass")  # the call inside which the next three happen
-SPLIT: Seam[Split | None] = Seam("split")  # None where rows must stay in groups
-BUDGET: Seam[Budget | None] = Seam("budget")  # likewise
-MICRO_BATCHES: Seam[interfaces.Schedule] = Seam("micro_batches")  # Megatron is about to run those that were made
-PARTITION: Seam[Callable[[], None]] = Seam("partition")  # verl's planner; gives what makes its costs plain numbers
-
-# Old log-probs
-BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
-OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
-MEND_ROWS: Seam[Callable[[], object]] = Seam("mend_rows")  # fails on a single row; gives what runs it so that it works
-UPDATE_POLICY: Seam[bool] = Seam("update_policy")  # False for a critic's update
-# The driver asks for log-probs. Gives what runs the call so that the workers know if it reads only the responses'.
-REQUEST_LOG_PROBS: Seam[Callable[[], object]] = Seam("request_log_probs")
-
-# The trainer's adapter for vLLM or SGLang
-ROLLOUT_WAKE: Seam[None] = Seam("rollout_wake")
-ROLLOUT_SLEEP: Seam[None] = Seam("rollout_sleep")
-WEIGHT_TRANSFER: Seam[None] = Seam("weight_transfer")
-GENERATE: Seam[None] = Seam("generate")
-
-# The driver
-RUN_ENTRY_POINT: Seam[bool] = Seam("run_entry_point")  # whether the program is a trainer
-START_LOGGER: Seam[Callable[[], None]] = Seam("start_logger")  # gives what makes it log to the console alone
-CONFIGURE: Seam[Setup | None] = Seam("configure")  # None for a config that has been here before
-READ_CONFIG: Seam[LaunchConfig | None] = Seam("read_config")  # likewise
-LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metrics do not end a step
-
 # Where one function stands for several seams, their wrappers nest in this order, from the innermost outwards.
 NESTING: tuple[Seam[Any], ...] = (
-    *(COLLECTIVE, BARRIER),
     *(UPDATE, LOG_PROB, PASS, BATCH_PASS, END_STEP),  # a step ends once its work has been timed
     WEIGHT_SYNC,
     *(MICRO_BATCH, LOGITS),
-    *(SPLIT, BUDGET),  # rows are packed to the budget that autotune has chosen
     *(SCHEDULE, MICRO_BATCHES, WHOLE_SCHEDULE),
-    *(DEAL, BEGIN_BATCH, REQUEST_LOG_PROBS, OLD_LOG_PROBS),
+    *(PARTITION, BEGIN_BATCH, REQUEST_LOG_PROBS, OLD_LOG_PROBS),
     *(CONFIGURE, READ_CONFIG),  # the rules see the config before any patch has changed it
 )

@@ -1,8 +1,9 @@
-"""One call of an upstream function, as a site's reader and a patch see it."""
+"""One call of an upstream function, as a patch's handler sees it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ _UNREAD: Any = object()
 
 @dataclass(frozen=True)
 class Parameters:
-    """Where a function takes each of its arguments."""
+    """A function's named parameters, with the positions of those that may be passed by position."""
 
     positions: Mapping[str, int]
     names: frozenset[str]
@@ -29,6 +30,8 @@ class Parameters:
 
 @dataclass(slots=True)
 class UpstreamCall:
+    """A call of an upstream function that has been intercepted, and has yet to be passed on."""
+
     _function: Callable[..., Any]
     _parameters: Parameters
     args: tuple[Any, ...]
@@ -38,12 +41,14 @@ class UpstreamCall:
     finished: bool = field(default=False, kw_only=True)
 
     def argument(self, name: str) -> Any:
+        """Return an argument by its name, however it was passed, or else the parameter's default."""
         position = self._parameters.positions.get(name)
         if position is not None and position < len(self.args):
             return self.args[position]
         return self.kwargs.get(name, self._parameters.defaults.get(name))
 
     def replace(self, name: str, value: object) -> None:
+        """Set the value that upstream's function will get for this parameter."""
         position = self._parameters.positions.get(name)
         if position is not None and position < len(self.args):
             self.args = (*self.args[:position], value, *self.args[position + 1 :])
@@ -51,69 +56,95 @@ class UpstreamCall:
             self.kwargs = {**self.kwargs, name: value}
 
     def proceed(self) -> Any:
+        """Run upstream's function with the current arguments, and return its result."""
         self.started = True
         self.result = self._function(*self.args, **self.kwargs)
         self.finished = True
         return self.result
 
     def again(self) -> UpstreamCall:
-        """Another call of the same function, whose arguments may be replaced without touching this one."""
+        """Return a new call of the same function, whose arguments can be replaced without changing this call."""
         return UpstreamCall(self._function, self._parameters, self.args, self.kwargs)
 
     def answer(self, result: Any) -> Any:
-        """This is the call's result, whether or not upstream's function has run, and whatever goes wrong later."""
+        """Record and return the call's result, so that upstream's function does not run if the handler fails later."""
         self.result, self.finished = result, True
         return result
 
 
 @dataclass(slots=True)
 class Call(UpstreamCall, Generic[Facts_co, Own]):
+    """An intercepted call, with the patch that handles it and the means to agree with the other ranks."""
+
     live: LivePatch[Own]
     _where: str
     _read: Callable[[UpstreamCall], Facts_co] | None
     _facts: Any = _UNREAD
-    is_bound: bool = False
-    was_bound: bool = False
+    must_raise: bool = False  # other ranks count on the current block
+    is_committed: bool = False  # upstream's code can no longer run in the handler's place
 
     @property
     def state(self) -> Own:
+        """Return what the patch keeps in this process."""
         return self.live.state
 
     @property
     def facts(self) -> Facts_co:
-        """The seam's view of this call."""
+        """Return what the site's `read` function makes of this call. It is computed on first use."""
         if self._facts is _UNREAD:
             self._facts = self._read(self) if self._read else None
         return self._facts  # type: ignore[no-any-return]
 
     def forget_facts(self) -> None:
-        """They may refer to this call, and that cycle would keep its tensors until the next collection."""
+        """Drop the facts, whose reference to this call would keep its tensors alive until the next collection."""
         self._facts = _UNREAD
 
     def agree(self, ballot: Mapping[str, Min] | None = None, *, patient: bool = False, **more: Min) -> dict[str, Any]:
-        """Return each value's tally over the job's ranks, all of which must come here.
+        """Reduce each value over all ranks, through the key-value store, and return the results by name.
 
-        If the patch has failed on any rank, this ends the patch's function on every rank, and upstream's code runs.
+        Every rank must make this call. If the patch has failed on any rank, it ends the handler on every rank, and
+        upstream's code runs instead.
         """
         values, unusable = {**(ballot or {}), **more}, self.live.unusable_sites()
         subject = f"{self._where} (without {unusable})" if unusable else self._where
         return dict(zip(values, self.live.votes.cast(subject, list(values.values()), patient=patient), strict=True))
 
     def commit(self) -> AbstractContextManager[None]:
-        """The last vote before ranks do something that upstream would not. Either all enter the block, or none."""
+        """Vote a last time before doing what upstream would not, so that either all ranks enter the block or none."""
         self.agree()
         return self.bound()
 
     @contextlib.contextmanager
     def collective(self) -> Iterator[None]:
-        """Other ranks count on this block, so an error in it is raised. After it, upstream's code may still run."""
-        self.is_bound = True
+        """Raise any error in the block, since other ranks wait in its collectives.
+
+        After the block, an error still falls back to upstream's code.
+        """
+        self.must_raise = True
         yield
-        self.is_bound = False
+        self.must_raise = False
 
     @contextlib.contextmanager
     def bound(self) -> Iterator[None]:
-        """Other ranks count on this block, so an error in it is raised. Only for what `Patch.rescue` does as well."""
-        self.is_bound = self.was_bound = True
+        """Raise any error in the block, and never run upstream's code in the handler's place afterwards.
+
+        Unlike `commit`, this takes no vote. Use it only for work that `Patch.rescue` does as well, so that a rank on
+        which the patch is off stays in step.
+        """
+        self.must_raise = self.is_committed = True
         yield
-        self.is_bound = False
+        self.must_raise = False
+
+
+def raising_errors(handler: Callable[[Call[Any, Any]], object]) -> Callable[[Call[Any, Any]], object]:
+    """Make a handler raise its errors, for a fix without which upstream's code would be wrong.
+
+    In a `together` patch, list it in `Patch.rescue` as well, so that it still runs once the rest is off.
+    """
+
+    @functools.wraps(handler)
+    def run(call: Call[Any, Any]) -> object:
+        with call.bound():
+            return call.answer(handler(call))
+
+    return run

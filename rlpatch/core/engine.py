@@ -18,7 +18,7 @@ from rlpatch.core.imports import after_import, is_imported
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import TROUBLE, Outcome, State
 from rlpatch.core.patch import LivePatch
-from rlpatch.core.sites import Seam, Site, Upstream
+from rlpatch.core.sites import HookPoint, Seam, Site, Upstream
 from rlpatch.core.source import declared_parameters, find_release
 from rlpatch.core.votes import RefusedError
 
@@ -26,7 +26,7 @@ STEP = "rlpatch.step"
 
 
 class _UnknownShapeError(Exception):
-    pass
+    """The target is missing, or is not the kind of function that its site describes."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,11 @@ class _Binding:
 
 
 class Engine:
-    """On a function with several wrappers, a seam that is later in `nesting` is further out, then a later patch."""
+    """Installs a set of patches in this process.
+
+    Where a function has several wrappers, those that name it directly are innermost, and the seams follow in the order
+    of `nesting`. At the same seam or site, a later patch is further out.
+    """
 
     def __init__(
         self, patches: Sequence[LivePatch[Any]], upstreams: Sequence[Upstream], nesting: Sequence[Seam[Any]] = ()
@@ -47,9 +51,10 @@ class Engine:
         self._depth = {seam: depth for depth, seam in enumerate(nesting)}
         self._hooks: list[Hook] = []
         self._bindings: list[_Binding] = []
-        self._waiting: dict[str, tuple[Upstream, list[tuple[Seam[Any], Site[Any]]]]] = {}
+        self._waiting: dict[str, tuple[Upstream, list[tuple[HookPoint, Site[Any]]]]] = {}
 
     def start(self) -> None:
+        """Start the patches, wrap the modules that are already imported, and watch for the others."""
         for live in self.patches:
             running[live.patch.name] = live
             try:
@@ -60,15 +65,14 @@ class Engine:
                 if live.patch.together:
                     live.turn_off(live.sites["start"].reason)
         for upstream in self._upstreams:
-            by_module: dict[str, list[tuple[Seam[Any], Site[Any]]]] = defaultdict(list)
-            for seam, site in self._wanted(upstream):
-                by_module[site.module].append((seam, site))
+            by_module: dict[str, list[tuple[HookPoint, Site[Any]]]] = defaultdict(list)
+            for point, site in self._wanted(upstream):
+                by_module[site.module].append((point, site))
             for module, sites in by_module.items():
                 self._waiting[module] = (upstream, sites)
         # Rebinding reads every module, so those that are already imported share one pass.
-        _rebind(
-            [each for name in filter(is_imported, list(self._waiting)) for each in self._bind(name, sys.modules[name])]
-        )
+        imported = list(filter(is_imported, self._waiting))
+        _rebind([binding for name in imported for binding in self._bind(name, sys.modules[name])])
         for module in list(self._waiting):
             after_import(module, functools.partial(self._install, module))
 
@@ -80,24 +84,26 @@ class Engine:
         return missed
 
     def report_unreached_callers(self) -> None:
-        """A site's file that is running, though its module was never imported, was loaded under another name."""
+        """Warn about target modules on the call stack that were loaded under another name, and so run unpatched."""
         running_files = tuple(frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
         for name, (_, sites) in list(self._waiting.items()):
             if any(file.endswith(f"/{name.replace('.', '/')}.py") for file in running_files):
                 reason = f"a copy of {name} is running that was not imported under that name"
-                for live, site in ((live, site) for seam, site in sites for live in self._users(seam)):
+                for live, site in ((live, site) for point, site in sites for live in self._users(point)):
                     if site.target not in live.sites:  # Ray may have sent its wrapper by value
                         live.sites[site.target] = Outcome(State.UNSUPPORTED, reason)
                         warn_once(f"{live.patch.name} unreached", f"{live.patch.name} cannot act: {reason}")
 
     def catch_up_main(self) -> None:
-        """A module run by `python -m` is never imported under its own name. Call this once it is whole."""
+        """Wrap the module that `python -m` runs, which is never imported by name. Call this once it is defined."""
         main = sys.modules["__main__"]
         self._install(getattr(getattr(main, "__spec__", None), "name", ""), main)
 
     def meet_peers(self) -> None:
-        """Refuse the votes that this rank might never reach, so that no other rank waits for it."""
-        for live in (each for each in self.patches if each.patch.together):
+        """Check that all ranks wrapped the same functions, and turn off a patch whose votes some might never reach."""
+        for live in self.patches:
+            if not live.patch.together:
+                continue
             if live.why_off:  # perhaps since before there were ranks to tell
                 live.turn_off(live.why_off)
             elif (first := live.votes.compare(mine := live.unusable_sites())) != mine:
@@ -105,6 +111,7 @@ class Engine:
                 give_up(live, "peers", RefusedError(text))
 
     def end_step(self) -> None:
+        """Tell the patches that the user's own training loop has ended a step."""
         for live in self.patches:
             known = live.sites.get(STEP)
             if live.patch.on_step and "start" not in live.sites and not (known and known.state is State.FAILED):
@@ -116,11 +123,12 @@ class Engine:
                     give_up(live, STEP, error)
 
     def stop(self) -> None:
+        """Restore the original functions, and stop the patches."""
         self._waiting.clear()
         # A wrapper that someone else has wrapped cannot be removed, so it only passes calls on.
-        for hook in (*self._hooks, *(each for live in self.patches for each in live.late_hooks)):
+        for hook in (*self._hooks, *(late for live in self.patches for late in live.late_hooks)):
             hook.active = False
-        _rebind([_Binding(each.owner, each.name, each.wrapper, each.original) for each in self._bindings])
+        _rebind([_Binding(done.owner, done.name, done.wrapper, done.original) for done in self._bindings])
         for live in self.patches:
             running.pop(live.patch.name, None)
             if live.patch.stop:
@@ -129,32 +137,39 @@ class Engine:
     def survey(self) -> None:
         """Find unusable sites from source, so that they are known before a worker imports them."""
         for upstream in self._upstreams:
-            release = find_release(upstream)
-            for seam, site in self._wanted(upstream) if release else ():
-                if release and (problem := release.problem(site)):
-                    for live in self._users(seam):
+            if (release := find_release(upstream)) is None:
+                continue
+            for point, site in self._wanted(upstream):
+                if problem := release.problem(site):
+                    for live in self._users(point):
                         if site.target not in live.sites:
                             self._report(live, site.target, Outcome(State.UNSUPPORTED, problem))
 
-    def _wanted(self, upstream: Upstream) -> Iterator[tuple[Seam[Any], Site[Any]]]:
-        inner_first = sorted(filter(self._users, upstream.sites), key=lambda seam: self._depth.get(seam, -1))
-        return ((seam, site) for seam in inner_first for site in upstream.sites[seam])
+    def _wanted(self, upstream: Upstream) -> Iterator[tuple[HookPoint, Site[Any]]]:
+        """Yield the package's functions that some patch wraps, in the order of their wrappers from the inside out."""
+        points = dict.fromkeys(point for live in self.patches for point in live.patch.hook_points)
+        direct = [point for point in points if isinstance(point, Site)]
+        seams = sorted(upstream.sites, key=lambda listed: self._depth.get(listed, -1))
+        inner_first: list[HookPoint] = [*direct, *seams]
+        return ((point, site) for point in inner_first if self._users(point) for site in upstream.sites_at(point))
 
-    def _users(self, seam: Seam[Any]) -> list[LivePatch[Any]]:
-        users = (live for live in self.patches if seam in live.patch.seams)
-        return [live for live in users if "start" not in live.sites or seam in live.patch.rescue]
+    def _users(self, point: HookPoint) -> list[LivePatch[Any]]:
+        """Return the patches that wrap this point. One that failed to start keeps only `Patch.rescue`."""
+        users = (live for live in self.patches if point in live.patch.wraps or point in live.patch.around)
+        return [live for live in users if "start" not in live.sites or point in live.patch.rescue]
 
     def _install(self, name: str, module: ModuleType) -> None:
         _rebind(self._bind(name, module))
 
     def _bind(self, name: str, module: ModuleType) -> list[_Binding]:
+        """Make the wrappers for one module's sites, and record each site's outcome."""
         if name not in self._waiting:
             return []
         upstream, sites = self._waiting.pop(name)
         bindings: dict[str, _Binding] = {}
-        for seam, site in sites:
+        for point, site in sites:
             try:
-                bindings[site.target] = self._wrap(upstream, seam, site, module, bindings.get(site.target))
+                bindings[site.target] = self._wrap(upstream, point, site, module, bindings.get(site.target))
                 outcome = Outcome(State.APPLIED, "wrapped")
             except _UnknownShapeError as unknown:
                 release = find_release(upstream)
@@ -163,23 +178,23 @@ class Engine:
                 outcome = Outcome(State.UNSUPPORTED, (release and release.problem(site)) or str(unknown))
             except Exception as error:  # this runs inside the trainer's import, which must succeed
                 outcome = Outcome(State.FAILED, f"{type(error).__name__} at {site.target}: {error}")
-            for live in self._users(seam):
+            for live in self._users(point):
                 self._report(live, site.target, outcome)
         self._bindings.extend(bindings.values())
         return list(bindings.values())
 
     def _wrap(
-        self, upstream: Upstream, seam: Seam[Any], site: Site[Any], module: ModuleType, prior: _Binding | None
+        self, upstream: Upstream, point: HookPoint, site: Site[Any], module: ModuleType, prior: _Binding | None
     ) -> _Binding:
         owner, original = _resolve(site, module)
         parameters = _parameters(original, site, module)
         if mismatch := site.mismatch(parameters.names):
             raise _UnknownShapeError(mismatch)
         wrapper = prior.wrapper if prior else original
-        for live in self._users(seam):
-            if seam in live.patch.wraps and inspect.iscoroutinefunction(inspect.unwrap(original)):
+        for live in self._users(point):
+            if point in live.patch.wraps and inspect.iscoroutinefunction(inspect.unwrap(original)):
                 raise _UnknownShapeError(f"{site.target} is a coroutine")
-            hook = Hook(live, seam, site, parameters, upstream.bypass)
+            hook = Hook(live, point, site, parameters, upstream.bypass)
             self._hooks.append(hook)
             wrapper = hook.wrap(wrapper)
         return _Binding(owner, site.path[-1], original, wrapper)
@@ -195,12 +210,14 @@ class Engine:
 
 
 def _resolve(site: Site[Any], module: ModuleType) -> tuple[Any, AnyFunction]:
+    """Return the class or module that defines a site's function, and that function."""
     # vars(), not getattr(): an inherited method belongs to some other site.
     owner: Any = module
     for name in site.path[:-1]:
-        found = vars(owner).get(name)
-        # A decorator such as ray.remote leaves an object whose type derives from the class.
-        owner = found if isinstance(found, type) else next((c for c in type(found).__mro__ if c.__name__ == name), None)
+        owner = vars(owner).get(name)
+        if not isinstance(owner, type):
+            # A decorator such as ray.remote leaves an object whose type derives from the class.
+            owner = next((base for base in type(owner).__mro__ if base.__name__ == name), None)
         if owner is None:
             raise _UnknownShapeError(f"{site.module} has no class {name}")
     function = vars(owner).get(site.path[-1])
@@ -213,20 +230,23 @@ def _resolve(site: Site[Any], module: ModuleType) -> tuple[Any, AnyFunction]:
 
 
 def _parameters(function: AnyFunction, site: Site[Any], module: ModuleType) -> Parameters:
-    everything = inspect.signature(function).parameters.values()
-    named = [each for each in everything if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    named = [param for param in inspect.signature(function).parameters.values() if param.kind not in variadic]
     # A decorator that forgets functools.wraps shows only *args and **kwargs.
     if not named and module.__file__ and (declared := declared_parameters(Path(module.__file__), site.path)):
         return declared
     return Parameters(
-        positions={each.name: position for position, each in enumerate(named) if each.kind is not each.KEYWORD_ONLY},
-        names=frozenset(each.name for each in named),
-        defaults={each.name: each.default for each in named if each.default is not each.empty},
+        positions={
+            param.name: position for position, param in enumerate(named) if param.kind is not param.KEYWORD_ONLY
+        },
+        names=frozenset(param.name for param in named),
+        defaults={param.name: param.default for param in named if param.default is not param.empty},
     )
 
 
 def _rebind(bindings: Sequence[_Binding]) -> None:
-    rebind_functions({id(each.original): each.wrapper for each in bindings if not isinstance(each.owner, type)})
-    for each in bindings:
-        if isinstance(each.owner, type):
-            rebind_method(each.owner, each.name, each.original, each.wrapper)
+    functions = [binding for binding in bindings if not isinstance(binding.owner, type)]
+    rebind_functions({id(binding.original): binding.wrapper for binding in functions})
+    for binding in bindings:
+        if isinstance(binding.owner, type):
+            rebind_method(binding.owner, binding.name, binding.original, binding.wrapper)

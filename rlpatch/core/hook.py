@@ -1,4 +1,4 @@
-"""One patch on one function. Whatever goes wrong in the patch, upstream's call runs exactly once."""
+"""The wrapper that runs one handler on one function. Whatever goes wrong in the handler, upstream runs exactly once."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from rlpatch.core.errors import RlpatchError, is_out_of_memory
 from rlpatch.core.messages import warn_once
 from rlpatch.core.outcome import Outcome, State
 from rlpatch.core.patch import LivePatch, Patch
-from rlpatch.core.sites import Seam, Site
+from rlpatch.core.sites import HookPoint, Seam, Site
 from rlpatch.core.votes import RefusedError
 
 AnyFunction = Callable[..., Any]
@@ -23,8 +23,10 @@ running: dict[str, LivePatch[Any]] = {}  # by name, in this process
 
 @dataclass
 class Hook:
+    """One patch's handler at one upstream function."""
+
     live: LivePatch[Any]
-    seam: Seam[Any]
+    point: HookPoint  # the handler's key in the patch's tables
     site: Site[Any]
     parameters: Parameters
     bypass: Callable[[], bool] | None = None
@@ -32,18 +34,23 @@ class Hook:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Ray sends some wrappers by value. They must use the receiver's patch, not a copy of this one.
-        return _hook_here, (self.live.patch.name, self.seam, self.site, self.parameters, self.bypass, self.active)
+        return _hook_here, (self.live.patch.name, self.point, self.site, self.parameters, self.bypass, self.active)
 
     def wrap(self, function: AnyFunction) -> AnyFunction:
-        """A plain function, since cloudpickle drops proxy objects. Async stays async."""
-        run = self._delegate if self.seam in self.live.patch.wraps else self._surround
+        """Return the wrapper for `function`, which is async if that is.
+
+        It is a plain function, since cloudpickle drops proxy objects.
+        """
+        run = self._delegate if self.point in self.live.patch.wraps else self._surround
         bypass = self.bypass
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if (bypass is not None and bypass()) or not self.active or self.live.is_paused:
                 return function(*args, **kwargs)
-            return (run if self.live.why_off is None else self._without_patch)(function, args, kwargs)
+            if self.live.why_off is not None:
+                return self._without_patch(function, args, kwargs)
+            return run(function, args, kwargs)
 
         @functools.wraps(function)
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -55,13 +62,14 @@ class Hook:
         return Call(function, self.parameters, args, kwargs, self.live, self.site.target, self.site.read)
 
     def _delegate(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a handler from `Patch.wraps`."""
         self.live.calls += 1
         call = self._call(function, args, kwargs)
         try:
-            return self.live.patch.wraps[self.seam](call)
+            return self.live.patch.wraps[self.point](call)
         except Exception as error:
             # Upstream's own error, or one after which running upstream would repeat a collective on this rank alone.
-            if call.is_bound or ((call.started or call.was_bound) and not call.finished):
+            if call.must_raise or ((call.started or call.is_committed) and not call.finished):
                 raise
             self._give_up(error)
         finally:
@@ -69,7 +77,8 @@ class Hook:
         return call.result if call.finished else self._without_patch(function, args, kwargs)
 
     def _without_patch(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rescue = self.live.patch.rescue.get(self.seam)
+        """Run upstream's function with the patch off, through its handler in `Patch.rescue` if it has one."""
+        rescue = self.live.patch.rescue.get(self.point)
         if rescue is None:
             return function(*args, **kwargs)
         call = self._call(function, args, kwargs)
@@ -79,14 +88,15 @@ class Hook:
             call.forget_facts()
 
     def _surround(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the function inside a handler from `Patch.around`."""
         self.live.calls += 1
         call, failed = self._call(function, args, kwargs), False
         try:
-            context = self.live.patch.around[self.seam](call)
+            context = self.live.patch.around[self.point](call)
             if context is not None:
                 context.__enter__()
         except Exception as error:
-            if call.is_bound:
+            if call.must_raise:
                 raise
             self._give_up(error)
             context, failed = None, True
@@ -116,27 +126,27 @@ class Hook:
         try:
             context.__exit__(type(raised) if raised else None, raised, raised.__traceback__ if raised else None)
         except Exception as error:
-            if raised is None and call.is_bound:
+            if raised is None and call.must_raise:
                 raise
             if raised is None:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         give_up(self.live, self.site.target, error)
-        self.active = self.live.patch.together  # such a patch is off as a whole, but for its rescues
+        self.active = self.live.patch.together  # such a patch is now off as a whole, and `Patch.rescue` must still run
 
 
-def wrap_late(live: LivePatch[Any], seam: Seam[Any], site: Site[Any], function: AnyFunction) -> AnyFunction:
-    """For a function of one batch that exists only as an object's attribute. Each site is wrapped once."""
-    if seam not in live.patch.seams or any(
-        (each.seam, each.site.target) == (seam, site.target) for each in live.late_hooks
-    ):
-        return function
-    live.late_hooks.append(hook := Hook(live, seam, site, Parameters({"batch": 0}, frozenset({"batch"}))))
-    return hook.wrap(function)
+def wrap_attribute(live: LivePatch[Any], seam: Seam[Any], site: Site[Any], owner: object) -> None:
+    """Wrap a function that exists only as an attribute of `owner`, and takes one batch. A second call does nothing."""
+    is_wrapped = any((hook.point, hook.site.target) == (seam, site.target) for hook in live.late_hooks)
+    if seam in live.patch.hook_points and not is_wrapped:
+        hook, name = Hook(live, seam, site, Parameters({"batch": 0}, frozenset({"batch"}))), site.path[-1]
+        live.late_hooks.append(hook)
+        setattr(owner, name, hook.wrap(getattr(owner, name)))
 
 
 def give_up(live: LivePatch[Any], where: str, error: Exception) -> None:
+    """Record a handler's error and warn once, or raise it if the job must stop."""
     # Only one rank may have run out of memory: it must stop, not turn to other collectives than its peers'.
     if isinstance(error, RlpatchError) or is_out_of_memory(error):
         raise error
@@ -148,14 +158,15 @@ def give_up(live: LivePatch[Any], where: str, error: Exception) -> None:
 
 def _hook_here(
     patch: str,
-    seam: Seam[Any],
+    point: HookPoint,
     site: Site[Any],
     parameters: Parameters,
     bypass: Callable[[], bool] | None,
     active: bool,
 ) -> Hook:
+    """Rebuild an unpickled hook on the patch that runs in this process, or as a no-op if there is none."""
     live = running.get(patch)
     if live is None or not active:
-        return Hook(LivePatch(Patch(patch)), seam, site, parameters, bypass, active=False)
+        return Hook(LivePatch(Patch(patch)), point, site, parameters, bypass, active=False)
     live.sites.setdefault(site.target, Outcome(State.APPLIED, "wrapped"))
-    return Hook(live, seam, site, parameters, bypass)
+    return Hook(live, point, site, parameters, bypass)

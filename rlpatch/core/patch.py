@@ -11,7 +11,7 @@ from typing import Any, Generic
 from rlpatch.core.call import Call, Own
 from rlpatch.core.decision import Decision
 from rlpatch.core.outcome import TROUBLE, Cause, Outcome, State, most_telling
-from rlpatch.core.sites import Seam
+from rlpatch.core.sites import HookPoint, Seam
 from rlpatch.core.votes import Votes
 
 Value = bool | int | float | str
@@ -20,6 +20,8 @@ Options = Mapping[str, Value]
 
 @dataclass(frozen=True)
 class Option:
+    """A setting of a patch, which the user gives as `PATCH.NAME`."""
+
     default: Value  # its type is the option's type
     help: str
     minimum: float = 0
@@ -29,21 +31,23 @@ class Option:
 
 @dataclass(frozen=True)
 class Patch(Generic[Own]):
-    """`wraps` functions call `Call.proceed()` themselves, and suit plain functions only.
+    """A fix: the functions that it wraps, its handlers for them, and its options.
 
-    `around` functions return a context manager for the call, or None, and suit coroutines too.
+    Handlers are listed by `Site` or by `Seam`, in two tables. One in `wraps` calls `Call.proceed()` itself, and suits
+    plain functions only. One in `around` returns a context manager for the call, or None, and suits coroutines too. If
+    a handler raises, it is turned off at that function, and upstream's code runs instead.
 
-    A patch that changes a collective, or a plan that ranks share, is `together`. It decides by `Call.agree` and
+    A patch that changes a collective, or a plan that ranks share, sets `together`, and decides by `Call.agree` and
     `Call.commit`. An error anywhere in it turns all of it off in that process, and in the others at their next vote.
     """
 
     name: str
     summary: str = ""
     options: Mapping[str, Option] = field(default_factory=dict)
-    decide: Callable[[Any, Options], Decision] | None = None  # pure, and given a `Job`; None acts on every job
+    decide: Callable[[Any, Options], Decision] | None = None  # a pure function of a `Job`; None acts on every job
     state: Callable[[], Own] | None = None  # makes what it keeps in each process
-    wraps: Mapping[Seam[Any], Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
-    around: Mapping[Seam[Any], Callable[[Call[Any, Own]], AbstractContextManager[Any] | None]] = field(
+    wraps: Mapping[HookPoint, Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
+    around: Mapping[HookPoint, Callable[[Call[Any, Own]], AbstractContextManager[Any] | None]] = field(
         default_factory=dict
     )
     start: Callable[[LivePatch[Own]], None] | None = None
@@ -52,15 +56,21 @@ class Patch(Generic[Own]):
     describe: Callable[[LivePatch[Own], Outcome], Outcome] | None = None
     on_step: Callable[[LivePatch[Own]], None] | None = None  # for `rlpatch.step()`
     together: bool = False
-    # For seams at which upstream's code alone would be wrong once the patch is off. Like `wraps` functions, these
-    # call `Call.proceed()`. Their errors are raised.
-    rescue: Mapping[Seam[Any], Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
+    # Handlers that run once the patch is off, where upstream's code alone would by then be wrong. Like those in
+    # `wraps`, they call `Call.proceed()`. Their errors are raised.
+    rescue: Mapping[HookPoint, Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
     is_default: bool = True
-    host: Patch[Any] | None = None  # does this patch's work beside that of others, and has no flag of its own
+    host: Patch[Any] | None = None  # a patch without a flag that does the work of this one and of others
+
+    @property
+    def hook_points(self) -> list[HookPoint]:
+        """Return the seams and sites that it has handlers for."""
+        return [*self.wraps, *self.around]
 
     @property
     def seams(self) -> set[Seam[Any]]:
-        return {*self.wraps, *self.around}
+        """Return the seams that it has handlers for."""
+        return {point for point in self.hook_points if isinstance(point, Seam)}
 
 
 @dataclass
@@ -72,7 +82,7 @@ class LivePatch(Generic[Own]):
     required: bool = False  # asked for by name, or under `strict`
     state: Own = field(init=False, repr=False, compare=False)
     calls: int = 0
-    sites: dict[str, Outcome] = field(default_factory=dict)
+    sites: dict[str, Outcome] = field(default_factory=dict)  # by target
     folder: str = "."  # for what a patch keeps between runs
     votes: Votes = field(default_factory=Votes)
     why_off: str | None = None  # set when a `together` patch goes off
@@ -80,36 +90,38 @@ class LivePatch(Generic[Own]):
     is_paused: bool = False  # `verify` runs a batch without it, on every rank
     late_hooks: list[Any] = field(default_factory=list, repr=False)
     host: LivePatch[Any] | None = field(default=None, repr=False)
-    guests: list[LivePatch[Any]] = field(default_factory=list, repr=False, compare=False)  # whose host this is
+    guests: list[LivePatch[Any]] = field(default_factory=list, repr=False, compare=False)  # the patches that it hosts
 
     def __post_init__(self) -> None:
         if self.patch.state:
             self.state = self.patch.state()
 
     def turn_off(self, reason: str) -> None:
+        """Turn off this patch and those that it hosts, and let the other ranks know at their next vote."""
         self.why_off = self.why_off or reason
         self.votes.refuse(self.why_off)
         for guest in self.guests:
             guest.turn_off(reason)
 
     def fail(self, where: str, reason: str) -> None:
+        """Record an error at one function, and turn the whole patch off if ranks must agree on it."""
         self.sites[where] = Outcome(State.FAILED, reason)
         if self.patch.together or self.host:  # a host asks all ranks which of its guests are on
             self.turn_off(reason)
 
     def unusable_sites(self) -> str:
+        """Return the functions that could not be wrapped or have failed, as text that ranks can compare."""
         return ", ".join(sorted(where for where, site in self.sites.items() if site.state in TROUBLE))
 
     def outcome(self) -> Outcome:
+        """Return the patch's status, as `rlpatch.status()` shows it."""
         installed = self.installed()
-        return (
-            self.patch.describe(self, installed)
-            if self.patch.describe and installed.state is State.APPLIED
-            else installed
-        )
+        if self.patch.describe and installed.state is State.APPLIED:
+            return self.patch.describe(self, installed)
+        return installed
 
     def installed(self) -> Outcome:
-        """Whether it could be put in place, whatever it has then made of the job's config."""
+        """Return whether its functions could be wrapped, whatever it has since made of the job's config."""
         host = self.host or LivePatch(Patch(""))
         sites, calls = [*self.sites.values(), *host.sites.values()], self.calls + host.calls
         if not sites:

@@ -1,4 +1,4 @@
-"""One file or package for each patch, written against `rlpatch.seams` and `rlpatch.job`."""
+"""The patches, one file or package module. docs/development.md shows how to add one."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ from rlpatch.patches import (
     verify,
 )
 
-# At a shared seam the last one is outermost, so `timing` also measures the others.
+# Where they share a seam or a site, the last one is outermost, so `timing` also measures the others.
 PATCHES: tuple[Patch[Any], ...] = tuple(
-    each.PATCH
-    for each in (autograd_leak, overlap, verify, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
+    module.PATCH
+    for module in (autograd_leak, overlap, verify, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
 )

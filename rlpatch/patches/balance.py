@@ -7,11 +7,23 @@ Remove when: the trainers balance each mini-batch.
 On Megatron the batch pipeline does this. On FSDP the driver can reorder the batch, which shifts some logged means.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rlpatch import seams
-from rlpatch.core import Act, Call, Decision, Incompatible, LivePatch, NotNeeded, Option, Options, Outcome, Patch, State
+from rlpatch.core import (
+    Act,
+    Call,
+    Decision,
+    Incompatible,
+    LivePatch,
+    NotNeeded,
+    Option,
+    Options,
+    Outcome,
+    Patch,
+    Site,
+    State,
+)
 from rlpatch.core.messages import warn_once_for_job
 from rlpatch.job import Job
 from rlpatch.patches import batching
@@ -23,11 +35,14 @@ ONE_RANK = NotNeeded("there is one DP rank")
 
 @dataclass
 class InDriver:
+    """What the driver's reordering did, on a backend without the batch pipeline."""
+
     blocker: Decision | None = None
     imbalance: tuple[float, float] | None = None  # of the last batch, before and after
 
 
 def decide(job: Job, options: Options) -> Decision:
+    """Return whether a job's work can be balanced, by the ranks or else by the driver."""
     if job.dp == 1:
         return ONE_RANK
     if job.has_batch_pipeline:
@@ -38,37 +53,45 @@ def decide(job: Job, options: Options) -> Decision:
 
 
 def configure(call: Call[seams.Setup | None, InDriver]) -> None:
-    """A trainer that is set never to dispatch by balance would leave this patch pending, with no word of why."""
+    """Warn at start-up if the driver cannot balance, since the trainer may then never reach `reorder_batch`."""
     job = call.facts and call.facts.job
     if job and not job.has_batch_pipeline and isinstance(decision := job.ask(decide, call.live.options), Incompatible):
         call.state.blocker = decision
         warn_once_for_job("balance", f"balance is not used: {decision.reason}")
 
 
-def reorder_batch(call: Call[seams.Deal, InDriver]) -> object:
-    deal, options = call.facts, call.live.options
-    if deal.job.has_batch_pipeline:
+def reorder_batch(call: Call[seams.Partition, InDriver]) -> object:
+    """Reorder the batch in the driver, so that each optimizer step's work is even and keeps its samples."""
+    partition, options = call.facts, call.live.options
+    if partition.job.has_batch_pipeline:
         return call.proceed()
-    if not isinstance(decision := deal.job.ask(decide, options), Act):
+    if not isinstance(decision := partition.job.ask(decide, options), Act):
         call.state.blocker = decision
         return call.proceed()
-    batch, crossover = deal.batch(), cost.crossover_of(deal.job.model.config) or cost.USUAL_CROSSOVER
+    batch, crossover = partition.batch(), cost.crossover_of(partition.job.model.config) or cost.USUAL_CROSSOVER
     costs = list(map(float, batch.lengths)) if options["cost"] == "tokens" else cost.work(batch.lengths, crossover)
-    order = steps.reorder(costs, batch.steps, deal.whole_passes)
-    for work, over in ((savings.LOG_PROB_WORK, steps.whole_pass(batch.steps)), (savings.TRAINING_WORK, batch.steps)):
-        before, after = (steps.imbalance(costs, over, positions) for positions in (range(len(costs)), order))
-        deal.add_metrics(dict(zip(savings.DEALT[work], (before, after), strict=True)))
+    order = steps.reorder(costs, batch.steps, partition.whole_passes)
+    for work, groups in ((savings.LOG_PROB_WORK, steps.whole_pass(batch.steps)), (savings.TRAINING_WORK, batch.steps)):
+        before, after = (steps.imbalance(costs, groups, positions) for positions in (range(len(costs)), order))
+        partition.add_metrics(dict(zip(savings.DEALT[work], (before, after), strict=True)))
     call.state.blocker, call.state.imbalance = None, (before, after)
     return call.answer(batch.reorder(order))
 
 
-def plan_on_plain_numbers(call: Call[Callable[[], None], InDriver]) -> object:
-    """verl's planner compares and adds 0-d tensors. The same numbers as ints give the same plan far sooner."""
-    call.facts()
+VERLS_PARTITIONER: Site[None] = Site("verl.utils.seqlen_balancing:get_seqlen_balanced_partitions", takes="seqlen_list")
+
+
+def plan_on_plain_numbers(call: Call[None, InDriver]) -> object:
+    """Give verl's partitioner ints in place of 0-d tensors, with which it makes the same plan far sooner."""
+    costs = call.argument("seqlen_list")
+    is_float_tensor = hasattr(costs, "is_floating_point") and costs.is_floating_point()
+    if hasattr(costs, "tolist") and not is_float_tensor:
+        call.replace("seqlen_list", costs.tolist())
     return call.proceed()
 
 
 def describe(live: LivePatch[InDriver], applied: Outcome) -> Outcome:
+    """Report the last step's imbalance before and after, or why nothing was balanced."""
     histories = batching.histories(live)
     if blocker := live.state.blocker or batching.blocker_in(live, lambda constraints: constraints.rebalance):
         has_peers = live.state.blocker or any(history.dp_size > 1 for history in histories.values())
@@ -93,7 +116,7 @@ PATCH = Patch(
         ),
         "force": Option(False, "balance even if the loss or its logged means depend on the micro-batches"),
     },
-    wraps=seams.DEAL.to(reorder_batch) | seams.PARTITION.to(plan_on_plain_numbers),
+    wraps=seams.PARTITION.to(reorder_batch) | VERLS_PARTITIONER.to(plan_on_plain_numbers),
     around=seams.CONFIGURE.to(configure),
     decide=decide,
     state=InDriver,

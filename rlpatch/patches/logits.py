@@ -1,12 +1,14 @@
 """Compute log-probs and entropy together, in chunks, and write their gradient over the logits.
 
 Why: the trainers cast, clone and exponentiate the whole logits tensor, which is the largest in the job,
-so their peak is several times its size. They get a stand-in on which those steps are only noted.
+so their peak is several times its size. They get a lazy tensor, which only records those steps.
 Remove when: a fused head is the default, and handles every loss.
 
 Ranks vote once, before the first pass. After that, each request for log-probs or entropy makes the same one
-collective on every rank, whether it is given a stand-in or a real tensor, and even where the patch has failed.
+collective on every rank, whether it is given a lazy tensor or a real one, and even where the patch has failed.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -14,7 +16,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.core import Act, Call, Decision, LivePatch, NotNeeded, Option, Options, Outcome, Patch, State
@@ -24,27 +26,35 @@ from rlpatch.job import UNKNOWN_WORKERS, Job
 from rlpatch.telemetry import process_group
 from rlpatch.telemetry.device import cuda_in_use
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
 
 @dataclass
-class LogitsScorer:
-    live: "LivePatch[LogitsScorer]" = field(init=False, repr=False)
+class ChunkedLogProbs:
+    """The patch's state, which implements `rlpatch.seams.Scorer`."""
+
+    live: LivePatch[ChunkedLogProbs] = field(init=False, repr=False)
     deferred: Any = None  # rlpatch.ops.deferred, once the ranks have agreed
     in_pass: bool = False
-    taken: int = 0
-    scored: int = 0
-    absence: str = "the model hands over no logits: a fused head is on, or it is not a GPT model"
+    taken: int = 0  # logits that were made lazy
+    computed: int = 0  # requests for log-probs or entropy
+    why_no_logits: str = "the model hands over no logits: a fused head is on, or it is not a GPT model"
     other_readers: dict[bool, str] = field(default_factory=dict)  # by whether gradients are on
 
     @property
     def is_taking(self) -> bool:
-        # Compiled code would be compiled again for every stand-in.
+        """Return whether a pass is under way in which logits may be made lazy."""
+        # Compiled code would be compiled again for every lazy tensor.
         reader = self.other_readers.get(sys.modules["torch"].is_grad_enabled())
         return (
             self.in_pass and self.live.why_off is None and not self.live.is_paused and reader != self.deferred.COMPILER
         )
 
-    def take(self, logits: Any) -> Any:
-        with self._or_else("taking the logits"):
+    def take(self, logits: Tensor) -> Tensor:
+        """Return a lazy tensor for these logits, or the logits themselves if they do not suit one."""
+        with self._catching("taking the logits"):
             if not self.is_taking or self.holds(logits):
                 return logits
             if not self.deferred.suits(logits):
@@ -56,37 +66,49 @@ class LogitsScorer:
         return logits
 
     def leave(self, reason: str) -> None:
-        self.absence = reason
+        """Record why the model gave no logits."""
+        self.why_no_logits = reason
 
     def holds(self, tensor: object) -> bool:
+        """Return whether this is a lazy tensor that has not been computed."""
         return bool(self.deferred.is_deferred(tensor))
 
-    def real(self, tensor: Any) -> Any:
+    def real(self, tensor: Tensor) -> Tensor:
+        """Compute a lazy tensor, and return any other as it is."""
         return self.deferred.real(tensor)
 
-    def padded(self, logits: Any, place: Callable[[Any], Any]) -> Any:
+    def padded(self, logits: Tensor, place: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return lazy logits with the padding that `place` would add."""
         return self.deferred.padded(logits, place)
 
-    def log_probs(self, logits: Any, labels: Any, group: Any, copy: bool = False) -> Any:
+    def log_probs(
+        self, logits: Tensor, labels: Tensor, group: ProcessGroup | None, *, copy: bool = False
+    ) -> Tensor | None:
+        """Return the labels' log-probs, after one collective in `group`, or None for tensors that do not suit."""
         if not self.deferred.suits(logits, labels):
             return None
         dist, width = sys.modules["torch.distributed"], logits.shape[-1]
         rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-        return self._share(logits, labels.long() - rank * width, copy).join(group).log_probs(labels, ranks * width)
+        stats = self._softmax_stats(logits, labels.long() - rank * width, copy=copy)
+        return stats.join(group).log_probs(labels, ranks * width)
 
-    def entropy(self, logits: Any, group: Any) -> Any:
-        return self._share(logits, None, False).join(group).entropy() if self.deferred.suits(logits) else None
+    def entropy(self, logits: Tensor, group: ProcessGroup | None) -> Tensor | None:
+        """Return each token's entropy, after one collective in `group`, or None for tensors that do not suit."""
+        if not self.deferred.suits(logits):
+            return None
+        return self._softmax_stats(logits, None, copy=False).join(group).entropy()
 
-    def _share(self, logits: Any, columns: Any, copy: bool) -> Any:
-        self.scored += 1
+    def _softmax_stats(self, logits: Tensor, columns: Tensor | None, *, copy: bool) -> Any:
+        """Return the softmax statistics of this rank's slice of the vocabulary."""
+        self.computed += 1
         if self.holds(logits):
-            with self._or_else("scoring a stand-in"):
+            with self._catching("computing log-probs from a lazy tensor"):
                 return self.deferred.share(logits, columns, copy)
         return self.deferred.share(self.real(logits), columns, copy)
 
     @contextlib.contextmanager
-    def _or_else(self, where: str) -> Iterator[None]:
-        """For work inside upstream's call, where an error would be taken for upstream's own."""
+    def _catching(self, where: str) -> Iterator[None]:
+        """Turn the patch off on an error in the block, which would otherwise pass for an error of upstream's."""
         try:
             yield
         except Exception as error:
@@ -102,7 +124,7 @@ def _reading(training: bool, operation: str) -> str:
 
 
 def decide(job: Job, _: Options) -> Decision:
-    """A running job needs no answer to act on: it scores whatever logits the trainer asks it to."""
+    """Forecast whether a job has logits to save memory on. A running job acts on whatever logits it meets."""
     if not job.has_known_workers:
         return UNKNOWN_WORKERS
     if job.fused_head and not job.reference_lacks_fused_head:
@@ -111,55 +133,62 @@ def decide(job: Job, _: Options) -> Decision:
 
 
 @contextlib.contextmanager
-def model_pass(call: Call[seams.Pass, LogitsScorer]) -> Iterator[None]:
-    """Every rank is here, including those whose stage makes no logits."""
-    scorer = call.state
-    if scorer.deferred is None:
+def model_pass(call: Call[seams.Pass, ChunkedLogProbs]) -> Iterator[None]:
+    """Let the model's logits be made lazy during this pass.
+
+    The ranks agree to that in their first pass, which all of them run, even stages that make no logits.
+    """
+    ops = call.state
+    if ops.deferred is None:
         backend, deferred = (importlib.import_module(f"rlpatch.ops.{name}") for name in ("backend", "deferred"))
         if not call.live.options["kernel"]:
             backend.choice.refusal = "logits.kernel is off"
         deferred.check(process_group.compute_device())
         with call.commit():
-            scorer.deferred = deferred
-    outer, scorer.in_pass = scorer.in_pass, True
+            ops.deferred = deferred
+    outer, ops.in_pass = ops.in_pass, True
     try:
-        with call.facts.handing_over(call.facts.modules, scorer):
+        with call.facts.hook_logits(call.facts.modules, ops):
             yield
     finally:
-        scorer.in_pass = outer
+        ops.in_pass = outer
 
 
-def hand_over(call: Call[Callable[[seams.Scorer], object], LogitsScorer]) -> object:
-    scorer = call.state
-    return call.facts(scorer) if scorer.in_pass else call.proceed()
+def take_logits(call: Call[Callable[[seams.Scorer], object], ChunkedLogProbs]) -> object:
+    """Run a function that makes or reshapes logits so that they stay lazy, if a pass is under way."""
+    ops = call.state
+    return call.facts(ops) if ops.in_pass else call.proceed()
 
 
-def score(call: Call[Callable[[seams.Scorer], object], LogitsScorer]) -> object:
-    scorer = call.state
-    if scorer.deferred is None:
+def compute_log_probs(call: Call[Callable[[seams.Scorer], object], ChunkedLogProbs]) -> object:
+    """Compute log-probs or entropy in the trainer's place, once the ranks have agreed to."""
+    ops = call.state
+    if ops.deferred is None:
         return call.proceed()
     with call.bound():
-        return call.answer(call.facts(scorer))
+        return call.answer(call.facts(ops))
 
 
-def start(live: LivePatch[LogitsScorer]) -> None:
+def start(live: LivePatch[ChunkedLogProbs]) -> None:
+    """Let the state see whether its patch is off or paused."""
     live.state.live = live
 
 
-def describe(live: LivePatch[LogitsScorer], applied: Outcome) -> Outcome:
-    scorer = live.state
-    if scorer.scored:
+def describe(live: LivePatch[ChunkedLogProbs], applied: Outcome) -> Outcome:
+    """Report which kernel ran, and where the trainer's own copies of the logits remain."""
+    ops = live.state
+    if ops.computed:
         refusal = sys.modules["rlpatch.ops.backend"].choice.refusal or (None if cuda_in_use() else "there is no GPU")
         how = f"in plain torch, as {refusal}" if refusal else "by the Triton kernel"
         costs = (
-            [_reading(*each) for each in scorer.other_readers.items()]
-            if scorer.taken
+            [_reading(training, operation) for training, operation in ops.other_readers.items()]
+            if ops.taken
             else ["the model hands over no logits"]
         )
         copies = f"; the trainer's copies remain where {' and '.join(costs)}" if costs else ""
         return replace(applied, reason=f"log-probs and entropy are computed {how}{copies}")
-    if scorer.deferred:
-        return replace(applied, state=State.NOT_NEEDED, reason=scorer.absence)
+    if ops.deferred:
+        return replace(applied, state=State.NOT_NEEDED, reason=ops.why_no_logits)
     return replace(applied, state=State.PENDING, reason="no batch has gone through a model in this process")
 
 
@@ -167,12 +196,12 @@ PATCH = Patch(
     "logits",
     "Log-probs and entropy need almost no memory beyond the logits",
     options={"kernel": Option(True, "use the Triton kernel on a GPU, once it has agreed with plain torch")},
-    wraps={**seams.LOGITS.to(hand_over), **seams.SCORE.to(score)},
+    wraps={**seams.LOGITS.to(take_logits), **seams.SCORE.to(compute_log_probs)},
     around=seams.PASS.to(model_pass),
     decide=decide,
-    state=LogitsScorer,
+    state=ChunkedLogProbs,
     start=start,
     describe=describe,
     together=True,
-    rescue=seams.SCORE.to(score),
+    rescue=seams.SCORE.to(compute_log_probs),
 )

@@ -4,7 +4,6 @@ Why: a prompt is run once for each of its responses, and the turns of a conversa
 Remove when: the trainers share prefixes on Megatron (verl#6401).
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from rlpatch import seams
@@ -16,6 +15,7 @@ from rlpatch.planning import steps
 
 
 def decide(job: Job, _: Options) -> Decision:
+    """Return whether a job's model and loss allow prefixes to be shared."""
     if not job.has_batch_pipeline:
         return batching.FOR_MEGATRON
     if not job.packs_rows:
@@ -24,11 +24,14 @@ def decide(job: Job, _: Options) -> Decision:
     return replace(job.forecast().share_prefixes or acts, doubt=job.router_doubt)
 
 
-def request_log_probs(call: Call[Callable[[], object], None]) -> object:
-    return call.facts()
+def request_log_probs(call: Call[seams.LogProbRequest, None]) -> object:
+    """Tell the workers whether the driver may read the prompts' log-probs. If not, the head can skip those tokens."""
+    with call.facts.tell_workers(call.facts.unknown_reader):
+        return call.proceed()
 
 
-def keep_prompts_together(call: Call[seams.Deal, None]) -> object:
+def keep_prompts_together(call: Call[seams.Partition, None]) -> object:
+    """Under `prefix.regroup`, reorder the batch so that each prompt's samples share a mini-batch."""
     if not call.live.options["regroup"]:
         return call.proceed()
     batch = call.facts.batch()
@@ -36,6 +39,7 @@ def keep_prompts_together(call: Call[seams.Deal, None]) -> object:
 
 
 def describe(live: LivePatch[None], applied: Outcome) -> Outcome:
+    """Report the fraction of tokens that sharing saved, or why none was shared."""
     histories = batching.histories(live).values()
     tokens, computed = sum(history.tokens for history in histories), sum(history.computed for history in histories)
     if blocker := batching.blocker_in(live, lambda constraints: constraints.share_prefixes):
@@ -52,9 +56,9 @@ def describe(live: LivePatch[None], applied: Outcome) -> Outcome:
 
 PATCH = Patch(
     "prefix",
-    "Tokens that rows share are computed once",
-    options={"regroup": Option(False, "keep each prompt's rows in one mini-batch, which changes the optimizer steps")},
-    wraps=seams.DEAL.to(keep_prompts_together) | seams.REQUEST_LOG_PROBS.to(request_log_probs),
+    "Tokens that samples share are computed once",
+    options={"regroup": Option(False, "keep a prompt's samples in one mini-batch, which changes the optimizer steps")},
+    wraps=seams.PARTITION.to(keep_prompts_together) | seams.REQUEST_LOG_PROBS.to(request_log_probs),
     decide=decide,
     describe=describe,
     host=batching.HOST,

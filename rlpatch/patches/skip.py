@@ -8,27 +8,31 @@ The batch pipeline leaves out those samples' backward pass. This file is the dri
 optimizer step's samples out of the log-prob pass, and puts in their values once the update has computed them.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlpatch import seams
 from rlpatch.batching import state
 from rlpatch.batching.constraints import unknown_code
 from rlpatch.batching.examination import scorer
 from rlpatch.core import Act, Call, Decision, Incompatible, LivePatch, NotNeeded, Option, Options, Outcome, Patch
-from rlpatch.core.hook import running, wrap_late
+from rlpatch.core.hook import running, wrap_attribute
 from rlpatch.core.messages import tell
 from rlpatch.job import Job
 from rlpatch.patches import batching, verify
 from rlpatch.telemetry import savings
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 NO_REFERENCE = "no_reference"  # a note in the config
-BACKWARD, OLD_LOG_PROBS = (
-    "the backward pass of samples without a gradient",
-    "the first optimizer step's old log-prob pass",
-)
+BACKWARD = "the backward pass of samples without a gradient"
+OLD_LOG_PROBS = "the first optimizer step's old log-prob pass"
+BACKWARD_IS_KEPT = NotNeeded("skip.rows is off")
 NOT_YET = NotNeeded("the first batch is measured first")
 
 
@@ -38,35 +42,40 @@ class Awaited:
 
     batch: seams.Batch
     left_out: seams.LeftOut
-    share: float  # of its tokens
+    fraction: float  # of its tokens, that were left out
 
 
 @dataclass
 class Skipping:
+    """What `skip` keeps in the driver and in a rank."""
+
     has_no_reference: bool = False
     # In the driver
     awaited: Awaited | None = None
-    told: Decision | None = None  # its own reason to compute every old log-prob, once the workers know it
+    sent_blocker: Decision | None = None  # the reason to compute every old log-prob that the workers were last sent
     # In a rank
     drivers_decision: Decision | None = None
 
 
 def decide(job: Job, options: Options) -> Decision:
+    """Return which of a job's passes can be left out, or why none can."""
     if not job.has_batch_pipeline:
         return batching.FOR_MEGATRON
-    rows = job.ask(_for_rows, options)
-    parts = [part.reason for part in (rows, job.ask(_for_old_log_probs, options)) if isinstance(part, Act)]
+    backward = job.ask(_for_backward, options)
+    parts = [part.reason for part in (backward, job.ask(_for_old_log_probs, options)) if isinstance(part, Act)]
     if options["reference"] and job.has_unread_reference:
         parts.append("the reference pass")
-    return Act(_leaves_out(parts), doubt=job.router_doubt) if parts else rows
+    return Act(_leaves_out(parts), doubt=job.router_doubt) if parts else backward
 
 
 def _leaves_out(parts: list[str]) -> str:
     return f"it leaves out {', and '.join(parts)}"
 
 
-def _for_rows(job: Job, options: Options) -> Decision:
-    return job.forecast().drop_zero_advantage or Act(BACKWARD) if options["rows"] else NotNeeded("skip.rows is off")
+def _for_backward(job: Job, options: Options) -> Decision:
+    if not options["rows"]:
+        return BACKWARD_IS_KEPT
+    return job.forecast().drop_zero_advantage or Act(BACKWARD)
 
 
 def _for_old_log_probs(job: Job, options: Options) -> Decision:
@@ -83,6 +92,7 @@ def _in_driver(job: Job, options: Options) -> Decision | None:
 
 
 def configure(call: Call[seams.Setup | None, Skipping]) -> object:
+    """Under `skip.reference`, turn off each KL term whose coefficient is zero."""
     setup = call.facts
     if setup and call.live.options["reference"] and setup.job.has_batch_pipeline and setup.job.has_unread_reference:
         setup.note(NO_REFERENCE)
@@ -92,35 +102,39 @@ def configure(call: Call[seams.Setup | None, Skipping]) -> object:
 
 
 def begin_batch(call: Call[seams.Driver, Skipping]) -> None:
+    """Drop an unread reference pass, and wrap the worker group's own methods on an older verl."""
     if NO_REFERENCE in call.facts.notes:
         call.facts.drop_reference()
-    call.facts.wrap_late(functools.partial(wrap_late, call.live))
+    for seam, site, owner in call.facts.attributes:
+        wrap_attribute(call.live, seam, site, owner)
 
 
 def leave_out_first_step(call: Call[seams.Batch | None, Skipping]) -> object:
+    """Compute old log-probs without the first optimizer step's samples, if the driver and every worker allow it."""
     skipping, batch = call.state, call.facts
     if batch is None:
         return call.proceed()
     if skipping.awaited:  # an error came between the last call and its update
         skipping.awaited.left_out.abandon()
         skipping.awaited = None
-    lengths, rows = batch.lengths, _first_step(batch)
-    blocker = _drivers_blocker(call.live, batch) or (None if rows else NotNeeded("the batch is too small to divide"))
+    lengths, samples = batch.lengths, _first_step(batch)
+    blocker = _drivers_blocker(call.live, batch) or (None if samples else NotNeeded("the batch is too small to divide"))
     if blocker:
-        if blocker != skipping.told:
-            skipping.told = blocker
+        if blocker != skipping.sent_blocker:
+            skipping.sent_blocker = blocker
             batch.ask_workers(functools.partial(_note_drivers_decision, blocker))
         return call.proceed()
-    skipping.told = None
+    skipping.sent_blocker = None
     if any(batch.ask_workers(_ranks_blocker)):
         return call.proceed()
     with call.bound():
-        left_out = batch.leave_out(rows)
-        skipping.awaited = Awaited(batch, left_out, sum(lengths[row] for row in rows) / sum(lengths))
+        left_out = batch.leave_out(samples)
+        skipping.awaited = Awaited(batch, left_out, sum(lengths[index] for index in samples) / sum(lengths))
         return call.answer(left_out.result)
 
 
 def _drivers_blocker(live: LivePatch[Skipping], batch: seams.Batch) -> Decision | None:
+    """Return why the driver needs every old log-prob before the update, if it does."""
     if blocker := _in_driver(batch.job, live.options):
         return blocker
     if unusable := live.unusable_sites():
@@ -131,22 +145,26 @@ def _drivers_blocker(live: LivePatch[Skipping], batch: seams.Batch) -> Decision 
 
 
 def _first_step(batch: seams.Batch) -> list[int]:
-    """Return its rows, less any that the workers need to make up their share of the others."""
+    """Return the first optimizer step's samples, less any that the others need to fill their micro-batches."""
     first, *_ = batch.optimizer_steps() or [[]]
     others = len(batch.lengths) - len(first)
     return sorted(first)[-others % batch.unit :]
 
 
 def complete_batch(call: Call[bool, Skipping]) -> object:
-    """This must happen even if the patch has failed since it left them out."""
+    """Run the update, then replace the placeholders with the log-probs that it computed.
+
+    This must happen even if the patch has failed since it left those samples out.
+    """
     if not (call.facts and (awaited := call.state.awaited)):
         return call.proceed()
     call.state.awaited = None
     with call.bound():
         try:
             result = call.proceed()
-            by_row = {row: values for answer in awaited.batch.ask_workers(_hand_over) for row, values in answer.items()}
-            awaited.left_out.complete(by_row, {savings.OLD_LOG_PROBS: awaited.share})
+            answers = awaited.batch.ask_workers(_take_log_probs)
+            by_sample = {index: values for answer in answers for index, values in answer.items()}
+            awaited.left_out.complete(by_sample, {savings.OLD_LOG_PROBS: awaited.fraction})
         finally:
             awaited.left_out.abandon()
     return result
@@ -185,34 +203,34 @@ def _reuse_blocker(live: LivePatch[Skipping]) -> Incompatible | None:
     )
 
 
-def _hand_over(_worker: object = None) -> Mapping[int, Mapping[str, Any]]:
+def _take_log_probs(_worker: object = None) -> Mapping[int, Mapping[str, Tensor]]:
+    """Return the log-probs and entropy that this rank's update computed for placeholders, by sample."""
     return state.current().old_log_probs.hand_over()
 
 
 def load_model(call: Call[seams.Rank, Skipping]) -> None:
+    """Note whether the driver turned the reference pass off, for this rank's status."""
     call.state.has_no_reference |= NO_REFERENCE in call.facts.notes
 
 
 def describe(live: LivePatch[Skipping], applied: Outcome) -> Outcome:
-    """The ranks speak for the driver too."""
+    """Report what was left out and what could not be, including what the driver decided."""
     if (training := batching.histories(live).get("train")) is None:
         return batching.idle(live, applied, NotNeeded("this process trains no policy on Megatron"))
-    share = f"{BACKWARD} ({training.dropped / max(training.samples, 1):.1%} of all)"
-    rows = (
-        training.constraints.drop_zero_advantage or Act(share)
-        if live.options["rows"]
-        else NotNeeded("skip.rows is off")
-    )
+    backward: Decision = BACKWARD_IS_KEPT
+    if live.options["rows"]:
+        acts = Act(f"{BACKWARD} ({training.dropped / max(training.samples, 1):.1%} of all)")
+        backward = training.constraints.drop_zero_advantage or acts
     old = live.state.drivers_decision
     if isinstance(old, Act):
         old = _reuse_blocker(live) or old
-    parts = [part.reason for part in (rows, old) if isinstance(part, Act)]
+    parts = [part.reason for part in (backward, old) if isinstance(part, Act)]
     if live.state.has_no_reference:
         parts.append("the reference pass")
-    reasons = list(dict.fromkeys(part.reason for part in (rows, old) if isinstance(part, Incompatible)))
+    reasons = list(dict.fromkeys(part.reason for part in (backward, old) if isinstance(part, Incompatible)))
     if parts:
         return replace(applied, reason="; ".join([_leaves_out(parts), *reasons]))
-    return replace(rows.outcome(applied.calls), reason="; ".join(reasons) or rows.reason)
+    return replace(backward.outcome(applied.calls), reason="; ".join(reasons) or backward.reason)
 
 
 PATCH = Patch(

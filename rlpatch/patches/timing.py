@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from rlpatch import seams
-from rlpatch.core import Call, LivePatch, Option, Patch
+from rlpatch.core import Call, HookPoint, LivePatch, Option, Patch, Site
 from rlpatch.seams import LoggedStep, Position
 from rlpatch.step_ends import StepCount, after
 from rlpatch.telemetry import process_group, recorder
@@ -20,23 +21,27 @@ Timed = AbstractContextManager[object] | None
 
 TRAINING, LOG_PROB = Activity("train_other"), Activity("log_prob")
 FORWARD, BACKWARD = Activity("forward", computing=True), Activity("backward", computing=True)
+GRAD_SYNC, GRAD_NORM = Activity("grad_sync", waiting=True), Activity("grad_norm")
 LOG_PROB_FORWARD = LOG_PROB._replace(computing=True)
 
 
 @dataclass
 class Progress:
+    """Which workers this process has loaded, and where a plain training loop stands."""
+
     loaded: set[str] = field(default_factory=set)  # roles
     loading: int = 0
     loop_steps: StepCount = field(default_factory=StepCount)
     step_began: float = field(default_factory=time.time)
 
 
+def _span(activity: Activity) -> Timed:
+    return recorder.current().timeline.span(activity)
+
+
 def phase(activity: Activity) -> Callable[[object], Timed]:
-    return lambda _: recorder.current().timeline.span(activity)
-
-
-def timer(name: str) -> Callable[[object], Timed]:
-    return lambda _: recorder.current().timer(name)
+    """Return a handler that times its call as this phase."""
+    return lambda _: _span(activity)
 
 
 def _in_log_prob() -> bool:
@@ -45,6 +50,7 @@ def _in_log_prob() -> bool:
 
 
 def join_group(call: Call[seams.Group, Progress]) -> object:
+    """Name this process after its rank, until a model gives it a role."""
     result = call.proceed()
     recorder.current().identify_by_default("worker", call.facts.rank)
     return result
@@ -52,20 +58,20 @@ def join_group(call: Call[seams.Group, Progress]) -> object:
 
 @contextlib.contextmanager
 def load_model(call: Call[seams.Rank, Progress]) -> Iterator[None]:
-    """A process may hold several workers, and a worker may load others inside it."""
-    roles = call.state
-    roles.loading += 1
+    """Name this process after its roles. It may hold several workers, and a worker may load others inside it."""
+    progress = call.state
+    progress.loading += 1
     try:
         yield
     finally:
-        roles.loading -= 1
-    if not roles.loading:
-        roles.loaded.add(call.facts.role)
-        recorder.current().identify("+".join(sorted(roles.loaded)), asdict(call.facts.position()))
+        progress.loading -= 1
+    if not progress.loading:
+        progress.loaded.add(call.facts.role)
+        recorder.current().identify("+".join(sorted(progress.loaded)), asdict(call.facts.position()))
 
 
 @contextlib.contextmanager
-def _counted(training: bool, count: str, amount: object) -> Iterator[None]:
+def _counted(count: str, amount: object, *, training: bool) -> Iterator[None]:
     timeline = recorder.current().timeline
     with timeline.span(TRAINING if training else LOG_PROB):
         timeline.count(count if training else f"log_prob_{count}", amount)
@@ -73,46 +79,75 @@ def _counted(training: bool, count: str, amount: object) -> Iterator[None]:
 
 
 def model_pass(call: Call[seams.Pass, Progress]) -> Timed:
-    return _counted(call.facts.training, "tokens", call.facts.tokens)
+    """Time a pass, and count its tokens."""
+    return _counted("tokens", call.facts.tokens, training=call.facts.training)
 
 
 def schedule(call: Call[seams.Schedule, Progress]) -> Timed:
-    return _counted(call.facts.training, "micro_batches", call.facts.micro_batches)
+    """Time a run of Megatron's schedule, and count its micro-batches."""
+    return _counted("micro_batches", call.facts.micro_batches, training=call.facts.training)
 
 
 def forward(_: object) -> Timed:
-    return recorder.current().timeline.span(LOG_PROB_FORWARD if _in_log_prob() else FORWARD)
+    """Time one model chunk's forward pass on one micro-batch."""
+    return _span(LOG_PROB_FORWARD if _in_log_prob() else FORWARD)
 
 
 def micro_batch(call: Call[None, Progress]) -> Timed:
+    """Time and count a micro-batch on a backend without a schedule."""
     recorder.current().timeline.count("log_prob_micro_batches" if _in_log_prob() else "micro_batches", 1)
     return forward(call)
 
 
+def backward(_: object) -> Timed:
+    """Time one model chunk's backward pass on one micro-batch."""
+    return _span(BACKWARD)
+
+
 def autograd(_: object) -> Timed:
+    """Time a backward pass that an update runs outside Megatron's schedule."""
     timeline = recorder.current().timeline
     return timeline.span(BACKWARD) if timeline.activity == TRAINING else None
 
 
 def pipeline(_: object) -> Timed:
-    return recorder.current().timeline.span(Activity("log_prob" if _in_log_prob() else "pipeline", waiting=True))
+    """Time the wait for another pipeline stage."""
+    return _span(Activity("log_prob" if _in_log_prob() else "pipeline", waiting=True))
 
 
-def barrier(call: Call[bool, Progress]) -> Timed:
+def barrier(call: Call[None, Progress]) -> Timed:
+    """Count a blocking collective as waiting, within the current phase."""
     timeline = recorder.current().timeline
     now = timeline.activity
     # Inside the model there are several collectives for each layer: too many to time.
-    if now is None or now.computing or now.waiting or not call.facts:
+    if now is None or now.computing or now.waiting or call.argument("async_op"):
         return None
     return timeline.span(Activity(now.phase, waiting=True))
 
 
+def grad_sync(_: object) -> Timed:
+    """Time the wait for the gradients to be reduced."""
+    return _span(GRAD_SYNC)
+
+
+def grad_norm(_: object) -> Timed:
+    """Time the computing and clipping of the gradient norm."""
+    return _span(GRAD_NORM)
+
+
+def rollout(call: Call[str, Progress]) -> Timed:
+    """Time a call to the rollout engine. Several may run at once, so it has a timer and is not on the timeline."""
+    return recorder.current().timer(call.facts)
+
+
 def cleanup(_: object) -> Timed:
+    """Time a flush of the device's cache, in a process that holds a model."""
     here = recorder.current()
     return here.timeline.span(Activity("cleanup")) if here.holds_model else None
 
 
 def log_metrics(call: Call[LoggedStep | None, Progress]) -> object:
+    """End the step in the record, and add its summary to the trainer's metrics."""
     step = call.facts
     if step is not None:
         options = call.live.options
@@ -128,11 +163,13 @@ def _join_loop() -> None:
 
 
 def begin_loop(call: Call[None, Progress]) -> None:
+    """Start the first step of a training loop that is neither verl's nor SkyRL's."""
     _join_loop()
     call.state.step_began = time.time()
 
 
 def end_loop_step(live: LivePatch[Progress], source: Hashable = None) -> None:
+    """Record a step of such a loop."""
     progress = live.state
     if progress.loop_steps.advances(source):
         _join_loop()
@@ -141,8 +178,30 @@ def end_loop_step(live: LivePatch[Progress], source: Hashable = None) -> None:
 
 
 def start(live: LivePatch[Progress]) -> None:
+    """Start this process's recorder."""
     recorder.current().start(device_events=bool(live.options["device_events"]))
 
+
+C10D = "torch.distributed.distributed_c10d"
+SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+P2P = "megatron.core.pipeline_parallel.p2p_communication"
+TIMED_FUNCTIONS: dict[HookPoint, Callable[[Call[Any, Progress]], Timed]] = {
+    Site(f"{SCHEDULES}:forward_step", takes="forward_step_func model"): forward,
+    Site(f"{SCHEDULES}:backward_step", takes="input_tensor output_tensor"): backward,
+    Site("torch.autograd:backward"): autograd,
+    Site(f"{P2P}:_communicate", "<0.14", "recv_prev recv_next"): pipeline,
+    Site(f"{P2P}:P2PCommunicator._communicate", ">=0.14", "recv_prev recv_next"): pipeline,
+    # Not the other collectives: a weight sync makes several of those for each parameter, and they are its work.
+    Site(f"{C10D}:barrier", takes="async_op"): barrier,
+    Site(f"{C10D}:all_reduce", takes="async_op"): barrier,
+    Site("megatron.core.distributed.finalize_model_grads:finalize_model_grads", takes="model"): grad_sync,
+    Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"): grad_norm,
+    Site("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", takes="parameters"): grad_norm,
+    Site("torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_"): grad_norm,
+    Site("verl.utils.fsdp_utils:fsdp2_clip_grad_norm_", takes="parameters"): grad_norm,
+    Site("torch.cuda.memory:empty_cache"): cleanup,
+    Site("verl.utils.memory_utils:aggressive_empty_cache", ">=0.6"): cleanup,
+}
 
 PATCH = Patch(
     "timing",
@@ -156,28 +215,18 @@ PATCH = Patch(
     },
     wraps={**seams.JOIN_GROUP.to(join_group), **seams.LOG_METRICS.to(log_metrics)},
     around={
+        **TIMED_FUNCTIONS,
         **seams.LOAD_MODEL.to(load_model),
         **seams.UPDATE.to(phase(TRAINING)),
         **seams.LOG_PROB.to(phase(LOG_PROB)),
         **seams.PASS.to(model_pass),
         **seams.SCHEDULE.to(schedule),
-        **seams.FORWARD.to(forward),
         **seams.MICRO_BATCH.to(micro_batch),
-        **seams.BACKWARD.to(phase(BACKWARD)),
-        **seams.AUTOGRAD.to(autograd),
-        **seams.PIPELINE.to(pipeline),
-        **seams.BARRIER.to(barrier),
-        **seams.GRAD_SYNC.to(phase(Activity("grad_sync", waiting=True))),
-        **seams.GRAD_NORM.to(phase(Activity("grad_norm"))),
         **seams.OPTIMIZER.to(phase(Activity("optimizer"))),
         **seams.WEIGHT_SYNC.to(phase(Activity("weight_sync"))),
         **seams.OFFLOAD.to(phase(Activity("offload"))),
         **seams.CHECKPOINT.to(phase(Activity("checkpoint"))),
-        **seams.CLEANUP.to(cleanup),
-        **seams.ROLLOUT_WAKE.to(timer("rollout_wake")),
-        **seams.ROLLOUT_SLEEP.to(timer("rollout_sleep")),
-        **seams.WEIGHT_TRANSFER.to(timer("weight_transfer")),
-        **seams.GENERATE.to(timer("generate")),
+        **seams.ROLLOUT.to(rollout),
         **seams.BEGIN_LOOP.to(after(begin_loop)),
         **seams.END_LOOP_STEP.to(after(lambda call: end_loop_step(call.live, seams.END_LOOP_STEP))),
     },

@@ -1,8 +1,7 @@
-"""The only package that knows upstream's functions, keys and versions."""
+"""Adapters for the packages that rlpatch patches: their functions at each seam, their config keys and batch formats."""
 
+from rlpatch.core import Upstream
 from rlpatch.job import Job
-from rlpatch.trainers.hydra import HYDRA
-from rlpatch.trainers.megatron.bridge import BRIDGE
 from rlpatch.trainers.megatron.job import MegatronLMJob, NemoJob
 from rlpatch.trainers.megatron.sites import MEGATRON
 from rlpatch.trainers.ray import RAY
@@ -12,6 +11,10 @@ from rlpatch.trainers.torch import TORCH
 from rlpatch.trainers.transformers import TRANSFORMERS
 from rlpatch.trainers.verl.job import VerlJob
 from rlpatch.trainers.verl.sites import VERL
+
+# Patches name these packages' functions directly, so they have no seams.
+HYDRA = Upstream("hydra-core", "hydra")
+BRIDGE = Upstream("megatron-bridge", "megatron.bridge")
 
 TRAINERS = (VERL, SKYRL)
 UPSTREAMS = (RAY, HYDRA, TORCH, MEGATRON, BRIDGE, TRANSFORMERS, *TRAINERS)

@@ -9,12 +9,16 @@ from rlpatch.seams import LoggedStep
 
 @dataclass(frozen=True)
 class TimerNames:
+    """How a trainer names its own timers in the metrics that it logs."""
+
     prefix: str
     rollout: str
     validation: str  # runs after the step's own timer has stopped
 
 
 def step_reader(names: TimerNames) -> Callable[[UpstreamCall], LoggedStep | None]:
+    """Return a site's `read` function for a trainer's `log(data, step)`."""
+
     def read(call: UpstreamCall) -> LoggedStep | None:
         data = call.argument("data")
         timers = {

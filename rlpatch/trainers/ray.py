@@ -8,22 +8,27 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.seams import Connection, Submission
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
 
 # Ray copies the setup hook into this variable, and `ray job submit` passes it on to the driver.
 SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 
 
 def is_connected() -> bool:
+    """Return whether this process is connected to Ray, without importing it."""
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
 
 
 def is_worker() -> bool:
+    """Return whether this process is one of Ray's workers, and not a driver."""
     worker: Any = sys.modules.get("ray._private.worker")
     return is_connected() and worker.global_worker.mode == worker.WORKER_MODE
 
@@ -33,8 +38,10 @@ def _connection(call: UpstreamCall) -> Connection:
     is_driver = call.argument("mode") == sys.modules["ray._private.worker"].SCRIPT_MODE
     is_dashboard = str(call.argument("namespace")).startswith("_ray_internal")
     if not is_driver or is_dashboard:
-        return Connection(False, {}, lambda _: None)
-    return Connection(True, dict(config.runtime_env or {}), config.set_runtime_env)
+        return Connection(starts_job=False, runtime_env={}, set_runtime_env=lambda _: None)
+    return Connection(
+        starts_job=True, runtime_env=dict(config.runtime_env or {}), set_runtime_env=config.set_runtime_env
+    )
 
 
 def _clients_runtime_env(call: UpstreamCall) -> dict[str, Any]:
@@ -42,6 +49,7 @@ def _clients_runtime_env(call: UpstreamCall) -> dict[str, Any]:
 
 
 def ask_a_worker(question: Callable[[], bool]) -> bool:
+    """Run `question` in a new Ray task, and return its answer."""
     import ray
 
     return bool(ray.get(ray.remote(num_cpus=0, max_retries=0)(question).remote()))
@@ -76,6 +84,6 @@ RAY = Upstream(
 )
 
 
-def ask(actors: Sequence[Any], question: Callable[[object], Any]) -> list[Any]:
-    """Call a function in each actor's process. Ray gives every actor a method for that."""
+def ask(actors: Sequence["ActorHandle[Any]"], question: Callable[[object], Any]) -> list[Any]:
+    """Call `question(actor)` in each actor's process, and return the answers."""
     return list(sys.modules["ray"].get([actor.__ray_call__.remote(question) for actor in actors]))

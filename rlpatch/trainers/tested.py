@@ -9,9 +9,9 @@ TESTED = {  # oldest first
 
 
 def untested(distribution: str, version: Version | None) -> str | None:
-    """What to tell the user, if this is a trainer's release that is not on the list."""
+    """Return a warning if this is a trainer's release that is not on the list, or else None."""
     known = TESTED.get(distribution)
-    if known is None or version in [Version(each) for each in known]:
+    if known is None or version in [Version(release) for release in known]:
         return None
     which = f"{distribution} {version}" if version else f"this {distribution}, whose version is unknown"
     return f"rlpatch has not been tested on {which}, only on {', '.join(known)}."

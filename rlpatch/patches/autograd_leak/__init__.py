@@ -7,23 +7,54 @@ parameter's own.
 Remove when: torch's fallback for operators without an autograd kernel stops adding hooks.
 """
 
+from __future__ import annotations
+
 import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlpatch import seams
-from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, State
+from rlpatch.core import Call, LivePatch, Option, Outcome, Patch, Site, State
 from rlpatch.core.messages import warn_once_for_job
 from rlpatch.patches.autograd_leak import leaked_hooks
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LONGEST_AUDIT_GAP = 256  # training passes
 KEEPS_HOOKS = "autograd_leak keeps gradient hooks that stock loses in its weight sync, so gradients differ from stock's"
 
 
+def _collective(name: str, written: str, releases: str = "") -> Site[str]:
+    """Return the site of a torch collective. Its facts are the parameter that holds what it writes in place."""
+    return Site(f"torch.distributed.distributed_c10d:{name}", releases, takes=written, read=lambda _: written)
+
+
+# Not isend or irecv: they leak nothing, and P2POp recognises them by identity.
+COLLECTIVES = (
+    _collective("broadcast", "tensor"),
+    _collective("all_reduce", "tensor"),
+    _collective("all_reduce_coalesced", "tensors"),
+    _collective("reduce", "tensor"),
+    _collective("scatter", "tensor"),
+    _collective("gather", "gather_list"),
+    _collective("all_gather", "tensor_list"),
+    _collective("all_gather_into_tensor", "output_tensor"),
+    _collective("all_gather_single", "output_tensor", ">=2.13"),
+    _collective("reduce_scatter", "output"),
+    _collective("reduce_scatter_tensor", "output"),
+    _collective("reduce_scatter_single", "output", ">=2.13"),
+    _collective("all_to_all", "output_tensor_list"),
+    _collective("all_to_all_single", "output"),
+)
+
+
 @dataclass
 class Tally:
+    """The leaks that were prevented or removed in this process, and when to look for more."""
+
     prevented: int = 0
     removed: int = 0
     upstream_guard: str | None = None
@@ -32,7 +63,7 @@ class Tally:
 
 
 def write_through_alias(collective: Call[str, Tally]) -> object:
-    """A detached alias shares the memory, so the result is the same, but autograd never sees it.
+    """Give the collective a detached alias of each parameter, which shares its memory but is hidden from autograd.
 
     Unlike `no_grad` around the export, this holds in generators, coroutines and threads.
     """
@@ -44,13 +75,14 @@ def write_through_alias(collective: Call[str, Tally]) -> object:
 
 
 def keep_own_hooks(collective: Call[str, Tally]) -> object:
-    """A parameter's hook may make a collective, so no rank may lose it alone."""
+    """Guard parameters that have hooks even with the patch off, since such a hook may run a collective."""
     with contextlib.suppress(Exception):
         _detach(collective, _has_own_hooks)
     return collective.proceed()
 
 
-def _detach(collective: Call[str, Tally], chosen: Callable[[Any], bool]) -> list[Any]:
+def _detach(collective: Call[str, Tally], chosen: Callable[[Tensor], bool]) -> list[Tensor]:
+    """Replace the chosen tensors in the collective's output argument by aliases, and return those tensors."""
     if not sys.modules["torch"].is_grad_enabled():
         return []
     written = collective.argument(collective.facts)
@@ -61,11 +93,11 @@ def _detach(collective: Call[str, Tally], chosen: Callable[[Any], bool]) -> list
     return guarded
 
 
-def _has_own_hooks(tensor: Any) -> bool:
+def _has_own_hooks(tensor: Tensor) -> bool:
     return _is_parameter(tensor) and bool(tensor._backward_hooks)
 
 
-def _is_parameter(tensor: Any) -> bool:
+def _is_parameter(tensor: Tensor) -> bool:
     # A hook on any other tensor dies with its graph, and differentiable collectives need theirs untouched.
     if not getattr(tensor, "requires_grad", False):
         return False
@@ -73,12 +105,13 @@ def _is_parameter(tensor: Any) -> bool:
 
 
 def audit(model_pass: Call[seams.Pass, Tally]) -> None:
-    """Catch what went round the guard, such as a direct ProcessGroup call. Rarer while nothing does."""
+    """Remove hooks that bypassed the guard, as by a direct ProcessGroup call. Look less often while none do."""
     tally = model_pass.state
     if not model_pass.live.options["remove"] or not model_pass.facts.training:
         return
     if tally.passes_until_audit == 0:
-        removed = leaked_hooks.remove(p for module in model_pass.facts.modules for p in module.parameters())
+        modules = model_pass.facts.modules
+        removed = leaked_hooks.remove(parameter for module in modules for parameter in module.parameters())
         tally.removed += removed
         tally.audit_gap = 1 if removed else min(2 * tally.audit_gap, LONGEST_AUDIT_GAP)
         tally.passes_until_audit = tally.audit_gap
@@ -86,16 +119,19 @@ def audit(model_pass: Call[seams.Pass, Tally]) -> None:
 
 
 def note_upstream_guard(load: Call[seams.Rank, Tally]) -> None:
+    """Record what the trainer itself does about the leak, for the status."""
     load.state.upstream_guard = load.facts.leak_guard
 
 
 def start(live: LivePatch[Tally]) -> None:
+    """Remove the hooks that leaked before rlpatch was applied."""
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
     if live.options["remove"] and is_initialized and is_initialized():
         live.state.removed = leaked_hooks.remove(leaked_hooks.live_parameters())
 
 
 def describe(live: LivePatch[Tally], applied: Outcome) -> Outcome:
+    """Report how many writes were guarded, and how many hooks removed."""
     tally = live.state
     if tally.upstream_guard and not tally.prevented and not tally.removed:
         reason = f"{tally.upstream_guard}; other collectives are guarded, and none has written a parameter"
@@ -107,11 +143,11 @@ PATCH = Patch(
     "autograd_leak",
     "Collectives on parameters leave no autograd hooks, so backward time stays flat",
     options={"remove": Option(True, "count and remove hooks that leaked anyway")},
-    wraps=seams.COLLECTIVE.to(write_through_alias),
+    wraps=dict.fromkeys(COLLECTIVES, write_through_alias),
     around={**seams.PASS.to(audit), **seams.LOAD_MODEL.to(note_upstream_guard)},
     state=Tally,
     start=start,
     describe=describe,
     together=True,
-    rescue=seams.COLLECTIVE.to(keep_own_hooks),
+    rescue=dict.fromkeys(COLLECTIVES, keep_own_hooks),
 )

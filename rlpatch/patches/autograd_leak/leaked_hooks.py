@@ -1,15 +1,23 @@
 """Count and remove the C++ hooks that collectives leave on tensors. Python cannot list them."""
 
+from __future__ import annotations
+
 import gc
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 WARNING = "an autograd kernel was not registered"
 
 
-def count(parameter: Any) -> int:
-    """Each leaked hook warns when it runs. This runs them without touching `.grad`."""
+def count(parameter: Tensor) -> int:
+    """Return how many hooks have leaked on a parameter, by running them and counting their warnings.
+
+    Its `.grad` is not touched.
+    """
     import torch
 
     own_hooks = parameter._backward_hooks or {}
@@ -24,7 +32,7 @@ def count(parameter: Any) -> int:
     return sum(WARNING in str(warning.message) for warning in seen)
 
 
-def remove(parameters: Iterable[Any]) -> int:
+def remove(parameters: Iterable[Tensor]) -> int:
     """Remove the leaked hooks, and return how many there were."""
     removed = 0
     for parameter in filter(_can_probe, parameters):
@@ -35,13 +43,14 @@ def remove(parameters: Iterable[Any]) -> int:
     return removed
 
 
-def live_parameters() -> list[Any]:
+def live_parameters() -> list[Tensor]:
+    """Return every plain `torch.nn.Parameter` in this process."""
     import torch
 
-    return [found for found in gc.get_objects() if type(found) is torch.nn.Parameter]
+    return [obj for obj in gc.get_objects() if type(obj) is torch.nn.Parameter]
 
 
-def _can_probe(parameter: Any) -> bool:
+def _can_probe(parameter: Tensor) -> bool:
     import torch
 
     # A subclass such as DTensor might answer the probe with a collective.

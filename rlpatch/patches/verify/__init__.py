@@ -10,7 +10,7 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from rlpatch.core import (
     Options,
     Outcome,
     Patch,
+    Site,
     State,
 )
 from rlpatch.core.errors import RlpatchError
@@ -54,14 +55,17 @@ class DiffersError(RlpatchError, RuntimeError):
 
 @dataclass
 class Verifying:
+    """Which passes have been compared in this process, and the last verdict."""
+
     dry_run: DryRun = field(default_factory=DryRun)
     batches: StepCount = field(default_factory=StepCount)
-    compared: dict[Hashable, int] = field(default_factory=dict)  # the batch at which each kind of pass last was
+    compared: dict[Hashable, int] = field(default_factory=dict)  # by kind of pass: the last batch compared
     is_critics_turn: bool = False
     last: Verdict | None = None
 
 
 def decide(job: Job, _: Options) -> Decision:
+    """Return whether a job's first batch can be run twice."""
     if not job.has_batch_pipeline or job.shards_weights:
         return FOR_DDP
     return job.forecast().rerun or Act("it runs the first batch both stock and patched")
@@ -80,6 +84,7 @@ def _kind(context: PassContext) -> Hashable:
 
 
 def verify_pass(call: Call[Schedule, Verifying]) -> object:
+    """Compare the pass stock and patched if that is due, and turn off any patch that changes its result."""
     context, verifying = state.current().context, call.state
     verifying.is_critics_turn = bool(context and context.kind == "critic")
     if context is None or verifying.is_critics_turn or not is_due(context):
@@ -114,6 +119,7 @@ def verify_pass(call: Call[Schedule, Verifying]) -> object:
 
 
 def _turn_off(verdict: Verdict) -> None:
+    """Turn off the patches that the verdict blames."""
     for name in verdict.patches:
         if live := state.running_patch(name):
             live.fail("verify", f"verify found that it changes the result: {verdict.reason}")
@@ -142,7 +148,10 @@ def _obstacle(call: Call[Schedule, Verifying], examiner: Examiner) -> str | None
 def _train_and_announce(
     call: Call[Schedule, Verifying], comparison: Comparison, verdict: Verdict, cost_s: float
 ) -> object:
-    """The real pass gives the patched time, since the patched trial was also the warm-up."""
+    """Run the real training pass, and announce the verdict with its time.
+
+    The patched trial's time would mislead, since that trial was also the warm-up.
+    """
     trials = comparison.trials
     if verdict.gap is None or (verdict.patches and call.live.is_strict):
         _announce(call, verdict, cost_s)
@@ -168,6 +177,7 @@ def _record(label: str, verdict: Verdict, cost_s: float) -> None:
 
 
 def _announce(call: Call[Any, Verifying], verdict: Verdict, cost_s: float = 0.0) -> None:
+    """Record and print a new verdict, and end the job under `verify.stop`, or under `strict` if it differs."""
     if verdict != call.state.last:
         _record(" ".join((verdict.verdict, *verdict.patches)), verdict, cost_s)
         if process_group.rank() == 0:
@@ -186,6 +196,7 @@ def _in_words(verdict: Verdict) -> str:
 
 
 def describe(live: LivePatch[Verifying], applied: Outcome) -> Outcome:
+    """Report the last verdict."""
     if (last := live.state.last) is None:
         if live.host and live.host.state.has_seen_pass and not live.state.compared:
             return FOR_DDP.outcome(applied.calls)
@@ -201,18 +212,23 @@ def describe(live: LivePatch[Verifying], applied: Outcome) -> Outcome:
 
 
 def start(live: LivePatch[Verifying]) -> None:
+    """Prepare this process to leave no trace, under `verify.stop`."""
     if live.options["stop"]:
         live.state.dry_run.start()
 
 
-def run_entry_point(call: Call[bool, Verifying]) -> None:
-    if call.live.options["stop"] and call.facts:
+HYDRA_JOB: Site[None] = Site("hydra.core.utils:run_job", takes="config")
+
+
+def run_entry_point(call: Call[None, Verifying]) -> None:
+    """Redirect writes before Hydra saves the config and the log of a trainer's entry point."""
+    if call.live.options["stop"] and "trainer" in call.argument("config"):
         call.state.dry_run.has_launched = True
         call.state.dry_run.redirect_writes()
 
 
 def configure(call: Call[seams.Setup | None, Verifying]) -> None:
-    """A job that is to be stopped must not train on because `verify` never gets its turn."""
+    """Turn off the job's outputs, and end it now if `verify` would never get its turn."""
     if call.live.options["stop"]:
         call.state.dry_run.redirect_writes()
         if call.facts:
@@ -222,42 +238,49 @@ def configure(call: Call[seams.Setup | None, Verifying]) -> None:
                 _announce(call, Verdict("not_run", decision.reason))
 
 
-def start_logger(call: Call[Callable[[], None], Verifying]) -> object:
+# Their facts are the parameter that chooses the loggers.
+VERLS_LOGGER = Site("verl.utils.tracking:Tracking.__init__", takes="default_backend", read=lambda _: "default_backend")
+SKYRLS_LOGGER = Site("skyrl.train.utils.tracking:Tracking.__init__", takes="backend", read=lambda _: "backend")
+
+
+def start_logger(call: Call[str, Verifying]) -> object:
+    """Make the trainer log to the console alone."""
     if call.live.options["stop"]:
         call.state.dry_run.redirect_writes()
-        call.facts()
+        call.replace(call.facts, "console")
     return call.proceed()
 
 
 def connect(call: Call[seams.Connection, Verifying]) -> None:
+    """Note that this process launched a trainer, so that it holds the launch script when it exits."""
     call.state.dry_run.has_launched |= call.facts.starts_job and not {"verl", "skyrl"}.isdisjoint(sys.modules)
 
 
 def submit_job(call: Call[seams.Submission, Verifying]) -> object:
+    """Note the job that was sent to a cluster, so that its verdict can be read from its logs."""
     dry_run, job = call.state.dry_run, call.proceed()
     dry_run.has_launched, dry_run.read_logs = True, functools.partial(call.facts.final_logs, job)
     return job
 
 
 def hold_weights(call: Call[Any, Verifying]) -> object:
-    """A critic's update comes before the policy's, so its step is only left out."""
+    """End the job before the policy's weights can change. A critic's step comes earlier, and is only skipped."""
     if not call.live.options["stop"]:
         return call.proceed()
     if not call.state.is_critics_turn:
-        end_job(
-            Verdict(
-                "not_run", call.live.why_off or "the trainer came to an optimizer step without a pass that verify knows"
-            )
-        )
+        unknown_way = "the trainer came to an optimizer step without a pass that verify knows"
+        end_job(Verdict("not_run", call.live.why_off or unknown_way))
     return call.answer((True, 0.0, 0))  # it succeeded, with this norm and this many zeros
 
 
 def save_nothing(call: Call[Any, Verifying]) -> object:
+    """Skip a checkpoint under `verify.stop`."""
     return call.answer(None) if call.live.options["stop"] else call.proceed()
 
 
 EVEN_IF_OFF = {
-    **seams.START_LOGGER.to(start_logger),
+    **VERLS_LOGGER.to(start_logger),
+    **SKYRLS_LOGGER.to(start_logger),
     **seams.OPTIMIZER.to(hold_weights),
     **seams.CHECKPOINT.to(save_nothing),
 }
@@ -270,7 +293,7 @@ PATCH = Patch(
     },
     wraps=seams.MICRO_BATCHES.to(verify_pass) | seams.SUBMIT_JOB.to(submit_job) | EVEN_IF_OFF,
     around={
-        **seams.RUN_ENTRY_POINT.to(run_entry_point),
+        **HYDRA_JOB.to(run_entry_point),
         **seams.CONFIGURE.to(configure),
         **seams.CONNECT.to(connect),
         **seams.END_STEP.to(after(lambda call: call.state.batches.advances(call.facts))),

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from rlpatch.core.errors import RlpatchError
@@ -57,13 +58,13 @@ class DryRun:
             atexit.register(self._hold_the_script)
 
     def redirect_writes(self) -> None:
-        """Call this in the process that runs the training loop."""
+        """Send this process's writes to a scratch folder. Call it in the process that runs the training loop."""
         if not self.redirects_writes:
             self.redirects_writes = True
             scratch = os.environ.get(FOLDER_VARIABLE) or self.undo.enter_context(tempfile.TemporaryDirectory())
             self.undo.callback(shadow_files.redirect_writes(Path(scratch, "files")))
 
-    def _forbid_steps(self, optimizers: Any) -> None:
+    def _forbid_steps(self, optimizers: ModuleType) -> None:
         def refuse(*_: object) -> None:
             end_job(Verdict("not_run", "the trainer came to an optimizer step by a way that verify does not know"))
 
@@ -76,11 +77,14 @@ class DryRun:
 
 
 def _watch_for_verdict(stream: Any) -> None:
-    """The stream must stay the same object: Ray can pickle a logger only if it writes to `sys.stdout` itself."""
+    """Deliver any verdict that is written to this stream.
+
+    The stream must stay the same object: Ray can pickle a logger only if it writes to `sys.stdout` itself.
+    """
     real_write = stream.write
 
-    def write(text: str) -> Any:
-        written = real_write(text)
+    def write(text: str) -> int:
+        written: int = real_write(text)
         if isinstance(text, str) and ENDED in text and (verdict := Verdict.from_output(text)):
             stream.flush()
             _deliver(verdict)
@@ -90,6 +94,7 @@ def _watch_for_verdict(stream: Any) -> None:
 
 
 def _deliver(verdict: Verdict) -> None:
+    """Leave the verdict for the command, and wait for that to end this process."""
     try:
         with os.fdopen(
             os.open(Path(os.environ[FOLDER_VARIABLE], VERDICT_FILE), os.O_WRONLY | os.O_APPEND), "w"

@@ -22,7 +22,7 @@ INFRASTRUCTURE = {
 
 
 def redirect_writes(scratch: Path) -> Callable[[], None]:
-    """Make `open` write to a copy in `scratch`, and read that copy from then on. Returns what undoes it."""
+    """Make `open` write to a copy in `scratch` and read that copy from then on, and return what undoes this."""
     real_open = builtins.open
 
     @functools.wraps(real_open)

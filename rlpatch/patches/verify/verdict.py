@@ -9,6 +9,8 @@ ENDED = "verify has ended the job, as asked:"
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of running one pass both stock and patched."""
+
     verdict: str  # equal, differs, cannot_tell or not_run
     reason: str
     gap: float | None = None

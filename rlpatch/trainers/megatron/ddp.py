@@ -1,39 +1,51 @@
 """Megatron's DistributedDataParallel, as the `Replicas` that the overlap patch needs."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rlpatch.core.bindings import swapped
+from rlpatch.seams import OWN_BUCKETS
 from rlpatch.trainers.megatron import buckets
-from rlpatch.trainers.megatron.checkpoints import MARK
 from rlpatch.trainers.megatron.settings import DELAYED_WGRAD
+
+if TYPE_CHECKING:
+    from megatron.core.distributed import DistributedDataParallel
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup, _ParamAndGradBuffer
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+    from torch.nn import Module
 
 CHECKSUM_CHUNK = 1 << 24  # bytes
 
 
 @dataclass(frozen=True)
 class MegatronReplicas:
-    chunks: Sequence[Any]
+    """A model's chunks on this rank, each wrapped in Megatron's DDP. It implements `rlpatch.seams.Replicas`."""
+
+    chunks: Sequence[DistributedDataParallel]
 
     @classmethod
-    def of(cls, chunks: Sequence[Any]) -> "MegatronReplicas | None":
-        """None for a model that is not trained, and for Megatron's FSDP."""
+    def of(cls, chunks: Sequence[Module]) -> MegatronReplicas | None:
+        """Return the replicas, or None for a model that is not trained or is under Megatron's FSDP."""
         return cls(chunks) if type(chunks[0]).__name__ == "DistributedDataParallel" else None
 
     @property
     def overlaps_grad_reduce(self) -> bool:
+        """Return whether Megatron's `overlap_grad_reduce` is on."""
         return bool(self.chunks[0].ddp_config.overlap_grad_reduce)
 
     @property
     def overlaps_param_gather(self) -> bool:
+        """Return whether `overlap_param_gather` is on, which takes the distributed optimizer."""
         config = self.chunks[0].ddp_config
         return bool(config.overlap_param_gather and config.use_distributed_optimizer)
 
     @property
     def has_late_gradients(self) -> bool:
-        """Transformer Engine marks such parameters. Megatron waits for them only if its DDP config says so."""
+        """Return whether Transformer Engine delays weight gradients that Megatron's DDP will not wait for."""
         if not self.overlaps_grad_reduce or getattr(self.chunks[0].ddp_config, "delay_wgrad_compute", False):
             return False
         parameters = (parameter for chunk in self.chunks for parameter in chunk.parameters())
@@ -41,28 +53,22 @@ class MegatronReplicas:
         return is_set or any(getattr(parameter, "skip_backward_post_hook", False) for parameter in parameters)
 
     @property
-    def _buffers(self) -> list[Any]:
-        return [each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+    def _buffers(self) -> list[_ParamAndGradBuffer]:
+        return [buffer for chunk in self.chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
 
     def adopt_buckets(self) -> None:
-        for each in (*self.chunks, *self._buffers):  # a pipeline stage that is all frozen has no buffers
-            setattr(each, MARK, True)
+        """Mark each chunk and buffer as bucketed by rlpatch."""
+        for owner in (*self.chunks, *self._buffers):  # a pipeline stage that is all frozen has no buffers
+            setattr(owner, OWN_BUCKETS, True)
 
     def reduce_in_order(self) -> None:
-        if vars(self.chunks[0]).get(MARK):
+        """Put the buckets in ordered queues, if rlpatch made them."""
+        if vars(self.chunks[0]).get(OWN_BUCKETS):
             for chunk in self.chunks:
                 buckets.reduce_in_order(chunk)
 
-    @contextlib.contextmanager
-    def hiding_overlap(self) -> Iterator[None]:
-        """verl sets `no_sync_func` for each chunk and asserts that it was unset, but the chunks share one config."""
-        with contextlib.ExitStack() as stack:
-            if len({id(chunk.config) for chunk in self.chunks}) < len(self.chunks):
-                for chunk in self.chunks:
-                    stack.enter_context(swapped(chunk.ddp_config, "overlap_grad_reduce", False))
-            yield
-
     def stop_overlapping(self) -> None:
+        """Gather any stale weights, and turn both kinds of overlap off in every chunk."""
         for chunk in self.chunks:
             if chunk.remove_forward_pre_hook_handles:
                 chunk.disable_forward_pre_hook()  # this gathers
@@ -72,6 +78,8 @@ class MegatronReplicas:
             chunk.config.grad_sync_func = chunk.config.param_sync_func = None  # or each would run twice
 
     def reduce_only_after_last_micro_batch(self) -> None:
+        """Set Megatron's `no_sync_func`, if the trainer has not."""
+
         # Not the chunks' own methods: verl 0.5 deep-copies the config as it saves, and a model cannot be copied.
         @contextlib.contextmanager
         def no_sync() -> Iterator[None]:
@@ -85,21 +93,25 @@ class MegatronReplicas:
                 config.no_sync_func = no_sync
 
     @property
-    def _bucket_groups(self) -> list[Any]:
-        return [each for chunk in self.chunks for each in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)]
+    def _bucket_groups(self) -> list[_ParamAndGradBucketGroup]:
+        return [
+            group for chunk in self.chunks for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
+        ]
 
     @property
     def has_begun_to_reduce(self) -> bool:
+        """Return whether any bucket has counted a gradient for a reduction that is not finished."""
         # Trainers on a Megatron without that flag finish each pass's reduction inside it.
         unfinished = (group for group in self._bucket_groups if not getattr(group, "grad_reduce_finished", True))
         queues = (queue for chunk in self.chunks for queue in buckets.queues_of(chunk))
         return any(queue.seen for queue in queues) or any(group.per_param_grad_ready_counts for group in unfinished)
 
     def take_back_reduction(self) -> None:
+        """Finish and then undo the reductions that have begun, and turn `overlap_grad_reduce` off."""
         is_in_order = any(map(buckets.queues_of, self.chunks))
         begun = [group for group in self._bucket_groups if is_in_order or not group.is_first_batch]
-        for each in self.chunks if is_in_order else begun:
-            each.finish_grad_sync()
+        for reducer in self.chunks if is_in_order else begun:
+            reducer.finish_grad_sync()
         for group in begun:
             _unreduce(group)
         for group in self._bucket_groups:
@@ -108,22 +120,24 @@ class MegatronReplicas:
             chunk.ddp_config.overlap_grad_reduce, chunk.config.grad_sync_func = False, None
 
     def gather_parameters(self) -> None:
+        """Run each chunk's parameter all-gather, and wait for it."""
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
-    def checksums(self) -> list[tuple[Any, Any]]:
-        """For each buffer, its DP group and its sums, also negated so that one maximum gives both extremes."""
+    def checksums(self) -> list[tuple[ProcessGroup, Tensor]]:
+        """Return each buffer's DP group and byte sums, also negated so that one all-reduce gives both extremes."""
         import torch
 
-        found = []
+        by_buffer = []
         for buffer in self._buffers:
             if buffer.param_data is not None:
                 pieces = buffer.param_data.view(torch.uint8).split(CHECKSUM_CHUNK)
                 sums = torch.stack([piece.sum() for piece in pieces])
-                found.append((buffer.data_parallel_group, torch.stack([sums, -sums])))
-        return found
+                by_buffer.append((buffer.data_parallel_group, torch.stack([sums, -sums])))
+        return by_buffer
 
-    def agree(self, checksums: list[tuple[Any, Any]]) -> bool:
+    def agree(self, checksums: list[tuple[ProcessGroup, Tensor]]) -> bool:
+        """Return whether each checksum's maximum over the DP ranks equals its minimum."""
         import torch.distributed as dist
 
         for group, extremes in checksums:
@@ -131,18 +145,21 @@ class MegatronReplicas:
         return all(extremes[0].equal(-extremes[1]) for _, extremes in checksums)
 
 
-def _unreduce(group: Any) -> None:
-    """Leave in each rank's buckets a share whose reduction gives the reduced gradients again."""
+def _unreduce(group: _ParamAndGradBucketGroup) -> None:
+    """Rewrite this rank's buckets so that reducing them again gives the gradients that were already reduced."""
     config = group.ddp_config
     if config.use_distributed_optimizer:
-        shards, mine = group.intra_distributed_optimizer_instance_size, group.intra_distributed_optimizer_instance_rank
+        shards, shard_index = (
+            group.intra_distributed_optimizer_instance_size,
+            group.intra_distributed_optimizer_instance_rank,
+        )
         copies = config.num_distributed_optimizer_instances
     else:
-        shards, mine, copies = 1, 0, group.data_parallel_group.size()
+        shards, shard_index, copies = 1, 0, group.data_parallel_group.size()
     for bucket in group.buckets:
         scale = bucket.gradient_scaling_factor / (shards * copies if config.average_in_collective else 1)
         for number, shard in enumerate(bucket.grad_data.view(shards, -1)):
-            if number == mine:
+            if number == shard_index:
                 shard.div_(scale * copies)
             else:
                 shard.zero_()

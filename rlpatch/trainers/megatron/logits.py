@@ -1,61 +1,70 @@
-"""Where a Megatron model hands over its logits."""
+"""Where a Megatron model's logits are wrapped in a lazy tensor."""
+
+from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.seams import Scorer
 from rlpatch.trainers.logits_readers import handled_by, reader
 
-INSIDE = ("module", "language_model", "thinker")
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+INNER_MODULES = ("module", "language_model", "thinker")
 
 
-def language_model(chunk: Any) -> Any:
-    """Inside Megatron's wrappers and a multimodal model. None for a model that is not Megatron's."""
+def language_model(chunk: Module | None) -> Module | None:
+    """Return the language model inside Megatron's wrappers or a multimodal model, or None if it is not Megatron's."""
     while chunk is not None and "decoder" not in chunk._modules:
-        chunk = next((chunk._modules[name] for name in INSIDE if name in chunk._modules), None)
+        chunk = next((chunk._modules[name] for name in INNER_MODULES if name in chunk._modules), None)
     return chunk if hasattr(chunk, "post_process") else None
 
 
-def _is_logits(model: Any, output: Any) -> bool:
+def _is_logits(model: Module, output: object) -> bool:
     width = getattr(getattr(model, "output_layer", None), "output_size_per_partition", None)
     return bool(model.post_process and getattr(output, "shape", ())[2:] == (width,))
 
 
-def _from_model(call: UpstreamCall, scorer: Scorer) -> object:
-    """Labels alone do not mean a fused head: verl passes them for MTP, and still gets logits."""
+def _from_model(call: UpstreamCall, ops: Scorer) -> object:
+    """Run `GPTModel.forward`, and make its logits lazy.
+
+    Labels alone do not mean a fused head: verl passes them for MTP, and still gets logits.
+    """
     model, output = call.args[0], call.proceed()
     if not model.post_process:
-        scorer.leave("this pipeline stage makes no logits")
+        ops.leave("this pipeline stage makes no logits")
     elif call.argument("output_processor"):
-        scorer.leave("a fused head is on")
+        ops.leave("a fused head is on")
     elif _is_logits(model, output):
-        return scorer.take(output)
+        return ops.take(output)
     elif call.argument("labels") is not None:
-        scorer.leave("a fused head is on")
+        ops.leave("a fused head is on")
     return output
 
 
 @contextlib.contextmanager
-def handing_over(modules: Sequence[Any], scorer: Scorer) -> Iterator[None]:
-    """For language models whose `forward` is their own, as in Qwen3-VL, Qwen3.5 and Nemotron-H."""
-    is_sharded = any(getattr(getattr(each, "ddp_config", None), "use_megatron_fsdp", False) for each in modules)
+def hook_logits(modules: Sequence[Module], ops: Scorer) -> Iterator[None]:
+    """Make the logits lazy in language models with a `forward` of their own, such as Qwen3-VL and Nemotron-H."""
+    is_sharded = any(getattr(getattr(module, "ddp_config", None), "use_megatron_fsdp", False) for module in modules)
 
-    def hand_over(model: Any, _: object, kwargs: dict[str, Any], output: Any) -> Any:
+    def take_logits(model: Module, _: object, kwargs: dict[str, Any], output: Tensor) -> Tensor | None:
         # Taking them twice would keep a gradient hook that stock's division drops. Only Megatron-FSDP's is to stay.
-        if scorer.holds(output) or (scorer.real(output) is not output and not is_sharded):
+        if ops.holds(output) or (ops.real(output) is not output and not is_sharded):
             return None
-        return scorer.take(output) if _is_logits(model, output) and not kwargs.get("output_processor") else None
+        return ops.take(output) if _is_logits(model, output) and not kwargs.get("output_processor") else None
 
     with contextlib.ExitStack() as stack:
         for model in filter(None, map(language_model, modules)):
-            stack.callback(model.register_forward_hook(hand_over, with_kwargs=True).remove)
+            stack.callback(model.register_forward_hook(take_logits, with_kwargs=True).remove)
         yield
 
 
-def _upcast(scorer: Scorer, output: Any) -> Any:
-    return output.float() if scorer.holds(output) else None
+def _upcast(ops: Scorer, output: Tensor) -> Tensor | None:
+    return output.float() if ops.holds(output) else None
 
 
 LOGITS_SITES = [

@@ -1,25 +1,29 @@
 """megatron-core's schedule and optimizer, which both trainers call."""
 
+from __future__ import annotations
+
 import functools
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.seams import Position, Rank, Schedule
-from rlpatch.trainers.megatron.checkpoints import STATE_SITES
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import LOGITS_SITES
-from rlpatch.trainers.megatron.schedule import MICRO_BATCH_SITES, SCHEDULES, schedule_sites
+from rlpatch.trainers.megatron.schedule import MICRO_BATCH_SITES, schedule_sites
 from rlpatch.trainers.torch import C10D, is_compiling
 
-P2P = "megatron.core.pipeline_parallel.p2p_communication"
-DDP = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from torch.nn import Module
+
 OPTIMIZER = "megatron.core.optimizer.optimizer"
 
 
 def position() -> Position:
+    """Return this rank's position in Megatron's parallel layout."""
     state: Any = sys.modules["megatron.core.parallel_state"]
     return Position(
         rank=sys.modules[C10D].get_rank(),
@@ -30,18 +34,14 @@ def position() -> Position:
     )
 
 
-def chunks_of(model: Any) -> list[Any]:
+def chunks_of(model: Module | Sequence[Module]) -> list[Module]:
+    """Return a model as a list of chunks, of which a virtual pipeline has several."""
     return list(model) if isinstance(model, list | tuple) else [model]
 
 
 def rank_of(role: str, where: Callable[[], Position], notes: Mapping[str, Any], policy: Callable[[], Any]) -> Rank:
-    """`policy` gives the model once it has loaded, or None in a worker without one."""
-
-    return Rank(role, where, None, notes, lambda: MegatronReplicas.of(chunks_of(policy())))
-
-
-def replicas(call: UpstreamCall) -> MegatronReplicas | None:
-    return MegatronReplicas.of(chunks_of(call.argument("model")))
+    """Describe a worker. `policy` returns its model once that has loaded, or None in a worker without one."""
+    return Rank(role, where, notes=notes, replicas=lambda: MegatronReplicas.of(chunks_of(policy())))
 
 
 def _schedule(call: UpstreamCall) -> Schedule:
@@ -50,11 +50,12 @@ def _schedule(call: UpstreamCall) -> Schedule:
 
 
 def _staging(call: UpstreamCall) -> Callable[[], None]:
-    """With MXFP8, weights are gathered through the gradients' buffer, and must be copied there first."""
+    """Return what readies new weights to be gathered. With MXFP8 they must be copied to the gradients' buffer."""
     return getattr(call.args[0], "prepare_model_params_for_param_sync", lambda: None)
 
 
-def config_of(model: Any) -> Any:
+def config_of(model: Module | Sequence[Module]) -> TransformerConfig:
+    """Return a model's `TransformerConfig`."""
     return sys.modules["megatron.core.utils"].get_model_config(chunks_of(model)[0])
 
 
@@ -65,22 +66,7 @@ MEGATRON = Upstream(
         **seams.SCHEDULE.at(*schedule_sites("model forward_only num_microbatches", _schedule)),
         **seams.WHOLE_SCHEDULE.at(*schedule_sites("model forward_only num_microbatches", _schedule)),
         **seams.MICRO_BATCHES.at(*MICRO_BATCH_SITES),
-        **seams.ZERO_GRADIENTS.at(Site(f"{DDP}.zero_grad_buffer", read=lambda call: id(call.args[0]))),
-        **seams.FORWARD.at(Site(f"{SCHEDULES}:forward_step", takes="forward_step_func model")),
-        **seams.BACKWARD.at(Site(f"{SCHEDULES}:backward_step", takes="input_tensor output_tensor")),
-        **seams.PIPELINE.at(
-            Site(f"{P2P}:_communicate", "<0.14", "recv_prev recv_next"),
-            Site(f"{P2P}:P2PCommunicator._communicate", ">=0.14", "recv_prev recv_next"),
-        ),
-        **seams.BUCKET_STATE.at(*STATE_SITES),
         **seams.LOGITS.at(*LOGITS_SITES),
-        **seams.GRAD_SYNC.at(
-            Site("megatron.core.distributed.finalize_model_grads:finalize_model_grads", takes="model")
-        ),
-        **seams.GRAD_NORM.at(
-            Site("megatron.core.optimizer.clip_grads:get_grad_norm_fp32", takes="grads_for_norm"),
-            Site("megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32", takes="parameters"),
-        ),
         **seams.OPTIMIZER.at(
             *(
                 Site(f"{OPTIMIZER}:{kind}Optimizer.step", read=_staging)

@@ -1,1 +1,1 @@
-"""SkyRL: its sites, how its config becomes a `Job`, and the launch rules for its own keys."""
+"""SkyRL: its functions at each seam, how its config becomes a `Job`, and its batch format."""

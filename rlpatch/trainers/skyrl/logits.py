@@ -1,49 +1,55 @@
 """Where SkyRL's Megatron backend reads logits."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.core.bindings import swapped
 from rlpatch.seams import Scorer
 from rlpatch.trainers.logits_readers import handled_by, parallel_entropy, reader
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.autograd import Function
+
 MEGATRON = "skyrl.backends.skyrl_train.distributed.megatron"
 FUNCTIONS = f"{MEGATRON}.model_utils"
 PADDING = "result attention_mask original_attention_mask origin_seqlen post_process"
 
 
-def _log_probs(group: str, call: UpstreamCall, scorer: Scorer) -> object:
-    """SkyRL shifts, splits and gathers the labels around one autograd function, and only that is replaced."""
+def _log_probs(group: str, call: UpstreamCall, ops: Scorer) -> object:
+    """Run the call with only its autograd function replaced, so that SkyRL still shifts and gathers the labels."""
 
-    def apply(own: Any, logits: Any, labels: Any, *rest: object) -> Any:
+    def apply(original: type[Function], logits: Tensor, labels: Tensor, *rest: object) -> Tensor:
         # Unchunked, SkyRL keeps a softmax for backward, and not the logits themselves.
-        result = scorer.log_probs(logits, labels, call.argument(group), copy=not own.__name__.startswith("Chunked"))
-        return own.apply(scorer.real(logits), labels, *rest) if result is None else result
+        result = ops.log_probs(logits, labels, call.argument(group), copy=not original.__name__.startswith("Chunked"))
+        return original.apply(ops.real(logits), labels, *rest) if result is None else result
 
     module = sys.modules[FUNCTIONS]
     with contextlib.ExitStack() as stack:
         for name in ("DistributedLogprob", "ChunkedDistributedLogprob"):
-            stand_in = SimpleNamespace(apply=functools.partial(apply, getattr(module, name)))
-            stack.enter_context(swapped(module, name, stand_in))
+            replacement = SimpleNamespace(apply=functools.partial(apply, getattr(module, name)))
+            stack.enter_context(swapped(module, name, replacement))
         return call.proceed()
 
 
-def _weighted_entropy(scorer: Scorer, logits: Any, weights: Any) -> Any:
-    each = parallel_entropy(scorer, logits)
-    return None if each is None else (each * weights).sum()
+def _weighted_entropy(ops: Scorer, logits: Tensor, weights: Tensor) -> Tensor | None:
+    entropy = parallel_entropy(ops, logits)
+    return None if entropy is None else (entropy * weights).sum()
 
 
-def _pad_again(call: UpstreamCall, scorer: Scorer) -> object:
-    """Without packing, SkyRL copies the logits into a wider tensor, row by row."""
-    if not scorer.holds(call.argument("result")):
+def _pad_again(call: UpstreamCall, ops: Scorer) -> object:
+    """Pad lazy logits lazily. Without packing, SkyRL copies the logits into a wider tensor, sample by sample."""
+    if not ops.holds(call.argument("result")):
         return call.proceed()
     rest = {name: call.argument(name) for name in PADDING.split()[1:]}
-    own = sys.modules[f"{MEGATRON}.megatron_utils"].recover_left_padding
-    return scorer.padded(call.argument("result"), functools.partial(own, **rest))
+    original = sys.modules[f"{MEGATRON}.megatron_utils"].recover_left_padding
+    return ops.padded(call.argument("result"), functools.partial(original, **rest))
 
 
 READERS = [

@@ -1,9 +1,7 @@
 """SkyRL's config, at the point where its entry points check it."""
 
 import dataclasses
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from rlpatch import seams
@@ -22,8 +20,9 @@ WITHOUT_OUTPUTS: dict[str, object] = {
 }
 
 
-def notes_of(trainer: Any) -> dict[str, bool]:
-    return dict(vars(trainer).get(NOTES, {}))
+def notes_of(trainer_config: object) -> dict[str, bool]:
+    """Return the markers that the driver left in the workers' config."""
+    return dict(vars(trainer_config).get(NOTES, {}))
 
 
 def _setup(call: UpstreamCall) -> Setup:
@@ -40,7 +39,9 @@ def _setup(call: UpstreamCall) -> Setup:
     stages = model.get("virtual_pipeline_model_parallel_size")
     notes = vars(trainer).setdefault
     setup = setup_of(job, stages, given, set_ddp, model.__setitem__, lambda name: notes(NOTES, {}).update({name: True}))
-    switches = {"use_kl_loss": False} | ({} if _has_own_kl_reward() else {"use_kl_in_reward": False})
+    switches = {"use_kl_loss": False}
+    if not _has_own_kl_reward():
+        switches["use_kl_in_reward"] = False
     return dataclasses.replace(
         setup,
         notes=notes_of(trainer),
@@ -50,16 +51,19 @@ def _setup(call: UpstreamCall) -> Setup:
 
 
 def _has_own_kl_reward() -> bool:
-    """A subclass's may use the reference model with no coefficient, as SkyRL's example of distillation does."""
+    """Return whether a subclass of the trainer has a KL reward of its own.
+
+    That may use the reference model with no coefficient, as SkyRL's example of distillation does.
+    """
     waiting = [getattr(sys.modules.get("skyrl.train.trainer"), "RayPPOTrainer", None)]
-    while waiting and (kind := waiting.pop()):
-        if known_code.unknown_among([kind.apply_reward_kl_penalty]):
+    while waiting and (trainer_class := waiting.pop()):
+        if known_code.unknown_among([trainer_class.apply_reward_kl_penalty]):
             return True
-        waiting += kind.__subclasses__()
+        waiting += trainer_class.__subclasses__()
     return False
 
 
-def _fields(config: Any) -> dict[str, Any]:
+def _fields(config: object) -> dict[str, Any]:
     return config if isinstance(config, dict) else vars(config)
 
 
@@ -67,11 +71,6 @@ def _launch_config(call: UpstreamCall) -> LaunchConfig:
     return LaunchConfig("skyrl", dataclasses.asdict(call.argument("cfg")))
 
 
-def _console_only(call: UpstreamCall) -> Callable[[], None]:
-    return functools.partial(call.replace, "backend", "console")
-
-
 _VALIDATE = "skyrl.train.utils.utils:validate_cfg"
 SETUP_SITES = seams.CONFIGURE.at(Site(_VALIDATE, takes="cfg", read=_setup))
 SETUP_SITES |= seams.READ_CONFIG.at(Site(_VALIDATE, takes="cfg", read=_launch_config))
-SETUP_SITES |= seams.START_LOGGER.at(Site("skyrl.train.utils.tracking:Tracking.__init__", "", "backend", _console_only))

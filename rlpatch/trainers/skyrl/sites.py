@@ -1,4 +1,4 @@
-"""SkyRL's Megatron backend. Its only rollout engine is vLLM, behind an HTTP client."""
+"""The functions of SkyRL's Megatron backend at each seam. Its only rollout engine is vLLM, behind an HTTP client."""
 
 import sys
 from dataclasses import replace
@@ -13,7 +13,7 @@ from rlpatch.seams import Pass, Rank
 from rlpatch.trainers import known_code, padding
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
-from rlpatch.trainers.megatron.logits import handing_over
+from rlpatch.trainers.megatron.logits import hook_logits
 from rlpatch.trainers.megatron.model import MegatronModel
 from rlpatch.trainers.skyrl import logits
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
@@ -28,6 +28,7 @@ REFERENCE = f"{BACKEND}.workers.megatron.megatron_worker:MegatronRefWorkerBase"
 MODEL = f"{BACKEND}.workers.megatron.megatron_model_wrapper:MegatronModelWrapper"
 STRATEGY = f"{BACKEND}.distributed.megatron.megatron_strategy:MegatronStrategy"
 CLIENT = f"{BACKEND}.inference_servers.remote_inference_client:RemoteInferenceClient"
+SENDERS = ("broadcast_strategy:BroadcastWeightTransferSender", "cuda_ipc_strategy:CudaIpcWeightTransferSender")
 
 
 def _policy(call: UpstreamCall) -> Rank:
@@ -41,22 +42,28 @@ def _reference(_: UpstreamCall) -> Rank:
     return Rank("ref", megatron.position, "SkyRL's reference workers export no weights")
 
 
-def _pass(call: UpstreamCall, training: bool) -> Pass:
+def _pass(call: UpstreamCall, *, training: bool) -> Pass:
     tokens = sum(batch["attention_mask"].sum() for batch in call.argument("micro_batches"))
-    return Pass(training, tokens, call.args[0].actor_module, handing_over)
+    return Pass(training, tokens, call.args[0].actor_module, hook_logits)
 
 
 def _training_pass(call: UpstreamCall) -> Pass:
-    return _pass(call, not call.argument("forward_only"))
+    return _pass(call, training=not call.argument("forward_only"))
 
 
 def _log_prob_pass(call: UpstreamCall) -> Pass:
-    return _pass(call, False)
+    return _pass(call, training=False)
 
 
-def _context(call: UpstreamCall, training: bool) -> PassContext:
+def _context(call: UpstreamCall, *, training: bool) -> PassContext:
+    """Describe one request to a worker for the batch pipeline."""
     worker, config = call.args[0], megatron.config_of(call.args[0].actor_module)
-    kind = "train" if training else "log_prob" if getattr(worker, "optimizer", None) is not None else "ref"
+    if training:
+        kind = "train"
+    elif getattr(worker, "optimizer", None) is not None:
+        kind = "log_prob"
+    else:
+        kind = "ref"
     loss, data, tokens = call.argument("loss_fn"), call.argument("data"), worker.cfg.max_tokens_per_microbatch
     hf_model = read_model(worker.cfg.policy.model.path)
     job = live_job({"trainer": worker.cfg}, Observed(transformer=vars(config), model=hf_model))
@@ -68,20 +75,24 @@ def _context(call: UpstreamCall, training: bool) -> PassContext:
             replay_loss=Incompatible("under CP, each rank logs its own part of the entropy loss")
         )
     adapter = Dicts(training, worker.cfg, constraints.replay_loss, bool((data.metadata or {}).get(WHOLE_WINDOW)))
-    # Such rows hold several sequences each, and a forward pass with a loss returns what training does.
-    stays = data.get("sub_seq_lengths") is not None or (loss and not training)
+    # Such samples hold several sequences each, and a forward pass with a loss returns what training does.
+    keeps_batches = data.get("sub_seq_lengths") is not None or (loss and not training)
     return PassContext(
         training,
         constraints,
         padding.of_skyrl(worker.model, config, data),
         tokens if tokens > 0 else None,
         BudgetSetting(kind, SkyrlJob.budget_key, 1, lambda: parameter_count(worker.actor_module)),
-        None if stays else adapter,
+        None if keeps_batches else adapter,
         MegatronModel(worker.actor_module),
         (loss, *(function.__code__ for function in origins.functions_behind(worker.model.policy_loss_fn))),
         hf_model.config,
         known_code.unknown_callers,
     )
+
+
+def _rollout(target: str, phase: str, releases: str = "", takes: str = "") -> Site[str]:
+    return Site(target, releases, takes, lambda _: phase)
 
 
 SKYRL = Upstream(
@@ -101,8 +112,8 @@ SKYRL = Upstream(
         **seams.BATCH_PASS.at(
             Site(f"{POLICY}.forward_backward", takes="data loss_fn", read=lambda call: _context(call, training=True)),
             *(
-                Site(f"{w}.forward", takes="data", read=lambda call: _context(call, training=False))
-                for w in (POLICY, REFERENCE)
+                Site(f"{worker}.forward", takes="data", read=lambda call: _context(call, training=False))
+                for worker in (POLICY, REFERENCE)
             ),
         ),
         **seams.LOGITS.at(logits.PADDER),
@@ -113,14 +124,15 @@ SKYRL = Upstream(
             *(Site(f"{STRATEGY}.{move}", takes="model") for move in ("offload_to_cpu", "backload_to_gpu"))
         ),
         **seams.CHECKPOINT.at(Site(f"{STRATEGY}.save_checkpoint", takes="model")),
-        **seams.ROLLOUT_WAKE.at(Site(f"{CLIENT}.wake_up"), Site(f"{CLIENT}.wake_for_weight_sync", ">=0.4")),
-        **seams.ROLLOUT_SLEEP.at(Site(f"{CLIENT}.sleep"), Site(f"{CLIENT}.sleep_for_weight_sync", ">=0.4")),
-        **seams.WEIGHT_TRANSFER.at(
-            Site(f"{BACKEND}.weight_sync.broadcast_strategy:BroadcastWeightTransferSender.send_chunks", "<0.4"),
-            Site(f"{BACKEND}.weight_sync.cuda_ipc_strategy:CudaIpcWeightTransferSender.send_chunks", "<0.4"),
-            Site(f"{BACKEND}.workers.worker:Worker._sync_weights_to_inference_engines", ">=0.4"),
+        **seams.ROLLOUT.at(
+            _rollout(f"{CLIENT}.wake_up", "rollout_wake"),
+            _rollout(f"{CLIENT}.wake_for_weight_sync", "rollout_wake", ">=0.4"),
+            _rollout(f"{CLIENT}.sleep", "rollout_sleep"),
+            _rollout(f"{CLIENT}.sleep_for_weight_sync", "rollout_sleep", ">=0.4"),
+            *(_rollout(f"{BACKEND}.weight_sync.{sender}.send_chunks", "weight_transfer", "<0.4") for sender in SENDERS),
+            _rollout(f"{BACKEND}.workers.worker:Worker._sync_weights_to_inference_engines", "weight_transfer", ">=0.4"),
+            _rollout(f"{CLIENT}.generate", "generate", takes="input_batch"),
         ),
-        **seams.GENERATE.at(Site(f"{CLIENT}.generate", takes="input_batch")),
         **seams.SWAP_WEIGHTS.at(
             Site(f"{STRATEGY}.save_hf_model"),
             Site(f"{STRATEGY}.load_checkpoint"),

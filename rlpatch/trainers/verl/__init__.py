@@ -1,1 +1,1 @@
-"""verl: its sites, how its config becomes a `Job`, and the launch rules for its own keys."""
+"""verl: its functions at each seam, how its config becomes a `Job`, and its batch formats."""

@@ -4,6 +4,8 @@ In a known release that is only the code for three sets of metrics. Their calls 
 the real values.
 """
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import functools
@@ -12,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.batching.interfaces import ENTROPY, LOG_PROBS
@@ -20,13 +22,18 @@ from rlpatch.batching.old_log_probs import placeholders
 from rlpatch.core import Seam, Site, UpstreamCall, origins
 from rlpatch.core.bindings import swapped
 from rlpatch.job import Observed
-from rlpatch.seams import Driver, LeftOut
+from rlpatch.seams import Driver, LeftOut, LogProbRequest
 from rlpatch.trainers import known_code, ray
 from rlpatch.trainers.results import rows_of
 from rlpatch.trainers.verl.job import MEGATRON, ROLLOUT, WORKERS, VerlJob, live_job
 from rlpatch.trainers.verl.passes import PROMPT_READER
 from rlpatch.trainers.verl.presplit import TRAINERS, dp_size, steps_of
 from rlpatch.trainers.verl.setup import NOTES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from verl import DataProto
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
 OLD = "old_log_probs"
 COMPUTE_OLD, COMPUTE_REF, UPDATE = "_compute_old_log_prob", "_compute_ref_log_prob", "_update_actor"
@@ -35,27 +42,28 @@ HOMES = {DEBUG: "verl.utils.debug.metrics", CORRECTION: "verl.trainer.ppo.rollou
 # All that a training loop gives the batch to between the two calls, unless `old_log_probs_blocker` objects.
 METHODS = (COMPUTE_OLD, COMPUTE_REF, "_compute_advantage", UPDATE)
 FUNCTIONS = ("compute_advantage", "compute_advantage_for_multi_trajectories", CORRECTION)
-ByRow = Mapping[int, Mapping[str, Any]]
+BySample = Mapping[int, Mapping[str, "Tensor"]]
 
 
 @dataclass
 class _PostponedMetrics:
-    """Stands in for the functions that turn old log-probs into metrics, and calls them once it has the values."""
+    """Replaces the functions that turn old log-probs into metrics, and calls them once the values are known."""
 
     namespaces: list[dict[str, Any]]
-    calls: list[Callable[[Any, Any], Mapping[str, float]]] = field(default_factory=list)
+    calls: list[Callable[[Tensor, Tensor], Mapping[str, float]]] = field(default_factory=list)
     swaps: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def begin(self) -> None:
-        stand_ins: dict[str, Callable[..., Any]] = {
+        """Replace those functions in every namespace, until `swaps` is closed."""
+        replacements: dict[str, Callable[..., Any]] = {
             "agg_loss": self._entropy,
             DEBUG: self._mismatch,
             CORRECTION: self._mismatch,
         }
         for namespace in self.namespaces:
-            for name in stand_ins.keys() & namespace.keys():
+            for name in replacements.keys() & namespace.keys():
                 self.swaps.callback(namespace.__setitem__, name, namespace[name])
-                namespace[name] = functools.partial(stand_ins[name], name, namespace[name])
+                namespace[name] = functools.partial(replacements[name], name, namespace[name])
 
     def _entropy(self, _: str, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if args or not kwargs["loss_mat"].isnan().any():
@@ -64,21 +72,21 @@ class _PostponedMetrics:
         self.calls.append(lambda _, entropy: {"actor/entropy": reduce(**kwargs | {"loss_mat": entropy}).item()})
         return kwargs["loss_mat"].new_tensor(math.nan)
 
-    def _mismatch(self, name: str, measure: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    def _mismatch(self, name: str, measure: Callable[..., Any], data: DataProto, *args: Any, **kwargs: Any) -> Any:
         kept = type(data)(data.batch.copy(), dict(data.non_tensor_batch), dict(data.meta_info))
 
-        def later(old: Any, _: Any) -> Mapping[str, float]:
+        def later(old: Tensor, _: Tensor) -> Mapping[str, float]:
             kept.batch[OLD], is_real = old, ~old.isnan().any(-1)
-            rows = kept if is_real.all() else kept.select_idxs(is_real)  # as with `skip.sample` below 1
-            if not (is_real.all() or rows.batch["response_mask"].any()):
+            measured = kept if is_real.all() else kept.select_idxs(is_real)  # as with `skip.sample` below 1
+            if not (is_real.all() or measured.batch["response_mask"].any()):
                 return {}
-            result = measure(rows, *args, **kwargs)
+            result = measure(measured, *args, **kwargs)
             return dict(result[1] if name == CORRECTION else result)
 
         self.calls.append(later)
         return (data, {}) if name == CORRECTION else {}
 
-    def compute(self, old: Any, entropy: Any) -> dict[str, float]:
+    def compute(self, old: Tensor, entropy: Tensor) -> dict[str, float]:
         """Return the metrics, from the whole batch's padded log-probs and entropy."""
         self.swaps.close()
         return {name: value for call in self.calls for name, value in call(old, entropy).items()}
@@ -86,36 +94,42 @@ class _PostponedMetrics:
 
 @dataclass
 class _Batch:
-    """See `rlpatch.seams.Batch`."""
+    """The part of `rlpatch.seams.Batch` that verl's two batch formats share."""
 
     call: UpstreamCall
-    trainer: Any
+    trainer: RayPPOTrainer
 
     def __post_init__(self) -> None:
-        self.rows = self.call.argument("batch")
+        self.data = self.call.argument("batch")
 
     @functools.cached_property
     def job(self) -> VerlJob:
+        """Return the job, with the DP size that the trainer's workers have."""
         observed = Observed(dp=dp_size(self.trainer), has_critic=getattr(self.trainer, "use_critic", False))
         return live_job(self.trainer.config, observed)
 
     @property
     def unit(self) -> int:
-        job, by_rows = self.job, 1
+        """Return the number of samples that gives every DP rank whole log-prob micro-batches."""
+        job, micro_batch_size = self.job, 1
         if not job.get(f"{ROLLOUT}.log_prob_use_dynamic_bsz"):
             whole = job.get(f"{ROLLOUT}.log_prob_micro_batch_size")
-            by_rows = whole or job.size(f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu")
+            micro_batch_size = whole or job.size(f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu")
         is_virtual = job.size(f"{MEGATRON}.virtual_pipeline_model_parallel_size", 1) > 1
-        return int(job.dp * by_rows * (job.size(f"{MEGATRON}.pipeline_model_parallel_size") if is_virtual else 1))
+        return int(
+            job.dp * micro_batch_size * (job.size(f"{MEGATRON}.pipeline_model_parallel_size") if is_virtual else 1)
+        )
 
     def ask_workers(self, question: Callable[..., Any]) -> list[Any]:
+        """Call `question` once in each actor and reference worker."""
         groups = (self.trainer.actor_rollout_wg, getattr(self.trainer, "ref_policy_wg", None))
         workers = {id(worker): worker for group in groups if group is not None for worker in group._workers}
         return ray.ask(list(workers.values()), question)
 
     def optimizer_steps(self) -> list[list[int]]:
-        steps = steps_of(self.trainer.config, self.job.uses_engines, len(self.rows), self.job.dp)
-        return [[row for share in step for row in share] for step in steps]
+        """Return the samples of each optimizer step, over all ranks."""
+        steps = steps_of(self.trainer.config, self.job.uses_engines, len(self.data), self.job.dp)
+        return [[sample for shard in step for sample in shard] for step in steps]
 
     def _loop(self) -> FrameType:
         return next(known_code.caller_of_trainer())
@@ -126,23 +140,24 @@ class _Batch:
     def _namespaces(self) -> list[dict[str, Any]]:
         """Return the modules in which the loop and those methods look up their functions."""
         functions = (function for method in self._methods() for function in origins.functions_behind(method))
-        found = [self._loop().f_globals, *(own.__globals__ for own in functions if not origins.is_library(own))]
+        namespaces = [self._loop().f_globals, *(func.__globals__ for func in functions if not origins.is_library(func))]
         for name in HOMES.values():
-            with contextlib.suppress(ImportError):  # some loops import them only as they call them
-                found.append(vars(__import__(name, fromlist=["_"])))
-        return list({id(namespace): namespace for namespace in found}.values())
+            with contextlib.suppress(ImportError):  # subset loops import them only as they call them
+                namespaces.append(vars(__import__(name, fromlist=["_"])))
+        return list({id(namespace): namespace for namespace in namespaces}.values())
 
     def unknown_reader(self) -> str | None:
+        """Return the training loop, or a function that it gives the batch to, if that is not a known release's."""
         if not known_code.is_known_loop(loop := self._loop()):
             return origins.name_of(loop)
         functions = [namespace[name] for namespace in self._namespaces() for name in FUNCTIONS if name in namespace]
         return known_code.unknown_among([*self._methods(), *functions])
 
-    def _left_out(self, run: Callable[[], object], fill: Callable[[ByRow], tuple[Any, Any]]) -> LeftOut:
+    def _left_out(self, run: Callable[[], object], fill: Callable[[BySample], tuple[Tensor, Tensor]]) -> LeftOut:
         metrics, postponed = self._loop().f_locals["metrics"], _PostponedMetrics(self._namespaces())
 
-        def complete(by_row: ByRow, extra: Mapping[str, float]) -> None:
-            metrics.update(postponed.compute(*fill(by_row)) | dict(extra))
+        def complete(by_sample: BySample, extra: Mapping[str, float]) -> None:
+            metrics.update(postponed.compute(*fill(by_sample)) | dict(extra))
 
         postponed.begin()
         try:
@@ -153,23 +168,25 @@ class _Batch:
 
 
 class _Tensors(_Batch):
-    """A DataProto. Before 0.7 the calls are the worker group's own."""
+    """A batch that is a `DataProto`. Before 0.7 the wrapped calls are the worker group's own."""
 
     @property
     def lengths(self) -> list[int]:
-        return list(self.rows.batch["attention_mask"].sum(-1).tolist())
+        """Return each sample's number of attended tokens."""
+        return list(self.data.batch["attention_mask"].sum(-1).tolist())
 
-    def leave_out(self, rows: list[int]) -> LeftOut:
+    def leave_out(self, samples: list[int]) -> LeftOut:
+        """Send the workers only the other samples, and return a whole batch's result with placeholders."""
         import torch
 
-        every, others = self.rows, sorted(set(range(len(self.rows))) - set(rows))
-        attended = every.batch["attention_mask"][:, -every.batch["responses"].shape[1] :].bool()
+        batch, others = self.data, sorted(set(range(len(self.data))) - set(samples))
+        attended = batch.batch["attention_mask"][:, -batch.batch["responses"].shape[1] :].bool()
         old, entropy = (torch.zeros(attended.shape) for _ in range(2))
-        old[rows] = placeholders(rows)[:, None].where(attended[rows], 0)
-        entropy[rows] = old[rows]
+        old[samples] = placeholders(samples)[:, None].where(attended[samples], 0)
+        entropy[samples] = old[samples]
 
         def run() -> object:
-            whole = type(every).from_dict({OLD: old, "entropys": entropy})
+            whole = type(batch).from_dict({OLD: old, "entropys": entropy})
             result = (whole, 0.0) if hasattr(self.trainer, COMPUTE_OLD) else whole
             if not self.job.uses_engines:  # the legacy workers put it in their answer, for the update
                 whole.meta_info["temperature"] = self.job.get(f"{ROLLOUT}.temperature")
@@ -181,56 +198,63 @@ class _Tensors(_Batch):
                 return (whole, *answer[1:]) if isinstance(answer, tuple) else whole
             return result
 
-        def fill(by_row: ByRow) -> tuple[Any, Any]:
-            for row, values in by_row.items():
-                entropy[row, : len(values[ENTROPY])] = values[ENTROPY]
+        def fill(by_sample: BySample) -> tuple[Tensor, Tensor]:
+            for sample, values in by_sample.items():
+                entropy[sample, : len(values[ENTROPY])] = values[ENTROPY]
                 if LOG_PROBS in values:
-                    old[row, : len(values[LOG_PROBS])] = values[LOG_PROBS]
-            every.batch[OLD].copy_(old)
+                    old[sample, : len(values[LOG_PROBS])] = values[LOG_PROBS]
+            batch.batch[OLD].copy_(old)
             return old, entropy
 
         return self._left_out(run, fill)
 
-    def _only(self, rows: list[int]) -> Any:
-        some = self.rows.select_idxs(rows)
-        some.meta_info = copy.deepcopy(self.rows.meta_info)
-        some.meta_info["global_token_num"] = some.batch["attention_mask"].sum(-1).tolist()
-        return some
+    def _only(self, samples: list[int]) -> DataProto:
+        subset = self.data.select_idxs(samples)
+        subset.meta_info = copy.deepcopy(self.data.meta_info)
+        subset.meta_info["global_token_num"] = subset.batch["attention_mask"].sum(-1).tolist()
+        return subset
 
 
 class _Keys(_Batch):
-    """Keys into the TransferQueue."""
+    """A batch that is a list of keys into the TransferQueue."""
 
     @property
     def lengths(self) -> list[int]:
-        return [tag["seq_len"] for tag in self.rows.tags]
+        """Return the length in each sample's tag."""
+        return [tag["seq_len"] for tag in self.data.tags]
 
-    def _get(self, keys: list[str], name: str) -> list[Any]:
+    def _get(self, keys: list[str], name: str) -> list[Tensor]:
         return rows_of(
-            sys.modules["transfer_queue"].kv_batch_get(keys, self.rows.partition_id, select_fields=[name])[name]
+            sys.modules["transfer_queue"].kv_batch_get(keys, self.data.partition_id, select_fields=[name])[name]
         )
 
-    def _put(self, keys: list[str], columns: Mapping[str, list[Any]]) -> Any:
+    def _put(self, keys: list[str], columns: Mapping[str, list[Tensor]]) -> Any:
         import torch
         from tensordict import TensorDict
 
-        fields = {name: torch.nested.as_nested_tensor(rows, layout=torch.jagged) for name, rows in columns.items()}
+        fields = {name: torch.nested.as_nested_tensor(column, layout=torch.jagged) for name, column in columns.items()}
         return sys.modules["transfer_queue"].kv_batch_put(
-            keys, self.rows.partition_id, fields=TensorDict(fields, len(keys))
+            keys, self.data.partition_id, fields=TensorDict(fields, len(keys))
         )
 
-    def leave_out(self, rows: list[int]) -> LeftOut:
+    def leave_out(self, samples: list[int]) -> LeftOut:
+        """Send the workers only the other samples' keys, and put placeholders in the queue for these."""
         import torch
 
-        group, keys = self.trainer.actor_rollout_wg, list(self.rows.keys)
-        left_out, others = [keys[row] for row in rows], [keys[row] for row in sorted(set(range(len(keys))) - set(rows))]
+        group, keys = self.trainer.actor_rollout_wg, list(self.data.keys)
+        left_out, others = (
+            [keys[sample] for sample in samples],
+            [keys[sample] for sample in sorted(set(range(len(keys))) - set(samples))],
+        )
         compute = group.compute_log_prob
 
         def compute_the_others(batch: Any) -> Any:
             if others:
                 compute(batch.select_keys(others))
             lengths = self.lengths
-            values = [value.repeat(lengths[row]) for row, value in zip(rows, placeholders(rows), strict=True)]
+            values = [
+                value.repeat(lengths[sample]) for sample, value in zip(samples, placeholders(samples), strict=True)
+            ]
             self._put(left_out, {LOG_PROBS: values, ENTROPY: values})
             return batch
 
@@ -238,12 +262,15 @@ class _Keys(_Batch):
             with swapped(group, "compute_log_prob", compute_the_others):
                 return self.call.proceed()
 
-        def fill(by_row: ByRow) -> tuple[Any, Any]:
+        def fill(by_sample: BySample) -> tuple[Tensor, Tensor]:
             columns = {OLD: self._get(keys, OLD), ENTROPY: self._get(keys, ENTROPY)}
-            for row, values in by_row.items():
-                columns[OLD][row], columns[ENTROPY][row] = values.get(LOG_PROBS, columns[OLD][row]), values[ENTROPY]
-            self._put(left_out, {name: [own[row] for row in rows] for name, own in columns.items()})
-            old, entropy = (torch.nn.utils.rnn.pad_sequence(own, batch_first=True) for own in columns.values())
+            for sample, values in by_sample.items():
+                columns[OLD][sample], columns[ENTROPY][sample] = (
+                    values.get(LOG_PROBS, columns[OLD][sample]),
+                    values[ENTROPY],
+                )
+            self._put(left_out, {name: [column[sample] for sample in samples] for name, column in columns.items()})
+            old, entropy = (torch.nn.utils.rnn.pad_sequence(column, batch_first=True) for column in columns.values())
             return old, entropy
 
         return self._left_out(run, fill)
@@ -259,37 +286,31 @@ def _driver(call: UpstreamCall) -> Driver:
     def drop_reference() -> None:
         trainer.use_reference_policy = live_job(trainer.config, Observed()).uses_reference
 
-    def wrap_late(wrap: Callable[[Seam[Any], Site[Any], Callable[..., Any]], Callable[..., Any]]) -> None:
-        group = trainer.actor_rollout_wg
-        late: list[tuple[Seam[Any], str, Callable[[UpstreamCall], Any]]] = [
-            (seams.OLD_LOG_PROBS, "compute_log_prob", lambda inner: _Tensors(inner, trainer)),
-            (seams.UPDATE_POLICY, "update_actor", lambda _: True),
-        ]
-        for seam, name, read in () if hasattr(trainer, COMPUTE_OLD) else late:
-            site = Site(f"verl.single_controller:WorkerGroup.{name}", read=read)
-            setattr(group, name, wrap(seam, site, getattr(group, name)))
-
-    return Driver(trainer.config[WORKERS].get(NOTES) or {}, drop_reference, wrap_late)
+    attributes: list[tuple[Seam[Any], Site[Any], object]] = []
+    if not hasattr(trainer, COMPUTE_OLD):
+        group, prefix = trainer.actor_rollout_wg, "verl.single_controller:WorkerGroup"
+        compute = Site(f"{prefix}.compute_log_prob", read=lambda request: _Tensors(request, trainer))
+        update = Site(f"{prefix}.update_actor", read=lambda _: True)
+        attributes = [(seams.OLD_LOG_PROBS, compute, group), (seams.UPDATE_POLICY, update, group)]
+    return Driver(trainer.config[WORKERS].get(NOTES) or {}, drop_reference, attributes)
 
 
-def _naming_prompt_reader(method: str, call: UpstreamCall) -> Callable[[], object]:
-    def notes_of(batch: Any) -> dict[str, Any]:
-        notes: dict[str, Any] = batch.extra_info if hasattr(batch, "tags") else getattr(batch, "meta_info", {})
-        return notes
+def _request(method: str, call: UpstreamCall) -> LogProbRequest:
+    batch = call.argument("batch")
+
+    def metadata() -> dict[str, Any]:
+        entries: dict[str, Any] = batch.extra_info if hasattr(batch, "tags") else getattr(batch, "meta_info", {})
+        return entries
 
     @contextlib.contextmanager
-    def noted(batch: Any) -> Iterator[None]:
-        notes_of(batch)[PROMPT_READER] = known_code.unknown_among([getattr(call.args[0], method)]) or ""
+    def tell_workers(reader: str | None) -> Iterator[None]:
+        metadata()[PROMPT_READER] = reader or ""
         try:
             yield
         finally:
-            del notes_of(batch)[PROMPT_READER]
+            del metadata()[PROMPT_READER]
 
-    def run() -> object:
-        with noted(call.argument("batch")):
-            return call.proceed()
-
-    return run
+    return LogProbRequest(known_code.unknown_among([getattr(call.args[0], method)]), tell_workers)
 
 
 def _in_trainers(method: str, read: Callable[[UpstreamCall], Any]) -> list[Site[Any]]:
@@ -301,10 +322,6 @@ OLD_LOG_PROB_SITES = {
     **seams.OLD_LOG_PROBS.at(*_in_trainers(COMPUTE_OLD, _batch)),
     **seams.UPDATE_POLICY.at(*_in_trainers(UPDATE, lambda _: True)),
     **seams.REQUEST_LOG_PROBS.at(
-        *(
-            site
-            for name in (COMPUTE_OLD, COMPUTE_REF)
-            for site in _in_trainers(name, functools.partial(_naming_prompt_reader, name))
-        )
+        *(site for name in (COMPUTE_OLD, COMPUTE_REF) for site in _in_trainers(name, functools.partial(_request, name)))
     ),
 }

@@ -1,16 +1,24 @@
 """Where verl dispatches a batch to the ranks and splits it into micro-batches. On FSDP, only these can be changed."""
 
+from __future__ import annotations
+
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.core.bindings import swapped
 from rlpatch.job import Observed
-from rlpatch.seams import Budget, Deal, DealtBatch, Plan, Split, Steps
+from rlpatch.seams import Partition, PartitionedBatch, Plan, Steps
 from rlpatch.trainers.verl.job import live_job
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from transfer_queue import KVBatchMeta
+    from verl import DataProto
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
 PLANNER = "verl.utils.seqlen_balancing"
 TRAINERS = (
@@ -21,7 +29,8 @@ TRAINERS = (
 NO_BUDGET = (1 << 31) - 1  # verl compares a budget with lengths that may be int32, where more would wrap round
 
 
-def dp_size(trainer: Any) -> int:
+def dp_size(trainer: RayPPOTrainer) -> int:
+    """Return the number of DP ranks that the trainer dispatches the actor's batch to."""
     group = trainer.actor_rollout_wg
     if hasattr(group, "_dispatch_info"):
         if "actor" not in group._dispatch_info:
@@ -32,113 +41,114 @@ def dp_size(trainer: Any) -> int:
     return int(group.world_size // trainer.config.actor_rollout_ref.actor.get("ulysses_sequence_parallel_size", 1))
 
 
-def steps_of(config: Any, engines: bool, rows: int, dp: int) -> Steps:
-    """Each rank gets a contiguous share, and draws its mini-batches from that, perhaps shuffled."""
+def steps_of(config: DictConfig, engines: bool, samples: int, dp: int) -> Steps:
+    """Predict which positions of a batch each rank trains on in each optimizer step.
+
+    Each rank gets a contiguous shard, and draws its mini-batches from that, perhaps shuffled. `engines` says whether
+    the job has the engine workers or the legacy ones.
+    """
     actor = config.actor_rollout_ref.actor
-    share = rows // dp
+    per_rank = samples // dp
     size = actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n // dp
-    shuffles = actor.get("shuffle") and (engines or actor.strategy == "megatron")
-    by_rank = [
-        _shuffled(share, size, actor.ppo_epochs, actor.data_loader_seed + rank * engines)
-        if shuffles
-        else [list(range(start, min(start + size, share))) for start in range(0, share, size)] * actor.ppo_epochs
-        for rank in range(dp)
+    if actor.get("shuffle") and (engines or actor.strategy == "megatron"):
+        # The engine workers add their DP rank to the seed, and the legacy ones do not.
+        seeds = [actor.data_loader_seed + (rank if engines else 0) for rank in range(dp)]
+        by_rank = [_shuffled(per_rank, size, actor.ppo_epochs, seed) for seed in seeds]
+    else:
+        epoch = [list(range(start, min(start + size, per_rank))) for start in range(0, per_rank, size)]
+        by_rank = [epoch * actor.ppo_epochs] * dp
+    return [
+        [[rank * per_rank + index for index in mini_batch] for rank, mini_batch in enumerate(step)]
+        for step in zip(*by_rank, strict=True)
     ]
-    return [[[r * share + row for row in rows] for r, rows in enumerate(step)] for step in zip(*by_rank, strict=True)]
 
 
-def _shuffled(rows: int, size: int, epochs: int, seed: int) -> list[list[int]]:
-    """The same loader as the worker's, so that it uses the generator in the same way."""
+def _shuffled(samples: int, size: int, epochs: int, seed: int) -> list[list[int]]:
+    """Return the mini-batches that the worker will draw, by building the same loader with the same seed."""
     import torch
 
-    positions: Any = range(rows)
+    positions: Any = range(samples)
     generator = torch.Generator().manual_seed(seed)
     loader = torch.utils.data.DataLoader(positions, size, shuffle=True, generator=generator, collate_fn=list)
     return [drawn for _ in range(epochs) for drawn in loader]
 
 
-def _deal(call: UpstreamCall) -> Deal:
-    """After verl's own balancing, since that is what decides which rows share an optimizer step."""
+def _partition(call: UpstreamCall) -> Partition:
+    """Describe the batch after verl's own balancing, which decides which samples share an optimizer step."""
     trainer, dp = call.args[0], dp_size(call.args[0])
     job = live_job(trainer.config, Observed(dp=dp, has_critic=getattr(trainer, "use_critic", False)))
 
-    def batch() -> DealtBatch:
+    def batch() -> PartitionedBatch:
         import torch
 
         result = call.proceed()
-        rows = call.argument("batch") if result is None else result
-        tagged = hasattr(rows, "tags")  # TransferQueue's keys, in place of tensors
-        lengths = [tag["seq_len"] for tag in rows.tags] if tagged else rows.batch["attention_mask"].sum(-1).tolist()
+        samples = call.argument("batch") if result is None else result
+        tagged = hasattr(samples, "tags")  # TransferQueue's keys, in place of tensors
+        lengths = (
+            [tag["seq_len"] for tag in samples.tags] if tagged else samples.batch["attention_mask"].sum(-1).tolist()
+        )
 
         def reorder(order: list[int]) -> object:
-            rows.reorder(order if tagged else torch.tensor(order))
+            samples.reorder(order if tagged else torch.tensor(order))
             return result
 
         steps = steps_of(trainer.config, job.uses_engines, len(lengths), dp)
-        return DealtBatch(lengths, steps, reorder, lambda: _prompts(rows))
+        return PartitionedBatch(lengths, steps, reorder, lambda: _prompts(samples))
 
-    passes = 1 + bool(getattr(trainer, "use_reference_policy", False))
-    return Deal(job, passes, batch, call.argument("metrics").update)
-
-
-def _prompts(rows: Any) -> list[str]:
-    if hasattr(rows, "tags"):
-        return [key.rsplit("_", 2)[0] for key in rows.keys]  # UID_SAMPLE_TURN
-    if "uid" in rows.non_tensor_batch:
-        return list(map(str, rows.non_tensor_batch["uid"]))
-    return [str(zlib.crc32(row.tobytes())) for row in rows.batch["prompts"].numpy()]
+    passes = 2 if getattr(trainer, "use_reference_policy", False) else 1
+    return Partition(job, passes, batch, call.argument("metrics").update)
 
 
-def _lengths(batch: Any) -> list[int]:
-    ids = batch["input_ids"]
-    return list((ids.offsets().diff() if ids.is_nested else batch["attention_mask"].sum(-1)).tolist())
+def _prompts(samples: DataProto | KVBatchMeta) -> list[str]:
+    if hasattr(samples, "tags"):
+        return [key.rsplit("_", 2)[0] for key in samples.keys]  # UID_SAMPLE_TURN
+    if "uid" in samples.non_tensor_batch:
+        return list(map(str, samples.non_tensor_batch["uid"]))
+    return [str(zlib.crc32(prompt.tobytes())) for prompt in samples.batch["prompts"].numpy()]
 
 
-def _budget(call: UpstreamCall) -> Budget | None:
-    if (call.argument("force_group_size") or 1) > 1:
-        return None
-    ids, lengths = call.argument("batch")["input_ids"], _lengths(call.argument("batch"))
-    least = max(lengths) if ids.is_nested else ids.shape[-1]  # verl refuses less than a padded batch's width
-    if len(lengths) % (call.argument("num_batches_divided_by") or 1):
-        least *= 2  # and it refuses a count that, rounded up for the virtual pipeline, passes the rows
+class _Split:
+    """A call of `rearrange_micro_batches`. It implements `rlpatch.seams.Split`."""
 
-    def run(tokens: int) -> object:
-        call.replace("max_token_len", min(tokens, NO_BUDGET))
-        return call.proceed()
+    def __init__(self, call: UpstreamCall) -> None:
+        self._call, batch = call, call.argument("batch")
+        ids = batch["input_ids"]
+        self.lengths: list[int] = (ids.offsets().diff() if ids.is_nested else batch["attention_mask"].sum(-1)).tolist()
+        self.budget = int(call.argument("max_token_len"))
+        self.multiple: int = call.argument("num_batches_divided_by") or 1
+        # verl refuses a budget below a padded batch's width, and more micro-batches than samples.
+        self.min_budget: int = max(self.lengths) if ids.is_nested else ids.shape[-1]
+        if len(self.lengths) % self.multiple:
+            self.min_budget *= 2  # or rounding the count up for the virtual pipeline could pass the samples
+        self.max_count = max(len(self.lengths) // self.multiple * self.multiple, 1)
 
-    return Budget(int(call.argument("max_token_len")), least, run, lengths, lambda: call.result[1])
+    def run_with_budget(self, tokens: int) -> object:
+        """Run the call with this `max_token_len`."""
+        self._call.replace("max_token_len", min(tokens, NO_BUDGET))
+        return self._call.proceed()
 
-
-def _split(call: UpstreamCall) -> Split | None:
-    if (call.argument("force_group_size") or 1) > 1:
-        return None
-    lengths = _lengths(call.argument("batch"))
-    multiple = call.argument("num_batches_divided_by") or 1
-
-    def run(count: int, plan_for: Callable[[int], Plan]) -> object:
-        # verl then makes the same collectives as ever.
-        call.replace("min_num_micro_batch", max(count, call.argument("min_num_micro_batch") or 1))
-        call.replace("max_token_len", NO_BUDGET)
+    def run_with_plan(self, count: int, plan_for: Callable[[int], Plan]) -> object:
+        """Run the call with only its partitioner replaced, so that it makes the same collectives as ever."""
+        self._call.replace("min_num_micro_batch", max(count, self._call.argument("min_num_micro_batch") or 1))
         with swapped(
             sys.modules[PLANNER], "get_seqlen_balanced_partitions", lambda _, k_partitions, **__: plan_for(k_partitions)
         ):
-            return call.proceed()
+            return self.run_with_budget(NO_BUDGET)
 
-    most = max(len(lengths) // multiple * multiple, 1)  # it refuses more micro-batches than rows
-    return Split(lengths, int(call.argument("max_token_len")), multiple, most, run)
+    def plan(self) -> Plan:
+        """Return the indices that the call returned beside its micro-batches."""
+        indices: Plan = self._call.result[1]
+        return indices
 
 
-def _partition(call: UpstreamCall) -> Callable[[], None]:
-    def use_plain_numbers() -> None:
-        costs = call.argument("seqlen_list")
-        if hasattr(costs, "tolist") and not getattr(costs, "is_floating_point", bool)():
-            call.replace("seqlen_list", costs.tolist())
-
-    return use_plain_numbers
+def _split(call: UpstreamCall) -> _Split | None:
+    return None if (call.argument("force_group_size") or 1) > 1 else _Split(call)
 
 
 PLANNING_SITES = {
-    **seams.DEAL.at(*(Site(f"{name}._balance_batch", releases, "batch metrics", _deal) for name, releases in TRAINERS)),
+    **seams.PARTITION.at(
+        *(Site(f"{name}._balance_batch", releases, "batch metrics", _partition) for name, releases in TRAINERS)
+    ),
     **seams.SPLIT.at(
         Site(
             f"{PLANNER}:rearrange_micro_batches",
@@ -146,6 +156,4 @@ PLANNING_SITES = {
             read=_split,
         )
     ),
-    **seams.BUDGET.at(Site(f"{PLANNER}:rearrange_micro_batches", takes="batch max_token_len", read=_budget)),
-    **seams.PARTITION.at(Site(f"{PLANNER}:get_seqlen_balanced_partitions", takes="seqlen_list", read=_partition)),
 }

@@ -6,14 +6,15 @@ from rlpatch.core import Site
 MANAGERS, IN_PROCESS, SERVERS = "<0.6", ">=0.6,<0.7", ">=0.7.1"
 VLLM = "verl.workers.rollout.vllm_rollout"
 SGLANG = "verl.workers.rollout.sglang_rollout"
-VLLM_MANAGERS = (
-    "verl.workers.sharding_manager.megatron_vllm:MegatronVLLMShardingManager",
-    "verl.workers.sharding_manager.fsdp_vllm:FSDPVLLMShardingManager",
-)
-SGLANG_MANAGERS = (
-    "verl.workers.sharding_manager.megatron_sglang:MegatronSGLangShardingManager",
-    "verl.workers.sharding_manager.fsdp_sglang:FSDPSGLangShardingManager",
-)
+VLLM_MANAGERS = {
+    "verl.workers.sharding_manager.megatron_vllm:MegatronVLLMShardingManager": MANAGERS,
+    "verl.workers.sharding_manager.fsdp_vllm:FSDPVLLMShardingManager": MANAGERS,
+}
+SGLANG_MANAGERS = {
+    "verl.workers.sharding_manager.megatron_sglang:MegatronSGLangShardingManager": MANAGERS,
+    "verl.workers.sharding_manager.fsdp_sglang:FSDPSGLangShardingManager": MANAGERS,
+}
+SYNCHRONOUS = {f"{VLLM}.vllm_rollout_spmd:vLLMRollout": "<0.7", f"{SGLANG}.sglang_rollout:SGLangRollout": "<0.7"}
 # These live in the training workers, and each has resume, release and update_weights.
 ADAPTERS = {
     f"{VLLM}.vllm_rollout_spmd:vLLMRollout": IN_PROCESS,
@@ -32,8 +33,9 @@ HTTP_SERVERS = {
 }
 
 
-def _each(classes: dict[str, str], method: str, takes: str = "") -> list[Site[None]]:
-    return [Site(f"{name}.{method}", releases, takes) for name, releases in classes.items()]
+def _methods(classes: dict[str, str], method: str, phase: str, takes: str = "") -> list[Site[str]]:
+    """Return a site for this method of each class. `classes` gives the releases that have each."""
+    return [Site(f"{name}.{method}", releases, takes, lambda _: phase) for name, releases in classes.items()]
 
 
 ROLLOUT_SITES = {
@@ -41,20 +43,16 @@ ROLLOUT_SITES = {
         *(Site(f"{manager}.__enter__", MANAGERS) for manager in VLLM_MANAGERS),
         *(Site(f"{manager}.wake_up", MANAGERS) for manager in SGLANG_MANAGERS),
     ),
-    **seams.ROLLOUT_WAKE.at(*_each(ADAPTERS, "resume", "tags"), *_each(HTTP_SERVERS, "wake_up")),
-    **seams.ROLLOUT_SLEEP.at(
-        *_each(ADAPTERS, "release"),
-        *_each(HTTP_SERVERS, "sleep"),
-        *(Site(f"{manager}.__exit__", MANAGERS) for manager in VLLM_MANAGERS),
-        *(Site(f"{manager}.sleep", MANAGERS) for manager in SGLANG_MANAGERS),
-    ),
-    **seams.WEIGHT_TRANSFER.at(
-        *_each(ADAPTERS, "update_weights", "weights"),
-        *(Site(f"{manager}.update_weights", MANAGERS, "params") for manager in SGLANG_MANAGERS),
-    ),
-    **seams.GENERATE.at(
-        *_each(HTTP_SERVERS, "generate", "prompt_ids"),
-        Site(f"{VLLM}.vllm_rollout_spmd:vLLMRollout.generate_sequences", "<0.7", "prompts"),
-        Site(f"{SGLANG}.sglang_rollout:SGLangRollout.generate_sequences", "<0.7", "prompts"),
+    **seams.ROLLOUT.at(
+        *_methods(ADAPTERS, "resume", "rollout_wake", takes="tags"),
+        *_methods(HTTP_SERVERS, "wake_up", "rollout_wake"),
+        *_methods(ADAPTERS, "release", "rollout_sleep"),
+        *_methods(HTTP_SERVERS, "sleep", "rollout_sleep"),
+        *_methods(VLLM_MANAGERS, "__exit__", "rollout_sleep"),
+        *_methods(SGLANG_MANAGERS, "sleep", "rollout_sleep"),
+        *_methods(ADAPTERS, "update_weights", "weight_transfer", takes="weights"),
+        *_methods(SGLANG_MANAGERS, "update_weights", "weight_transfer", takes="params"),
+        *_methods(HTTP_SERVERS, "generate", "generate", takes="prompt_ids"),
+        *_methods(SYNCHRONOUS, "generate_sequences", "generate", takes="prompts"),
     ),
 }

@@ -1,9 +1,11 @@
 """verl's config, at the first point where an entry point hands it over whole."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlpatch import seams
 from rlpatch.core import Site, UpstreamCall
@@ -11,6 +13,9 @@ from rlpatch.job import Observed
 from rlpatch.seams import LaunchConfig, Setup
 from rlpatch.trainers.megatron.settings import setup_of
 from rlpatch.trainers.verl.job import MEGATRON, ROLLOUT, WORKERS, VerlJob, live_job
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 Facts = TypeVar("Facts")
 NOTES = "rlpatch"  # a section of the workers' config
@@ -27,14 +32,14 @@ WITHOUT_OUTPUTS: dict[str, object] = {
 _last_read: dict[str, tuple[object, str]] = {}  # by reader: the config, and at which site
 
 
-def _setup(config: Any) -> Setup:
+def _setup(config: DictConfig) -> Setup:
     from omegaconf import OmegaConf
 
     def set_in(section: str, key: str, value: object) -> None:
         OmegaConf.update(config, f"{section}.{key}", value, force_add=True)
 
     job = live_job(config, Observed())
-    set_ddp, set_model = (functools.partial(set_in, each) for each in (VerlJob.ddp_key, VerlJob.transformer_key))
+    set_ddp, set_model = (functools.partial(set_in, section) for section in (VerlJob.ddp_key, VerlJob.transformer_key))
     stages = job.get(f"{MEGATRON}.virtual_pipeline_model_parallel_size")
     given = dict(job.get(job.ddp_key) or {})
     setup = setup_of(job, stages, given, set_ddp, set_model, lambda name: set_in(f"{WORKERS}.{NOTES}", name, True))
@@ -52,7 +57,7 @@ def _setup(config: Any) -> Setup:
     return replace(setup, notes=notes, drop_unread_reference=drop_unread_reference, drop_outputs=drop_outputs)
 
 
-def _launch_config(config: Any) -> LaunchConfig:
+def _launch_config(config: DictConfig) -> LaunchConfig:
     from omegaconf import OmegaConf
 
     # Unresolved: a resolver may be the user's own code, and the rules follow plain references themselves.
@@ -60,9 +65,10 @@ def _launch_config(config: Any) -> LaunchConfig:
     return LaunchConfig("verl", values)
 
 
-def _read(read: Callable[[Any], Facts], where: str, call: UpstreamCall) -> Facts | None:
+def _read(read: Callable[[DictConfig], Facts], where: str, call: UpstreamCall) -> Facts | None:
+    """Return `read(config)` at the first site that sees a config, and None at later ones and in the workers."""
     config = call.argument("config") or call.args[0].config
-    # Several patches may read the same call, each after the last has changed the config.
+    # Several patches may read the same call, section after the last has changed the config.
     last_config, last_call = _last_read.get(read.__name__, (None, None))
     is_new = WORKERS in config and NOTES not in iter(config[WORKERS]) and last_config is not config
     if not (is_new or (last_config is config and last_call == where)):
@@ -71,7 +77,7 @@ def _read(read: Callable[[Any], Facts], where: str, call: UpstreamCall) -> Facts
     return read(config)
 
 
-def _sites(read: Callable[[Any], Facts]) -> list[Site[Facts | None]]:
+def _sites(read: Callable[[DictConfig], Facts]) -> list[Site[Facts | None]]:
     places = (
         ("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", "<0.6", ""),
         ("verl.utils.config:validate_config", ">=0.6", "config"),
@@ -81,12 +87,4 @@ def _sites(read: Callable[[Any], Facts]) -> list[Site[Facts | None]]:
     return [Site(*place, functools.partial(_read, read, place[0])) for place in places]
 
 
-def _console_only(call: UpstreamCall) -> Callable[[], None]:
-    return functools.partial(call.replace, "default_backend", "console")
-
-
-SETUP_SITES = {
-    **seams.CONFIGURE.at(*_sites(_setup)),
-    **seams.READ_CONFIG.at(*_sites(_launch_config)),
-    **seams.START_LOGGER.at(Site("verl.utils.tracking:Tracking.__init__", "", "default_backend", _console_only)),
-}
+SETUP_SITES = seams.CONFIGURE.at(*_sites(_setup)) | seams.READ_CONFIG.at(*_sites(_launch_config))

@@ -1,21 +1,27 @@
-"""verl. Every site that exists is hooked: 0.6 and 0.7 ship both the legacy and the engine workers."""
+"""verl's functions at each seam. All that exist are wrapped: 0.6 and 0.7 ship both legacy and engine workers."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.seams import Pass, Position, Rank
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
-from rlpatch.trainers.megatron.logits import handing_over
+from rlpatch.trainers.megatron.logits import hook_logits
 from rlpatch.trainers.torch import data_parallel_position, is_compiling
 from rlpatch.trainers.verl import logits, passes
 from rlpatch.trainers.verl.old_log_probs import OLD_LOG_PROB_SITES
 from rlpatch.trainers.verl.presplit import PLANNING_SITES
 from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
 from rlpatch.trainers.verl.setup import NOTES, SETUP_SITES
-from rlpatch.trainers.verl.single_rows import SINGLE_ROW_SITES
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+    from torch import Tensor
+    from verl.single_controller.base import Worker
 
 LEGACY, ENGINES, ENGINE_WORKERS = "<0.8", ">=0.6", ">=0.7"
 LEGACY_MEGATRON = "verl.workers.megatron_workers:ActorRolloutRefWorker"
@@ -31,7 +37,7 @@ FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
 ENGINE_PASS = "data loss_function forward_only"
 
 
-def _rank(worker: Any, position: Callable[[], Position], policy: Callable[[], Any]) -> Rank:
+def _rank(worker: Worker, position: Callable[[], Position], policy: Callable[[], Any]) -> Rank:
     return megatron.rank_of(worker.role, position, dict(worker.config.get(NOTES) or {}), policy)
 
 
@@ -59,7 +65,7 @@ def _training_rank(call: UpstreamCall) -> Rank:
     return Rank(role, lambda: _engine_position(worker))
 
 
-def _engine_position(training_worker: Any) -> Position:
+def _engine_position(training_worker: Worker | None) -> Position:
     if training_worker is None:  # a worker that only serves rollouts
         return Position()
     if training_worker.engine_config.strategy == "megatron":
@@ -67,7 +73,7 @@ def _engine_position(training_worker: Any) -> Position:
     return data_parallel_position(getattr(training_worker.engine, "ulysses_sequence_parallel_size", 1))
 
 
-def _tokens(batch: Any) -> Any:
+def _tokens(batch: TensorDict) -> int | Tensor:
     ids = batch["input_ids"]
     if not ids.is_nested:
         return batch["attention_mask"].sum()
@@ -77,21 +83,25 @@ def _tokens(batch: Any) -> Any:
 
 def _engine_pass(call: UpstreamCall) -> Pass:
     chunks = megatron.chunks_of(call.args[0].module)
-    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks, handing_over)
+    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks, hook_logits)
 
 
 def _megatron_actor_pass(call: UpstreamCall) -> Pass:
     tokens = _tokens(call.argument("data").batch)
-    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module), handing_over)
+    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module), hook_logits)
 
 
 def _fsdp_actor_training(call: UpstreamCall) -> Pass:
     actor = call.args[0]
-    return Pass(True, _tokens(call.argument("data").batch) * actor.config.ppo_epochs, [actor.actor_module])
+    return Pass(
+        training=True,
+        tokens=_tokens(call.argument("data").batch) * actor.config.ppo_epochs,
+        modules=[actor.actor_module],
+    )
 
 
 def _fsdp_actor_log_prob(call: UpstreamCall) -> Pass:
-    return Pass(False, _tokens(call.argument("data").batch), [call.args[0].actor_module])
+    return Pass(training=False, tokens=_tokens(call.argument("data").batch), modules=[call.args[0].actor_module])
 
 
 def _worker(call: UpstreamCall) -> int:
@@ -104,9 +114,6 @@ SITES = {
         Site(f"{LEGACY_FSDP}.init_model", LEGACY, read=_legacy_fsdp_rank),
         Site(f"{HYBRID_WORKER}.init_model", ENGINE_WORKERS, read=_hybrid_rank),
         Site(f"{TRAINING_WORKER}.reset", ENGINE_WORKERS, read=_training_rank),
-    ),
-    **seams.HOOK_UP.at(
-        Site("verl.utils.megatron_utils:register_megatron_training_hooks", ">=0.6.1", "model", megatron.replicas)
     ),
     **seams.UPDATE.at(
         *(Site(f"{worker}.update_actor", LEGACY, "data") for worker in LEGACY_WORKERS),
@@ -146,7 +153,6 @@ SITES = {
         *(Site(f"{worker}.update_actor", LEGACY, read=_worker) for worker in LEGACY_WORKERS),
         Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, read=_worker),
     ),
-    **seams.GRAD_NORM.at(Site("verl.utils.fsdp_utils:fsdp2_clip_grad_norm_", takes="parameters")),
     **seams.OPTIMIZER.at(Site(f"{FSDP_ACTOR}._optimizer_step", LEGACY), Site(f"{FSDP_ENGINE}.optimizer_step", ENGINES)),
     **seams.WEIGHT_SYNC.at(
         *(Site(f"{worker}.rollout_mode", ">=0.6,<0.8") for worker in LEGACY_WORKERS),
@@ -170,7 +176,6 @@ SITES = {
         Site("verl.utils.megatron_utils:restore_megatron_model_from_cpu", ">=0.7.1", "models"),
         Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.load_checkpoint"),
     ),
-    **seams.CLEANUP.at(Site("verl.utils.memory_utils:aggressive_empty_cache", ">=0.6")),
     **seams.CHECKPOINT.at(
         Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint"),
         Site("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint"),
@@ -185,7 +190,7 @@ SITES = {
 VERL = Upstream(
     "verl",
     "verl",
-    ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SINGLE_ROW_SITES | SETUP_SITES | SITES,
-    "version/version",
-    is_compiling,
+    ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SETUP_SITES | SITES,
+    version_file="version/version",
+    bypass=is_compiling,
 )

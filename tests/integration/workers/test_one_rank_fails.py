@@ -15,6 +15,7 @@ from rlpatch.tools.rehearsal.ranks import RankFailedError
 from tests.harness import collectives
 from tests.harness.layout import Layout
 from tests.harness.rollouts import make_rollouts
+from tests.integration.workers import injection
 from tests.integration.workers.checks import SMOOTH, TOLERANCE, ddp, gradient_gap, token_budget
 from tests.integration.workers.injection import CULPRIT, MOMENTS, PATCHES, InjectedError, Injector, places_of, rounds
 from tests.support import NEWEST, TRAINER
@@ -27,12 +28,13 @@ OVERLAP = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
 ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 # Only a whole job under Ray, another backend or another training loop comes to these.
 OUT_OF_REACH = {
-    *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH"),
-    *("GENERATE", "ROLLOUT_WAKE", "ROLLOUT_SLEEP", "WEIGHT_TRANSFER"),
-    *(("HOOK_UP", "PARTITION", "MEND_ROWS", "BEGIN_BATCH") if TRAINER == "skyrl" else ()),
-    *(("BUDGET", "SPLIT", "DEAL", "REQUEST_LOG_PROBS") if TRAINER == "skyrl" else ()),
-    *("RUN_ENTRY_POINT", "START_LOGGER", "CONNECT", "SUBMIT_JOB"),
+    *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT"),
+    *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
+    *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
 }
+if TRAINER == "skyrl":
+    OUT_OF_REACH |= {"register_training_hooks", "plan_on_plain_numbers", "make_tokens_ragged"}
+    OUT_OF_REACH |= {"BEGIN_BATCH", "SPLIT", "PARTITION", "REQUEST_LOG_PROBS"}
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Seen:
     injector: Injector
     collectives: dict
     groups: list
+    drivers_patches: dict
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,8 @@ def job(train):
         def finish(trainer, folder):
             trainer.save(folder / "saved")
             trainer.load(folder / "saved")
-            return Seen(injector, collectives.sequences(), collectives.used_groups())
+            in_driver = {name: live.installed() for name, live in injection.drivers_patches.items()}
+            return Seen(injector, collectives.sequences(), collectives.used_groups(), in_driver)
 
         overrides = (SMOOTH, token_budget(135), *(() if flags is None else OVERLAP))
         layout = Layout(**{shape: 2}, offload=True, overrides=overrides)
@@ -82,7 +86,8 @@ def assert_as_stock(stock, patched):
     assert collectives.mismatches([rank.extra.collectives for rank in patched.ranks]) == []
     assert gradient_gap(stock, patched) < TOLERANCE
     for before, after in zip(stock.ranks, patched.ranks, strict=True):
-        assert {each for each in after.extra.groups if not each.startswith(ON_THE_HOST)} <= set(before.extra.groups)
+        on_devices = {group for group in after.extra.groups if not group.startswith(ON_THE_HOST)}
+        assert on_devices <= set(before.extra.groups)
         assert len(after.weights) == 2
         torch.testing.assert_close(after.weights, before.weights, rtol=0, atol=1e-5)
 
@@ -95,7 +100,7 @@ def test_a_patched_job_uses_no_group_of_devices_that_stock_does_not(stock, unhar
 
 
 @slow
-def test_the_faults_can_reach_every_seam(unharmed):
+def test_the_faults_can_reach_every_handler(unharmed):
     reached = {place for shape in SHAPES for place in unharmed(shape).ranks[int(CULPRIT)].extra.injector.calls}
     every = {(patch.name, place) for patch in PATCHES if patch.is_default for place in places_of(patch)}
     assert {place for _, place in every - reached} <= OUT_OF_REACH
@@ -105,18 +110,19 @@ def inject(job, stock, unharmed, shape, moment, faults):
     reached = unharmed(shape).ranks[int(CULPRIT)].extra.injector.calls
     # A failure elsewhere changes how often a place is reached, so the later call is not the last.
     due = {place: max(reached[place] // 2, 2) if moment == "later call" else 1 for place in faults}
-    patched = job(shape, {}, Injector(due, moment == "on the way out"))
+    patched = job(shape, {}, Injector(due, on_the_way_out=moment == "on the way out"))
     culprit = patched.ranks[int(CULPRIT)]
     assert_as_stock(stock(shape), patched)
-    failed = {"balance" if name == "batching" else name for name, _ in culprit.extra.injector.fired}  # it has no status
-    assert all(culprit.patches[name].state == "failed" for name in failed)
+    for name, place in culprit.extra.injector.fired:
+        outcomes = culprit.extra.drivers_patches if injection.is_in_driver((name, place)) else culprit.patches
+        assert outcomes["balance" if name == "batching" else name].state == "failed"  # the pipeline has no status
     return culprit.extra.injector.fired
 
 
 @slow
 @pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_an_error_at_any_seam_leaves_the_job_as_stock(job, stock, unharmed, shape, moment):
+def test_an_error_in_any_handler_leaves_the_job_as_stock(job, stock, unharmed, shape, moment):
     every = rounds(moment, unharmed(shape).ranks[int(CULPRIT)].extra.injector.calls)
     jobs = len(every)
     for faults in every:
@@ -127,8 +133,19 @@ def test_an_error_at_any_seam_leaves_the_job_as_stock(job, stock, unharmed, shap
     print(f"{shape} 2, {moment}: {sum(map(len, every))} faults in {jobs} jobs")
 
 
+def test_the_first_job_of_the_sweep_is_as_stock(job, stock, unharmed):
+    faults = rounds("first call", unharmed("tp").ranks[int(CULPRIT)].extra.injector.calls)[0]
+    fired = inject(job, stock, unharmed, "tp", "first call", faults)
+    assert {injection.is_in_driver(fault) for fault in fired} == {True, False}
+
+
 def test_errors_in_every_patch_that_ranks_share_leave_the_job_as_stock(job, stock, unharmed):
-    faults = {("batching", "MICRO_BATCHES"), ("autotune", "BATCH_PASS"), ("overlap", "OPTIMIZER"), ("logits", "SCORE")}
+    faults = {
+        ("batching", "MICRO_BATCHES"),
+        ("autotune", "BATCH_PASS"),
+        ("overlap", "OPTIMIZER"),
+        ("logits", "COMPUTE_LOG_PROBS"),
+    }
     assert inject(job, stock, unharmed, "tp", "later call", faults) == faults
 
 
@@ -170,7 +187,7 @@ def test_an_error_before_the_last_vote_turns_the_patch_off_on_all_ranks(job, sto
 
 @slow
 @pytest.mark.parametrize("target", ["ops.deferred:Source.share", "ops.notes:view"])
-def test_a_bug_in_one_ranks_stand_ins_changes_no_collective(job, stock, target):
+def test_a_bug_in_one_ranks_lazy_logits_changes_no_collective(job, stock, target):
     def before():
         from rlpatch.ops import deferred
 

@@ -32,8 +32,8 @@ def norms(training):
     return [step.grad_norm for step in training.ranks[0].steps]
 
 
-def weight_gap(one, other):
-    return largest((one[name].float() - other[name].float()).abs().max() for name in one)
+def weight_gap(first, second):
+    return largest((first[name].float() - second[name].float()).abs().max() for name in first)
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +77,8 @@ def buckets(trainer, _):
     import gc
 
     gc.unfreeze()  # the gc patch froze the model, and get_objects() omits what is frozen
-    found = (each for each in gc.get_objects() if type(each).__name__ == "DistributedDataParallel")
-    return max(len(buffer.buckets) for each in found for buffer in each.buffers)
+    models = (obj for obj in gc.get_objects() if type(obj).__name__ == "DistributedDataParallel")
+    return max(len(buffer.buckets) for model in models for buffer in model.buffers)
 
 
 @pytest.mark.slow

@@ -27,37 +27,37 @@ def reshardable(fully):
 
 
 def optimizer_state():
-    """This rank's part of each parameter's state, by name, with NaN for the other ranks' parts."""
+    """Return this rank's part of each parameter's state, by name, with NaN for the other ranks' parts."""
     import gc
 
     gc.unfreeze()  # the gc patch froze the model, and get_objects() omits what is frozen
     state = {}
-    for optimizer in (each for each in gc.get_objects() if type(each).__name__ == "DistributedOptimizer"):
+    for optimizer in (obj for obj in gc.get_objects() if type(obj).__name__ == "DistributedOptimizer"):
         for name, parameter in optimizer.model_chunks[0].named_parameters():
             if parameter in optimizer.model_param_gbuf_map:
-                own = optimizer._get_model_param_range_map(parameter)["param"]
+                span = optimizer._get_model_param_range_map(parameter)["param"]
                 for kind, values in optimizer._get_main_param_and_optimizer_states(parameter).items():
                     if values.dim():
                         state[name, kind] = torch.full((parameter.numel(),), torch.nan)
-                        state[name, kind][own.start : own.end] = values.detach()
+                        state[name, kind][span.start : span.end] = values.detach()
         state["buckets"] = len(optimizer.buffers[0].buckets)
     return state
 
 
 def whole_state(training, stages):
-    """For each pipeline stage."""
-    size, found = len(training.ranks) // stages, []
+    """Return the optimizer state of each pipeline stage, joined over its ranks."""
+    size, by_stage = len(training.ranks) // stages, []
     for start in range(0, len(training.ranks), size):
         parts = [rank.extra for rank in training.ranks[start : start + size]]
         keys = {key for part in parts for key in part} - {"buckets"}
-        found.append({key: torch.stack([part[key] for part in parts if key in part]).nansum(0) for key in keys})
-    return found
+        by_stage.append({key: torch.stack([part[key] for part in parts if key in part]).nansum(0) for key in keys})
+    return by_stage
 
 
 @by_bucket
 @pytest.mark.parametrize(
     ("shape", "experts"),
-    [({}, 0), *(pytest.param(*each, marks=pytest.mark.slow) for each in (({"pp": 2}, 0), ({}, 4)))],
+    [({}, 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in (({"pp": 2}, 0), ({}, 4)))],
     ids=["dense", "pipeline", "experts"],
 )
 def test_a_job_resumes_with_or_without_rlpatch_whichever_saved_it(train, tmp_path, shape, experts):
@@ -98,9 +98,13 @@ def test_fully_reshardable_checkpoints_hold_the_right_state_in_spite_of_padded_b
 @by_bucket
 @pytest.mark.slow
 def test_buckets_that_the_user_chose_show_in_checkpoints_as_they_do_in_stock(train, tmp_path):
-    own = layout(SAVES, reshardable(False), ddp("overlap_grad_reduce=true"), dp=2)
-    train(own, SMALL_BUCKETS, steps=1, after=lambda trainer, _: trainer.save(tmp_path / "saved"))
-    assert train(own, SMALL_BUCKETS, steps=0, after=lambda t, _: t.load(tmp_path / "saved") or True).ranks[0].extra
+    users_overlap = layout(SAVES, reshardable(False), ddp("overlap_grad_reduce=true"), dp=2)
+    train(users_overlap, SMALL_BUCKETS, steps=1, after=lambda trainer, _: trainer.save(tmp_path / "saved"))
+    assert (
+        train(users_overlap, SMALL_BUCKETS, steps=0, after=lambda t, _: t.load(tmp_path / "saved") or True)
+        .ranks[0]
+        .extra
+    )
     with pytest.raises(RankFailedError):
         train(
             layout(SAVES, reshardable(False), dp=2), steps=0, after=lambda trainer, _: trainer.load(tmp_path / "saved")

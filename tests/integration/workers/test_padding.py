@@ -33,7 +33,7 @@ UNPACKED = (
     if TRAINER == "verl"
     else ("trainer.remove_microbatch_padding=false",)
 )
-BUCKETS = [setting(f"actor.megatron.{each}", "") for each in ("pad_to_length=True", "pad_to_length_bucket=96")]
+BUCKETS = [setting(f"actor.megatron.{option}", "") for option in ("pad_to_length=True", "pad_to_length_bucket=96")]
 only_newest_verl = pytest.mark.skipif(TRAINER != "verl" or RELEASE.version.release < (0, 9), reason="verl 0.9 has it")
 trained_on = []
 
@@ -69,7 +69,7 @@ def tokens_and_peak(*_):
     [
         pytest.param(UNPACKED, 1, id="rectangles", marks=pytest.mark.slow),
         pytest.param(BUCKETS, 1, id="buckets", marks=[only_newest_verl, pytest.mark.slow]),
-        pytest.param((), 2, id="filler rows", marks=pytest.mark.skipif(TRAINER != "skyrl", reason="only SkyRL's")),
+        pytest.param((), 2, id="filler samples", marks=pytest.mark.skipif(TRAINER != "skyrl", reason="only SkyRL's")),
     ],
 )
 def test_only_stock_passes_the_budget(train, overrides, tp):
@@ -84,7 +84,7 @@ def test_only_stock_passes_the_budget(train, overrides, tp):
     assert max(tokens) <= budget < max(stock_tokens)
     assert peak <= stock_peak
     if not (TRAINER == "skyrl" and overrides):  # there the logits are wider than what the decoder gets
-        counted = [each["figures"]["tokens"] for each in events(patched.folder, "pass") if each["label"] == "train"]
+        counted = [event["figures"]["tokens"] for event in events(patched.folder, "pass") if event["label"] == "train"]
         assert max(counted) == max(tokens)
 
 
@@ -94,12 +94,12 @@ def test_autotune_alone_finds_a_budget_for_padded_rows(train):
     options = {"batches": [make_rollouts(0)] * 5, "vocabulary": 4096, "after": tokens_and_peak}
     size = 1.01 * train(shape, device=1 << 40, **options).ranks[0].extra[1]
     run = train(shape, EXACT | {"autotune": {"target": 0.7}}, device=size, **options)
-    peaks = [each["figures"]["peak"] for each in events(run.folder, "pass") if each["label"] == "train"]
+    peaks = [event["figures"]["peak"] for event in events(run.folder, "pass") if event["label"] == "train"]
     assert peaks[-1] < 0.72 * size < peaks[0]
 
 
 def fp8_sizes(trainer, _):
-    """What the trainer's own code makes of one micro-batch under FP8, and what rlpatch expects. Nothing runs in FP8."""
+    """Return a micro-batch's size under FP8 by the trainer's own code, and by rlpatch's. Nothing runs in FP8."""
     from rlpatch.trainers.megatron import sites as megatron
 
     lengths = [5, 300, 17]
@@ -120,8 +120,12 @@ def fp8_sizes(trainer, _):
         vars(config)["fp8"] = "hybrid"  # the rehearsal would undo an assignment
         real = preprocess_packed_seqs(mask.long(), mask, fp8_enabled=True)[0]
         added = padding.of_skyrl(trainer.worker.model, config, {})
-    rows = PaddedRows(lengths, **asdict(added))
-    return real.numel(), rows.sizes([[0, 1, 2]])[0], replace(rows, alignment=16, total_multiple=1).sizes([[0, 1, 2]])[0]
+    padded = PaddedRows(lengths, **asdict(added))
+    return (
+        real.numel(),
+        padded.sizes([[0, 1, 2]])[0],
+        replace(padded, alignment=16, total_multiple=1).sizes([[0, 1, 2]])[0],
+    )
 
 
 @pytest.mark.slow

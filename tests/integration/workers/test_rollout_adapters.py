@@ -1,4 +1,4 @@
-"""The trainers' own adapters for vLLM and SGLang. Only the engines, which need a GPU, are stand-ins."""
+"""The trainers' own adapters for vLLM and SGLang. Only the engines, which need a GPU, are mocked."""
 
 import asyncio
 import importlib
@@ -46,8 +46,8 @@ async def slowly(*_, **__):
     await asyncio.sleep(DELAY)
 
 
-def stand_in_for(cls, **attributes):
-    """An instance whose constructor, which starts the engine, has not run."""
+def without_engine(cls, **attributes):
+    """Return an instance whose constructor, which starts the engine, has not run."""
     instance = object.__new__(type(cls.__name__, (cls,), {"__getattr__": lambda _, name: MagicMock(), "__del__": id}))
     vars(instance).update(attributes)
     return instance
@@ -70,19 +70,19 @@ def vllm_adapter():
         model = engine.llm_engine.model_executor.driver_worker.worker.model_runner.model
         engine.wake_up.side_effect = engine.sleep.side_effect = lambda *_, **__: time.sleep(DELAY)
         model.load_weights.side_effect = engine.sleep.side_effect
-        return stand_in_for(module.vLLMRollout, inference_engine=engine)
+        return without_engine(module.vLLMRollout, inference_engine=engine)
     module = importlib.import_module("verl.workers.rollout.vllm_rollout.vllm_rollout")
     module.BucketedWeightSender = lambda **_: AsyncMock()  # it shares CUDA memory with the engine
     engine = slow_engine()
     engine.collective_rpc.remote = slowly
-    return stand_in_for(module.ServerAdapter, server_handle=engine, rollout_rank=0, replica_rank=0, _has_server=True)
+    return without_engine(module.ServerAdapter, server_handle=engine, rollout_rank=0, replica_rank=0, _has_server=True)
 
 
 def sglang_adapter():
     module = importlib.import_module("verl.workers.rollout.sglang_rollout.sglang_rollout")
     mesh = {"infer_tp": MagicMock(get_local_rank=lambda: 0)}
     config = MagicMock(get=lambda *_: None, update_weights_bucket_megabytes=1)
-    return stand_in_for(module.ServerAdapter, _engine=slow_engine(), device_mesh=mesh, config=config, _pd_role=None)
+    return without_engine(module.ServerAdapter, _engine=slow_engine(), device_mesh=mesh, config=config, _pd_role=None)
 
 
 @pytest.mark.skipif(TRAINER != "verl", reason="SkyRL has one client")

@@ -5,17 +5,20 @@ import functools
 
 import pytest
 
+from rlpatch.bootstrap.workers import BOOTSTRAP
 from rlpatch.core.source import find_release
+from rlpatch.patches import PATCHES, batching
 from rlpatch.trainers import MEGATRON, RAY, TORCH
 from rlpatch.trainers.tested import TESTED
 from tests.support import RELEASE, ROOT, claims, support_table
 
 RELEASES = [RELEASE, *map(find_release, (MEGATRON, RAY, TORCH))]
+POINTS = dict.fromkeys(point for patch in (BOOTSTRAP, batching.HOST, *PATCHES) for point in patch.hook_points)
 EXPECTED = [
     pytest.param(release, site, id=site.target.partition(":")[2])
     for release in RELEASES
-    for sites in release.upstream.sites.values()
-    for site in sites
+    for point in POINTS
+    for site in release.upstream.sites_at(point)
     if release.expects(site)
 ]
 

@@ -27,7 +27,7 @@ from tests.integration.workers.checks import (
     token_budget,
 )
 from tests.integration.workers.test_overlap import BOTH, norms, weight_gap
-from tests.integration.workers.test_rollout_adapters import pretend_engines_are_installed, stand_in_for
+from tests.integration.workers.test_rollout_adapters import pretend_engines_are_installed, without_engine
 from tests.support import RELEASE, TRAINER
 
 # The patches that change the rounding would hide a small harm. They do not touch what the diffs do.
@@ -43,7 +43,7 @@ OTHER_EXPORTERS = {
 
 
 def sync_through_sharding_managers():
-    """0.5.0 exports in these two classes, which the rehearsal goes round. Only the engines are stand-ins."""
+    """0.5.0 exports in these two classes, which the rehearsal goes round. Only the engines are mocked."""
     from verl.models.mcore import get_mcore_weight_converter
 
     from tests.harness.verl.workers import Trainer
@@ -77,8 +77,8 @@ def sync_through_sharding_managers():
             "device_mesh": None,
         }
         runner = MagicMock(model=MagicMock(load_weights=load))
-        stand_in_for(vllm.MegatronVLLMShardingManager, model_runner=runner, **state).__enter__()
-        asyncio.run(stand_in_for(sglang.MegatronSGLangShardingManager, update_weights=load_later, **state).wake_up())
+        without_engine(vllm.MegatronVLLMShardingManager, model_runner=runner, **state).__enter__()
+        asyncio.run(without_engine(sglang.MegatronSGLangShardingManager, update_weights=load_later, **state).wake_up())
         return received
 
     Trainer.sync_weights = sync_weights

@@ -13,7 +13,7 @@ import pytest
 from ray import cloudpickle
 
 from rlpatch import seams
-from rlpatch.core import LivePatch, Patch, Site, State, Upstream
+from rlpatch.core import LivePatch, Patch, Site, State, Upstream, raising_errors
 from rlpatch.core.engine import Engine
 
 SOURCE = """
@@ -54,8 +54,8 @@ _names = (f"toy{number}" for number in itertools.count())
 
 
 class Toy:
-    def __init__(self, folder):
-        self.name, self.engines = next(_names), []
+    def __init__(self, folder, through_seam):
+        self.name, self.engines, self.through_seam = next(_names), [], through_seam
         self.folder = folder / self.name
         self.folder.mkdir()
         self.write("__init__.py", "")
@@ -71,18 +71,19 @@ class Toy:
 
     def patch(self, target, takes="x", releases="", module="work", **advice):
         advice = advice or {"wraps": lambda call: call.proceed() + 1}
-        live = LivePatch(Patch("toy", **{kind: {seams.FORWARD: function} for kind, function in advice.items()}))
-        sites = {seams.FORWARD: [Site(f"{self.name}.{module}:{target}", releases, takes)]}
+        site = Site(f"{self.name}.{module}:{target}", releases, takes, read=lambda call: call.argument("x"))
+        point, sites = (seams.UPDATE, seams.UPDATE.at(site)) if self.through_seam else (site, {})
+        live = LivePatch(Patch("toy", **{kind: point.to(handler) for kind, handler in advice.items()}))
         self.engine = Engine([live], [Upstream(self.name, self.name, sites, version_file="version")])
         self.engines.append(self.engine)
         self.engine.start()
         return live
 
 
-@pytest.fixture
-def toy(tmp_path, monkeypatch):
+@pytest.fixture(params=["direct", "seam"])
+def toy(request, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    toy = Toy(tmp_path)
+    toy = Toy(tmp_path, through_seam=request.param == "seam")
     yield toy
     for engine in toy.engines:
         engine.stop()
@@ -293,9 +294,23 @@ def test_upstreams_own_error_passes_through(toy, advice):
     assert live.outcome().state is State.APPLIED
 
 
+def test_a_handler_that_raises_its_errors_does_not_fall_back_to_upstream(toy):
+    toy.patch("double", wraps=raising_errors(lambda call: call.proceed() + int("our bug")))
+    with pytest.raises(ValueError, match="our bug"):
+        toy.load().double(1)
+
+
+def test_a_wrapper_that_is_sent_by_value_finds_the_receivers_handler(toy):
+    live = toy.patch("double", wraps=lambda call: call.proceed() + call.facts)
+    wrapper = toy.load().double
+    del toy.load().double  # or it would be pickled by name
+    assert cloudpickle.loads(cloudpickle.dumps(wrapper))(2) == 6
+    assert (live.outcome().state, live.calls) == (State.APPLIED, 1)
+
+
 def test_a_stale_wrapper_pickles_without_the_patch(toy):
     live = toy.patch("double")
-    live.state = (each for each in "cannot be pickled")
+    live.state = (letter for letter in "cannot be pickled")
     stale = toy.load().double
     toy.engine.stop()
     assert cloudpickle.loads(cloudpickle.dumps(stale))(2) == 4

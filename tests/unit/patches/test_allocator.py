@@ -45,8 +45,8 @@ def test_the_cache_is_returned_on_schedule_and_recorded(tmp_path):
     assert in_ranks(2, loop, {"allocator": False, "timing": False}, DEVICE) == [[], []]
     assert in_ranks(2, loop, {"allocator": {"every": 3}}, DEVICE) == [[3, 6, 9]] * 2
     cleanups = events(tmp_path, "cleanup")
-    assert [(each["label"], each["figures"]["device_freed"]) for each in cleanups] == [("scheduled", 90 * MIB)] * 6
-    assert all(each["ended"] > each["began"] for each in cleanups)
+    assert [(event["label"], event["figures"]["device_freed"]) for event in cleanups] == [("scheduled", 90 * MIB)] * 6
+    assert all(event["ended"] > event["began"] for event in cleanups)
 
 
 @pytest.mark.parametrize("work", [lambda: None, fill_the_cache], ids=["nothing is freed", "the cache fills again"])

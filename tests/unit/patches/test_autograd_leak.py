@@ -25,7 +25,7 @@ def hooks_in_backward(parameter):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         (parameter * parameter).sum().backward()
-    return sum("autograd kernel was not registered" in str(each.message) for each in seen)
+    return sum("autograd kernel was not registered" in str(warning.message) for warning in seen)
 
 
 def in_generator(p):
@@ -190,8 +190,8 @@ assert compiler.frame_count == 1
 
 @pytest.mark.parametrize(("state", "gradient"), [("off", 1.0), ("on", 2.0), ("failed on one rank", 2.0)])
 def test_a_hook_that_sums_gradients_over_ranks_outlives_a_weight_sync(state, gradient):
-    def summed(own):
-        dist.all_reduce(total := own.clone())
+    def summed(local):
+        dist.all_reduce(total := local.clone())
         return total
 
     def work():

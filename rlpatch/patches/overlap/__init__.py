@@ -25,12 +25,15 @@ from rlpatch.core import (
     Options,
     Outcome,
     Patch,
+    Site,
     State,
 )
+from rlpatch.core.bindings import swapped
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.messages import warn_once, warn_once_for_job
 from rlpatch.core.votes import AnyRank
 from rlpatch.job import Job
+from rlpatch.patches.overlap import checkpoints
 from rlpatch.seams import Replicas, Setup
 
 READERS_OF_WEIGHTS = (seams.WEIGHT_SYNC, seams.CHECKPOINT, seams.OFFLOAD, seams.SWAP_WEIGHTS)
@@ -40,15 +43,18 @@ LATE_GRADIENTS = Incompatible("the model delays weight gradients until after the
 
 @dataclass
 class Overlapping:
+    """What `overlap` decided in the driver, and knows of the model in a rank."""
+
     decision: Decision | None = None  # in the driver
     replicas: Replicas | None = None  # the model that was last trained
-    stale: bool = False
+    stale: bool = False  # the optimizer has stepped, and the weights have not been gathered since
     stage_weights: Callable[[], None] | None = None  # must come before they are gathered
-    confirmed: bool = False
+    confirmed: bool = False  # the DP ranks have compared checksums
     differ: bool = False
 
 
 def decide(job: Job, options: Options) -> Decision:
+    """Return whether to turn overlap on for a job, or to correct the overlap that it has."""
     if not job.megatron:
         return NotNeeded("it is for Megatron; FSDP overlaps by itself")
     if job.shards_weights:
@@ -64,11 +70,13 @@ def decide(job: Job, options: Options) -> Decision:
 
 
 def sets_grad_reduce(job: Job, options: Options) -> bool:
+    """Return whether rlpatch, and not the user, will turn `overlap_grad_reduce` on."""
     is_open = job.overlap.grad_reduce is None and not job.why_overlap_cannot_be_set
     return is_open and isinstance(job.ask(decide, options), Act)
 
 
 def _hazard(job: Job) -> Incompatible | None:
+    """Return the setting under which an overlapped reduction would be wrong, if there is one."""
     if setting := job.overlap.late_gradients:
         return Incompatible(f"with {setting}, a weight's gradient would come after its bucket was reduced")
     if job.size(f"{job.ddp_key}.num_distributed_optimizer_instances", 1) > 1:
@@ -79,6 +87,7 @@ def _hazard(job: Job) -> Incompatible | None:
 
 
 def _for_unknown_code(job: Job, unusable: str) -> Incompatible | None:
+    """Return why overlap must stay off if these functions cannot be wrapped."""
     if not (unusable and sets_grad_reduce(job, {"grad_reduce": True}) and (setting := job.frees_checkpoints)):
         return None
     reason = f"optimizer checkpoints would follow its buckets, since it cannot patch {unusable}. {setting} allows it"
@@ -87,6 +96,7 @@ def _for_unknown_code(job: Job, unusable: str) -> Incompatible | None:
 
 
 def configure(call: Call[Setup | None, Overlapping]) -> object:
+    """Turn overlap on in the job's config where that is safe, and stop a job that sets `tp_comm_overlap`."""
     if (setup := call.facts) is None or MADE_BUCKETS in setup.notes:
         return call.proceed()
     job, options = setup.job, call.live.options
@@ -110,6 +120,7 @@ def configure(call: Call[Setup | None, Overlapping]) -> object:
 
 
 def load_model(call: Call[seams.Rank, Overlapping]) -> object:
+    """Mark the loaded model's buckets as rlpatch's, if the driver turned overlap on."""
     result = call.proceed()
     with call.bound():
         if MADE_BUCKETS in call.facts.notes and (replicas := call.facts.replicas()):
@@ -117,19 +128,25 @@ def load_model(call: Call[seams.Rank, Overlapping]) -> object:
     return result
 
 
-def keep_stock_layout(call: Call[Callable[[], object], Overlapping]) -> object:
-    with call.bound():
-        return call.answer(call.facts())
+REGISTER_HOOKS: Site[None] = Site("verl.utils.megatron_utils:register_megatron_training_hooks", ">=0.6.1", "model")
 
 
-def hook_up(call: Call[Replicas | None, Overlapping]) -> object:
-    replicas = call.facts
-    with replicas.hiding_overlap() if replicas else contextlib.nullcontext():
+def register_training_hooks(call: Call[None, Overlapping]) -> object:
+    """Hide `overlap_grad_reduce` from verl while it sets up a virtual pipeline whose chunks share one config.
+
+    verl would set `no_sync_func` once for each chunk, and assert each time that it was unset.
+    """
+    model = call.argument("model")
+    is_chunked = isinstance(model, list | tuple) and type(model[0]).__name__ == "DistributedDataParallel"
+    with contextlib.ExitStack() as stack:
+        if is_chunked and len({id(chunk.config) for chunk in model}) < len(model):
+            for chunk in model:
+                stack.enter_context(swapped(chunk.ddp_config, "overlap_grad_reduce", value=False))
         return call.proceed()
 
 
 def _begin_schedule(call: Call[seams.Schedule, Overlapping]) -> Replicas | None:
-    """The model, if anything overlaps in it."""
+    """Remember the model that is about to run, and return it if anything overlaps in it."""
     replicas = call.facts.replicas()
     if replicas:
         call.state.replicas, call.state.stale = replicas, False  # a forward pass gathers
@@ -137,10 +154,12 @@ def _begin_schedule(call: Call[seams.Schedule, Overlapping]) -> Replicas | None:
 
 
 def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
+    """Make this pass's reduction correct, or turn overlap off on all ranks if it cannot be."""
     if replicas := _begin_schedule(call):
         if call.facts.training and replicas.overlaps_grad_reduce:
             replicas.reduce_only_after_last_micro_batch()
-        # If the patch is off on any rank, all retreat here. A frozen stage learns of a reduction only from the others.
+        # If the patch is off on any rank, all turn overlap off here.
+        # A frozen stage learns of a reduction only from the others.
         agreed = call.agree(
             has_begun=AnyRank(replicas.has_begun_to_reduce), is_late=AnyRank(replicas.has_late_gradients)
         )
@@ -151,32 +170,39 @@ def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
                 warn_once_for_job("overlap late", f"overlap is now off: {LATE_GRADIENTS.reason}")
             if replicas.overlaps_grad_reduce:
                 replicas.reduce_in_order()
-        _let_gradients_add_up(call, replicas, agreed["has_begun"])
+        _let_gradients_add_up(call, replicas, has_begun=agreed["has_begun"])
 
 
-def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Replicas, has_begun: bool) -> None:
-    """Tinker's clients may make any number of passes before an optimizer step, and none is known to be the last."""
+def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Replicas, *, has_begun: bool) -> None:
+    """Undo a reduction that began too early.
+
+    Tinker's clients may make any number of passes before an optimizer step, and none is known to be the last.
+    """
     if call.facts.training and has_begun:
         with call.bound():
             replicas.take_back_reduction()
         warn_once_for_job("overlap passes", "overlap_grad_reduce is now off: an optimizer step has several passes")
 
 
-def retreat(call: Call[seams.Schedule, Overlapping]) -> None:
-    """Overlap without the repairs would be wrong, so it ends with them."""
+def turn_overlap_off(call: Call[seams.Schedule, Overlapping]) -> None:
+    """End overlap once the patch is off, since it would be wrong without the repairs."""
     if replicas := _begin_schedule(call):
-        _let_gradients_add_up(call, replicas, replicas.has_begun_to_reduce)
+        _let_gradients_add_up(call, replicas, has_begun=replicas.has_begun_to_reduce)
         replicas.stop_overlapping()
 
 
 def before_optimizer(call: Call[Callable[[], None] | None, Overlapping]) -> None:
+    """Note that the step leaves each rank with stale weights until they are gathered."""
     state = call.state
     if state.replicas and state.replicas.overlaps_param_gather and not state.stale:
         state.stale, state.stage_weights = True, call.facts  # of the outermost optimizer, which may chain others
 
 
 def gather_if_stale(call: Call[None, Overlapping]) -> Replicas | None:
-    """Every rank comes through the same calls in the same order, even with the patch off, so the collectives match."""
+    """Gather stale weights, and return the model if it had any.
+
+    Every rank comes through the same calls in the same order, even with the patch off, so the collectives match.
+    """
     state = call.state
     if not (state.stale and state.replicas):
         return None
@@ -189,6 +215,7 @@ def gather_if_stale(call: Call[None, Overlapping]) -> Replicas | None:
 
 
 def gather_first(call: Call[None, Overlapping]) -> None:
+    """Gather stale weights before they are read. The first time, check that the DP ranks then hold the same."""
     state = call.state
     if (replicas := gather_if_stale(call)) and not state.confirmed:
         checksums = replicas.checksums()
@@ -198,7 +225,9 @@ def gather_first(call: Call[None, Overlapping]) -> None:
             warn_once("overlap differ", "DP ranks hold different weights. Turn overlap_param_gather off.")
 
 
-def _first(action: Callable[[Call[Any, Overlapping]], object]) -> Callable[[Call[Any, Overlapping]], object]:
+def _before_call(action: Callable[[Call[Any, Overlapping]], object]) -> Callable[[Call[Any, Overlapping]], object]:
+    """Return a handler that runs `action` and then upstream's function."""
+
     def then_proceed(call: Call[Any, Overlapping]) -> object:
         action(call)
         return call.proceed()
@@ -207,6 +236,7 @@ def _first(action: Callable[[Call[Any, Overlapping]], object]) -> Callable[[Call
 
 
 def describe(live: LivePatch[Overlapping], applied: Outcome) -> Outcome:
+    """Report what overlaps, or why nothing does."""
     state = live.state
     replicas = state.replicas
     connections = f"CUDA_DEVICE_MAX_CONNECTIONS is {os.environ.get('CUDA_DEVICE_MAX_CONNECTIONS', 'unset')}"
@@ -226,7 +256,7 @@ def describe(live: LivePatch[Overlapping], applied: Outcome) -> Outcome:
     return replace(applied, state=idle, reason=f"overlap is off; {connections}")
 
 
-EVEN_IF_OFF = seams.LOAD_MODEL.to(load_model) | seams.HOOK_UP.to(hook_up) | seams.BUCKET_STATE.to(keep_stock_layout)
+EVEN_IF_OFF = seams.LOAD_MODEL.to(load_model) | REGISTER_HOOKS.to(register_training_hooks) | checkpoints.FIXES
 
 PATCH = Patch(
     "overlap",
@@ -249,8 +279,8 @@ PATCH = Patch(
     together=True,
     rescue={
         **EVEN_IF_OFF,
-        **seams.WHOLE_SCHEDULE.to(_first(retreat)),
-        **seams.OPTIMIZER.to(_first(before_optimizer)),
-        **dict.fromkeys(READERS_OF_WEIGHTS, _first(gather_if_stale)),
+        **seams.WHOLE_SCHEDULE.to(_before_call(turn_overlap_off)),
+        **seams.OPTIMIZER.to(_before_call(before_optimizer)),
+        **dict.fromkeys(READERS_OF_WEIGHTS, _before_call(gather_if_stale)),
     },
 )
