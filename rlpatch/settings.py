@@ -20,11 +20,11 @@ PREFIX = "RLPATCH"
 # The unknown variables that `rlpatch run` has warned about, so that the processes under it do not.
 WARNED_VARIABLE = "_RLPATCH_WARNED"
 GENERAL = {
-    "strict": Option(False, "stop at start-up if any patch cannot apply, or a launch rule finds an error"),
-    "dir": Option("rlpatch-runs", "the folder for run records"),
-    "ship": Option(False, "send this copy of rlpatch to the nodes with the job"),
-    "check": Option(True, "run the launch rules on the job's config as it starts"),
-    "ignore": Option("none", "launch rules to leave out then, separated by commas"),
+    "strict": Option(default=False, help="stop at start-up if any patch cannot apply, or a launch rule finds an error"),
+    "dir": Option(default="rlpatch-runs", help="the folder for run records"),
+    "ship": Option(default=False, help="send this copy of rlpatch to the nodes with the job"),
+    "check": Option(default=True, help="run the launch rules on the job's config as it starts"),
+    "ignore": Option(default="none", help="launch rules to leave out then, separated by commas"),
 }
 # Every flag by its dotted name: "timing" is a switch, and "timing.logger" is an option.
 FLAGS: dict[str, Option] = {
