@@ -1,4 +1,5 @@
-"""The one owner of a pass's batch on Megatron. `balance`, `pack`, `skip`, `prefix` and `autotune` are its options.
+"""The batch pipeline, which rearranges a pass's micro-batches on Megatron.
 
-Start with `pipeline.forward_backward`. docs/batching.md follows one batch through it.
+`balance`, `pack`, `skip`, `prefix` and `autotune` are its options. Start with `pipeline.forward_backward`.
+docs/batching.md follows one batch through it.
 """

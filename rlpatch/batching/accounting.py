@@ -14,9 +14,9 @@ from rlpatch.telemetry import recorder, savings
 
 @dataclass
 class History:
-    """Of one kind of pass on this rank."""
+    """Running totals for one kind of pass on this rank."""
 
-    constraints: Constraints = field(default_factory=Constraints)  # of the latest
+    constraints: Constraints = field(default_factory=Constraints)  # of the latest pass
     dp_size: int = 1
     may_be_packed: bool = False
     samples: int = 0
@@ -25,16 +25,15 @@ class History:
     computed: int = 0
     stock_micro_batches: int = 0  # where they have a set number of samples
     micro_batches: int = 0
-    fullest: float = 0.0  # micro-batch, as a share of the token budget
-    imbalance: tuple[float, float] | None = (
-        None  # in the latest: the slowest rank over the mean, in stock and as it ran
-    )
+    fullest: float = 0.0  # the largest micro-batch, as a fraction of the token budget
+    # The slowest rank's work over the mean in the latest pass: in stock, and as it ran.
+    imbalance: tuple[float, float] | None = None
     bytes_sent: int = 0
 
 
 @dataclass(frozen=True)
 class PassReport:
-    """One finished pass."""
+    """The plan and the timings of one finished pass."""
 
     plan: Plan
     options: PlanOptions
@@ -43,18 +42,21 @@ class PassReport:
     token_budget: int | None
     shared_tokens: int  # that this rank did not compute again
     seconds: float
-    own_seconds: float  # planning, and passing samples around
+    overhead_seconds: float  # planning, and passing samples around
 
     def add_to(self, history: History) -> None:
         """Count the pass in the history, and in the run record."""
         plan, timeline = self.plan, recorder.current().timeline
         prefix = "" if self.options.training else "log_prob_"
-        own = [number for number in self._own(plan.stock) if not self.samples[number].is_filler]
-        dropped = [number for number in own if number not in plan.main.rank_of]
-        history.samples, history.dropped = history.samples + len(own), history.dropped + len(dropped)
-        timeline.count(f"{prefix}tokens", self._tokens(self._own(plan.main)) - self._tokens(self._own(plan.stock)))
+        local = [number for number in self._local_samples(plan.stock) if not self.samples[number].is_filler]
+        dropped = [number for number in local if number not in plan.main.rank_of]
+        history.samples, history.dropped = history.samples + len(local), history.dropped + len(dropped)
+        timeline.count(
+            f"{prefix}tokens",
+            self._tokens(self._local_samples(plan.main)) - self._tokens(self._local_samples(plan.stock)),
+        )
         if self.options.may_add_fillers:
-            timeline.count("rows", len(own))
+            timeline.count("rows", len(local))
             timeline.count("skipped_rows", len(dropped))
             timeline.count("skipped_tokens", self._tokens(dropped))
         if self.options.share_prefixes or self.shared_tokens:
@@ -75,7 +77,7 @@ class PassReport:
             if seconds:
                 timeline.count(savings.count_name(name), round(1e6 * seconds))
 
-    def _own(self, layout: Layout) -> list[int]:
+    def _local_samples(self, layout: Layout) -> list[int]:
         return [number for numbers in layout.ranks[self.rank] for number in numbers]
 
     def _tokens(self, numbers: list[int]) -> int:
@@ -83,13 +85,16 @@ class PassReport:
 
     def _work(self, layout: Layout | None) -> float:
         """Return this rank's work in a schedule, in tokens, if each sample were computed whole."""
-        samples = [self.samples[number] for number in self._own(layout)] if layout else []
+        samples = [self.samples[number] for number in self._local_samples(layout)] if layout else []
         patches = sum(sample.num_image_patches for sample in samples)
         work = cost.work((sample.length for sample in samples), self.options.crossover)
         return sum(work) + self.options.image_patch_cost * patches
 
     def _savings(self) -> dict[str, float]:
-        """Each flag in turn is taken away from what the last one left, so that nothing is counted twice."""
+        """Return the modelled seconds that each flag saved in this pass.
+
+        Each flag in turn is taken away from what the last one left, so that nothing is counted twice.
+        """
         plan, passes = self.plan, cost.TRAINING_PASSES
         main, forward_only = self._work(plan.main), self._work(plan.forward_only)
         unshared = main + forward_only / passes
@@ -111,7 +116,7 @@ class PassReport:
             "balance": max(before) / fmean(before) * fmean(after) / max(after) if self.options.rebalance else 1.0,
             "skip": max(without_skip / without_prefix, 1.0) if kept < 1 else 1.0,
         }
-        saved, without = {savings.OWN: -self.own_seconds}, self.seconds
+        saved, without = {savings.OWN: -self.overhead_seconds}, self.seconds
         for name, factor in factors.items():
             saved[name], without = without * (factor - 1), without * factor
         if self.options.training:

@@ -1,4 +1,4 @@
-"""What the model and the loss of a pass allow."""
+"""Record which shortcuts the model and the loss of a pass allow, and why the others are ruled out."""
 
 import json
 from dataclasses import dataclass, fields
@@ -9,7 +9,7 @@ from rlpatch.core.votes import Min
 
 @dataclass(frozen=True)
 class Constraints:
-    """Each field says why one shortcut would change the result. None allows it."""
+    """The objections to each shortcut. A field holds why that shortcut would change the result, or None to allow it."""
 
     rerun: Incompatible | None = None  # running the model or the loss more often than stock does
     rebalance: Incompatible | None = None  # moving a whole micro-batch to another DP rank
@@ -26,7 +26,7 @@ class Constraints:
         return Constraints(*(getattr(self, name) or getattr(other, name) for name in SHORTCUTS))
 
     def implied(self) -> "Constraints":
-        """Also rule out each shortcut that rests on one that is ruled out."""
+        """Return these constraints, with each shortcut also ruled out if it depends on one that is."""
         rebalance = self.rebalance or self.rerun
         repack = self.repack or rebalance or self.replay_loss
         drop_masked = self.drop_masked or repack
@@ -52,7 +52,7 @@ class Constraints:
 
     @classmethod
     def from_tally(cls, texts: dict[str, str | None]) -> "Constraints":
-        """Return what such a vote gave."""
+        """Return the constraints that a vote on `as_ballot` gave."""
         blockers = {}
         for name in SHORTCUTS:
             if text := texts[name]:

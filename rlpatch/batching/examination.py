@@ -1,4 +1,4 @@
-"""The first step of a pass: all ranks agree on what it allows, and on which flags are on."""
+"""Carry out the first step of a pass, in which all ranks agree on what it allows and on which flags are on."""
 
 import contextlib
 import functools
@@ -21,13 +21,13 @@ ACCUMULATES = Incompatible(
 )
 NOT_YET_PROBED = Incompatible("the loss has changed within a batch", cause=Cause.UNKNOWN_CODE)
 NO_ROOM_TO_SHARE = Incompatible("no micro-batch has room for two samples", "a larger micro-batch", cause=Cause.SETTINGS)
-KEEPS_PADDING = Incompatible("rows keep their padding", cause=Cause.SETTINGS)
+KEEPS_PADDING = Incompatible("samples keep their padding", cause=Cause.SETTINGS)
 NO_GROUP = Incompatible("Megatron has made no gloo group of the DP ranks", cause=Cause.SETTINGS)
 
 
 @dataclass(frozen=True)
 class Examination:
-    """What holds on every rank."""
+    """The result of that vote, which is the same on every rank."""
 
     constraints: Constraints
     flags: frozenset[str]
@@ -36,19 +36,21 @@ class Examination:
 
 
 def key_of(context: PassContext) -> Hashable:
-    """Return what a probe's findings are kept by."""
+    """Return the key under which the probe's findings for this pass's model and loss are kept."""
     assert context.model
     return context.model.key, context.training, context.loss_key
 
 
 def scorer() -> Any:
-    """Return the `logits` patch's scorer, if it is taking the model's logits."""
+    """Return the state of the `logits` patch if it intercepts the model's logits, or else None."""
     logits = state.active("logits")
     return logits.state if logits and logits.state.deferred else None
 
 
 @dataclass
 class Examiner:
+    """Describes this rank's samples, collects its objections, and votes on them with the other ranks."""
+
     context: PassContext
     adapter: BatchAdapter
     model: Model
@@ -57,27 +59,30 @@ class Examiner:
     def __post_init__(self) -> None:
         self._batching, self._key = state.current(), key_of(self.context)
         self._measured = self._batching.measured.get(self._key)
-        self._own = self._own_constraints()
-        shares = bool(state.active("prefix")) and not self._own.implied().share_prefixes
+        self._local = self._local_constraints()
+        shares = bool(state.active("prefix")) and not self._local.implied().share_prefixes
         self.infos: list[list[SampleInfo]] = samples.describe(
             self.adapter, self.schedule.micro_batches, with_prefixes=shares
         )
 
     def agree(self, call: Call[Any, Any], ballot: Mapping[str, Min], proven_capacity: int = 0) -> Examination:
-        """Make one vote, with this ballot added to it. On a model's first use, also probe it."""
-        capacity = max(proven_capacity, *(sum(info.length for info in own) for own in self.infos))
-        memory, old = self.model.token_memory, self._batching.old_log_probs
+        """Vote on the constraints and the flags, together with `ballot`, and return what holds on every rank.
+
+        On the first use of a model and a loss this also runs the probe, which has votes of its own.
+        """
+        capacity = max(proven_capacity, *(sum(info.length for info in infos) for infos in self.infos))
+        memory, old_log_probs = self.model.token_memory, self._batching.old_log_probs
         tally = call.agree(
-            {**self._own.as_ballot(), **{f"is_{flag}_on": All(bool(state.active(flag))) for flag in FLAGS}, **ballot},
+            {**self._local.as_ballot(), **{f"is_{flag}_on": All(bool(state.active(flag))) for flag in FLAGS}, **ballot},
             is_probed=All(self._measured is not None),
             has_checked_sharing=All(bool(self._measured and self._measured.has_checked_sharing)),
             has_room_to_share=AnyRank(probe.has_room_to_share(self.infos, capacity)),
             has_gradients=AnyRank(self.context.training and self.model.key in self._batching.with_gradients),
-            has_placeholders=AnyRank(self.context.training and old.has_placeholders),
+            has_placeholders=AnyRank(self.context.training and old_log_probs.has_placeholders),
             computed_memory=Max(memory.computed),
             shared_memory=Max(memory.shared),
         )
-        old.has_placeholders = tally["has_placeholders"]
+        old_log_probs.has_placeholders = tally["has_placeholders"]
         constraints, flags = Constraints.from_tally(tally), frozenset(flag for flag in FLAGS if tally[f"is_{flag}_on"])
         for live in filter(None, map(state.active, set(FLAGS) - flags)):
             live.fail("the vote before a pass", "it is off on another rank")
@@ -85,13 +90,10 @@ class Examiner:
         is_probed, has_checked_sharing = tally["is_probed"], tally["has_checked_sharing"]
         may_share = "prefix" in flags and not constraints.implied().share_prefixes
         is_due = not is_probed or (may_share and tally["has_room_to_share"] and not has_checked_sharing)
-        if is_due and not (constraints.rerun or tally["has_gradients"] or old.has_placeholders):
+        if is_due and not (constraints.rerun or tally["has_gradients"] or old_log_probs.has_placeholders):
             measured = self._batching.measured[self._key] = self._probe(call, constraints, capacity, memory, may_share)
-            constraints, is_probed, has_checked_sharing = (
-                constraints | measured.constraints,
-                True,
-                measured.has_checked_sharing,
-            )
+            constraints |= measured.constraints
+            is_probed, has_checked_sharing = True, measured.has_checked_sharing
         if tally["has_gradients"]:
             constraints |= Constraints(replay_loss=ACCUMULATES, rerun=None if is_probed else ACCUMULATES)
         if not is_probed:
@@ -101,24 +103,25 @@ class Examiner:
             constraints |= Constraints(share_prefixes=NO_ROOM_TO_SHARE, trim_head=NO_ROOM_TO_SHARE)
         return Examination(constraints, flags, memory, tally)
 
-    def _own_constraints(self) -> Constraints:
-        found = self.context.constraints | self.model.constraints(training=self.context.training)
+    def _local_constraints(self) -> Constraints:
+        """Return this rank's objections, from the config, the model, earlier measurements and the call stack."""
+        constraints = self.context.constraints | self.model.constraints(training=self.context.training)
         if self._measured:
-            found |= self._measured.constraints
+            constraints |= self._measured.constraints
         for name in self.context.unknown_callers():
             why = unknown_code(f"{name} is not as in a release that rlpatch knows")
-            found |= Constraints(trim_head=why, reuse_forward=why)
+            constraints |= Constraints(trim_head=why, reuse_forward=why)
         if self.context.padding.rectangular:
-            found |= Constraints(share_prefixes=KEEPS_PADDING)
+            constraints |= Constraints(share_prefixes=KEEPS_PADDING)
         if self.schedule.dp_group is None and self.schedule.dp_size > 1:
-            found |= Constraints(rerun=NO_GROUP)
-        return found | self._logits_constraints()
+            constraints |= Constraints(rerun=NO_GROUP)
+        return constraints | self._logits_constraints()
 
     def _logits_constraints(self) -> Constraints:
-        """Without its own logits, a prompt's token would look like zeros to any code but the trainer's."""
-        if (taker := scorer()) is None:
+        """Rule out trimming the head if other code reads the logits, since it would see zeros for the prompts."""
+        if (logits := scorer()) is None:
             return Constraints(trim_head=Incompatible("`logits` is off", cause=Cause.SETTINGS))
-        if operation := taker.other_readers.get(self.context.training):
+        if operation := logits.other_readers.get(self.context.training):
             return Constraints(trim_head=unknown_code(f"other code reads the logits (by {operation})"))
         return Constraints()
 
@@ -126,7 +129,7 @@ class Examiner:
         self, call: Call[Any, Any], known: Constraints, capacity: int, memory: TokenMemory, may_share: bool
     ) -> probe.Measured:
         sharer = functools.partial(self.model.sharer, self.context.padding, scorer(), memory)
-        sharing = probe.Sharing(sharer, self._logits_constraints) if may_share else None
+        sharing = probe.SharingSetup(sharer, self._logits_constraints) if may_share else None
         prepared = probe.Probe(self.adapter, self.model, self.schedule, self.infos, self.context.training, capacity)
         # Without a context the pipeline passes the probe's runs on, while its repairs for single samples stay active.
         with paused("timing"), swapped(self._batching, "context", None):
@@ -137,7 +140,7 @@ class Examiner:
 
 @contextlib.contextmanager
 def paused(*names: str) -> Iterator[None]:
-    """Inside, these patches only pass their calls on."""
+    """Return a context in which the named patches do nothing but call the functions that they wrap."""
     patches = [live for name in names if (live := running.get(name)) and not live.is_paused]
     for live in patches:
         live.is_paused = True

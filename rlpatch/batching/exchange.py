@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
     from torch.distributed import ProcessGroup
 
@@ -19,7 +20,7 @@ LARGE = 1 << 16  # elements; only such tensors, which are images, are compared t
 
 @dataclass
 class DistinctTensors:
-    """Tells tensors with equal contents. Each sample of a prompt has a copy of that prompt's images."""
+    """Finds tensors with equal contents. Each sample of a prompt has a copy of that prompt's images."""
 
     _seen: dict[object, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
@@ -37,33 +38,37 @@ class DistinctTensors:
 
 @dataclass
 class Exchange:
+    """The collectives of one pass among the DP ranks."""
+
     group: ProcessGroup | None  # None for a job with one DP rank
     bytes_sent: int = 0
 
     @property
     def rank(self) -> int:
+        """Return this process's DP rank."""
         return int(self.group.rank()) if self.group else 0
 
     @property
     def size(self) -> int:
+        """Return the number of DP ranks."""
         return int(self.group.size()) if self.group else 1
 
-    def gather(self, mine: object) -> list[Any]:
-        """Return every rank's object."""
+    def gather(self, local: object) -> list[Any]:
+        """Return every DP rank's object, in the order of the ranks."""
         import torch.distributed as dist
 
-        everyone = [mine] * self.size
+        gathered = [local] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyone, mine, self.group)
-        return everyone
+            dist.all_gather_object(gathered, local, self.group)
+        return gathered
 
     def pack(self, items: Mapping[int, object], destinations: Mapping[int, int]) -> list[bytes]:
         """Return a buffer for each rank, with the items that go to it. Those that stay here are left out."""
-        parcels: list[dict[int, object]] = [{} for _ in range(self.size)]
+        by_rank: list[dict[int, object]] = [{} for _ in range(self.size)]
         for number, item in items.items():
             if (rank := destinations.get(number, self.rank)) != self.rank:
-                parcels[rank][number] = item
-        return [_pickled(parcel) if parcel else b"" for parcel in parcels]
+                by_rank[rank][number] = item
+        return [_pickled(outgoing) if outgoing else b"" for outgoing in by_rank]
 
     def swap(self, buffers: list[bytes] | None) -> list[bytes] | None:
         """Send each rank its buffer, and return what each has sent here.
@@ -95,7 +100,7 @@ def unpack(buffers: list[bytes]) -> dict[int, Any]:
     return {number: item for buffer in buffers if buffer for number, item in pickle.loads(buffer).items()}
 
 
-def _tensor(data: bytearray, dtype: Any, shape: tuple[int, ...]) -> Tensor:
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     import torch
 
     return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
@@ -108,11 +113,11 @@ def _nested(values: Tensor, offsets: Tensor, ragged: int) -> Tensor:
 
 
 def _pickled(value: object) -> bytes:
-    """A tensor arrives on the host, and without the rest of the storage that it is a view of."""
+    """Pickle a value so that each tensor arrives on the host, without the rest of the storage that it views."""
     import torch
     from torch.nested._internal.nested_tensor import NestedTensor
 
-    distinct, contents = DistinctTensors(), dict[int, tuple[Any, bytearray]]()
+    distinct, contents = DistinctTensors(), dict[int, tuple["Tensor", bytearray]]()
 
     def reduce(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
         tensor = distinct.first_like(tensor)
@@ -121,7 +126,7 @@ def _pickled(value: object) -> bytes:
             contents[id(tensor)] = tensor, bytearray(flat.view(torch.uint8).numpy()) if len(flat) else bytearray()
         return _tensor, (contents[id(tensor)][1], tensor.dtype, tuple(tensor.shape))
 
-    def reduce_nested(tensor: Any) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
+    def reduce_nested(tensor: NestedTensor) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
         return _nested, (tensor.values(), tensor.offsets(), tensor._ragged_idx)
 
     file = io.BytesIO()

@@ -1,8 +1,8 @@
-"""What the batch pipeline needs to know of a trainer and of Megatron. `rlpatch.trainers` implements it."""
+"""Declare what the batch pipeline needs from a trainer and from Megatron. `rlpatch.trainers` implements it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 
     Outputs = dict[str, Tensor]  # the model's for one sample, such as its log-probs and entropy, with tokens first
 
+# These depend on the trainer, so only its adapter looks inside them.
 MicroBatch = Any  # a TensorDict in verl, and a dict in SkyRL
+ModelOutput = Any  # what the forward step returns: tensors by name in verl, and the logits in SkyRL
+LossResult = Any  # what Megatron keeps of one micro-batch's loss: its metrics, or its log-probs
 ForwardStep = Callable[..., tuple[Any, "Loss"]]  # the trainer's `forward_step_func`
-Loss = Callable[..., tuple[Any, ...]]  # what that returns beside the model's output
+Loss = Callable[..., tuple[Any, ...]]  # the loss function that it returns beside the model's output
 LOG_PROBS, ENTROPY = "log_probs", "entropy"  # keys of `Outputs`
 
 
@@ -37,38 +40,40 @@ class SampleInfo(NamedTuple):
 
     @property
     def is_filler(self) -> bool:
-        """SkyRL fills micro-batches up with rows of one token, which have no log-prob."""
+        """Return whether this is one of the one-token fillers that SkyRL pads micro-batches with."""
         return self.length < 2
 
 
 @dataclass
 class Sample:
-    """One row of a micro-batch, with all that it needs to join another micro-batch on any rank."""
+    """One sample's data, with all that it needs to join another micro-batch on any rank."""
 
     fields: dict[str, Any]
-    origin: dict[str, Any]  # what stock's micro-batch held for all its rows, and the loss weights that it gave this one
+    origin: dict[str, Any]  # what stock's micro-batch held in common, and the loss weights that it gave this one
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The shape of Megatron's pipeline parallelism."""
+
     stages: int = 1
     chunks: int = 1  # of the model, in each stage
     multiple: int = 1  # the number of micro-batches must be a multiple of this
 
     @property
     def in_flight(self) -> int:
-        """The most micro-batches whose activations a stage holds at once."""
+        """Return the most micro-batches whose activations a stage holds at once."""
         return self.stages if self.chunks == 1 else self.stages + self.multiple
 
     @property
     def bubble(self) -> float:
-        """How many micro-batches' time the stages spend waiting for one another."""
+        """Return the time that the stages spend waiting for one another, in micro-batches."""
         return (self.stages - 1) / self.chunks
 
 
 @dataclass(frozen=True)
 class Padding:
-    """What the trainer adds to a micro-batch. `planning.padding.PaddedRows` explains each field."""
+    """How the trainer pads a micro-batch. `planning.padding.PaddedRows` explains each field."""
 
     alignment: int = 1
     total_multiple: int = 1
@@ -79,12 +84,12 @@ class Padding:
 
 @dataclass(frozen=True)
 class BudgetSetting:
-    """Where a pass's token budget comes from."""
+    """The trainer's setting that a pass's token budget comes from."""
 
     kind: str  # train, log_prob or ref
     key: str  # in the trainer's config
     ranks_per_sequence: int  # the budget is the setting times this
-    parameters: Callable[[], int]  # how many this rank holds
+    parameters: Callable[[], int]  # counts the model's parameters on this rank
     switch: str = ""  # the setting that turns the budget on, if it is off
 
 
@@ -97,28 +102,31 @@ class BatchAdapter(Protocol):
     def token_ids(self, micro_batch: MicroBatch) -> list[NDArray[Any]]:
         """Return each sample's ids, without padding."""
 
-    def images(self, micro_batch: MicroBatch) -> list[dict[str, Any] | None]:
+    def images(self, micro_batch: MicroBatch) -> Sequence[Mapping[str, Tensor] | None]:
         """Return each sample's inputs to the vision tower."""
 
     def split(self, micro_batch: MicroBatch, count: int) -> list[Sample]:
-        """Take apart one of the `count` micro-batches that stock has made on this rank."""
+        """Return the samples of one of the `count` micro-batches that stock has made on this rank."""
 
     def collate(self, samples: list[Sample], count: int, like: MicroBatch, *, is_whole: bool = False) -> MicroBatch:
-        """Make one of `count` micro-batches. `like` is one of stock's, and with `is_whole` so were these samples."""
+        """Join samples into one of this rank's `count` micro-batches.
+
+        `like` is any of stock's micro-batches. `is_whole` says that these samples made up one of stock's, too.
+        """
 
     def copy(self, micro_batch: MicroBatch) -> MicroBatch:
         """Return a copy on the device, which the trainer's code may change."""
 
     def stock_weights(self, samples: list[Sample], count: int) -> AbstractContextManager[object]:
-        """Inside, the trainer's means give each sample the weight that it had in stock's micro-batch."""
+        """Return a context in which the loss gives each sample the weight that it had in stock's micro-batch."""
 
     def num_counted_tokens(self, micro_batch: MicroBatch) -> int:
         """Return the count that its loss gives Megatron under `calculate_per_token_loss`."""
 
-    def replay_blocker(self, loss: Loss, output: Any, micro_batch: MicroBatch) -> Incompatible | None:
+    def replay_blocker(self, loss: Loss, output: ModelOutput, micro_batch: MicroBatch) -> Incompatible | None:
         """Return why `outputs` and `evaluate` cannot be used with this loss, if so."""
 
-    def outputs(self, loss: Loss, output: Any, micro_batch: MicroBatch) -> list[Outputs]:
+    def outputs(self, loss: Loss, output: ModelOutput, micro_batch: MicroBatch) -> list[Outputs]:
         """Split the model's output by sample, with its autograd graph. The job's own loss is not called."""
 
     def evaluate(self, loss: Loss, micro_batch: MicroBatch, outputs: list[Outputs]) -> tuple[Any, ...]:
@@ -138,43 +146,48 @@ class BatchAdapter(Protocol):
 
     @property
     def computes_entropy(self) -> bool:
-        """Whether stock's own forward step does."""
+        """Return whether stock's own forward step computes the entropy."""
 
-    def response_log_probs(self, result: Any, micro_batch: MicroBatch) -> list[Tensor]:
-        """Return each sample's from what Megatron kept of a micro-batch's loss. Empty if that does not have them."""
+    def response_log_probs(self, result: LossResult, micro_batch: MicroBatch) -> list[Tensor]:
+        """Return each sample's response log-probs from a micro-batch's result, or nothing if it has none."""
 
-    def split_result(self, result: Any, count: int) -> list[Any]:
+    def split_result(self, result: LossResult, count: int) -> list[list[Tensor]]:
         """Split the result of a forward-only micro-batch of `count` samples."""
 
-    def join_results(self, like: Any, by_sample: list[list[Any]]) -> list[Any]:
-        """Undo `split_result` for each of stock's micro-batches. A filler row's part is None."""
+    def join_results(self, like: LossResult, by_sample: list[list[list[Tensor] | None]]) -> list[LossResult]:
+        """Undo `split_result` for each of stock's micro-batches. A filler's part is None."""
 
 
 class Schedule(Protocol):
     """Megatron's schedule, as it is about to run the micro-batches that the trainer has made."""
 
     @property
-    def micro_batches(self) -> list[MicroBatch]: ...
+    def micro_batches(self) -> list[MicroBatch]:
+        """Return the micro-batches that the trainer has made on this rank."""
 
     @property
-    def pipeline(self) -> Pipeline: ...
+    def pipeline(self) -> Pipeline:
+        """Return the shape of the pipeline that they will go through."""
 
     @property
     def dp_group(self) -> ProcessGroup | None:
-        """The DP ranks, as a group on the host. None if Megatron has made no such group."""
+        """Return the DP ranks' gloo group, or None if Megatron has made none."""
 
     @property
-    def dp_size(self) -> int: ...
+    def dp_size(self) -> int:
+        """Return the number of DP ranks."""
 
     @property
-    def training(self) -> bool: ...
+    def training(self) -> bool:
+        """Return whether the trainer has asked for a backward pass."""
 
     @property
     def reports_outputs(self) -> bool:
-        """Whether this is the one rank among its TP and CP peers whose outputs the driver gets."""
+        """Return whether this is the one rank among its TP and CP peers whose outputs the driver gets."""
 
     @property
-    def forward_step(self) -> ForwardStep: ...
+    def forward_step(self) -> ForwardStep:
+        """Return the trainer's `forward_step_func`."""
 
     def run(
         self,
@@ -184,21 +197,22 @@ class Schedule(Protocol):
         forward_step: ForwardStep | None = None,
         before_forward: Callable[[int], None] | None = None,
         wrap_loss: Callable[[int, Loss], Loss] | None = None,
-    ) -> list[Any]:
-        """Run the schedule on these, and return what it kept of each loss. Only the last stage gets any.
+    ) -> list[LossResult]:
+        """Run the schedule on these micro-batches, and return each one's result. Only the last stage gets any.
 
-        The two callbacks are given the index of the micro-batch. It may be called any number of times.
+        The two callbacks are given the index of the micro-batch. The schedule may be run any number of times.
         """
 
 
 class PrefixSharer(Protocol):
     """Makes a model compute once what the samples of a micro-batch have in common."""
 
-    tokens: int  # that it has been given
-    computed: int
+    tokens: int  # that the decoder has been given
+    computed: int  # those of them that it computed
     misfits: int  # micro-batches that were not laid out as foreseen, and so shared nothing
 
-    def attached(self) -> AbstractContextManager[object]: ...
+    def attached(self) -> AbstractContextManager[object]:
+        """Return a context in which the model has the hooks that share prefixes."""
 
     def expect(self, token_ids: list[NDArray[Any]], num_response_tokens: list[int] | None) -> None:
         """Announce the next micro-batch. Without the response lengths, the head is given every token."""
@@ -209,53 +223,61 @@ class Model(Protocol):
 
     @property
     def key(self) -> Hashable:
-        """The same in every pass through this model."""
+        """Return a value that is the same in every pass through this model."""
 
     @property
     def tolerance(self) -> float:
-        """How far rounding alone may move a log-prob on average, when its micro-batch changes shape."""
+        """Return how far rounding alone may move a log-prob on average, when its micro-batch changes shape."""
 
     @property
     def context_ranks(self) -> int:
-        """The CP ranks that each sample is split among. Equal tokens on different ranks are not shared."""
+        """Return the number of CP ranks that split each sample. Equal tokens on different ranks are not shared."""
 
     @property
-    def token_memory(self) -> TokenMemory: ...
+    def token_memory(self) -> TokenMemory:
+        """Return the memory that a computed and a shared token take, relative to a token in stock."""
 
     def constraints(self, *, training: bool) -> Constraints:
-        """Return what its layers and its hooks allow."""
+        """Return the shortcuts that the model's layers and hooks allow."""
 
     def sharer(self, padding: Padding, scorer: Any, memory: TokenMemory) -> PrefixSharer:
-        """`scorer` is the `logits` patch's, if that is on. All ranks must be given the same `memory`."""
+        """Return a prefix sharer for this model. All ranks must be given the same `memory`.
+
+        `scorer` is the state of the `logits` patch, or None if that is off.
+        """
 
     def gradients(self, *, reduced: bool) -> Iterable[Tensor]:
-        """Return all that this rank has accumulated, or only the shards that a reduction leaves with it."""
+        """Return the gradients that this rank has accumulated, or with `reduced`, only its shards of them."""
 
     @property
-    def has_begun_to_reduce(self) -> bool: ...
+    def has_begun_to_reduce(self) -> bool:
+        """Return whether an overlapped reduction of the gradients has started on this rank."""
 
     def discard_gradients(self, *, finish_reduction: bool = False) -> None:
-        """Zero them. A reduction that any rank has begun must first be finished by all."""
+        """Zero the gradients. If any rank has begun to reduce them, all must pass `finish_reduction`."""
 
     def without_reduction(self) -> AbstractContextManager[object]:
-        """Inside, a training schedule leaves each rank's gradients where they are."""
+        """Return a context in which a training schedule does not reduce the gradients."""
 
     @property
     def reduces_in_schedule(self) -> bool:
-        """False where the trainer puts the reduction off until its optimizer step."""
+        """Return whether the schedule reduces the gradients, and not the trainer's optimizer step."""
 
     def with_reduction(self, *, overlapped: bool) -> AbstractContextManager[object]:
-        """Put this around a training schedule, and its gradients are reduced by the end of the block."""
+        """Return a context for a training schedule, at whose end the gradients have been reduced."""
 
     def save_state(self, *, only_buffers: bool = False) -> Callable[[], None]:
-        """Save all that a pass changes but the gradients, and return what puts it back."""
+        """Save all that a pass changes but the gradients, and return a function that restores it."""
 
     def perturbed(self, seed: int) -> AbstractContextManager[object]:
-        """Inside, the decoder's input moves by up to one rounding step, so that every later rounding falls anew."""
+        """Return a context in which the decoder's input moves by up to one rounding step, at random.
+
+        Every later operation then rounds differently, which shows how much rounding alone moves the gradient.
+        """
 
     @property
     def logits_width(self) -> int:
-        """The logits for each token on this rank. 0 if its stage makes none."""
+        """Return the number of logits for each token on this rank, or 0 if its stage makes none."""
 
 
 @dataclass(frozen=True)
@@ -270,15 +292,15 @@ class PassContext:
     adapter: BatchAdapter | None = None  # None on FSDP, and where micro-batches must stay as the trainer makes them
     model: Model | None = None
     loss_key: Hashable = None  # changes when the worker is given another loss
-    hf_config: Any = None  # the model's, as a mapping
+    hf_config: Mapping[str, Any] | None = None  # the model's Hugging Face config
     unknown_callers: Callable[[], Sequence[str]] = tuple  # functions on the stack that are not a known release's
 
     @property
     def may_be_packed(self) -> bool:
-        """Samples that keep their padding need a token budget of the user's own."""
+        """Return whether `pack` may act. Samples that keep their padding need a token budget from the user."""
         return bool(self.token_budget) or not self.padding.rectangular
 
     @property
     def kind(self) -> str:
-        """One of train, log_prob, ref and critic."""
+        """Return the kind of pass: `train`, `log_prob`, `ref` or `critic`."""
         return self.budget_setting.kind if self.budget_setting else "critic"

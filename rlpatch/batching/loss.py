@@ -21,6 +21,8 @@ LEAST_TOLERANCE = 1e-5  # of the gradient's length, in fp32
 
 
 class Evaluation(NamedTuple):
+    """One call of the loss, and its gradient with respect to the model's outputs."""
+
     result: tuple[Any, ...]  # what the loss returned, with the loss itself detached
     gradients: list[Outputs]  # of each sample, as they count in the whole pass
     scale: float  # by which Megatron multiplies this micro-batch's loss
@@ -37,10 +39,10 @@ def differentiate(
     import torch
 
     leaves = [
-        {name: values.detach().requires_grad_(values.is_floating_point()) for name, values in own.items()}
-        for own in outputs
+        {name: values.detach().requires_grad_(values.is_floating_point()) for name, values in sample.items()}
+        for sample in outputs
     ]
-    inputs = [leaf for own in leaves for leaf in own.values() if leaf.requires_grad]
+    inputs = [leaf for sample in leaves for leaf in sample.values() if leaf.requires_grad]
     with torch.enable_grad():
         value, *rest = adapter.evaluate(loss, micro_batch, leaves)
         # Megatron divides by the number of micro-batches, unless the loss returns a token count for it to divide by.
@@ -52,29 +54,34 @@ def differentiate(
             by_leaf = dict(zip(map(id, inputs), gradients, strict=True))
         else:
             by_leaf = {}
-    found = [
-        {name: grad for name, leaf in own.items() if (grad := by_leaf.get(id(leaf))) is not None} for own in leaves
+    by_sample = [
+        {name: grad for name, leaf in sample.items() if (grad := by_leaf.get(id(leaf))) is not None}
+        for sample in leaves
     ]
-    return Evaluation((value.detach(), *rest), found, scale)
+    return Evaluation((value.detach(), *rest), by_sample, scale)
 
 
 def surrogate(outputs: Sequence[Outputs], gradients: Sequence[Outputs], scale: float = 1.0) -> Tensor:
     """Return a loss whose gradient for these outputs is the given one times `scale`, and otherwise zero."""
     import torch
 
-    pairs = [(own[name], grad) for own, grads in zip(outputs, gradients, strict=True) for name, grad in grads.items()]
+    pairs = [
+        (sample[name], grad) for sample, grads in zip(outputs, gradients, strict=True) for name, grad in grads.items()
+    ]
     if not pairs:
         return next(values for values in outputs[0].values() if values.is_floating_point()).sum() * 0
     values, weights = (torch.cat([tensor.flatten() for tensor in column]) for column in zip(*pairs, strict=True))
     return (values * weights).sum() * scale
 
 
-def are_close(expected: Sequence[Outputs], found: Sequence[Outputs]) -> bool:
-    """Return whether two sets of gradients are the same, but for the rounding of their own type."""
+def are_close(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> bool:
+    """Return whether two sets of gradients are equal within the rounding of their dtype. A missing one is zero."""
     import torch
 
     pairs = [
-        (one.get(name), other.get(name)) for one, other in zip(expected, found, strict=True) for name in {*one, *other}
+        (left.get(name), right.get(name))
+        for left, right in zip(expected, actual, strict=True)
+        for name in {*left, *right}
     ]
     if not pairs:
         return True
@@ -90,10 +97,10 @@ def are_close(expected: Sequence[Outputs], found: Sequence[Outputs]) -> bool:
 
 
 def is_zero(gradients: Sequence[Outputs]) -> bool:
-    """Return whether every element is exactly zero."""
+    """Return whether every element of these gradients is exactly zero."""
     import torch
 
-    tensors = [tensor.flatten() for own in gradients for tensor in own.values()]
+    tensors = [tensor.flatten() for sample in gradients for tensor in sample.values()]
     return not (tensors and torch.cat(tensors).any())
 
 
@@ -130,7 +137,7 @@ def name_of(loss: Loss) -> str:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """A loss may print. Only its calls on stock's micro-batches are to be heard."""
+    """Return a context that discards prints and log messages up to warnings, for the extra calls of a loss."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -141,11 +148,12 @@ def muted() -> Iterator[None]:
 
 
 def _has_other_leaves(value: Tensor, leaves: list[Tensor]) -> bool:
-    own, seen, waiting = set(map(id, leaves)), set(), [value.grad_fn]
+    """Return whether the value's autograd graph reaches a leaf tensor other than these."""
+    expected, seen, waiting = set(map(id, leaves)), set(), [value.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            if hasattr(node, "variable") and id(node.variable) not in own:
+            if hasattr(node, "variable") and id(node.variable) not in expected:
                 return True
             waiting += (following for following, _ in node.next_functions)
     return False

@@ -22,19 +22,22 @@ if TYPE_CHECKING:
     from rlpatch.batching.interfaces import Outputs
 
 SPREADS = (1e-4, 0.1, 2.0)  # of the log-probs: inside the narrowest clip range, inside the usual one, and beyond it
-ADVANTAGES = (1.0, -0.5, 0.0, 0.0)
-REPACKED = ([0, 2], [1], [3])
+ADVANTAGES = (1.0, -0.5, 0.0, 0.0)  # of the four samples that the loss is tried on
+REPACKED = ([0, 2], [1], [3])  # those four samples, in other micro-batches
 
 
 def has_gradient_without_advantage(loss: str) -> Incompatible:
+    """Return the objection to dropping zero-advantage samples under the loss with this name."""
     return Incompatible(f"{loss} has a gradient where the advantages are zero, as with a KL loss or an entropy bonus")
 
 
 def depends_on_micro_batch(loss: str) -> Incompatible:
+    """Return the objection to repacking samples under the loss with this name."""
     return Incompatible(f"in {loss}, a sample's gradient depends on the others in its micro-batch")
 
 
 def reads_prompts(loss: str) -> Incompatible:
+    """Return the objection to leaving out the prompts' logits under the loss with this name."""
     return Incompatible(f"{loss} reads the log-probs of the prompts")
 
 
@@ -65,12 +68,12 @@ def probe_loss(
     name = observer.first_own_function or name
     try:
         with losses.muted():
-            found = [_vary(adapter, loss, name, [*samples, *samples], like, spread) for spread in SPREADS]
+            by_spread = [_vary(adapter, loss, name, [*samples, *samples], like, spread) for spread in SPREADS]
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return Constraints(replay_loss=unknown_code(f"{name} cannot be called on other micro-batches ({error})"))
-    return found[0] | found[1] | found[2]
+    return by_spread[0] | by_spread[1] | by_spread[2]
 
 
 def _vary(
@@ -81,41 +84,46 @@ def _vary(
     like: MicroBatch,
     spread: float,
 ) -> Constraints:
+    """Return the shortcuts that change the loss's gradient, with random noise of size `spread` on the log-probs."""
     import torch
 
     generator = torch.Generator().manual_seed(0)
 
-    def moved(own: Outputs) -> Outputs:
-        key = LOG_PROBS if LOG_PROBS in own else next(iter(own))
-        return own | {key: own[key] - spread * torch.randn(own[key].shape, generator=generator).to(own[key])}
+    def moved(values: Outputs) -> Outputs:
+        key = LOG_PROBS if LOG_PROBS in values else next(iter(values))
+        return values | {
+            key: values[key] - spread * torch.randn(values[key].shape, generator=generator).to(values[key])
+        }
 
     def differentiate(micro_batch: MicroBatch, outputs: Sequence[Outputs], count: int) -> losses.Evaluation:
         return losses.differentiate(adapter, loss, adapter.copy(micro_batch), outputs, count)
 
-    outputs = [moved(own) for _, own in pairs]
+    outputs = [moved(values) for _, values in pairs]
     stock = adapter.collate(
         [_with_advantage(sample, value) for (sample, _), value in zip(pairs, ADVANTAGES, strict=True)], 1, like
     )
-    expected, spans, found = differentiate(stock, outputs, 1), adapter.response_spans(stock), Constraints()
+    expected, spans, constraints = differentiate(stock, outputs, 1), adapter.response_spans(stock), Constraints()
     if not losses.is_zero(expected.gradients[2:]):
-        found |= Constraints(drop_zero_advantage=has_gradient_without_advantage(name))
+        constraints |= Constraints(drop_zero_advantage=has_gradient_without_advantage(name))
 
     samples, repacked = adapter.split(stock, 1), dict[int, "Outputs"]()
-    for rows in REPACKED:
-        own = [samples[row] for row in rows]
-        with adapter.stock_weights(own, len(REPACKED)):
-            micro_batch = adapter.collate(own, len(REPACKED), like)
-            gradients = differentiate(micro_batch, [outputs[row] for row in rows], len(REPACKED)).gradients
-        repacked.update(zip(rows, gradients, strict=True))
-    if not losses.are_close(expected.gradients, [repacked[row] for row in range(len(samples))]):
-        found |= Constraints(repack=depends_on_micro_batch(name))
+    for indices in REPACKED:
+        group = [samples[index] for index in indices]
+        with adapter.stock_weights(group, len(REPACKED)):
+            micro_batch = adapter.collate(group, len(REPACKED), like)
+            gradients = differentiate(micro_batch, [outputs[index] for index in indices], len(REPACKED)).gradients
+        repacked.update(zip(indices, gradients, strict=True))
+    if not losses.are_close(expected.gradients, [repacked[index] for index in range(len(samples))]):
+        constraints |= Constraints(repack=depends_on_micro_batch(name))
 
-    other_prompts = [_with_other_prompt(own, span) for own, span in zip(outputs, spans, strict=True)]
-    before, after = (losses.numbers_in(each.result) for each in (expected, differentiate(stock, other_prompts, 1)))
-    metrics_move = any(one != other and not math.isnan(one) for one, other in zip(before, after, strict=True))
+    other_prompts = [_with_other_prompt(values, span) for values, span in zip(outputs, spans, strict=True)]
+    before, after = (
+        losses.numbers_in(evaluation.result) for evaluation in (expected, differentiate(stock, other_prompts, 1))
+    )
+    metrics_move = any(first != second and not math.isnan(first) for first, second in zip(before, after, strict=True))
     if metrics_move or not losses.is_zero(list(map(losses.outside, spans, expected.gradients))):
-        found |= Constraints(trim_head=reads_prompts(name))
-    return found
+        constraints |= Constraints(trim_head=reads_prompts(name))
+    return constraints
 
 
 def _with_advantage(sample: Sample, value: float) -> Sample:

@@ -1,8 +1,8 @@
 """The pipeline that every pass on Megatron goes through, once the trainer has made its micro-batches.
 
 1. Agree: the ranks vote on what the model and the loss allow, and on the token budget.
-2. Gather: the DP ranks tell one another their samples' lengths, prefixes and advantages.
-3. Plan: each makes the same plan.
+2. Gather: the DP ranks tell one another their samples' lengths and prefixes, and which have no advantage.
+3. Plan: each makes the same plan. `_without_gradient` says which samples may lose their backward pass.
 4. Exchange: samples go to the ranks that will run them, and a vote confirms that every rank is ready.
 5. Run: Megatron's own schedule runs the new micro-batches.
 6. Restore: results go back to their own ranks. After repacking, the loss is replayed on stock's micro-batches, and
@@ -27,7 +27,7 @@ from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.examination import FLAGS, Examination, Examiner, key_of, scorer
 from rlpatch.batching.exchange import Exchange, unpack
 from rlpatch.batching.execution import Execution, Runner
-from rlpatch.batching.interfaces import Model, PassContext, SampleInfo, Schedule
+from rlpatch.batching.interfaces import LossResult, Model, PassContext, SampleInfo, Schedule
 from rlpatch.batching.planner import PlanOptions, plan_pass
 from rlpatch.batching.samples import GlobalBatch, RankReport
 from rlpatch.batching.state import Batching
@@ -46,16 +46,17 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
     batching, context = call.state, call.state.context
     if context is None or context.adapter is None or context.model is None:
         return call.proceed()
-    schedule, adapter, model, old = call.facts, context.adapter, context.model, batching.old_log_probs
+    schedule, adapter, model, old_log_probs = call.facts, context.adapter, context.model, batching.old_log_probs
     if context.kind == "train":
         batching.last_training = context
     if context.training:
-        old.begin_pass(adapter, schedule.micro_batches)
+        old_log_probs.begin_pass(adapter, schedule.micro_batches)
 
     examiner, tuned = Examiner(context, adapter, model, schedule), tuned_budget(context)
     longest = max(info.length for info in itertools.chain(*examiner.infos))
     ballot = state.running_tuner().ballot(tuned, longest) if tuned else NO_LIMITS
-    agreed = examiner.agree(call, ballot, int(MARGIN * ballot["proven"].value) if tuned and tuned.tuner.may_grow else 0)
+    proven_capacity = int(MARGIN * ballot["proven"].value) if tuned and tuned.tuner.may_grow else 0
+    agreed = examiner.agree(call, ballot, proven_capacity)
     began, constraints = time.perf_counter(), agreed.constraints
     history = History() if batching.is_trial else batching.histories.setdefault(context.kind, History())
     history.constraints, history.dp_size, history.may_be_packed = constraints, schedule.dp_size, context.may_be_packed
@@ -64,22 +65,21 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         warn_if_oversize(longest, context.token_budget)
 
     exchange = Exchange(schedule.dp_group)
-    checksums = old.computed_here if context.training else set()
-    report = RankReport([list(map(tuple, own)) for own in examiner.infos], context.padding.least_width, checksums)
+    checksums = old_log_probs.computed_here if context.training else set()
+    report = RankReport([list(map(tuple, infos)) for infos in examiner.infos], context.padding.least_width, checksums)
     with call.collective():
         reports = exchange.gather(report)
 
     def plan() -> tuple[Execution, PlanOptions]:
-        old.computed_anywhere = set().union(*(report.log_prob_checksums for report in reports))
+        old_log_probs.computed_anywhere = set().union(*(report.log_prob_checksums for report in reports))
         batch = GlobalBatch.of(reports)
         options = _options(context, schedule, agreed, tuned, max(report.least_width for report in reports))
         chosen = plan_pass(batch.samples, batch.stock, options, *_without_gradient(batch.samples, context, agreed))
         shares = "prefix" in agreed.flags and not constraints.share_prefixes
         sharer = model.sharer(context.padding, scorer(), agreed.token_memory) if shares else None
-        runner = Runner(adapter, schedule, old, model.tolerance, context.training)
-        return Execution(
-            runner, chosen, batch.samples, exchange.rank, sharer, shares and not constraints.trim_head
-        ), options
+        runner = Runner(adapter, schedule, old_log_probs, model.tolerance, context.training)
+        trims_head = shares and not constraints.trim_head
+        return Execution(runner, chosen, batch.samples, exchange.rank, sharer, trims_head), options
 
     execution, options = _plan_and_exchange(call, exchange, plan)
     restore_state = model.save_state(only_buffers=True) if execution.is_replayed else None
@@ -100,7 +100,7 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
     if context.training:
         batching.with_gradients.add(model.key)
     elif context.kind == "log_prob" and not batching.is_trial:
-        old.remember(adapter, results, schedule.micro_batches)
+        old_log_probs.remember(adapter, results, schedule.micro_batches)
     if not batching.is_trial:
         shared = _count_shared(execution, model, history)
         seconds = time.perf_counter() - planned, planned - began
@@ -112,14 +112,18 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
 
 
 def run_as_stock(call: Call[Schedule, Batching]) -> object:
-    """Run a pass once the pipeline is off. The driver may have sent placeholders before it could learn of that."""
-    old, context = call.state.old_log_probs, call.state.last_training
-    if not (old.may_get_placeholders and context and context.adapter and context.model and call.facts.training):
+    """Run stock's micro-batches after the pipeline has failed, and still replace any placeholders in them.
+
+    The driver may have sent those before it could learn of the failure.
+    """
+    old_log_probs, context = call.state.old_log_probs, call.state.last_training
+    if not (
+        old_log_probs.may_get_placeholders and context and context.adapter and context.model and call.facts.training
+    ):
         return call.proceed()
-    old.begin_pass(context.adapter, call.facts.micro_batches)
-    return Runner(context.adapter, call.facts, old, context.model.tolerance, training=True).run_whole(
-        call.facts.micro_batches
-    )
+    old_log_probs.begin_pass(context.adapter, call.facts.micro_batches)
+    runner = Runner(context.adapter, call.facts, old_log_probs, context.model.tolerance, training=True)
+    return runner.run_whole(call.facts.micro_batches)
 
 
 def tuned_budget(context: PassContext) -> TunedBudget | None:
@@ -151,6 +155,7 @@ def _is_forced(flag: str) -> bool:
 def _options(
     context: PassContext, schedule: Schedule, agreed: Examination, tuned: TunedBudget | None, least_width: int
 ) -> PlanOptions:
+    """Return what the planner may do in this pass: the flags that are on, as far as the constraints allow them."""
     assert context.model
     constraints, configured = agreed.constraints, context.token_budget or UNLIMITED
     may_repack = {flag for flag in agreed.flags if not repack_blocker(constraints, flag, _is_forced(flag))}
@@ -166,6 +171,8 @@ def _options(
             budget, is_tuned = int(MARGIN * agreed.tally["measured"]), True  # padding takes stock past its own budget
     shares = "prefix" in may_repack and not constraints.share_prefixes
     balance, config = state.running_patch("balance"), context.hf_config or {}
+    # Under CP a rank may hold no copy of a shared token, and with logits for every token those fill the memory.
+    sharing_saves_memory = shares and not constraints.trim_head and context.model.context_ranks == 1
     by_tokens = balance and balance.options["cost"] == "tokens"
     return PlanOptions(
         replace(PaddedRows((), **asdict(context.padding)), least_width=least_width),
@@ -176,10 +183,7 @@ def _options(
         minimize_count=packs or is_tuned,
         share_prefixes=shares,
         may_add_fillers=context.training and not constraints.drop_masked,
-        # Under CP a rank may hold no copy of a shared token, and with logits for every token those fill the memory.
-        token_memory=agreed.token_memory
-        if shares and not constraints.trim_head and context.model.context_ranks == 1
-        else None,
+        token_memory=agreed.token_memory if sharing_saves_memory else None,
         budget=budget,
         configured_budget=configured,
         proven_capacity=proven,
@@ -191,16 +195,15 @@ def _options(
 def _without_gradient(
     samples: Sequence[SampleInfo], context: PassContext, agreed: Examination
 ) -> tuple[set[int], set[int]]:
-    """Return the samples that need no backward pass, and those of them that `skip.sample` spares the forward pass too.
+    """Return the samples whose backward pass may be dropped, and those of them that need no forward pass either.
 
-    A sample whose advantages are all zero adds nothing to the policy gradient. It still counts in the loss's
-    denominator, which the trainer has already computed.
+    A sample whose advantages are all zero, or whose loss mask is empty, adds nothing to the policy gradient. It still
+    counts in the loss's denominator, which the trainer has already computed. Other terms, such as a KL loss, do give it
+    a gradient: the constraints then rule this out. The second set is empty unless `skip.sample` is below 1.
     """
     skip, constraints = state.running_patch("skip"), agreed.constraints
-    if (
-        not (skip and "skip" in agreed.flags and skip.options["rows"] and context.kind == "train")
-        or constraints.drop_masked
-    ):
+    is_on = skip and "skip" in agreed.flags and skip.options["rows"]
+    if not (skip and is_on) or context.kind != "train" or constraints.drop_masked:
         return set(), set()
     dropped = [
         number
@@ -208,18 +211,21 @@ def _without_gradient(
         if not sample.is_filler
         and (sample.is_masked or (sample.is_zero_advantage and not constraints.drop_zero_advantage))
     ]
-    draw = random.Random(sum(dropped))  # the same on every rank
-    kept = sampling.sample([samples[number].length for number in dropped], float(skip.options["sample"]), draw)
+    rng = random.Random(sum(dropped))  # the same on every rank
+    kept = sampling.sample([samples[number].length for number in dropped], float(skip.options["sample"]), rng)
     return set(dropped), set(dropped) - {dropped[index] for index in kept}
 
 
 def _plan_and_exchange(
     call: Call[Schedule, Batching], exchange: Exchange, plan: Callable[[], tuple[Execution, PlanOptions]]
 ) -> tuple[Execution, PlanOptions]:
-    """Every rank comes to the exchange, even one that could not plan, so that none waits there for another."""
+    """Make the plan, send each sample to the rank that will run it, and build this rank's micro-batches.
+
+    Every rank comes to the exchange, even one that could not plan, so that none waits there for another.
+    """
     try:
         execution, options = plan()
-        buffers = exchange.pack(execution.own_samples, execution.destinations)
+        buffers = exchange.pack(execution.local_samples, execution.destinations)
     except Exception:
         with call.collective():
             exchange.swap(None)
@@ -234,7 +240,7 @@ def _plan_and_exchange(
 
 def _restore(
     execution: Execution, exchange: Exchange, computed: dict[int, Any] | None
-) -> tuple[list[Any], Constraints]:
+) -> tuple[list[LossResult], Constraints]:
     """Return the results of stock's micro-batches, and the shortcuts that turned out to change the gradient."""
     if computed is None:
         return [], Constraints()
@@ -247,9 +253,8 @@ def _restore(
     except Exception as error:  # if it is the loss's own, it comes again when the pass is run as stock
         if is_out_of_memory(error):
             raise
-        return [], Constraints(
-            replay_loss=unknown_code(f"the loss could not be replayed ({type(error).__name__}: {error})")
-        )
+        reason = f"the loss could not be replayed ({type(error).__name__}: {error})"
+        return [], Constraints(replay_loss=unknown_code(reason))
 
 
 def _confirm(
@@ -257,10 +262,10 @@ def _confirm(
     context: PassContext,
     model: Model,
     execution: Execution,
-    results: list[Any],
+    results: list[LossResult],
     faults: Constraints,
     restore_state: Callable[[], None],
-) -> list[Any]:
+) -> list[LossResult]:
     """Keep the results if every rank's gradients were stock's. Otherwise run the pass again, and remember why."""
     measured = call.state.measured[key_of(context)]
     if any(map(_is_forced, FLAGS)):
@@ -283,7 +288,7 @@ def _confirm(
 
 
 def _count_shared(execution: Execution, model: Model, history: History) -> int:
-    """Return the tokens that this rank's samples shared."""
+    """Add the sharer's counts to the history, and return the tokens that this rank did not compute again."""
     if (sharer := execution.sharer) is None:
         return 0
     history.tokens, history.computed = history.tokens + sharer.tokens, history.computed + sharer.computed

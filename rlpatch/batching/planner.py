@@ -1,7 +1,7 @@
 """Given the micro-batches that the trainer has made on every DP rank, find a quicker way through the same samples.
 
 1. Samples with a common prefix are bundled, as far as a micro-batch has room.
-2. Bundles stay on their own rank until it has its share of the work. The rest go to the lightest ranks.
+2. Bundles stay on their own rank until it has the mean work. The rest go to the lightest ranks.
 3. Each rank's bundles are packed into the same number of micro-batches.
 4. Samples that need no backward pass go through the same steps, for a forward-only schedule of their own.
 
@@ -33,7 +33,9 @@ MORE_EACH_TRY = 1.25  # times as many micro-batches
 
 @dataclass(frozen=True)
 class PlanOptions:
-    padding: PaddedRows  # without any rows
+    """What the planner may change in a pass, and how it models time and memory."""
+
+    padding: PaddedRows  # only the rules: it has no lengths
     pipeline: Pipeline = Pipeline()  # noqa: RUF009 - frozen
     training: bool = True
     rebalance: bool = False  # samples may change ranks
@@ -58,18 +60,28 @@ class Layout:
     costs: list[list[float]]  # and its work
 
     def loads(self) -> list[float]:
+        """Return each rank's modelled work, in tokens."""
         return [sum(costs) + cost.PER_MICRO_BATCH * len(costs) for costs in self.costs]
 
     def duration(self, pipeline: Pipeline) -> float:
+        """Return the modelled time of the slowest rank, in tokens, including the pipeline's bubble."""
         return max(_duration(costs, pipeline) for costs in self.costs)
 
     @functools.cached_property
     def rank_of(self) -> dict[int, int]:
-        return {sample: rank for rank, own in enumerate(self.ranks) for samples in own for sample in samples}
+        """Return the rank that runs each sample, by the sample's number."""
+        return {
+            sample: rank
+            for rank, micro_batches in enumerate(self.ranks)
+            for samples in micro_batches
+            for sample in samples
+        }
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The micro-batches that a pass will run, beside those that stock would."""
+
     stock: Layout
     main: Layout  # the same object if nothing changes
     forward_only: Layout | None = None  # in training: the samples that need no backward pass
@@ -77,6 +89,7 @@ class Plan:
 
     @property
     def layouts(self) -> list[Layout]:
+        """Return the main layout, followed by the forward-only one if there is one."""
         return [self.main, self.forward_only] if self.forward_only else [self.main]
 
     def duration(self, pipeline: Pipeline) -> float:
@@ -97,7 +110,11 @@ def plan_pass(
     no_backward: Collection[int] = (),
     no_forward: Collection[int] = (),
 ) -> Plan:
-    """Return a quicker plan, or stock's. `no_backward` are the samples without a gradient; `no_forward` are some."""
+    """Return a plan that is modelled to be quicker than stock's, or else stock's.
+
+    `no_backward` holds the samples whose backward pass may be dropped. `no_forward` holds those of them that need not
+    run at all.
+    """
     planner = _Planner(samples, stock, options)
     best = Plan(planner.stock, planner.stock)
     must_change = options.repack and planner.exceeds_budget()
@@ -117,12 +134,16 @@ class _Bundle(NamedTuple):
 
 
 class _Planner:
+    """The search for one pass's plan, with each sample's cost and the limits that stock's micro-batches set."""
+
     def __init__(self, samples: Sequence[SampleInfo], stock: list[MicroBatches], options: PlanOptions) -> None:
         self.samples, self.options = samples, options
         self.padded = replace(options.padding, lengths=[sample.length for sample in samples], filler_rows=False)
         self.patches = [sample.num_image_patches for sample in samples]
         work = cost.work(self.padded.aligned, options.crossover)
-        self.costs = [own + options.image_patch_cost * patches for own, patches in zip(work, self.patches, strict=True)]
+        self.costs = [
+            text + options.image_patch_cost * patches for text, patches in zip(work, self.patches, strict=True)
+        ]
         self.stock = self._measure_whole(stock)
         self.stock_count = len(stock[0])
         self.in_flight = options.pipeline.in_flight if options.training else 1
@@ -139,6 +160,7 @@ class _Planner:
         return [size for samples, size in pairs if sum(map(is_real.__getitem__, samples)) > 1]
 
     def exceeds_budget(self) -> bool:
+        """Return whether one of stock's micro-batches with several samples is over the budget."""
         return max(self._sizes_with_several_samples, default=0) > self.options.budget
 
     def duration(self, plan: Plan) -> float:
@@ -147,8 +169,9 @@ class _Planner:
         if plan.main is not self.stock and any(self.patches):
             received = Counter[int]()
             for sample, rank in itertools.chain(*(layout.rank_of.items() for layout in plan.layouts)):
-                received[rank] += self.patches[sample] * (rank != self.stock.rank_of[sample])
-            total += cost.PER_IMAGE_PATCH_SENT * max(received.values())
+                if rank != self.stock.rank_of[sample]:
+                    received[rank] += self.patches[sample]
+            total += cost.PER_IMAGE_PATCH_SENT * max(received.values(), default=0)
         return total
 
     def candidates(self, no_backward: set[int], no_forward: set[int], may_keep_whole: bool) -> Iterator[Plan]:
@@ -156,27 +179,29 @@ class _Planner:
         options = self.options
         real = [number for number, sample in enumerate(self.samples) if not sample.is_filler]
         if options.repack and no_backward:
-            main = self._repack([number for number in real if number not in no_backward], options.rebalance)
+            main = self._repack([number for number in real if number not in no_backward], rebalance=options.rebalance)
             rest = [number for number in real if number in no_backward and number not in no_forward]
-            forward_only = self._repack(rest, options.rebalance, is_main=False) if rest else None
+            forward_only = self._repack(rest, rebalance=options.rebalance, is_main=False) if rest else None
             if main and (forward_only or not rest):
                 yield Plan(self.stock, main, forward_only, is_whole=False)
         if options.repack and (options.rebalance or options.minimize_count or options.share_prefixes):
-            main = self._repack(real, options.rebalance)
+            main = self._repack(real, rebalance=options.rebalance)
             if main is None and options.rebalance:
                 main = self._repack(real, rebalance=False)
             if main:
                 yield Plan(self.stock, main, is_whole=False)
-        if options.rebalance and may_keep_whole and self._fits(whole := self._trade_whole(), self.in_flight):
+        if options.rebalance and may_keep_whole and self._fits(whole := self._swap_whole(), self.in_flight):
             yield Plan(self.stock, whole)
 
-    def _trade_whole(self) -> Layout:
-        micro_batches, costs = (list(itertools.chain(*each)) for each in (self.stock.ranks, self.stock.costs))
+    def _swap_whole(self) -> Layout:
+        """Return stock's micro-batches, swapped between ranks to even out their work."""
+        micro_batches, costs = (list(itertools.chain(*by_rank)) for by_rank in (self.stock.ranks, self.stock.costs))
         shards = balancing.even_by_swaps(costs, _consecutive(list(map(len, self.stock.ranks))), EVEN_ENOUGH)
         ordered = (_in_running_order(shard, costs, self.in_flight) for shard in shards)
         return self._measure_whole([[micro_batches[index] for index in shard] for shard in ordered])
 
-    def _repack(self, numbers: list[int], rebalance: bool, is_main: bool = True) -> Layout | None:
+    def _repack(self, numbers: list[int], *, rebalance: bool, is_main: bool = True) -> Layout | None:
+        """Return the fewest micro-batches of these samples that fit in stock's memory, or None if none do."""
         shards = self._rebalance(self._bundles(numbers)) if rebalance else self._keep_ranks(numbers)
         packers = list(map(self._packer, shards))
         tightest = [packer.fewest(self.capacity) if packer.lengths else [] for packer in packers]
@@ -199,11 +224,11 @@ class _Planner:
         for count in counts:
             packed = []
             for rank in range(len(shards)):
-                if (own := pack(rank, count)) is None:
+                if (micro_batches := pack(rank, count)) is None:
                     return None
-                if not self._fits(self._measure([own]), in_flight):
+                if not self._fits(self._measure([micro_batches]), in_flight):
                     break
-                packed.append(own)
+                packed.append(micro_batches)
             else:
                 return self._measure(packed)
         return None
@@ -226,27 +251,28 @@ class _Planner:
         return list(map(self._bundles, by_rank))
 
     def _rebalance(self, bundles: list[_Bundle]) -> list[list[_Bundle]]:
+        """Return each rank's bundles. A bundle stays on its home rank while that has less than the mean work."""
         ranks, owner = len(self.stock.ranks), self.stock.rank_of
-        share = sum(bundle.cost for bundle in bundles) / ranks
+        mean_load = sum(bundle.cost for bundle in bundles) / ranks
         shards: list[list[_Bundle]] = [[] for _ in range(ranks)]
-        loads, homeless = [0.0] * ranks, []
+        loads, unplaced = [0.0] * ranks, []
         for bundle in sorted(bundles, reverse=True):
             samples = bundle.family.samples
             home = owner[samples[0]] if len(samples) < 3 else Counter(map(owner.get, samples)).most_common(1)[0][0]
             assert home is not None
-            if loads[home] + bundle.cost <= share + cost.PER_IMAGE_PATCH_SENT * self.patches[samples[0]]:
+            if loads[home] + bundle.cost <= mean_load + cost.PER_IMAGE_PATCH_SENT * self.patches[samples[0]]:
                 shards[home].append(bundle)
                 loads[home] += bundle.cost
             else:
-                homeless.append((-bundle.cost, bundle))
+                unplaced.append((-bundle.cost, bundle))
         lightest = sorted((load, rank) for rank, load in enumerate(loads))
-        heapq.heapify(homeless)
-        while homeless:
-            bundle, (load, rank) = heapq.heappop(homeless)[1], lightest[0]
-            if bundle.family.common and load + bundle.cost > EVEN_ENOUGH * share + min(bundle.family.common):
-                share += min(bundle.family.common) / ranks  # that prefix is now computed twice
+        heapq.heapify(unplaced)
+        while unplaced:
+            bundle, (load, rank) = heapq.heappop(unplaced)[1], lightest[0]
+            if bundle.family.common and load + bundle.cost > EVEN_ENOUGH * mean_load + min(bundle.family.common):
+                mean_load += min(bundle.family.common) / ranks  # that prefix is now computed twice
                 for half in map(self._bundle, bundle.family.halves()):
-                    heapq.heappush(homeless, (-half.cost, half))
+                    heapq.heappush(unplaced, (-half.cost, half))
             else:
                 shards[rank].append(bundle)
                 heapq.heapreplace(lightest, (load + bundle.cost, rank))
@@ -256,6 +282,7 @@ class _Planner:
         return [[placed[index] for index in shard] for shard in swapped]
 
     def _bundles(self, numbers: list[int]) -> list[_Bundle]:
+        """Group the samples by their prefixes, and halve each group until it fits in a micro-batch."""
         if not self.options.share_prefixes:
             return [self._bundle(Family([number], [])) for number in numbers]
         bundles, waiting = [], prefix_tree.families(numbers, self.samples)
@@ -277,7 +304,7 @@ class _Planner:
         return _Bundle(work, size, family)
 
     def _shared_without_logits(self, family: Family) -> int:
-        """A response token needs logits of its own, so sharing it saves no memory."""
+        """Return the shared tokens that save memory. A response token needs logits of its own, so it saves none."""
         if not family.common:
             return 0
         prompts = [self.samples[n].length - self.samples[n].num_response_tokens - 1 for n in family.samples]
@@ -301,7 +328,9 @@ class _Planner:
     ) -> list[list[_Bundle]] | None:
         """Return exactly `count` micro-batches for one rank, or None if it has too few samples."""
         if len(bundles) >= count:
-            packed = [[bundles[index] for index in own] for own in packer.spread(tightest, count, self.capacity)]
+            packed = [
+                [bundles[index] for index in indices] for indices in packer.spread(tightest, count, self.capacity)
+            ]
         else:
             bundles = list(bundles)
             while len(bundles) < count and (shared := [bundle for bundle in bundles if bundle.family.common]):
@@ -317,20 +346,28 @@ class _Planner:
         return len(costs) * max(costs, default=0) if self.padded.rectangular else sum(costs)
 
     def _measure_whole(self, ranks: list[MicroBatches]) -> Layout:
-        """Stock's micro-batches hold the trainer's filler rows already."""
+        """Return the layout of micro-batches that stock has made, which hold the trainer's fillers already."""
         if self.padded.rectangular:
-            costs = [[len(own) * max(map(self.costs.__getitem__, own)) for own in plan] for plan in ranks]
+            costs = [
+                [len(numbers) * max(map(self.costs.__getitem__, numbers)) for numbers in micro_batches]
+                for micro_batches in ranks
+            ]
         else:
-            costs = [[sum(map(self.costs.__getitem__, own)) for own in plan] for plan in ranks]
+            costs = [
+                [sum(map(self.costs.__getitem__, numbers)) for numbers in micro_batches] for micro_batches in ranks
+            ]
         return Layout(ranks, list(map(self.padded.sizes, ranks)), costs)
 
     def _measure(self, packed: list[list[list[_Bundle]]]) -> Layout:
-        ranks = [[[n for bundle in own for n in bundle.family.samples] for own in plan] for plan in packed]
+        ranks = [
+            [[n for bundle in bundles for n in bundle.family.samples] for bundles in micro_batches]
+            for micro_batches in packed
+        ]
         sizes = [[self._size(*pair) for pair in zip(*plans, strict=True)] for plans in zip(packed, ranks, strict=True)]
-        return Layout(ranks, sizes, [list(map(self._cost, plan)) for plan in packed])
+        return Layout(ranks, sizes, [list(map(self._cost, micro_batches)) for micro_batches in packed])
 
     def _size(self, bundles: list[_Bundle], samples: list[int]) -> int:
-        """As the model will decide: it shares nothing in a micro-batch where that would take more memory."""
+        """Return a micro-batch's memory, in tokens. The model shares nothing where sharing would take more."""
         (whole,) = self.padded.sizes([samples]) if samples else (0,)
         if not (memory := self.options.token_memory) or len(bundles) == len(samples):
             return whole
@@ -339,22 +376,32 @@ class _Planner:
         return min(whole, memory.of(whole, whole - rounded_up(tokens - shared, self.padded.total_multiple)))
 
     def _patch_peaks(self, ranks: list[MicroBatches]) -> list[int]:
-        return _peaks([[sum(map(self.patches.__getitem__, own)) for own in plan] for plan in ranks], self.in_flight)
+        return _peaks(
+            [[sum(map(self.patches.__getitem__, numbers)) for numbers in micro_batches] for micro_batches in ranks],
+            self.in_flight,
+        )
 
     def _fits(self, layout: Layout, in_flight: int) -> bool:
+        """Return whether no run of micro-batches in flight holds more tokens or image patches than stock's does.
+
+        More tokens are allowed up to the proven capacity.
+        """
         peaks = enumerate(zip(_peaks(layout.sizes, in_flight), self.peaks, strict=False), 1)
-        if any(peak > max(stocks, held * self.options.proven_capacity) for held, (peak, stocks) in peaks):
+        if any(peak > max(stock_peak, held * self.options.proven_capacity) for held, (peak, stock_peak) in peaks):
             return False
         return not self.patch_peaks[0] or all(map(int.__le__, self._patch_peaks(layout.ranks), self.patch_peaks))
 
 
 def _duration(costs: Sequence[float], pipeline: Pipeline) -> float:
-    """A pipeline takes the sum of its micro-batches, and its costliest once more for each other stage."""
+    """Return a pipeline's time: the sum of its micro-batches, and the costliest once more for each other stage."""
     return sum(costs) + cost.PER_MICRO_BATCH * len(costs) + pipeline.bubble * (max(costs) + cost.PER_MICRO_BATCH)
 
 
 def _in_running_order(indices: Sequence[int], costs: Sequence[float], in_flight: int) -> list[int]:
-    """Alike on every rank, since expert parallelism keeps ranks in step, and with the costly ones far apart."""
+    """Order micro-batches so that the costly ones are not in flight together.
+
+    Every rank follows the same pattern, since expert parallelism keeps the ranks in step.
+    """
     costliest_first = sorted(indices, key=costs.__getitem__, reverse=True)
     apart = -(-len(indices) // in_flight)
     return [index for start in range(apart) for index in costliest_first[start::apart]]
@@ -367,8 +414,8 @@ def _consecutive(counts: list[int]) -> list[list[int]]:
 
 def _peaks(sizes: list[list[int]], in_flight: int) -> list[int]:
     """Return the most that any rank holds in 1, 2, ... micro-batches that follow one another."""
-    sums = [[0, *itertools.accumulate(own)] for own in sizes]
+    by_rank = [[0, *itertools.accumulate(rank_sizes)] for rank_sizes in sizes]
     return [
-        max(own[-1] if held >= len(own) else max(map(int.__sub__, own[held:], own)) for own in sums)
+        max(sums[-1] if held >= len(sums) else max(map(int.__sub__, sums[held:], sums)) for sums in by_rank)
         for held in range(1, in_flight + 1)
     ]

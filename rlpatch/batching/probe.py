@@ -23,6 +23,7 @@ from rlpatch.batching.interfaces import (
     Loss,
     MicroBatch,
     Model,
+    ModelOutput,
     PrefixSharer,
     SampleInfo,
     Schedule,
@@ -43,19 +44,21 @@ OLD_LOG_PROB_KEYS = {"old_log_probs", "old_action_log_probs"}
 
 @dataclass
 class Drift:
-    """How far log-probs have moved. The ranks add theirs up, since a mean over a few tokens is too noisy."""
+    """The total distance that log-probs have moved. The ranks pool theirs, since a few tokens' mean is noisy."""
 
     total: float = 0.0
     tokens: int = 0
 
     def add(self, before: list[Tensor], after: list[Tensor]) -> None:
-        for one, other in zip(before, after, strict=False):
-            own = other[len(other) - len(one) :].to(one.device)
+        """Add the distance between two versions of each sample's log-probs, which are aligned at their ends."""
+        for first, second in zip(before, after, strict=False):
+            tail = second[len(second) - len(first) :].to(first.device)
             # A model that has diverged gives NaN both ways.
-            self.total += float((one.float().nan_to_num() - own.nan_to_num()).abs().sum())
-            self.tokens += len(one)
+            self.total += float((first.float().nan_to_num() - tail.nan_to_num()).abs().sum())
+            self.tokens += len(first)
 
     def exceeds(self, tolerance: float) -> bool:
+        """Return whether the mean distance is above the tolerance, which is widened when the tokens are few."""
         return self.tokens > 0 and self.total / self.tokens > tolerance * (1 + 3 / math.sqrt(self.tokens))
 
 
@@ -68,8 +71,8 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """How the prefixes of a pass would be shared."""
+class SharingSetup:
+    """What the probe needs in order to try sharing prefixes as a real pass would."""
 
     sharer: Callable[[], PrefixSharer]
     logits_constraints: Callable[[], Constraints]  # from the code that has been seen to read the logits so far
@@ -77,7 +80,10 @@ class Sharing:
 
 @dataclass
 class Probe:
-    """Making one does all that may fail on one rank alone, so that nothing does between the collectives."""
+    """The small micro-batches of one rank's probe, and what running them has shown.
+
+    The constructor does all that may fail on one rank alone, so that nothing does between the collectives.
+    """
 
     adapter: BatchAdapter
     model: Model
@@ -89,7 +95,8 @@ class Probe:
     def __post_init__(self) -> None:
         stock, count = self.schedule.micro_batches, self.schedule.pipeline.multiple
         (self._first, first), (self._second, second) = (
-            (self.adapter.split(stock[at], len(stock))[row], self.infos[at][row]) for at, row in shortest(self.infos)
+            (self.adapter.split(stock[batch], len(stock))[index], self.infos[batch][index])
+            for batch, index in shortest(self.infos)
         )
         self._together = [0, 1] if first.length + second.length <= self.capacity else [0]
         self._shared = [0, 1, 0] if 2 * first.length + second.length <= self.capacity else [0, 0]
@@ -133,34 +140,35 @@ class Probe:
 
     def constraints(self) -> Constraints:
         """Return what this rank saw in `run_unshared`, and what the loss does with its outputs."""
-        found = self._of_model() | Constraints(replay_loss=self._replay_blocker)
-        if self._loss and not (found.replay_loss or found.rerun):
+        constraints = self._of_model() | Constraints(replay_loss=self._replay_blocker)
+        if self._loss and not (constraints.replay_loss or constraints.rerun):
             self.from_old.add(
-                self._alone, [old for own in self._micro_batches[:2] for old in self.adapter.old_log_probs(own)]
+                self._alone, [old for batch in self._micro_batches[:2] for old in self.adapter.old_log_probs(batch)]
             )
             pairs = list(zip((self._first, self._second), self._outputs, strict=False))
             try:
-                found |= probe_loss(self.adapter, self._loss, pairs, self.schedule.micro_batches[0])
+                constraints |= probe_loss(self.adapter, self._loss, pairs, self.schedule.micro_batches[0])
             finally:
                 self._restore()
-        return found
+        return constraints
 
     def _of_model(self) -> Constraints:
-        observer, found = self._observer, Constraints()
+        """Return the objections from what the observer saw while the model ran."""
+        observer, constraints = self._observer, Constraints()
         if observer.side_effect:
-            found |= Constraints(rerun=unknown_code(observer.side_effect))
+            constraints |= Constraints(rerun=unknown_code(observer.side_effect))
         if observer.randomness:
             why = unknown_code(f"{observer.randomness} draws random numbers")
-            found |= Constraints(rebalance=why, share_prefixes=why, reuse_forward=why)
+            constraints |= Constraints(rebalance=why, share_prefixes=why, reuse_forward=why)
         if self.training and (observer.graph_change or self._adds_gradient):
             why = unknown_code(f"{observer.graph_change or 'a layer of the model'} adds to the gradient, or changes it")
-            found |= Constraints(repack=why, share_prefixes=why)
+            constraints |= Constraints(repack=why, share_prefixes=why)
         if any(LOG_PROBS not in outputs for outputs in self._outputs):
-            found |= Constraints(reuse_forward=Incompatible("the training pass computes no log-probs"))
+            constraints |= Constraints(reuse_forward=Incompatible("the training pass computes no log-probs"))
         for code, name in observer.functions.items():
             if code.co_name != "loss_func" and not OLD_LOG_PROB_KEYS.isdisjoint(code.co_consts):
-                found |= Constraints(reuse_forward=unknown_code(f"{name} reads the old log-probs"))
-        return found
+                constraints |= Constraints(reuse_forward=unknown_code(f"{name} reads the old log-probs"))
+        return constraints
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -175,16 +183,16 @@ class Probe:
     def _run(
         self, micro_batch: MicroBatch, forward_only: bool = True, before_forward: Callable[[int], None] | None = None
     ) -> list[Tensor]:
-        """Return each sample's response log-probs. Only the last pipeline stage has any."""
+        """Run one micro-batch, and return each sample's response log-probs. Only the last pipeline stage has any."""
         kept: list[Outputs] = []
 
-        def keep_outputs(loss: Loss, output: Any) -> tuple[Any, ...]:
+        def keep_outputs(loss: Loss, output: ModelOutput) -> tuple[Any, ...]:
             self._replay_blocker = self._replay_blocker or self.adapter.replay_blocker(loss, output, micro_batch)
             if self._replay_blocker:
                 value, *_, result = loss(output)
                 return value * 0, result
             outputs, self._loss = self.adapter.outputs(loss, output, micro_batch), losses.without_data(loss)
-            kept[:] = [{name: values.detach() for name, values in own.items()} for own in outputs]
+            kept[:] = [{name: values.detach() for name, values in sample.items()} for sample in outputs]
             return losses.surrogate(outputs, [{}] * len(outputs)), {}
 
         copies = [self.adapter.copy(micro_batch) for _ in range(self.schedule.pipeline.multiple)]
@@ -197,42 +205,44 @@ class Probe:
             return self.adapter.response_log_probs(results[0], micro_batch) if results else []
         self._outputs += kept
         spans = self.adapter.response_spans(micro_batch)
-        return [own.get(LOG_PROBS, next(iter(own.values())))[span] for own, span in zip(kept, spans, strict=True)]
+        return [
+            sample.get(LOG_PROBS, next(iter(sample.values())))[span] for sample, span in zip(kept, spans, strict=True)
+        ]
 
 
 def shortest(infos: list[list[SampleInfo]]) -> list[tuple[int, int]]:
-    """Return the micro-batch and the row of the two shortest samples that have a loss. They may be the same one."""
-    rows = (
-        (info.is_filler, info.is_masked, info.length, at, row)
-        for at, own in enumerate(infos)
-        for row, info in enumerate(own)
+    """Return the micro-batch and the index of the two shortest samples that have a loss. They may be the same."""
+    candidates = (
+        (info.is_filler, info.is_masked, info.length, batch, index)
+        for batch, batch_infos in enumerate(infos)
+        for index, info in enumerate(batch_infos)
     )
-    best = sorted(rows)[:2]
-    return [(at, row) for is_filler, _, _, at, row in (best[0], best[0] if best[-1][0] else best[-1])]
+    best = sorted(candidates)[:2]
+    return [(batch, index) for is_filler, _, _, batch, index in (best[0], best[0] if best[-1][0] else best[-1])]
 
 
 def has_room_to_share(infos: list[list[SampleInfo]], capacity: int) -> bool:
     """Return whether a micro-batch can hold the shortest sample twice, which checking a shared prefix takes."""
-    at, row = shortest(infos)[0]
-    return 2 * infos[at][row].length <= capacity
+    batch, index = shortest(infos)[0]
+    return 2 * infos[batch][index].length <= capacity
 
 
-def measure(call: Call[Any, Any], probe: Probe, known: Constraints, sharing: Sharing | None) -> Measured:
+def measure(call: Call[Any, Any], probe: Probe, known: Constraints, sharing: SharingSetup | None) -> Measured:
     """Run the probe on every rank, and return what all of them found. `sharing` is None if `prefix` is off."""
     call.agree()
     error = _run_on_all_ranks(call, probe.schedule, probe.run_unshared)
-    found = Constraints(rerun=error) if error else probe.constraints()
+    measured = Constraints(rerun=error) if error else probe.constraints()
     if sharing:
-        found |= sharing.logits_constraints()
-    found, drifts = _agree(call, found, together=probe.together, from_old=probe.from_old)
-    if drifts["together"].exceeds(probe.model.tolerance) and not found.rerun:
+        measured |= sharing.logits_constraints()
+    measured, drifts = _agree(call, measured, together=probe.together, from_old=probe.from_old)
+    if drifts["together"].exceeds(probe.model.tolerance) and not measured.rerun:
         why = unknown_code("a sample's log-probs depend on the other samples in its micro-batch")
-        found |= Constraints(repack=why, share_prefixes=why, reuse_forward=why)
+        measured |= Constraints(repack=why, share_prefixes=why, reuse_forward=why)
     if drifts["from_old"].exceeds(probe.model.tolerance):
-        found |= Constraints(reuse_forward=Incompatible("training's log-probs are not the batch's old log-probs"))
-    allowed = (known | found).implied()
+        measured |= Constraints(reuse_forward=Incompatible("training's log-probs are not the batch's old log-probs"))
+    allowed = (known | measured).implied()
     if sharing is None or allowed.share_prefixes:
-        return Measured(found, has_checked_sharing=False)
+        return Measured(measured, has_checked_sharing=False)
 
     sharer = sharing.sharer()
     run = functools.partial(probe.run_shared, sharer, trims_head=not allowed.trim_head)
@@ -243,11 +253,14 @@ def measure(call: Call[Any, Any], probe: Probe, known: Constraints, sharing: Sha
     if (drift := drifts["shared"]).exceeds(probe.model.tolerance):
         text = f"its check on first use changed the log-probs (by {drift.total / drift.tokens:.2g} on average)"
         problems |= Constraints(share_prefixes=unknown_code(text))
-    return Measured(found | problems, has_checked_sharing=drift.tokens > 0)
+    return Measured(measured | problems, has_checked_sharing=drift.tokens > 0)
 
 
 def _run_on_all_ranks(call: Call[Any, Any], schedule: Schedule, run: Callable[[], None]) -> Incompatible | None:
-    """Return the error that the runs had, if the job can go on after it. In a pipeline, other stages would wait."""
+    """Call `run` on every rank, and return its error as an objection if the job can go on after it.
+
+    With pipeline stages the error is raised instead, since the other stages would wait for ever.
+    """
     with call.collective():
         try:
             run()
@@ -263,8 +276,8 @@ def _run_on_all_ranks(call: Call[Any, Any], schedule: Schedule, run: Callable[[]
     return None
 
 
-def _agree(call: Call[Any, Any], found: Constraints, **drifts: Drift) -> tuple[Constraints, dict[str, Drift]]:
+def _agree(call: Call[Any, Any], constraints: Constraints, **drifts: Drift) -> tuple[Constraints, dict[str, Drift]]:
     totals = {name: Sum(drift.total) for name, drift in drifts.items()}
     tokens = {f"{name}_tokens": Sum(drift.tokens) for name, drift in drifts.items()}
-    agreed = call.agree(found.as_ballot() | totals | tokens, patient=True)
+    agreed = call.agree(constraints.as_ballot() | totals | tokens, patient=True)
     return Constraints.from_tally(agreed), {name: Drift(agreed[name], agreed[f"{name}_tokens"]) for name in drifts}

@@ -4,6 +4,8 @@ Such code must be called exactly as stock calls it. As each of its functions is 
 attributes and containers that the function names. What the next call changes again is state, and is put back.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dis
 import functools
@@ -14,10 +16,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
-from typing import Any
+from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 from rlpatch.core import origins
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DEPTH = 4  # of attributes and containers, from a variable that a function names
 MOST_ITEMS = 1 << 16  # of a container or a tensor, for it to be copied
@@ -128,7 +133,7 @@ def _differ(new: object, old: object) -> bool:
     return new != old if is_plain and new is not old else new is not old
 
 
-def _save_tensor(tensor: Any) -> Saved:
+def _save_tensor(tensor: Tensor) -> Saved:
     old = tensor.clone()
     has_changed = lambda: tensor.shape == old.shape and not ((tensor == old) | (old != old)).all()  # noqa: E731
     return Saved(tensor, has_changed, lambda: tensor.data.copy_(old))
@@ -155,7 +160,7 @@ def _save_container(container: Any) -> Saved:
 
 
 def _save_nonlocals(frame: FrameType) -> Iterator[tuple[object, Saved]]:
-    """A frame shows the values of its free variables, and only its function has the cells."""
+    """Yield the free variables that a frame writes. The frame has only their values, and its function the cells."""
     written = _written_nonlocals(frame.f_code)
     for function in gc.get_referrers(frame.f_code) if written else ():
         if isinstance(function, FunctionType):
@@ -164,7 +169,7 @@ def _save_nonlocals(frame: FrameType) -> Iterator[tuple[object, Saved]]:
                     yield id(cell), _save_cell(cell)
 
 
-def _save_cell(cell: Any) -> Saved:
+def _save_cell(cell: CellType) -> Saved:
     old = cell.cell_contents
     return Saved(cell, lambda: _differ(cell.cell_contents, old), lambda: setattr(cell, "cell_contents", old))
 
@@ -184,7 +189,7 @@ def _cannot_be_put_back(value: object) -> bool:
 
 @dataclass
 class Observer:
-    """Watch two or more calls of the same code on different samples, then call `restore`."""
+    """Finds side effects. Watch two or more calls of the same code on different samples, then call `restore`."""
 
     side_effect: str | None = None  # the first one found, as "FUNCTION does this"
     graph_change: str | None = None  # the first function that put a hook or a node of its own in the autograd graph
@@ -200,17 +205,23 @@ class Observer:
 
     @property
     def randomness(self) -> str | None:
-        """The first function that may draw random numbers. A GPU's generator cannot tell: attention moves it anyway."""
+        """Return the first watched function that may draw random numbers, judged by the names that it uses.
+
+        A GPU's generator cannot tell, since attention moves it anyway.
+        """
         return next((name for code, name in self.functions.items() if not RANDOM.isdisjoint(code.co_names)), None)
 
     @property
     def first_own_function(self) -> str | None:
-        """The first function that is not the trainer's."""
+        """Return the first watched function that is not the trainer's."""
         return next((name for name in self.functions.values() if name.partition(".")[0] not in origins.TRAINERS), None)
 
     @contextlib.contextmanager
     def watching(self, *, may_stop: bool) -> Iterator[None]:
-        """With `may_stop`, `SideEffectError` is raised before a write to a file, a collective or the like."""
+        """Return a context in which one call is watched.
+
+        With `may_stop`, `SideEffectError` is raised before a write to a file, a collective or the like.
+        """
         self._current, self._open, self._unwatched, self._may_stop = {}, {}, None, may_stop
         compiler = sys.modules["torch"].compiler
         # A compiled function would hide its calls, and the compiler would trace the observer.
@@ -281,15 +292,17 @@ class Observer:
         lasting = [variables[name] for name in names if name in variables]
         lasting += [frame.f_locals[name] for name in code.co_freevars if name in frame.f_locals]
         attributes = [_attributes(value) or {} for value in (*lasting, *values) if not _is_library_module(value)]
-        if any(map(_cannot_be_put_back, (*lasting, *(own.get(name) for own in attributes for name in names)))):
+        if any(
+            map(_cannot_be_put_back, (*lasting, *(namespace.get(name) for namespace in attributes for name in names)))
+        ):
             self._note(frame, "draws from a counter or a generator of its own")
-        found = [
+        reachable = [
             *(((id(variables), name), _save_global(variables, name)) for name in names),
             *_save_nonlocals(frame),
             *(pair for value in (*lasting, *values) for pair in save_contents(value, names)),
         ]
-        self._open[frame] = dict(found)
-        for key, saved in found:
+        self._open[frame] = dict(reachable)
+        for key, saved in reachable:
             self._current.setdefault(key, saved)
 
     def _note_changes(self, frame: FrameType) -> None:

@@ -1,4 +1,4 @@
-"""What the pipeline keeps in a process, and the flags that steer it."""
+"""Hold the pipeline's state in this process, and look up the flags that control it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -18,9 +18,11 @@ NAME = "batching"
 
 @dataclass
 class Batching:
+    """What the pipeline remembers from one pass to the next."""
+
     context: PassContext | None = None  # of the pass that is under way
     has_seen_pass: bool = False
-    last_training: PassContext | None = None  # of the policy
+    last_training: PassContext | None = None  # the policy's latest training pass
     measured: dict[Hashable, Measured] = field(default_factory=dict)  # by model, kind of pass and loss
     with_gradients: set[Hashable] = field(default_factory=set)  # models that an earlier pass has left gradients in
     old_log_probs: OldLogProbs = field(default_factory=OldLogProbs)

@@ -1,1 +1,1 @@
-"""A job's settings as plain keys and values, from a file or from the running job. Knows no trainer's keys."""
+"""Read a job's settings as plain keys and values, from a file or from the running job."""

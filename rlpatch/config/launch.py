@@ -24,6 +24,8 @@ HOLE = "\ue000"  # in a text, stands for any text: a command's output, or a vari
 
 
 class Form(enum.Enum):
+    """How complete a launch's settings are."""
+
     COMMAND = "command"  # all that the trainer will be given
     FRAGMENT = "fragment"  # settings that something else may add to
     RESOLVED = "resolved"  # a running job's config, defaults included
@@ -31,6 +33,8 @@ class Form(enum.Enum):
 
 @dataclass(frozen=True)
 class Setting:
+    """One value of a launch, and where it was written."""
+
     value: object
     line: int | None = None
     prefix: str | None = None  # "", "+", "++" or "~" on a command line; None in a config file
@@ -39,6 +43,8 @@ class Setting:
 
 @dataclass
 class Launch:
+    """One start of a trainer: its settings, its environment, and what is known about how it is run."""
+
     trainer: str | None  # verl, skyrl, megatron or nemo; None for any other program
     form: Form
     line: int | None = None
@@ -63,12 +69,12 @@ class Launch:
 
     @property
     def is_old_verl(self) -> bool:
-        """From before 0.3, which had this key and checked few sizes."""
+        """Return whether the keys are those of verl before 0.3, which checked few sizes."""
         return self.trainer == "verl" and any(key.endswith("fsdp_config.grad_offload") for key in self.settings)
 
     @property
     def is_old_skyrl(self) -> bool:
-        """The package from before 0.3, which has other keys and defaults."""
+        """Return whether this runs SkyRL's package from before 0.3, which has other keys and defaults."""
         return self.trainer == "skyrl" and (
             "skyrl_train" in self.entry or "generator.num_inference_engines" in self.settings
         )
@@ -76,6 +82,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that a rule has found in a launch, and how to fix it."""
+
     rule: str
     severity: Severity
     keys: tuple[str, ...]
@@ -88,15 +96,16 @@ class Finding:
 
 @dataclass
 class Contents:
-    """Of one file."""
+    """All that was read from one file."""
 
     launches: list[Launch] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)  # about the script itself
     remarks: list[str] = field(default_factory=list)  # about how it was read
-    switched: dict[str, list[Launch]] = field(default_factory=dict)  # under "NAME=VALUE", the launches then
+    switched: dict[str, list[Launch]] = field(default_factory=dict)  # the launches if "NAME=VALUE" were set
 
 
 def flatten(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """Return nested mappings as one, with dotted keys. An empty mapping is kept as a value."""
     flat: dict[str, object] = {}
     for name, value in values.items():
         if isinstance(value, Mapping) and value:
@@ -107,6 +116,6 @@ def flatten(values: Mapping[str, object], prefix: str = "") -> dict[str, object]
 
 
 def sections_of(key: str) -> list[str]:
-    """From the innermost outwards."""
+    """Return the sections that hold a dotted key, innermost first: `a.b` and `a` for `a.b.c`."""
     parts = key.split(".")
     return [".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]

@@ -1,4 +1,4 @@
-"""A launch on one release: its settings over that release's defaults."""
+"""Look up a launch's settings, over the defaults of one release of its trainer."""
 
 import contextlib
 import functools
@@ -23,17 +23,19 @@ _ABSENT = object()
 
 
 class UnknownError(Exception):
-    """A value cannot be known, so whatever needs it has nothing to say."""
+    """A value cannot be known from the launch. A rule or a forecast that needs it gives no answer."""
 
 
-def known(work: Callable[[], Result]) -> Result | None:
+def known(compute: Callable[[], Result]) -> Result | None:
+    """Return the function's result, or None if it needs a value that is not known."""
     try:
-        return work()
+        return compute()
     except UnknownError:
         return None
 
 
 def version_of(distribution: str, pins: Pins) -> Version | None:
+    """Return a distribution's pinned version, or else its installed one, or else None."""
     try:
         return pins.get(distribution) or Version(importlib.metadata.version(distribution))
     except (importlib.metadata.PackageNotFoundError, InvalidVersion):
@@ -42,20 +44,25 @@ def version_of(distribution: str, pins: Pins) -> Version | None:
 
 @dataclass(frozen=True)
 class Release:
+    """One version of a trainer, with its default settings."""
+
     trainer: str
     version: Version | None
     origin: str
-    exact: bool = False  # these are the very keys that the job will meet
+    exact: bool = False  # the defaults come from the release that the job will run on
     # By verl's `model_engine`; None if the release has no such engine.
     defaults: Callable[[str], Defaults | None] = lambda _: {}
-    keys_from: Version | None = None  # another release, whose table stands in for this one's
+    keys_from: Version | None = None  # another release, whose table is used in place of this one's
 
     def __str__(self) -> str:
         return f"{self.trainer} {self.version or ''}".strip()
 
 
 def live_config(trainer: str, version: str, config: object) -> tuple[Launch, Release]:
-    """A version that cannot be read counts as the newest."""
+    """Return a running job's config object as a launch and its release.
+
+    A version that cannot be parsed counts as the newest.
+    """
     launch = Launch(trainer, Form.RESOLVED, live=config)
     with contextlib.suppress(InvalidVersion):
         return launch, Release(trainer, Version(version), "installed")
@@ -64,6 +71,8 @@ def live_config(trainer: str, version: str, config: object) -> tuple[Launch, Rel
 
 @dataclass
 class Config:
+    """A launch on one release. It answers by the launch's own settings first, and then by the release's defaults."""
+
     launch: Launch
     release: Release
     pins: Pins = field(default_factory=dict)
@@ -71,31 +80,38 @@ class Config:
 
     @functools.cached_property
     def model_engine(self) -> str:
-        """The group of config files that decides what keys there are."""
+        """Return verl's `model_engine`, the group of config files that decides which keys there are."""
         return "dp"
 
     @functools.cached_property
     def defaults(self) -> Defaults:
+        """Return the release's default settings, by dotted key."""
         return self.release.defaults(self.model_engine) or {}
 
     @functools.cached_property
     def given(self) -> dict[str, Setting]:
-        """Settings by key, and variables by name."""
+        """Return all that the launch sets: settings by key, and environment variables by name."""
         settings = self.launch.settings
         return self.launch.environment | settings | {key.removeprefix(RAY_VARIABLES): s for key, s in settings.items()}
 
     @functools.cached_property
     def stock(self) -> bool:
-        """Whether it runs the trainer's own loop."""
+        """Return whether the launch runs the trainer's own loop."""
         return not self.launch.own_entry
 
     def is_release(self, specifier: str) -> bool:
-        """A development version counts as the release that it leads to."""
+        """Return whether the release matches a specifier such as `>=0.7`.
+
+        A development version counts as the release that it leads to.
+        """
         version = self.release.version
         return SpecifierSet(specifier).contains(version.base_version if version else "9999")
 
     def get(self, key: str, otherwise: object = None, depth: int = 0) -> Any:
-        """`otherwise` is for a key that this release does not have."""
+        """Return the value of a dotted key, or `otherwise` if this release has no such key.
+
+        References such as `${other.key}` are followed. `UnknownError` is raised if the launch leaves the value open.
+        """
         if self.launch.live is not None:
             value = functools.reduce(_inside, key.split("."), self.launch.live)
             return otherwise if value is _ABSENT else value
@@ -114,6 +130,7 @@ class Config:
         return value
 
     def _follow(self, key: str, reference: str, depth: int) -> Any:
+        """Return the value that an OmegaConf interpolation refers to."""
         match = _REFERENCE.fullmatch(reference)
         if match is None or depth > 8:
             raise UnknownError(key)
@@ -121,7 +138,7 @@ class Config:
         return self.get(target, UNKNOWN if match[3] is None else parse(match[3].strip()), depth + 1)
 
     def size(self, key: str, otherwise: int | None = None) -> int:
-        """A positive whole number. `otherwise` also stands in for null."""
+        """Return a setting that must be a positive integer, or raise `UnknownError`. `otherwise` replaces null."""
         value = self.get(key)
         value = otherwise if value is None else value
         if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 1e15 or value % 1:
@@ -129,30 +146,32 @@ class Config:
         return int(value)
 
     def is_positive(self, key: str) -> bool:
+        """Return whether the setting is a number above zero."""
         return isinstance(value := self.get(key), int | float) and value > 0
 
     def text(self, key: str) -> str:
-        """As much of it as is known."""
+        """Return a setting as text, with `HOLE` for each part that is not known. An unknown setting is empty."""
         setting = self.launch.settings.get(key)
         return (setting and setting.text) or str(known(lambda: self.get(key)) or "")
 
     def chosen(self, key: str) -> bool:
-        """Whether the user set it. A resolved config shows that only by a value other than the default."""
+        """Return whether the user set this key. A resolved config shows that only by a value other than the default."""
         if key not in self.launch.settings or self.launch.form is not Form.RESOLVED:
             return key in self.launch.settings
         default = self.defaults.get(key, UNKNOWN)
         return default is not UNKNOWN and "${" not in str(default) and self.launch.settings[key].value != default
 
     def changed(self, key: str) -> bool:
-        """Whether the user set it to what is known not to be the default."""
+        """Return whether the user set this key to a value that is known not to be the default."""
         return self.chosen(key) and known(lambda: self.get(key) != self.defaults.get(key)) is True
 
     def variable(self, name: str) -> str | None:
-        """As the workers will see it."""
+        """Return an environment variable as the workers will see it, or None if it is unset or not known."""
         setting = self.given.get(name)
         return None if setting is None or setting.value is UNKNOWN else str(setting.value)
 
     def line_of(self, keys: tuple[str, ...]) -> int | None:
+        """Return the line that sets the first of these keys that is given, or else the launch's own line."""
         return next((self.given[key].line for key in keys if key in self.given), self.launch.line)
 
 

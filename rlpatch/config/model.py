@@ -1,4 +1,4 @@
-"""The model's Hugging Face config, read from disk without running any of its code."""
+"""Read the model's Hugging Face config from disk, without running any of its code."""
 
 import functools
 import json
@@ -16,42 +16,47 @@ WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h")
 
 @dataclass(frozen=True)
 class Model:
+    """A model's name or path, and its Hugging Face config."""
+
     name: str
     config: Mapping[str, Any]  # empty if config.json is not on this machine
 
     @property
     def has_experts(self) -> bool:
+        """Return whether the config is that of a mixture of experts."""
         return any(part.get(key) for part in (self.config, self.config.get("text_config") or {}) for key in EXPERT_KEYS)
 
     @property
     def has_tower(self) -> bool:
-        """For vision or audio."""
+        """Return whether the model has a vision or audio encoder."""
         parts = (value for key, value in self.config.items() if key.endswith("_config"))
         return any(isinstance(part, dict) and "hidden_size" in part for part in parts)
 
     @property
     def has_deepstack(self) -> bool:
-        """Whether the vision tower also feeds the first layers, as in Qwen3-VL."""
+        """Return whether the vision tower also feeds the first layers, as in Qwen3-VL."""
         return bool((self.config.get("vision_config") or {}).get("deepstack_visual_indexes"))
 
     @property
     def has_mamba(self) -> bool:
+        """Return whether some of the layers are Mamba mixers."""
         return "mamba_num_heads" in self.config
 
     @property
     def router(self) -> dict[str, Any]:
-        """Megatron's settings that the bridges derive from the config."""
+        """Return the Megatron settings for expert bias and dropout that the bridges derive from the config."""
         has_bias = self.config.get("topk_method") == "noaux_tc" or self.config.get("model_type") in WITH_EXPERT_BIAS
         return {"moe_router_enable_expert_bias": has_bias, "attention_dropout": self.config.get("attention_dropout")}
 
     @property
     def is_named_as_moe(self) -> bool:
+        """Return whether the name suggests a mixture of experts. This serves where there is no config."""
         return bool(re.search(r"-A\d+B|moe|mixtral|moonlight|deepseek-v[2-4]", self.name, re.I))
 
 
 @functools.cache
 def read_model(name: str) -> Model:
-    """From a folder, or from the Hub's local cache."""
+    """Return the model in a folder or in the Hub's local cache. Its config is empty if that cannot be read."""
     file = Path(os.path.expanduser(name)) / "config.json"
     try:
         if not file.is_file():
@@ -59,6 +64,6 @@ def read_model(name: str) -> Model:
 
             file = Path(str(try_to_load_from_cache(name, "config.json")))
         config = dict(json.loads(file.read_bytes())) if name else {}
-        return Model(name, {key: each for key, each in config.items() if key not in PARTS or isinstance(each, dict)})
+        return Model(name, {key: value for key, value in config.items() if key not in PARTS or isinstance(value, dict)})
     except (ImportError, OSError, ValueError, TypeError, RecursionError):
         return Model(name, {})

@@ -1,4 +1,4 @@
-"""Plans for dealing rows to ranks and into micro-batches. Pure, deterministic functions."""
+"""Partition samples across ranks and into micro-batches. Every function here is pure and deterministic."""
 
 from rlpatch.planning.balancing import balance
 from rlpatch.planning.packing import pack

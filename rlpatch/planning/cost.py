@@ -1,4 +1,4 @@
-"""How much work a sequence is: its tokens through the weights, plus attention among them."""
+"""Model the work of a sequence: its tokens through the weights, plus attention among them. The unit is one token."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,12 +10,12 @@ PER_MICRO_BATCH = 256.0  # tokens: every layer is launched, and every weight's g
 
 
 def work(lengths: Iterable[int], crossover: float) -> list[float]:
-    """In tokens. `crossover` is the length at which attention costs as much as everything else."""
+    """Return the work of each sequence. `crossover` is the length at which attention costs as much as all else."""
     return [length * (1 + length / crossover) for length in lengths]
 
 
 def patch_cost_of(config: Mapping[str, Any]) -> float:
-    """An image patch through the vision tower, in tokens through the language model."""
+    """Return the work of one image patch in the vision tower, or 0 if the Hugging Face config has no tower."""
     text, tower = config.get("text_config") or config, config.get("vision_config") or {}
     try:
         layers = tower.get("depth") or tower["num_hidden_layers"]
@@ -25,16 +25,19 @@ def patch_cost_of(config: Mapping[str, Any]) -> float:
 
 
 def crossover_of(config: Mapping[str, Any]) -> float | None:
-    """From a Hugging Face config. A token costs 2 operations per active weight, and causal attention
-    2 x length x attention width per layer."""
+    """Return the length at which attention costs as much as all else, or None if the config does not tell.
+
+    `config` is a Hugging Face config. A token costs 2 operations per active weight, and causal attention costs 2 x
+    length x attention width per layer.
+    """
     text = config.get("text_config") or config
     try:
         hidden, heads, layers = text["hidden_size"], text["num_attention_heads"], text["num_hidden_layers"]
         head = text.get("head_dim") or hidden // heads
         attention = 2 * hidden * head * (heads + (text.get("num_key_value_heads") or heads))
         width = text["intermediate_size"]
-        if chosen := text.get("num_experts_per_tok"):
-            experts = chosen + (text.get("n_shared_experts") or 0)
+        if top_k := text.get("num_experts_per_tok"):
+            experts = top_k + (text.get("n_shared_experts") or 0)
             width = experts * text.get("moe_intermediate_size", width) + text.get("shared_expert_intermediate_size", 0)
         weights = layers * (attention + 3 * hidden * width) + hidden * text["vocab_size"]
         return float(weights / (layers * heads * head))

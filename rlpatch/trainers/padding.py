@@ -1,18 +1,30 @@
-"""What each trainer adds to a micro-batch's tokens, from its own functions wherever it has them."""
+"""Find out how each trainer pads a micro-batch, from its own functions wherever it has them."""
+
+from __future__ import annotations
 
 import inspect
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlpatch.batching.interfaces import Padding
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from omegaconf import DictConfig
+    from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+    from skyrl.backends.skyrl_train.workers.megatron.megatron_model_wrapper import MegatronModelWrapper
+    from torch import Tensor
+    from verl.workers.actor.dp_actor import DataParallelPPOActor
+    from verl.workers.config import McoreEngineConfig
+    from verl.workers.engine.fsdp import FSDPEngine
 
 SKYRL_PACKING = "skyrl.backends.skyrl_train.distributed.megatron.packing_utils"
 VERL_PACKING = "verl.models.mcore.util"
 
 
-def of_skyrl(model: Any, config: Any, data: Any) -> Padding:
-    """`model` is its MegatronModelWrapper, and `config` the TransformerConfig."""
+def of_skyrl(model: MegatronModelWrapper, config: TransformerConfig, data: TrainingInputBatch) -> Padding:
+    """Return how SkyRL pads this batch's micro-batches on Megatron."""
     packs, utilities = model.remove_microbatch_padding, sys.modules[SKYRL_PACKING]
     align = utilities.get_packed_seq_align_size if packs else utilities.get_unpacked_seq_align_size
     known = {
@@ -29,8 +41,8 @@ def of_skyrl(model: Any, config: Any, data: Any) -> Padding:
     return Padding(alignment, rectangular=True, least_width=data["sequences"].shape[1], filler_rows=True)
 
 
-def of_verl_megatron(settings: Any, config: Any, ids: Any) -> Padding:
-    """`settings` is verl's `megatron` section. Before 0.7 it has none of these keys."""
+def of_verl_megatron(settings: McoreEngineConfig | DictConfig, config: TransformerConfig, ids: Tensor) -> Padding:
+    """Return how verl pads on Megatron. `settings` is its `megatron` section, which lacks these keys before 0.7."""
     cp, packs = config.context_parallel_size, settings.get("use_remove_padding", True)
     zigzag = cp > 1 and not (packs and getattr(config, "experimental_attention_variant", None) == "dsv4_hybrid")
     alignment, total = config.tensor_model_parallel_size * cp * (2 if zigzag else 1), 1
@@ -45,8 +57,8 @@ def of_verl_megatron(settings: Any, config: Any, ids: Any) -> Padding:
     return Padding(alignment, total)
 
 
-def of_verl_fsdp(trainer: Any, ids: Any) -> Padding:
-    """`trainer` is the engine, or the legacy actor, whose rows keep the batch's whole width."""
+def of_verl_fsdp(trainer: FSDPEngine | DataParallelPPOActor, ids: Tensor) -> Padding:
+    """Return how verl pads on FSDP. In the legacy actor, padded samples keep the whole batch's width."""
     if not trainer.use_remove_padding:
         return Padding(rectangular=True, least_width=0 if ids.is_nested else ids.shape[-1])
     return Padding(total_multiple=trainer.pad_to_length_bucket if getattr(trainer, "pad_to_length", False) else 1)

@@ -1,4 +1,4 @@
-"""The token budget of one kind of pass: how `autotune` moves it, and what it tells the user."""
+"""Move the token budget of one kind of pass, and tell the user about it."""
 
 import math
 import time
@@ -18,7 +18,7 @@ REMEMBERED = 32  # passes
 
 @dataclass
 class TunedBudget:
-    """One kind of pass, with one configured budget."""
+    """What `autotune` knows about one kind of pass with one configured budget."""
 
     setting: BudgetSetting
     tuner: Tuner
@@ -33,9 +33,11 @@ class TunedBudget:
 
     @property
     def budget(self) -> int:
+        """Return the budget in force: the tuned one, or the configured one if it may not be changed."""
         return self.tuner.configured if self.hands_off else self.tuner.budget
 
     def override(self, tokens: int) -> str:
+        """Return the command-line override that sets this budget to `tokens`."""
         return f"{self.setting.switch} {self.setting.key}={-(-tokens // self.setting.ranks_per_sequence)}".lstrip()
 
 
@@ -63,7 +65,10 @@ def choose(kind: TunedBudget, agreed: Limits, least: int) -> int:
 
 
 def save_lower_budget(kind: TunedBudget, name: str, budget: int, largest: int) -> None:
-    """No retry: the other ranks are already waiting in this pass's collectives."""
+    """After running out of memory, save half the budget for a restart, and say so.
+
+    The pass cannot be retried, since the other ranks are already waiting in its collectives.
+    """
     lower = kind.tuner.at_most(min(largest, budget) // 2)
     what = f"autotune: rank {process_group.rank()} ran out of memory in a {name} pass"
     what += f", with up to {largest:,} tokens in a micro-batch"
@@ -79,9 +84,9 @@ def save_lower_budget(kind: TunedBudget, name: str, budget: int, largest: int) -
             tell(f"{what}. Restart with {kind.override(lower)}, which could not be saved ({error}).")
 
 
-def overrides(every: Iterable[TunedBudget]) -> str:
-    """Where several kinds of pass share a setting, the lowest budget is safe for all."""
-    kinds = sorted(every, key=lambda kind: kind.budget)
+def overrides(budgets: Iterable[TunedBudget]) -> str:
+    """Return the overrides that keep the tuned budgets. Kinds of pass that share a setting get their lowest."""
+    kinds = sorted(budgets, key=lambda kind: kind.budget)
     lowest = {kind.setting.key: kind for kind in reversed(kinds)}
     changed = (kind for kind in lowest.values() if kind.budget != kind.tuner.configured)
     return " ".join(sorted(kind.override(kind.budget) for kind in changed))

@@ -1,20 +1,21 @@
 """Measure the device's peak over one pass, while everyone else goes on reading the peak of the whole run."""
 
+from types import ModuleType
 from typing import Any
 
-Statistics = dict[Any, Any]
+Statistics = dict[str, Any]  # as `torch.cuda.memory_stats_as_nested_dict` gives them
 
 
 class PeakWindow:
-    """torch keeps one peak. Opening the window resets it, so the earlier peaks are carried here."""
+    """A second peak counter. torch keeps only one, which opening the window resets, so this carries the old peaks."""
 
     def __init__(self) -> None:
         self._carried: Statistics = {}
         self._is_ours = False
         self._highest = 0
 
-    def open(self, cuda: Any) -> int:
-        """Returns the bytes allocated now."""
+    def open(self, cuda: ModuleType) -> int:
+        """Start a new measurement, and return the bytes that are allocated now."""
         self._carried = _peaks(cuda.memory_stats_as_nested_dict())
         self._is_ours = True
         try:
@@ -24,17 +25,19 @@ class PeakWindow:
         self._highest = 0
         return self.peak(cuda)
 
-    def peak(self, cuda: Any) -> int:
+    def peak(self, cuda: ModuleType) -> int:
+        """Return the most bytes that have been allocated since the window was opened."""
         cuda.memory_stats_as_nested_dict()  # passes through `restore`
         return self._highest
 
     def restore(self, statistics: Statistics) -> None:
-        """Give these, fresh from torch, the peaks that they would have had."""
+        """Raise the peaks in torch's statistics, in place, to what they would be without the window."""
         if statistics:
             self._highest = max(self._highest, statistics["allocated_bytes"]["all"]["peak"])
             _raise_peaks(statistics, self._carried)
 
-    def before_reset(self, cuda: Any) -> None:
+    def before_reset(self, cuda: ModuleType) -> None:
+        """Drop the carried peaks when other code resets torch's, but keep the window's own."""
         if not self._is_ours:
             self.peak(cuda)
             self._carried = {}

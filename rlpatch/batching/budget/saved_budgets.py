@@ -1,4 +1,4 @@
-"""Token budgets that outlive a job, so that one which ran out of memory restarts with less."""
+"""Keep token budgets in files, so that a job that ran out of memory restarts with less."""
 
 import hashlib
 import json
@@ -14,16 +14,19 @@ LONGEST_FILE = 1 << 16
 
 @dataclass(frozen=True)
 class SavedBudget:
+    """The files that hold the budget of one kind of pass, for one job."""
+
     folder: Path
     job: dict[str, int | str]  # a budget is only used again if all of this is the same
 
     @property
     def pattern(self) -> Path:
+        """Return the glob pattern that matches every rank's file."""
         digest = hashlib.sha256(json.dumps(self.job, sort_keys=True).encode()).hexdigest()[:12]
         return self.folder / f"{self.job['kind']}-{digest}-rank*.json"
 
     def save(self, rank: int, tokens: int) -> Path:
-        """Each rank has its own file, since several may run out at once."""
+        """Write a budget, and return the file. Each rank has its own, since several may run out of memory at once."""
         file = self.pattern.with_name(self.pattern.name.replace("*", str(rank)))
         draft = file.with_suffix(f".{os.getpid()}.part")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -31,9 +34,9 @@ class SavedBudget:
         return draft.replace(file)
 
     def load(self) -> tuple[int, Path] | None:
-        """The lowest that any rank saved."""
-        found = ((_tokens_in(file), file) for file in self.folder.glob(self.pattern.name))
-        return min(((tokens, file) for tokens, file in found if tokens), default=None)
+        """Return the lowest budget that any rank saved, with its file, or None if there is none."""
+        saved = ((_tokens_in(file), file) for file in self.folder.glob(self.pattern.name))
+        return min(((tokens, file) for tokens, file in saved if tokens), default=None)
 
 
 def _tokens_in(file: Path) -> int | None:

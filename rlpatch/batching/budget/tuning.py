@@ -24,27 +24,29 @@ GIB = 1 << 30
 RELIEF = 0.02  # of the device
 
 
-def _ballot(mine: Limits, least: int, relieved: bool) -> dict[str, Min]:
-    own = {name: Min(tokens) for name, tokens in mine._asdict().items()}
-    return own | {"least_budget": Max(least), "relieved": AnyRank(relieved)}
+def _ballot(local: Limits, least: int, *, relieved: bool) -> dict[str, Min]:
+    minima = {name: Min(tokens) for name, tokens in local._asdict().items()}
+    return minima | {"least_budget": Max(least), "relieved": AnyRank(relieved)}
 
 
-NO_LIMITS = _ballot(Limits(), 0, False)  # from a rank on which `autotune` is off
+NO_LIMITS = _ballot(Limits(), 0, relieved=False)  # from a rank on which `autotune` is off
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Of the pass that is under way."""
+    """The start of a memory measurement, for the pass that is under way."""
 
     kind: TunedBudget
     began: float
-    base: int
+    base: int  # bytes allocated as it began
     budget: int
     sizes: list[int]  # each micro-batch's tokens
 
 
 @dataclass
 class Tuning:
+    """The state of `autotune` in one process: its options, and a budget for each kind of pass."""
+
     target: float = 1.0
     may_grow: bool = False
     folder: str = "."
@@ -66,16 +68,16 @@ class Tuning:
             )
         # What was too much for a log-prob pass is too much for training.
         for name in ("train", "log_prob") if setting.kind == "train" else (setting.kind,):
-            if found := replace(saved, job=job | {"kind": name}).load():
-                kind.ceiling = min(kind.ceiling, found[0])
-                tell(f"autotune: an earlier job ran out of memory in a {name} pass; delete {found[1]} to forget that")
+            if ceiling := replace(saved, job=job | {"kind": name}).load():
+                kind.ceiling = min(kind.ceiling, ceiling[0])
+                tell(f"autotune: an earlier job ran out of memory in a {name} pass; delete {ceiling[1]} to forget that")
         return kind
 
     def ballot(self, kind: TunedBudget, least: int) -> dict[str, Min]:
         """Return this rank's limits for a vote. `least` is the lowest budget that works for its samples."""
         self.finish_reading()
-        mine, relieved = self._limits(kind)
-        return _ballot(mine, least, relieved)
+        local, relieved = self._limits(kind)
+        return _ballot(local, least, relieved=relieved)
 
     def settle(self, kind: TunedBudget, agreed: Mapping[str, Any], hands_off: Decision | None) -> int:
         """Return the pass's budget, which is the same on every rank. With `hands_off` it is the configured one."""
@@ -84,7 +86,7 @@ class Tuning:
         return choose(kind, Limits(*(agreed[name] for name in Limits._fields)), agreed["least_budget"])
 
     def begin_reading(self, kind: TunedBudget, budget: int, sizes: list[int]) -> None:
-        """Call this just before micro-batches of these sizes run."""
+        """Start measuring the peak, just before micro-batches of these sizes run."""
         self.reading = Reading(kind, time.time(), self.window.open(device.allocator()), budget, sizes)
 
     @contextlib.contextmanager
@@ -101,6 +103,7 @@ class Tuning:
             self.reading = None
 
     def finish_reading(self) -> None:
+        """Add the peak of the pass that has just run to its budget's readings, and to the run record."""
         reading, self.reading = self.reading, None
         if reading is None:
             return
@@ -112,7 +115,7 @@ class Tuning:
         recorder.current().event("pass", reading.kind.setting.kind, reading.began, figures)
 
     def _limits(self, kind: TunedBudget) -> tuple[Limits, bool]:
-        """Return this rank's limits, and whether its device has gained room for good.
+        """Return this rank's limits, and whether its device has lastingly gained free memory.
 
         What others hold may be gone in a moment, as a rollout engine's memory is. So only the least that they ever
         held lowers the budget, and the rest limits this pass alone.
@@ -121,8 +124,10 @@ class Tuning:
         outside = total - free - memory["device_reserved"]  # negative while a rollout engine sleeps in this process
         relieved = outside < kind.least_outside - RELIEF * total
         kind.least_outside = min(kind.least_outside, outside)
-        room, overshoot = self.target * total - memory["device_allocated"], max([1.0, *kind.overshoots])
-        now, lasting = (limits(kind.readings, room - held).divided(overshoot) for held in (outside, kind.least_outside))
+        available, overshoot = self.target * total - memory["device_allocated"], max([1.0, *kind.overshoots])
+        now, lasting = (
+            limits(kind.readings, available - held).divided(overshoot) for held in (outside, kind.least_outside)
+        )
         if now.measured < min(lasting.measured, kind.budget) and outside > kind.least_outside + RELIEF * total:
             text = f"others hold {(outside - kind.least_outside) / GIB:.1f} GiB more of the device than they did"
             warn_once("autotune crowded", f"autotune: {text}, so passes get fewer tokens for as long as that lasts")

@@ -1,11 +1,13 @@
-"""A Megatron model, as the batch pipeline and `verify` need it. See `rlpatch.batching.interfaces.Model`."""
+"""Implement `rlpatch.batching.interfaces.Model` for Megatron, for the batch pipeline and `verify`."""
+
+from __future__ import annotations
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import Padding
@@ -19,6 +21,14 @@ from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import language_model
 from rlpatch.trainers.megatron.settings import DROPOUT
 
+if TYPE_CHECKING:
+    import torch
+    from megatron.core.distributed import DistributedDataParallel
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer import TransformerConfig
+    from torch import Tensor
+    from torch.nn import Module
+
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The mean change of a log-prob that another micro-batch shape may cause. A GPU's fp32 products may be in TF32.
 TOLERANCE_16_BIT, TOLERANCE_TF32, TOLERANCE_FP32 = 0.15, 0.02, 1e-3
@@ -26,58 +36,66 @@ TOLERANCE_16_BIT, TOLERANCE_TF32, TOLERANCE_FP32 = 0.15, 0.02, 1e-3
 
 @dataclass(frozen=True)
 class MegatronModel:
-    chunks: Sequence[Any]
+    """This rank's model chunks: one, or one for each virtual pipeline stage."""
+
+    chunks: Sequence[DistributedDataParallel]
 
     @property
     def key(self) -> int:
+        """Return the identity of the first chunk, which lasts as long as the model."""
         return id(self.chunks[0])
 
     @functools.cached_property
-    def _language_models(self) -> list[Any]:
+    def _language_models(self) -> list[GPTModel]:
         return list(map(language_model, self.chunks))
 
     @functools.cached_property
-    def _modules(self) -> list[Any]:
+    def _modules(self) -> list[Module]:
         return [module for chunk in self.chunks for module in chunk.modules()]
 
     @functools.cached_property
-    def _config(self) -> Any:
+    def _config(self) -> TransformerConfig:
         return sys.modules["megatron.core.utils"].get_model_config(self.chunks[0])
 
     @property
     def tolerance(self) -> float:
+        """Return how far rounding may move a log-prob on average, by the model's precision and device."""
         if self._config.bf16 or self._config.fp16:
             return TOLERANCE_16_BIT
         return TOLERANCE_TF32 if next(self.chunks[0].parameters()).device.type == "cuda" else TOLERANCE_FP32
 
     @property
     def context_ranks(self) -> int:
+        """Return the context-parallel size."""
         return int(self._config.context_parallel_size)
 
     @property
     def token_memory(self) -> TokenMemory:
+        """Return the relative memory of a computed and of a shared token, for this model's layers."""
         return TokenMemory() if None in self._language_models else sharing.token_memory(self._language_models)
 
     @property
     def logits_width(self) -> int:
+        """Return this TP rank's part of the vocabulary, or 0 if its pipeline stage has no head."""
         last = self._language_models[-1]
         return int(last.output_layer.output_size_per_partition) if last and sharing.has_logits(last) else 0
 
     def constraints(self, *, training: bool) -> Constraints:
-        found = Constraints()
+        """Return what the loaded model allows, by its hooks, its DDP wrapper, its dropout and its layers."""
+        constraints = Constraints()
         if hook := self._foreign_hook():
-            found |= Constraints(rerun=unknown_code(f"the hook {hook} watches the model"))
+            constraints |= Constraints(rerun=unknown_code(f"the hook {hook} watches the model"))
         if training and not MegatronReplicas.of(self.chunks):
-            found |= Constraints(rerun=Incompatible("it needs Megatron's own DDP", cause=Cause.SETTINGS))
+            constraints |= Constraints(rerun=Incompatible("it needs Megatron's own DDP", cause=Cause.SETTINGS))
         elif training and getattr(self.chunks[0].ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False):
-            found |= Constraints(
+            constraints |= Constraints(
                 rerun=Incompatible("the weights are gathered through the gradients' buffer", cause=Cause.SETTINGS)
             )
         if any(type(module).__name__ == "Dropout" and module.p > 0 for module in self._modules):
-            found |= Constraints(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
-        if obstacle := sharing.obstacle(self._language_models):
-            found |= Constraints(share_prefixes=unknown_code(obstacle))
-        return found
+            constraints |= Constraints(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
+        if blocker := sharing.sharing_blocker(self._language_models):
+            constraints |= Constraints(share_prefixes=unknown_code(blocker))
+        return constraints
 
     def _foreign_hook(self) -> str | None:
         """Return the name of a hook that is neither a library's nor rlpatch's. Hooks may come and go."""
@@ -93,47 +111,57 @@ class MegatronModel:
         return None
 
     def sharer(self, padding: Padding, scorer: Scorer | None, memory: TokenMemory) -> sharing.Sharer:
+        """Return a `Sharer` for the language model in each chunk."""
         return sharing.Sharer(self._language_models, padding, scorer, memory)
 
-    def gradients(self, *, reduced: bool) -> Iterator[Any]:
+    def gradients(self, *, reduced: bool) -> Iterator[Tensor]:
+        """Yield each DDP bucket's gradients, or with `reduced`, only this DP rank's shard of each."""
         for buffer in (buffer for chunk in self.chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)):
             rank, ranks = (buffer.data_parallel_group.rank(), buffer.data_parallel_group.size()) if reduced else (0, 1)
             yield from (bucket.grad_data.tensor_split(ranks)[rank] for bucket in buffer.buckets)
 
     @property
     def has_begun_to_reduce(self) -> bool:
+        """Return whether overlap has started to reduce any of this rank's buckets."""
         replicas = MegatronReplicas(self.chunks)
         return replicas.overlaps_grad_reduce and replicas.has_begun_to_reduce
 
     def discard_gradients(self, *, finish_reduction: bool = False) -> None:
+        """Zero the gradient buffers. With `finish_reduction`, first wait for the reductions under way."""
         for chunk in self.chunks:
             if finish_reduction:
                 chunk.finish_grad_sync()
             chunk.zero_grad_buffer()
 
     def without_reduction(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which a training schedule neither reduces nor finalizes the gradients."""
         return self._reducing_by(None, overlapped=False)
 
     @property
     def reduces_in_schedule(self) -> bool:
+        """Return whether `finalize_model_grads_func` is Megatron's own. A trainer's may put the reduction off."""
         functions = origins.functions_behind(self._config.finalize_model_grads_func)
         return {origins.package_of(function) for function in functions} - {"rlpatch"} == {"megatron"}
 
     @contextlib.contextmanager
     def with_reduction(self, *, overlapped: bool) -> Iterator[None]:
-        """Overlap that the user has turned on is part of stock."""
+        """Return a context for a training schedule, at whose end the gradients have been reduced.
+
+        Without `overlapped`, overlap that rlpatch turned on is off inside. Overlap that the user turned on is part of
+        stock, and stays.
+        """
         finalize = sys.modules["megatron.core.distributed.finalize_model_grads"].finalize_model_grads
-        put_off: list[Callable[[], None]] = []
+        deferred: list[Callable[[], None]] = []
 
         def finalize_later(*args: Any, **kwargs: Any) -> None:
-            put_off.append(functools.partial(finalize, *args, **kwargs))
+            deferred.append(functools.partial(finalize, *args, **kwargs))
 
-        is_stocks = not vars(self.chunks[0]).get(MARK)
+        has_stock_settings = not vars(self.chunks[0]).get(MARK)
         with self._reducing_by(
-            finalize if self.reduces_in_schedule else finalize_later, overlapped=overlapped or is_stocks
+            finalize if self.reduces_in_schedule else finalize_later, overlapped=overlapped or has_stock_settings
         ):
             yield
-            for call in put_off:
+            for call in deferred:
                 call()
 
     @contextlib.contextmanager
@@ -148,13 +176,15 @@ class MegatronModel:
             yield
 
     def save_state(self, *, only_buffers: bool = False) -> Callable[[], None]:
+        """Save the buffers and, unless `only_buffers`, the rest that a pass changes. Return what restores them."""
         return (saved_state.save_buffers if only_buffers else saved_state.save_everything)(self._modules)
 
     @contextlib.contextmanager
     def perturbed(self, seed: int) -> Iterator[None]:
+        """Return a context in which the decoder's input is moved at random, by up to one rounding step."""
         import torch
 
-        generators: dict[Any, Any] = {}
+        generators: dict[torch.device, torch.Generator] = {}
 
         def perturb(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             hidden = (args[0] if args else kwargs["hidden_states"]).data  # in place, or the peak would be higher

@@ -1,11 +1,16 @@
 """Save and put back all that a pass changes in a Megatron model, other than its gradients."""
 
+from __future__ import annotations
+
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpatch.batching.side_effects import save_contents
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 Restore = Callable[[], None]
 SMALL = 1 << 16  # elements. A larger buffer, such as a rotary table, is a cache and no state
@@ -18,8 +23,8 @@ LOSS_TRACKERS = (
 )
 
 
-def save_buffers(modules: Sequence[Any]) -> Restore:
-    """Such as an expert bias, which a training pass updates."""
+def save_buffers(modules: Sequence[Module]) -> Restore:
+    """Save the modules' small buffers, such as an expert bias, and return a function that restores them."""
     kept = [
         (module, name, value.clone())
         for module in modules
@@ -35,8 +40,8 @@ def save_buffers(modules: Sequence[Any]) -> Restore:
     return restore
 
 
-def save_everything(modules: Sequence[Any]) -> Restore:
-    """Also the FP8 scales, the logged losses and every random generator."""
+def save_everything(modules: Sequence[Module]) -> Restore:
+    """Save the buffers, FP8 scales, logged losses and random generators. Return a function that restores them."""
     parts = [save_buffers(modules), *_save_fp8_scales(modules), *_save_loss_trackers(), _save_random_state()]
 
     def restore() -> None:
@@ -47,22 +52,22 @@ def save_everything(modules: Sequence[Any]) -> Restore:
     return restore
 
 
-def _clear_rotary_caches(modules: Sequence[Any]) -> None:
-    """Megatron caches a rotary table for each length, and those of a trial would stay on the device."""
+def _clear_rotary_caches(modules: Sequence[Module]) -> None:
+    """Free the rotary tables that Megatron caches for each length, since a trial's would stay on the device."""
     for kind in {type(module) for module in modules}:
         if hasattr(kind.forward, "cache_clear"):
             kind.forward.cache_clear()
 
 
-def _save_fp8_scales(modules: Sequence[Any]) -> Iterator[Callable[[], Any]]:
-    """With delayed scaling, Transformer Engine keeps them outside the module's buffers."""
+def _save_fp8_scales(modules: Sequence[Module]) -> Iterator[Callable[[], object]]:
+    """Yield functions that restore delayed FP8 scales, which Transformer Engine keeps outside the buffers."""
     for module in modules:
         for _, saved in save_contents(vars(module).get("fp8_meta"), frozenset({"scale", "amax_history"})):
             if isinstance(saved.owner, sys.modules["torch"].Tensor):
                 yield saved.restore
 
 
-def _save_loss_trackers() -> Iterator[Callable[[], Any]]:
+def _save_loss_trackers() -> Iterator[Callable[[], object]]:
     for module_name, path in LOSS_TRACKERS:
         if module := sys.modules.get(module_name):
             getattr(module, "get_moe_metrics_tracker", lambda: None)()  # it is made on first use

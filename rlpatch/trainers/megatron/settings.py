@@ -1,4 +1,4 @@
-"""What Megatron's own settings mean for a job, whichever trainer hands them on."""
+"""Interpret Megatron's own settings, whichever trainer passes them on."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from rlpatch.core import Cause, Incompatible
 from rlpatch.job import Job, Overlap
 from rlpatch.seams import Setup
 
-Set = Callable[[str, object], None]
+Setter = Callable[[str, object], None]
 SPLITS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 ROUTER = ("moe_expert_capacity_factor", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff")
 BIAS = ("moe_router_enable_expert_bias", "moe_router_bias_update_rate")
@@ -31,6 +31,7 @@ FROZEN_TOWER = ("freeze_vision_model", "freeze_vision_projection")
 
 
 def overlap_of(job: Job) -> Overlap:
+    """Return what the job's DDP and transformer sections set for overlapping communication."""
     keys = (f"{job.ddp_key}.overlap_grad_reduce", f"{job.ddp_key}.overlap_param_gather")
     values = map(job.get, (*keys, f"{job.transformer_key}.tp_comm_overlap"))
     grad_reduce, param_gather, tensor_parallel = (None if value is None else bool(value) for value in values)
@@ -42,16 +43,17 @@ def setup_of(
     job: Job,
     virtual_stages: int | None,
     given: Mapping[str, Any],
-    set_ddp: Set,
-    set_model: Set,
+    set_ddp: Setter,
+    set_model: Setter,
     note: Callable[[str], None] = lambda _: None,
 ) -> Setup:
-    """`given` is the user's DDP settings, which stand."""
+    """Return the means by which `overlap` changes a job's config. It never changes a DDP setting in `given`."""
 
     def overlap_gradients(param_gather: bool, bucket_size: int) -> None:
-        wanted = {"overlap_grad_reduce": True, "overlap_param_gather": param_gather}
-        # Megatron refuses a size beside a count.
-        for key, value in (wanted | ({} if "num_buckets" in given else {"bucket_size": bucket_size})).items():
+        wanted: dict[str, object] = {"overlap_grad_reduce": True, "overlap_param_gather": param_gather}
+        if "num_buckets" not in given:  # Megatron refuses a size beside a count
+            wanted["bucket_size"] = bucket_size
+        for key, value in wanted.items():
             if value and key not in given:
                 set_ddp(key, value)
 
@@ -62,8 +64,11 @@ def setup_of(
     return Setup(job, overlap_gradients, overlap_pipeline if (virtual_stages or 1) > 1 else None, note)
 
 
-def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """TransformerConfig's fields, before the model is loaded. A model that cannot be read is taken to have experts."""
+def expected_settings(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the TransformerConfig fields that the model will have, before it is loaded.
+
+    A model whose config cannot be read is taken to have experts.
+    """
     defaults = {**job.model.router, **defaults}
     names = (*ROUTER, *FROZEN_TOWER, *BIAS, *RANDOM, *UNSHARED, *OTHERS)
     settings = {name: job.get(f"{section}.{name}", defaults.get(name)) for name in names}
@@ -76,65 +81,63 @@ def foreseen_model(job: Job, section: str, defaults: Mapping[str, Any]) -> dict[
 
 
 def _has_experts(settings: Mapping[str, Any]) -> bool:
-    """Bridges give a hybrid model a number of experts even if none of its layers has any."""
+    """Return whether any layer has experts. The bridges give a hybrid model a number of them even if none does."""
     layers = settings.get("hybrid_layer_pattern") or settings.get("hybrid_override_pattern") or "E"
     return bool(settings.get("num_moe_experts")) and "E" in str(layers)
 
 
-def constraints(settings: Mapping[str, Any], *, training: bool, joins_rows: bool) -> Constraints:
-    """Return what a model with these TransformerConfig fields allows.
+def constraints(settings: Mapping[str, Any], *, training: bool, joins_samples: bool) -> Constraints:
+    """Return the shortcuts that a model with these TransformerConfig fields allows.
 
-    With `joins_rows`, the trainer packs samples end to end, and leaves out the `total_tokens` that Mamba parts them by.
+    `joins_samples` says that the trainer packs samples end to end, but omits the `total_tokens` that Mamba needs to
+    tell them apart.
     """
-    in_forward = _forward_depends_on_micro_batch(settings, joins_rows)
-    own_loss = _own_loss(settings) if training else None
+    in_forward = _forward_depends_on_micro_batch(settings, joins_samples)
+    auxiliary_loss = _auxiliary_loss(settings) if training else None
     counts_tokens = _counts_tokens(settings) if training else None
     dropout = DROPOUT if any(map(settings.get, RANDOM)) else None
     couples = training and _has_experts(settings) and "global_aux_loss" in str(settings.get(ROUTER[1]))
     global_loss = Incompatible("the MoE router's global_aux_loss couples the micro-batches that run at the same time")
-    mtp = (
-        Incompatible("the MTP loss is a mean over each micro-batch")
-        if training and settings.get("mtp_num_layers")
-        else None
-    )
+    mtp = None
+    if training and settings.get("mtp_num_layers"):
+        mtp = Incompatible("the MTP loss is a mean over each micro-batch")
     return Constraints(
         rerun=_needs_first_schedule(settings),
         rebalance=global_loss if couples else dropout,
-        repack=in_forward or own_loss or mtp,
+        repack=in_forward or auxiliary_loss or mtp,
         drop_masked=counts_tokens,
         # An MTP head gets the samples whole again.
-        share_prefixes=_unshared(settings) or dropout or in_forward or own_loss or counts_tokens,
+        share_prefixes=_unshared(settings) or dropout or in_forward or auxiliary_loss or counts_tokens,
         reuse_forward=dropout or in_forward,
     )
 
 
 def _needs_first_schedule(settings: Mapping[str, Any]) -> Incompatible | None:
-    """These size their buffers by the first schedule that they see, so a small one must not come before stock's."""
+    """Return an objection if a feature sizes its buffers by its first schedule, which must then be stock's."""
     if settings.get("fine_grained_activation_offloading"):
         return Incompatible(
             "fine-grained offloading is set up for the first schedule's micro-batches", cause=Cause.SETTINGS
         )
-    is_hybrid = (settings.get("moe_token_dispatcher_type"), settings.get("moe_flex_dispatcher_backend")) == (
-        "flex",
-        "hybridep",
-    )
+    dispatcher = settings.get("moe_token_dispatcher_type"), settings.get("moe_flex_dispatcher_backend")
+    is_hybrid = dispatcher == ("flex", "hybridep")
     if is_hybrid and _has_experts(settings) and not settings.get("moe_hybridep_pad_uneven_dispatch_inputs"):
         reason = "HybridEP needs equal token counts on its ranks"
         return Incompatible(reason, "moe_hybridep_pad_uneven_dispatch_inputs=True", cause=Cause.SETTINGS)
     return None
 
 
-def _forward_depends_on_micro_batch(settings: Mapping[str, Any], joins_rows: bool) -> Incompatible | None:
-    if joins_rows and settings.get("is_hybrid_model"):
-        return Incompatible("this trainer lets Mamba's state run on from one packed row into the next")
+def _forward_depends_on_micro_batch(settings: Mapping[str, Any], joins_samples: bool) -> Incompatible | None:
+    """Return why a sample's log-probs depend on the others in its micro-batch, or None."""
+    if joins_samples and settings.get("is_hybrid_model"):
+        return Incompatible("this trainer lets Mamba's state run on from one packed sample into the next")
     capacities = (settings.get("moe_expert_capacity_factor"), settings.get("moe_expert_rank_capacity_factor"))
     if _has_experts(settings) and capacities != (None, None):
         return Incompatible("an expert capacity drops tokens by micro-batch")
     return None
 
 
-def _own_loss(settings: Mapping[str, Any]) -> Incompatible | None:
-    """Return a gradient from inside the decoder that depends on the micro-batch."""
+def _auxiliary_loss(settings: Mapping[str, Any]) -> Incompatible | None:
+    """Return an objection if a gradient from inside the decoder depends on the micro-batch."""
     _, balancing, weight, z_weight = map(settings.get, ROUTER)
     # Each TP rank takes its slice of those features, and nothing gathers the slices' gradients.
     trains_tower = not all(map(settings.get, FROZEN_TOWER))
@@ -152,7 +155,7 @@ def _own_loss(settings: Mapping[str, Any]) -> Incompatible | None:
 
 
 def _counts_tokens(settings: Mapping[str, Any]) -> Incompatible | None:
-    """Every token counts then, also one that is not in the loss, or that is a copy of another."""
+    """Return an objection if the router counts every token, even a masked one or a copy of another."""
     has_bias, rate = map(settings.get, BIAS)
     if _has_experts(settings) and has_bias and rate != 0:
         return Incompatible("the MoE router's bias is updated from the count of every token", f"{BIAS[1]}=0")
@@ -160,6 +163,7 @@ def _counts_tokens(settings: Mapping[str, Any]) -> Incompatible | None:
 
 
 def _unshared(settings: Mapping[str, Any]) -> Incompatible | None:
+    """Return why the model cannot compute a shared prefix once, or None."""
     if settings.get("deepstack_visual_indexes"):
         return unknown_code("the vision tower also feeds the first layers, by each token's place")
     if reason := next((reason for name, reason in UNSHARED.items() if settings.get(name)), None):

@@ -1,4 +1,4 @@
-"""SkyRL's config as a job."""
+"""Read SkyRL's config as a `Job`."""
 
 import functools
 import os
@@ -29,10 +29,13 @@ def _installed_version() -> str:
 
 
 def live_job(config: object, observed: Observed) -> "SkyrlJob":
+    """Return the job for the config object of the SkyRL that is running in this process."""
     return SkyrlJob(*live_config("skyrl", _installed_version(), config), observed=observed)
 
 
 class SkyrlJob(Job):
+    """The settings of a SkyRL job, on any supported release."""
+
     entry_point = re.compile(r"(^|\.)skyrl\.train\.entrypoints\.main_base$")
     own_keys = re.compile(
         r"generator\.|trainer\.(policy|placement|algorithm|strategy|train_batch_size|micro_|max_tokens_per_micro)"
@@ -53,27 +56,34 @@ class SkyrlJob(Job):
 
     @property
     def megatron(self) -> bool:
+        """Return whether `trainer.strategy` is Megatron."""
         return bool(self.get("trainer.strategy") == "megatron")
 
     @property
     def has_known_workers(self) -> bool:
+        """Return whether the job is on Megatron, the only backend of SkyRL's that rlpatch can patch."""
         return self.megatron
 
     @property
     def split_keys(self) -> tuple[str, ...]:
+        """Return the keys for TP, PP and CP on Megatron, or the key for sequence parallelism on FSDP."""
         if self.megatron:
             return tuple(f"{MEGATRON}.{name}" for name in settings.SPLITS)
         return ("trainer.policy.sequence_parallel_size",)
 
     @property
     def overlap(self) -> Overlap:
-        """Its defaults are false, and a running job cannot tell them from a user's choice."""
+        """Return the user's settings for overlap.
+
+        False counts as not set: it is SkyRL's default, and a running job cannot tell that from a user's choice.
+        """
         given = settings.overlap_of(self)
         return replace(given, grad_reduce=given.grad_reduce or None, param_gather=given.param_gather or None)
 
     @property
     def why_overlap_cannot_be_set(self) -> Incompatible | None:
-        # Megatron-Bridge turns that on by itself for vision models under CP.
+        """Return an objection if `calculate_per_token_loss` is on, or may be."""
+        # Megatron-Bridge turns it on by itself for vision models under CP.
         may_be_set = self.sequence_split > 1 and (self.model.has_tower or not self.model.config)
         if may_be_set or self.get(f"{self.transformer_key}.calculate_per_token_loss"):
             return Incompatible("SkyRL does not allow it with calculate_per_token_loss", cause=Cause.SETTINGS)
@@ -81,27 +91,33 @@ class SkyrlJob(Job):
 
     @property
     def gathers_before_export(self) -> bool:
+        """Return whether this release gathers the weights before an export, as 0.5 and later do."""
         return self.is_release(">=0.5")
 
     @property
     def by_tokens(self) -> bool:
+        """Return whether `max_tokens_per_microbatch` is set."""
         return self.is_positive(self.budget_key)
 
     @property
     def packs_rows(self) -> bool:
+        """Return whether `remove_microbatch_padding` is on."""
         return bool(self.get(self.packing_key, True))
 
     @property
     def longest(self) -> int:
+        """Return the generator's longest input plus its longest response, in tokens."""
         prompt = self.size("generator.max_input_length", self.size("trainer.max_prompt_length"))
         return prompt + self.size("generator.sampling_params.max_generate_length")
 
     @property
     def tokens(self) -> int:
+        """Return the most tokens that one GPU has in a micro-batch. SkyRL's budget is for all CP ranks together."""
         return super().tokens // self.sequence_split if self.by_tokens else super().tokens
 
     @property
     def _transformer(self) -> Mapping[str, Any]:
+        """Return the loaded model's TransformerConfig fields, or else those that the config will lead to."""
         if self.observed.transformer is not None:
             return self.observed.transformer
         section = MEGATRON
@@ -109,39 +125,42 @@ class SkyrlJob(Job):
         if (has_bias := self.get(f"{section}.{settings.BIAS[0]}")) is not None:
             defaults[settings.BIAS[0]] = has_bias
         defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
-        return settings.foreseen_model(self, f"{section}.transformer_config_kwargs", defaults)
+        return settings.expected_settings(self, f"{section}.transformer_config_kwargs", defaults)
 
     def model_constraints(self, *, training: bool) -> Constraints:
-        joins_rows = self.is_release("<0.4") and self.packs_rows
-        found = settings.constraints(self._transformer, training=training, joins_rows=joins_rows)
+        """Return what Megatron's settings, LoRA dropout, images and the readers of the logits allow."""
+        joins_samples = self.is_release("<0.4") and self.packs_rows
+        constraints = settings.constraints(self._transformer, training=training, joins_samples=joins_samples)
         if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
             dropout = settings.DROPOUT
-            found |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+            constraints |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
         if self.model.has_tower and not self.get("trainer.policy.language_model_only") and self.stages > 1:
             reason = "later pipeline stages do not get the images, so they cannot tell which samples are alike"
-            found |= Constraints(share_prefixes=Incompatible(reason))
+            constraints |= Constraints(share_prefixes=Incompatible(reason))
         for key, reader in (
             ("trainer.mtp.enabled", "the MTP loss"),
             (f"{ALGORITHM}.enable_sample_support_replay", "sample support replay"),
         ):
             if self.get(key):
                 why = Incompatible(f"{reader} reads the logits, and not only the log-probs")
-                found |= Constraints(trim_head=why, replay_loss=why if training else None)
-        return found
+                constraints |= Constraints(trim_head=why, replay_loss=why if training else None)
+        return constraints
 
     def loss_forecast(self) -> Constraints:
-        found, policy = Constraints(), self.get(f"{ALGORITHM}.policy_loss_type")
+        """Return what SkyRL's own loss allows with these settings."""
+        constraints, policy = Constraints(), self.get(f"{ALGORITHM}.policy_loss_type")
         for name, term in (("kl", "KL loss"), ("entropy", "entropy bonus")):
             if self.get(f"{ALGORITHM}.use_{name}_loss") and self.get(f"{ALGORITHM}.{name}_loss_coef"):
-                found |= Constraints(drop_zero_advantage=Incompatible(f"the {term} acts on every sample"))
+                constraints |= Constraints(drop_zero_advantage=Incompatible(f"the {term} acts on every sample"))
         if policy == "clip_cov":
-            found |= Constraints(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
+            constraints |= Constraints(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
         if policy in ACROSS_SAMPLES:
-            found |= Constraints(repack=Incompatible(f"the {policy} policy loss looks across a micro-batch"))
-        return found
+            constraints |= Constraints(repack=Incompatible(f"the {policy} policy loss looks across a micro-batch"))
+        return constraints
 
     @property
     def old_log_probs_blocker(self) -> Decision | None:
+        """Return which setting needs every old log-prob before the update, or computes none at all."""
         rewards_kl = self.get(f"{ALGORITHM}.use_kl_in_reward")
         # Only for a launch: in a running job, SkyRL itself does not make the call.
         policy, chosen = self.get(f"{ALGORITHM}.policy_loss_type"), self.launch.settings
@@ -164,31 +183,39 @@ class SkyrlJob(Job):
 
     @property
     def has_unread_reference(self) -> bool:
+        """Return whether the KL loss or the KL reward is on while `kl_loss_coef` is zero."""
         is_on = self.get(f"{ALGORITHM}.use_kl_loss") or self.get(f"{ALGORITHM}.use_kl_in_reward")
         return bool(is_on) and self.get(f"{ALGORITHM}.kl_loss_coef") == 0
 
     @property
     def stages(self) -> int:
+        """Return the number of pipeline stages, on Megatron."""
         return self.size(self.split_keys[1], 1)
 
     @property
     def fused_head(self) -> bool:
+        """Return whether `fused_lm_head_logprob` is on."""
         return bool(self.get("trainer.fused_lm_head_logprob"))
 
     @property
     def logits_copies(self) -> float | None:
-        return None if not self.megatron else 10 if self.get(f"{ALGORITHM}.use_entropy_loss") else 4
+        """Return how many 16-bit copies of the logits stock SkyRL holds at its peak. It is known for Megatron only."""
+        if not self.megatron:
+            return None
+        return 10 if self.get(f"{ALGORITHM}.use_entropy_loss") else 4
 
     @property
     def has_adapters(self) -> bool:
+        """Return whether LoRA or MTP is on."""
         return bool(self.get("trainer.policy.model.lora.rank") or self.get("trainer.mtp.enabled"))
 
     @property
     def frees_checkpoints(self) -> str | None:
+        """Return the override for fully reshardable optimizer state, if the job's checkpoints need it."""
         key, folder = f"{MEGATRON}.dist_ckpt_optim_fully_reshardable", self.text("trainer.ckpt_path")
         if self.get(key):
             return None
         mode = self.get("trainer.resume_mode")
         saved_before = "://" in folder or os.path.exists(os.path.join(folder, "latest_ckpt_global_step.txt"))
-        uses_them = self.is_positive("trainer.ckpt_interval") or mode == "from_path"
-        return f"{key}=true" if uses_them or (mode == "latest" and saved_before) else None
+        uses_checkpoints = self.is_positive("trainer.ckpt_interval") or mode == "from_path"
+        return f"{key}=true" if uses_checkpoints or (mode == "latest" and saved_before) else None

@@ -1,4 +1,4 @@
-"""SkyRL's loss starts from the logits. This cuts it in two, at the log-probs and the entropy of each token."""
+"""Split SkyRL's loss in two: from the logits to each token's log-prob and entropy, and from there on."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from rlpatch.batching.interfaces import Loss, MicroBatch
 from rlpatch.core.bindings import swapped
 
 if TYPE_CHECKING:
+    from skyrl.train.config import TrainerConfig
     from torch import Tensor
 
 WRAPPER = "skyrl.backends.skyrl_train.workers.megatron.megatron_model_wrapper"
@@ -26,24 +27,24 @@ TO_LOG_PROBS = [
 
 
 class _HasLogProbsError(BaseException):
-    """Ends the loss as soon as it has them."""
+    """Stops the loss as soon as it has computed the log-probs."""
 
 
-def from_logits(loss: Loss, logits: Tensor, config: Any) -> tuple[Tensor, Tensor]:
+def from_logits(loss: Loss, logits: Tensor, config: TrainerConfig) -> tuple[Tensor, Tensor]:
     """Return the log-probs and the entropy of every token, padded, with their graphs."""
     import torch
 
-    module, found = sys.modules[WRAPPER], list[Any]()
+    module, captured = sys.modules[WRAPPER], list[Any]()
 
     def keep_and_stop(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> NoReturn:
-        found.append(compute(*args, **kwargs))
+        captured.append(compute(*args, **kwargs))
         raise _HasLogProbsError
 
     with contextlib.suppress(_HasLogProbsError), contextlib.ExitStack() as stack:
         for name in TO_LOG_PROBS:
             stack.enter_context(swapped(module, name, functools.partial(keep_and_stop, getattr(module, name))))
         loss(logits)
-    result, data = found.pop(), loss.keywords["data"]  # type: ignore[attr-defined]
+    result, data = captured.pop(), loss.keywords["data"]  # type: ignore[attr-defined]
     if isinstance(result, tuple):  # a fused head gives both
         return result
     with torch.set_grad_enabled(config.algorithm.use_entropy_loss and torch.is_grad_enabled()):
@@ -54,8 +55,11 @@ def from_logits(loss: Loss, logits: Tensor, config: Any) -> tuple[Tensor, Tensor
         return result, torch.nn.functional.pad(entropy, (result.shape[1] - entropy.shape[1], 0))
 
 
-def _entropy(logits: Tensor, data: MicroBatch, config: Any) -> Any:
-    """The loss has divided the logits by the temperature already. With a fused head they are hidden states."""
+def _entropy(logits: Tensor, data: MicroBatch, config: TrainerConfig) -> Tensor:
+    """Return each token's entropy, by SkyRL's own functions.
+
+    The loss has divided the logits by the temperature already. With a fused head they are hidden states.
+    """
     functions = sys.modules[FUNCTIONS]
     if (weight := data.get("lm_head_weight")) is not None:
         group = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
@@ -69,27 +73,30 @@ def _entropy(logits: Tensor, data: MicroBatch, config: Any) -> Any:
 
 
 def _unpacked(values: Tensor, data: MicroBatch) -> Tensor:
-    """From this rank's packed tokens to SkyRL's left-padded rows, without each row's last token."""
+    """Convert values for this rank's packed tokens to SkyRL's left-padded layout, without each sample's last."""
     import torch
 
     state, starts = sys.modules["megatron.core.parallel_state"], data["packed_seq_params"].cu_seqlens_q_padded.long()
     if (ranks := state.get_context_parallel_world_size()) > 1:
-        own = prefix_tree.own_places(starts.cpu().numpy(), state.get_context_parallel_rank(), ranks)
-        values = values.new_zeros(int(starts[-1])).index_copy(0, torch.from_numpy(own).to(values.device), values)
+        local = prefix_tree.local_positions(starts.cpu().numpy(), state.get_context_parallel_rank(), ranks)
+        values = values.new_zeros(int(starts[-1])).index_copy(0, torch.from_numpy(local).to(values.device), values)
         whole = values.detach().clone()
         torch.distributed.all_reduce(whole, group=state.get_context_parallel_group())
         values = values + (whole - values.detach())  # as in SkyRL, each rank has the gradient of its own tokens
     attended = data["attention_mask"].to(values.device).bool()
-    places = starts[:-1, None].to(values.device) + attended.cumsum(-1) - 1
-    return values[places.clamp(min=0)].where(attended, 0)[:, :-1]
+    positions = starts[:-1, None].to(values.device) + attended.cumsum(-1) - 1
+    return values[positions.clamp(min=0)].where(attended, 0)[:, :-1]
 
 
 def call_loss(loss: Loss, micro_batch: MicroBatch, log_probs: Tensor, entropy: Tensor) -> tuple[Any, ...]:
-    """Run the loss from those on. Without packed parameters it takes its simplest way, which needs no real logits."""
-    module, rows = sys.modules[WRAPPER], micro_batch["sequences"]
+    """Run the second part of the loss, on these log-probs and this entropy.
+
+    Without packed parameters the loss takes its simplest branch, which needs no real logits.
+    """
+    module, sequences = sys.modules[WRAPPER], micro_batch["sequences"]
     data = micro_batch | {"packed_seq_params": None, "packed_targets": None, "lm_head_weight": None}
     with (
         swapped(module, "from_parallel_logits_to_logprobs", lambda *_, **__: log_probs),
         swapped(module, "vocab_parallel_entropy", lambda *_, **__: entropy[:, -data["num_actions"] :]),
     ):
-        return loss(log_probs.new_zeros(*rows.shape, 1), data=data)
+        return loss(log_probs.new_zeros(*sequences.shape, 1), data=data)

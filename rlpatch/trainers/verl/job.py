@@ -1,4 +1,4 @@
-"""verl's config as a job."""
+"""Read verl's config as a `Job`."""
 
 import functools
 import os
@@ -28,10 +28,13 @@ ROUTED_WITHOUT_LOSS = ("qwen2_moe", "qwen3_moe", "mixtral")
 
 
 def live_job(config: object, observed: Observed) -> "VerlJob":
+    """Return the job for the config object of the verl that is running in this process."""
     return VerlJob(*live_config("verl", sys.modules["verl"].__version__, config), observed=observed)
 
 
 class VerlJob(Job):
+    """The settings of a verl job, on any supported release and backend."""
+
     entry_point = re.compile(r"(^|\.)verl\.trainer\.main_ppo(_sync)?$")
     own_keys = re.compile(rf"{WORKERS}\.|algorithm\.adv_e|data\.max_response_length|trainer\.n_gpus_per_node")
     key_prefix = f"{WORKERS}."
@@ -51,6 +54,7 @@ class VerlJob(Job):
 
     @functools.cached_property
     def model_engine(self) -> str:
+        """Return the `model_engine` that the launch sets, or else the one that its config name or keys imply."""
         launch, setting = self.launch, self.launch.settings.get("model_engine")
         if setting and isinstance(setting.value, str):
             return setting.value
@@ -58,63 +62,75 @@ class VerlJob(Job):
             return "megatron"
         if self.stock and launch.form is Form.COMMAND and not launch.incomplete and not self.model_engine_unknown:
             return "dp"
-        strategy = launch.settings.get(f"{ACTOR}.strategy")
-        by_keys = any(".actor.megatron." in key or ".ref.megatron." in key for key in launch.settings)
-        return "megatron" if (strategy.value == "megatron" if strategy else by_keys) else "dp"
+        if strategy := launch.settings.get(f"{ACTOR}.strategy"):
+            return "megatron" if strategy.value == "megatron" else "dp"
+        has_megatron_keys = any(".actor.megatron." in key or ".ref.megatron." in key for key in launch.settings)
+        return "megatron" if has_megatron_keys else "dp"
 
     @property
     def model_engine_unknown(self) -> bool:
+        """Return whether the launch sets `model_engine` to a value that cannot be known."""
         return "model_engine" in self.launch.settings and self.launch.settings["model_engine"].value is UNKNOWN
 
     @property
     def megatron_switch(self) -> str:
+        """Return the argument that selects Megatron on this release."""
         by_option = "model_engine" in (self.release.defaults("megatron") or {})
         return "model_engine=megatron" if by_option else "--config-name=ppo_megatron_trainer"
 
     @functools.cached_property
     def stock(self) -> bool:
-        """In a resolved config, only the sections that another loop adds show that it is not verl's own."""
+        """Return whether the launch runs verl's own loop.
+
+        In a resolved config, another loop shows only by the sections that it adds.
+        """
         if self.launch.form is Form.RESOLVED:
             return not any(key.startswith(("rollout.", "async_training.", "env.")) for key in self.launch.settings)
         return not self.launch.own_entry
 
     @property
     def megatron(self) -> bool:
+        """Return whether the actor's strategy is Megatron."""
         if self.model_engine_unknown:
             raise UnknownError("model_engine")
         return bool(self.get(f"{ACTOR}.strategy") == "megatron")
 
     @property
     def fsdp(self) -> bool:
+        """Return whether the actor's strategy is FSDP or FSDP2."""
         return not self.megatron and self.get(f"{ACTOR}.strategy") in ("fsdp", "fsdp2")
 
     @property
     def has_known_workers(self) -> bool:
+        """Return whether the actor runs on Megatron or FSDP, the two backends that rlpatch can patch."""
         return self.observed.transformer is not None or self.megatron or self.fsdp
 
     @property
     def uses_engines(self) -> bool:
-        """Whether it runs the engine workers, which came in 0.7 and replaced the legacy ones in 0.8."""
+        """Return whether the job runs the engine workers, which came in 0.7 and replaced the legacy ones in 0.8."""
         if self.observed.uses_engines is not None:
             return self.observed.uses_engines
         return self.is_release(">=0.7") and self.get(WORKER_KIND, "disable") == "disable"
 
     @property
     def pads_batches(self) -> bool:
-        """The newer trainer does. It also deals every batch, whatever balance_batch says."""
+        """Return whether this is verl's newer trainer, which pads every batch and always balances it."""
         return (self.stock and bool(self.get("trainer.use_v1"))) or self.launch.entry.endswith("_sync")
 
     @property
     def uses_reference(self) -> bool:
+        """Return whether a KL loss or a KL reward needs the reference model."""
         return bool(self.get(f"{ACTOR}.use_kl_loss") or self.get("algorithm.use_kl_in_reward"))
 
     @property
     def has_critic(self) -> bool:
+        """Return whether a critic is trained. Unless `critic.enable` is set, GAE has one."""
         given = self.get("critic.enable") if self.observed.has_critic is None else self.observed.has_critic
         return bool(self.get(self.estimator_key) == "gae" if given is None else given)
 
     @property
     def split_keys(self) -> tuple[str, ...]:
+        """Return the keys for TP, PP and CP on Megatron, or the key for Ulysses on FSDP."""
         if self.megatron:
             return tuple(f"{MEGATRON}.{name}" for name in settings.SPLITS)
         if not self.fsdp:
@@ -124,38 +140,46 @@ class VerlJob(Job):
 
     @property
     def ignores_ddp_settings(self) -> bool:
+        """Return whether `override_ddp_config` has no effect, as in verl 0.5 under mbridge."""
         return self.is_release("<0.6") and bool(self.get(f"{MEGATRON}.use_mbridge"))
 
     @property
     def overlap(self) -> Overlap:
+        """Return the user's settings for overlap, without those that this release ignores."""
         given = settings.overlap_of(self)
         return Overlap(tensor_parallel=given.tensor_parallel) if self.ignores_ddp_settings else given
 
     @property
     def shards_weights(self) -> bool:
+        """Return whether Megatron-FSDP is on, by verl's own key or by Megatron's."""
         return bool(self.get(f"{MEGATRON}.use_megatron_fsdp")) or super().shards_weights
 
     @property
     def why_overlap_cannot_be_set(self) -> Decision | None:
+        """Return an objection if this release ignores the DDP settings."""
         if self.ignores_ddp_settings:
             return Incompatible("verl 0.5 ignores its DDP settings under mbridge", "verl 0.6", cause=Cause.SETTINGS)
         return None
 
     @property
     def by_tokens(self) -> bool:
+        """Return whether the actor has `use_dynamic_bsz` on."""
         return bool(self.get(f"{ACTOR}.use_dynamic_bsz"))
 
     @property
     def packs_rows(self) -> bool:
+        """Return whether `use_remove_padding` is on, in the section that these workers read."""
         key = f"{MODEL if self.uses_engines else MEGATRON}.use_remove_padding"
         return bool(self.get(key, True)) if self.observed.packs_rows is None else self.observed.packs_rows
 
     @property
     def has_batch_pipeline(self) -> bool:
+        """Return whether the job is on Megatron without dynamic CP, which has a schedule of its own."""
         return self.megatron and not self.get(f"{MEGATRON}.dynamic_context_parallel")
 
     @property
     def has_token_budget(self) -> bool:
+        """Return whether training, or a log-prob pass that the job runs, has a token budget."""
         if self.observed.by_tokens is not None:
             return self.observed.by_tokens
         roles = (role for role in (ROLLOUT, REF) if self.get(f"{role}.log_prob_use_dynamic_bsz"))
@@ -163,29 +187,36 @@ class VerlJob(Job):
 
     @property
     def longest(self) -> int:
+        """Return the longest prompt plus the longest response, in tokens."""
         return self.size("data.max_prompt_length") + self.size("data.max_response_length")
 
     @property
     def dispatch_blocker(self) -> Incompatible | None:
-        undealt = not (self.observed.dp or self.pads_batches or self.get("trainer.balance_batch", True))
+        """Return why the driver must keep verl's own partition of the batch, or None."""
+        is_unbalanced = not (self.observed.dp or self.pads_batches or self.get("trainer.balance_batch", True))
         for holds, reason, unless in (
-            (undealt, "verl deals the rows as they come", "trainer.balance_batch=True"),
+            (
+                is_unbalanced,
+                "verl dispatches the samples in the order in which they come",
+                "trainer.balance_batch=True",
+            ),
             (self.has_critic, "the critic draws its own mini-batches from the same order", ""),
-            (self.get(f"{ACTOR}.use_prefix_grouper"), "the prefix grouper keeps each prompt's rows on one rank", ""),
-            (self.megatron, "dynamic context parallelism deals the rows itself", ""),
+            (self.get(f"{ACTOR}.use_prefix_grouper"), "the prefix grouper keeps each prompt's samples on one rank", ""),
+            (self.megatron, "dynamic context parallelism partitions the samples itself", ""),
         ):
             if holds:
                 return Incompatible(reason, unless, cause=Cause.SETTINGS)
         return None
 
     def model_constraints(self, *, training: bool) -> Constraints:
-        found = settings.constraints(self._transformer, training=training, joins_rows=self.packs_rows)
+        """Return what Megatron's settings, LoRA dropout and router replay allow."""
+        constraints = settings.constraints(self._transformer, training=training, joins_samples=self.packs_rows)
         if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
             dropout = settings.DROPOUT
-            found |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+            constraints |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
         if self._replay_modes & {"R2", "R3"}:
-            found |= Constraints(share_prefixes=settings.ROUTER_REPLAY)
-        return found
+            constraints |= Constraints(share_prefixes=settings.ROUTER_REPLAY)
+        return constraints
 
     @property
     def _replay_modes(self) -> set[str]:
@@ -193,6 +224,7 @@ class VerlJob(Job):
 
     @property
     def _transformer(self) -> Mapping[str, Any]:
+        """Return the loaded model's TransformerConfig fields, or else those that the config will lead to."""
         if self.observed.transformer is not None or not self.megatron:
             return self.observed.transformer or {}
         by_bridge = self.get(f"{MEGATRON}.vanilla_mbridge") is False
@@ -206,28 +238,31 @@ class VerlJob(Job):
             defaults["moe_router_load_balancing_type"] = "none"
         elif self.model.config.get("model_type") == "glm4_moe":  # mbridge leaves its balancing on, with no weight
             defaults |= {"moe_aux_loss_coeff": 0, "moe_router_bias_update_rate": 0}
-        return settings.foreseen_model(self, TRANSFORMER, defaults)
+        return settings.expected_settings(self, TRANSFORMER, defaults)
 
     @property
     def policy_loss(self) -> str:
+        """Return the name of the policy loss in verl's registry."""
         return str(self.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla"))
 
     def loss_forecast(self) -> Constraints:
-        everywhere = None
+        """Return what verl's own loss allows with these settings."""
+        constraints = Constraints()
         for holds, reason in (
             (self.get(f"{ACTOR}.use_kl_loss") and self.get(f"{ACTOR}.kl_loss_coef"), "the KL loss"),
             (self.get(f"{ACTOR}.entropy_coeff"), "the entropy bonus"),
             (self.policy_loss == "dro", "a term of the dro policy loss"),
             (self.get("distillation.enabled"), "the loss of distillation"),
         ):
-            everywhere = everywhere or (Incompatible(f"{reason} acts on every sample") if holds else None)
-        is_random = (
-            Incompatible("the clip_cov policy loss draws random numbers") if self.policy_loss == "clip_cov" else None
-        )
-        return Constraints(rebalance=is_random, repack=self._reduction_blocker, drop_zero_advantage=everywhere)
+            if holds:
+                constraints |= Constraints(drop_zero_advantage=Incompatible(f"{reason} acts on every sample"))
+        if self.policy_loss == "clip_cov":
+            constraints |= Constraints(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
+        return constraints | Constraints(repack=self._reduction_blocker)
 
     @property
     def _reduction_blocker(self) -> Incompatible | None:
+        """Return why a sample's loss depends on the others in its micro-batch, or None."""
         mode, is_plain = self.get(f"{ACTOR}.loss_agg_mode"), self.policy_loss not in ACROSS_SAMPLES
         if self.uses_engines and mode == NORMED and self.get(f"{ACTOR}.loss_scale_factor") is None:
             reason = f"{mode} divides by the micro-batch's width unless loss_scale_factor is set"
@@ -240,6 +275,7 @@ class VerlJob(Job):
 
     @property
     def old_log_probs_blocker(self) -> Decision | None:
+        """Return which setting needs every old log-prob before the update, or computes none at all."""
         correction = "algorithm.rollout_correction"
         if self.get(f"{correction}.bypass_mode"):
             return NotNeeded("bypass mode computes no old log-probs")
@@ -268,15 +304,22 @@ class VerlJob(Job):
 
     @property
     def unread_kl_switches(self) -> list[str]:
-        in_loss = bool(self.get(f"{ACTOR}.use_kl_loss")) and self.get(f"{ACTOR}.kl_loss_coef") == 0
-        return [f"{ACTOR}.use_kl_loss"] * in_loss + ["algorithm.use_kl_in_reward"] * self._has_unread_reward
+        """Return the keys that turn on a KL term whose coefficient is zero."""
+        switches = []
+        if self.get(f"{ACTOR}.use_kl_loss") and self.get(f"{ACTOR}.kl_loss_coef") == 0:
+            switches.append(f"{ACTOR}.use_kl_loss")
+        if self._has_unread_reward:
+            switches.append("algorithm.use_kl_in_reward")
+        return switches
 
     @property
     def has_unread_reference(self) -> bool:
+        """Return whether the KL loss or the KL reward is on with a coefficient of zero."""
         return bool(self.unread_kl_switches)
 
     @property
     def fused_head(self) -> bool:
+        """Return whether `use_fused_kernels` takes effect. The Megatron engine refuses it with padding or MTP."""
         if not self.get(f"{MODEL}.use_fused_kernels"):
             return False
         may_refuse = self.megatron and self.uses_engines
@@ -284,29 +327,36 @@ class VerlJob(Job):
 
     @property
     def reference_lacks_fused_head(self) -> bool:
+        """Return whether a legacy Megatron reference worker runs without fused kernels."""
         has_own_worker = self.megatron and not self.uses_engines and not self.get(f"{MODEL}.lora.rank")
         return has_own_worker and self.uses_reference and not self.get(f"{REF}.use_fused_kernels")
 
     @property
     def trains_entropy(self) -> bool:
+        """Return whether the training pass computes the entropy, for a bonus or only for the metric."""
         return bool(self.get(f"{ACTOR}.entropy_coeff") or self.get(f"{ACTOR}.calculate_entropy"))
 
     @property
     def logits_copies(self) -> float:
+        """Return how many 16-bit copies of the logits stock verl holds at its peak."""
         if self.megatron:
             return 8 if self.trains_entropy else 4
-        return 2 if not self.trains_entropy else 3 if self.get(f"{ACTOR}.use_torch_compile") else 7
+        if not self.trains_entropy:
+            return 2
+        return 3 if self.get(f"{ACTOR}.use_torch_compile") else 7
 
     @property
     def has_adapters(self) -> bool:
+        """Return whether LoRA or MTP is on."""
         return bool(self.get(f"{MODEL}.lora.rank") or self.get(f"{MODEL}.mtp.enable"))
 
     @property
     def frees_checkpoints(self) -> str | None:
+        """Return the override for fully reshardable optimizer state, if the job's checkpoints need it."""
         key = f"{MEGATRON}.dist_ckpt_optim_fully_reshardable"
         if self.get(key, True) or not self.get(f"{MEGATRON}.use_distributed_optimizer"):
             return None
         mode = self.get("trainer.resume_mode")
-        uses_them = self.is_positive("trainer.save_freq") or mode == "resume_path"
+        uses_checkpoints = self.is_positive("trainer.save_freq") or mode == "resume_path"
         marker = os.path.join(self.text("trainer.default_local_dir"), "latest_checkpointed_iteration.txt")
-        return f"{key}=True" if uses_them or (mode == "auto" and os.path.exists(marker)) else None
+        return f"{key}=True" if uses_checkpoints or (mode == "auto" and os.path.exists(marker)) else None
