@@ -22,7 +22,7 @@ from tests.support import TRAINER, status
 @dataclass
 class RankResult:
     steps: list
-    gradients: list  # for each optimizer step, this rank's share as one vector
+    gradients: list  # for each optimizer step, this rank's shard as one vector
     weights: list  # what each weight sync exported
     hooks: list
     patches: dict
@@ -50,16 +50,17 @@ def workers():
 
 
 def keep_gradients():
+    """Return a list that gets this rank's gradients, as one vector, before each optimizer step."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_pre_hook
     from torch.utils._python_dispatch import _disable_current_modes
 
     def keep(optimizer, *_):
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        local = [gradient.to_local() if hasattr(gradient, "to_local") else gradient for gradient in gradients]
         if local:
             with _disable_current_modes():  # the rehearsed device must not count the test's own copies
-                kept.append(torch.cat([each.flatten().float() for each in local]))
+                kept.append(torch.cat([gradient.flatten().float() for gradient in local]))
 
     kept = []
     register_optimizer_step_pre_hook(keep)
@@ -68,7 +69,11 @@ def keep_gradients():
 
 @pytest.fixture(scope="session")
 def train(workers, tmp_path_factory):
-    """`flags=None` is the stock trainer: rlpatch is never applied. `device` is its size in bytes."""
+    """Return a function that trains forked ranks on made-up batches, and returns a `Training`.
+
+    `flags=None` is the stock trainer: rlpatch is never applied. `before` runs in each rank before that. `after` runs at
+    the end, and its result is the rank's `extra`. `device` is the size of a rehearsed device, in bytes.
+    """
     from tests.harness.rollouts import make_rollouts
 
     prepare_to_fork()
@@ -91,7 +96,7 @@ def train(workers, tmp_path_factory):
             if device:
                 os.environ[memory.SIZE_VARIABLE] = str(int(device))
                 memory.count_in_this_thread()
-            origins.LIBRARIES.add("tests")  # their counters and hooks are instruments. See `own_code` for a job's
+            origins.LIBRARIES.add("tests")  # so that the tests' own counters and hooks are trusted; see `own_code`
             if before:
                 before()
             if flags is not None:

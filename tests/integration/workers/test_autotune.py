@@ -26,8 +26,8 @@ from tests.support import RELEASE, TRAINER, claimed, events, slow_unless_newest
 pytestmark = claimed("`logits`, `gc`, `allocator` and `autotune`")
 MIB = 1 << 20
 VOCABULARY = 16_384
-RIGHT = 260  # tokens
-ROWS = 128  # enough micro-batches that the fullest comes close to the budget
+TRIAL_BUDGET = 260  # tokens; the device is sized so that this just fits
+MANY_SAMPLES = 128  # enough micro-batches that the fullest comes close to the budget
 ONE_MINI_BATCH = {
     "verl": ("data.train_batch_size=32", "actor_rollout_ref.actor.ppo_mini_batch_size=32"),
     "skyrl": ("trainer.train_batch_size=32", "trainer.policy_mini_batch_size=32"),
@@ -52,28 +52,28 @@ def peak(*_):
 
 @pytest.fixture(scope="module")
 def job(train):
-    def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, rows=32, **shape):
-        sizes = ONE_MINI_BATCH if rows == ROWS else ()
+    def job(tokens, flags, device=1 << 40, steps=2, overrides=(), after=peak, before=None, samples=32, **shape):
+        sizes = ONE_MINI_BATCH if samples == MANY_SAMPLES else ()
         layout = Layout(**shape, overrides=(FROZEN, token_budget(tokens), *sizes, *overrides))
         options = {
-            "vocabulary": VOCABULARY if rows == ROWS else VOCABULARY // 4,
+            "vocabulary": VOCABULARY if samples == MANY_SAMPLES else VOCABULARY // 4,
             "device": device,
             "before": before,
             "after": after,
         }
-        return train(layout, flags, batches=[make_rollouts(seed, rows) for seed in range(steps)], **options)
+        return train(layout, flags, batches=[make_rollouts(seed, samples) for seed in range(steps)], **options)
 
     return job
 
 
 @pytest.fixture(scope="module")
 def device_for(job):
-    """A device that the fullest micro-batch of a trial run fills exactly to the target, and its tokens."""
+    """Return a function that sizes a device so that a trial run fills it to the target, and gives that run's tokens."""
 
     @functools.cache
     def device_for(**shape):
-        run = job(RIGHT, TUNING, **shape)
-        fullest = max(training_passes(run), key=lambda each: each["peak"])
+        run = job(TRIAL_BUDGET, TUNING, **shape)
+        fullest = max(training_passes(run), key=lambda figures: figures["peak"])
         return fullest["peak"] / 0.9, fullest["tokens"]
 
     return device_for
@@ -82,12 +82,12 @@ def device_for(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("start", [0.5, 2])
 def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start):
-    shape = {"dp": 2, "rows": ROWS}
+    shape = {"dp": 2, "samples": MANY_SAMPLES}
     size, best = device_for(steps=5, **shape)
     tokens = int(start * best)
     run = job(tokens, GROWING, size, steps=5, after=lambda *_: training_budget(), **shape)
     (budget,) = {rank.extra for rank in run.ranks}
-    fullest = max(each["peak"] for each in training_passes(run)[-2:]) / size
+    fullest = max(figures["peak"] for figures in training_passes(run)[-2:]) / size
     print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the last step filled {fullest:.1%}")
     assert budget == pytest.approx(best, rel=0.1)
     assert fullest < 0.91
@@ -118,8 +118,8 @@ def test_a_budget_chosen_while_the_optimizer_is_offloaded_leaves_room_for_it(job
     size = job(600, TUNING, **shape).ranks[0].extra / 0.98
     tokens = 600 if flags is TUNING else 200
     run = job(tokens, flags, size, **shape)
-    first, *later = (each["peak"] / size for each in training_passes(run))
-    print(f"{RELEASE}: the passes fill {first:.0%}, and then {[f'{each:.0%}' for each in later]}")
+    first, *later = (figures["peak"] / size for figures in training_passes(run))
+    print(f"{RELEASE}: the passes fill {first:.0%}, and then {[f'{fraction:.0%}' for fraction in later]}")
     if RELEASE.version.release < (0, 4):  # stock keeps a model's worth more after one step, which nothing foretells
         assert later.pop(0) < 0.95
     assert 0.75 < max(later) < 0.91
@@ -139,20 +139,24 @@ def test_memory_that_another_process_holds_for_a_while_limits_only_those_passes(
 
     size = 1.7 * device_for()[0]
     flags = TUNING | {"autotune": {"target": 0.85}}
-    run = job(RIGHT, flags, size, steps=4, before=crowd, after=lambda *_: training_budget())
-    tokens = [each["tokens"] for each in training_passes(run)]
-    assert tokens[max(crowded)] < 0.85 * RIGHT < tokens[-1]
-    assert run.ranks[0].extra == RIGHT
+    run = job(TRIAL_BUDGET, flags, size, steps=4, before=crowd, after=lambda *_: training_budget())
+    tokens = [figures["tokens"] for figures in training_passes(run)]
+    assert tokens[max(crowded)] < 0.85 * TRIAL_BUDGET < tokens[-1]
+    assert run.ranks[0].extra == TRIAL_BUDGET
 
 
 @pytest.mark.slow
 def test_a_sleeping_engines_unmapped_memory_counts_as_free(job, device_for):
     size = 1.3 * device_for()[0]
     run = job(
-        RIGHT, TUNING, size, before=lambda: memory.counter().add_unmapped(int(size)), after=lambda *_: training_budget()
+        TRIAL_BUDGET,
+        TUNING,
+        size,
+        before=lambda: memory.counter().add_unmapped(int(size)),
+        after=lambda *_: training_budget(),
     )
-    assert run.ranks[0].extra == RIGHT
-    assert max(each["peak"] for each in training_passes(run)) < size
+    assert run.ranks[0].extra == TRIAL_BUDGET
+    assert max(figures["peak"] for figures in training_passes(run)) < size
 
 
 @pytest.mark.slow
@@ -173,12 +177,14 @@ def test_all_ranks_follow_the_fullest(job, device_for):
             memory.counter().size = int(0.93 * size)
 
     size = device_for(pp=2)[0]
-    run = job(RIGHT, TUNING, size, steps=3, before=crowd_the_second_rank, after=lambda *_: training_budget(), pp=2)
-    assert run.ranks[0].extra == run.ranks[1].extra < RIGHT
+    run = job(
+        TRIAL_BUDGET, TUNING, size, steps=3, before=crowd_the_second_rank, after=lambda *_: training_budget(), pp=2
+    )
+    assert run.ranks[0].extra == run.ranks[1].extra < TRIAL_BUDGET
 
 
 @pytest.mark.slow
-def test_a_loss_that_depends_on_grouping_keeps_its_budget(job, capfd):
+def test_a_loss_that_depends_on_its_micro_batch_keeps_its_budget(job, capfd):
     dependent = (setting("actor.policy_loss.loss_mode=kl_cov", "algorithm.policy_loss_type=kl_cov"),)
     stock = job(600, None, overrides=dependent)
     flags = STRICT | {"autotune": {"target": 0.7}}
@@ -197,7 +203,7 @@ def test_a_fault_on_one_rank_turns_it_off_on_all_without_a_hang(job):
 
             tuning.PeakReading = None
 
-    run = job(RIGHT, TUNING, before=break_the_second_rank, dp=2)
+    run = job(TRIAL_BUDGET, TUNING, before=break_the_second_rank, dp=2)
     assert [rank.patches["autotune"].state for rank in run.ranks] == ["failed"] * 2
 
 
@@ -208,7 +214,11 @@ def test_a_long_response_job_that_runs_out_of_memory_when_stock_finishes_when_pa
     """FSDP, a token budget of about two full responses, a KL loss, and a vocabulary far wider than the model."""
     settings = ["model.use_remove_padding=True", "model.enable_gradient_checkpointing=True"]
     settings += ["actor.kl_loss_type=low_var_kl", "actor.entropy_coeff=0.001"]
-    overrides = (*for_actor_and_ref("strategy=fsdp"), token_budget(1000), *(setting(each, "") for each in settings))
+    overrides = (
+        *for_actor_and_ref("strategy=fsdp"),
+        token_budget(1000),
+        *(setting(assignment, "") for assignment in settings),
+    )
     batches = [make_rollouts(seed, longest=470) for seed in range(2)]
     run = functools.partial(
         train, Layout(dp=2, overrides=overrides), batches=batches, vocabulary=VOCABULARY, after=peak

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.skipif(
 MODES = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
-def gradient(actor, groups):
-    """Each group is a micro-batch, padded to its own longest row as verl's default trainer pads it."""
+def gradient(actor, micro_batches):
+    """Return the loss's gradient, with each micro-batch padded to its longest sample as verl's trainer pads it."""
     import torch
     from verl.trainer.ppo.core_algos import get_policy_loss_fn
 
@@ -24,9 +24,9 @@ def gradient(actor, groups):
     new, advantages = (old + noise).requires_grad_(), torch.randn(6, 1, generator=generator).expand(6, 12)
     actor.global_batch_info.update(dp_size=1, batch_num_tokens=int(mask.sum()), global_batch_size=6)
     actor.global_batch_info["loss_scale_factor"] = actor.loss_scale_factor
-    for rows in groups:
+    for samples in micro_batches:
         inputs = {"old_log_prob": old, "log_prob": new, "advantages": advantages, "response_mask": mask}
-        cut = {name: tensor[rows, : lengths[rows].max()] for name, tensor in inputs.items()}
+        cut = {name: tensor[samples, : lengths[samples].max()] for name, tensor in inputs.items()}
         loss, _ = get_policy_loss_fn(actor.policy_loss.loss_mode)(
             **cut, loss_agg_mode=actor.loss_agg_mode, config=actor
         )
@@ -36,7 +36,7 @@ def gradient(actor, groups):
 
 @pytest.mark.parametrize("scale", [None, 12])
 @pytest.mark.parametrize("mode", MODES)
-def test_no_loss_that_is_called_independent_depends_on_the_grouping(workers, mode, scale):
+def test_no_loss_that_is_called_independent_depends_on_the_micro_batches(workers, mode, scale):
     import torch
     from verl.trainer.ppo import core_algos
     from verl.workers.config import ActorConfig, PolicyLossConfig

@@ -1,19 +1,26 @@
-"""The batch pipeline's guards and costs, and what a GPU would show that a CPU hides. `verify` is off throughout."""
+"""The batch pipeline's guards and costs, and what a GPU would show that a CPU hides. Most run without `verify`."""
 
+import gc
+import inspect
 from collections import Counter
 
 import pytest
 import torch
 
-from rlpatch.batching import state
+from rlpatch.batching import pipeline, state
 from rlpatch.batching.examination import FLAGS
+from rlpatch.batching.execution import Execution
+from rlpatch.batching.interfaces import Sample
+from rlpatch.config import lookup
 from rlpatch.core import votes
+from rlpatch.job import Job
 from rlpatch.tools.rehearsal.cpu import memory
 from tests.harness.rollouts import make_groups, make_rollouts
 from tests.integration.workers.checks import (
     BASE,
     FROZEN,
     OLDEST,
+    SMOOTH,
     UNVERIFIED,
     assert_same_learning,
     by_rows,
@@ -23,10 +30,23 @@ from tests.integration.workers.checks import (
     setting,
     token_budget,
 )
-from tests.integration.workers.micro_batches import micro_batches, trained_on, watch_micro_batches
-from tests.integration.workers.test_less_work import HALF_DEAD, NO_KL, ONE_STEP, ROOMY, both, model, share_computed
-from tests.integration.workers.test_repacking import UNEVEN, as_they_come
-from tests.support import NEWEST, TRAINER, claimed
+from tests.integration.workers.grpo_groups import (
+    HALF_ZERO_ADVANTAGE,
+    LARGE_BUDGET,
+    NO_KL,
+    ONE_OPTIMIZER_STEP,
+    RECOMPUTE,
+    add_expert_bias,
+    expert_biases,
+    force_dropping,
+    force_sharing,
+    fraction_computed,
+    outcome_of,
+    train_stock_and_patched,
+    transformer_settings,
+)
+from tests.integration.workers.micro_batches import UNEVEN, as_they_come, micro_batches, trained_on, watch_micro_batches
+from tests.support import NEWEST, RELEASE, TRAINER, claimed
 
 pytestmark = claimed("`skip` and `prefix`")
 slow = pytest.mark.slow
@@ -36,6 +56,33 @@ LOSS = {
     "skyrl": "from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry\n"
     "losses, name, key = PolicyLossRegistry._functions, 'regular', 0",
 }[TRAINER]
+
+
+SHAPES = [
+    {"dp": 2},
+    *(pytest.param(shape, marks=() if NEWEST else slow) for shape in ({"tp": 2}, {"pp": 2})),
+    pytest.param({"dp": 2, "pp": 2}, marks=slow),
+]
+
+
+@pytest.fixture(scope="module", params=SHAPES, ids=str)
+def with_skip_and_prefix(train, request):
+    """Return a stock and a patched run of a job on which both act."""
+    return train_stock_and_patched(train, layout(SMOOTH, NO_KL, LARGE_BUDGET, *BASE, **request.param))
+
+
+def test_skip_and_prefix_compute_a_fraction_of_the_tokens_for_the_same_gradients(with_skip_and_prefix):
+    stock, patched = with_skip_and_prefix
+    assert_same_learning(stock, patched)
+    assert fraction_computed(stock, patched, "training") < 0.45
+    # SkyRL's log-prob pass is told only the width of the longest response, which here covers the prompts too.
+    assert fraction_computed(stock, patched, "head") < (1 / 3 if TRAINER == "verl" else 0.55)
+    assert [outcome_of(patched, name).state for name in ("skip", "prefix")] == ["applied"] * 2
+
+
+@pytest.mark.skipif(OLDEST, reason="verl 0.5 keeps its whole old log-prob pass")
+def test_skip_and_prefix_compute_fewer_tokens_in_forward_only_passes_too(with_skip_and_prefix):
+    assert fraction_computed(*with_skip_and_prefix, "forward_only") < 0.8
 
 
 def changed_loss(statement):
@@ -61,8 +108,8 @@ losses[name] = edited
 )
 def test_a_fault_that_the_probe_cannot_see_is_found_before_the_optimizer_steps(train, capfd, statement, reason, shape):
     batches = [make_groups(seed, prompt=8, response=30, dead=0.375) for seed in range(2)]
-    job = layout(FROZEN, NO_KL, ONE_STEP, *by_rows(8), **shape)
-    stock, patched = both(train, job, batches=batches, before=changed_loss(statement))
+    job = layout(FROZEN, NO_KL, ONE_OPTIMIZER_STEP, *by_rows(8), **shape)
+    stock, patched = train_stock_and_patched(train, job, batches=batches, before=changed_loss(statement))
     assert_same_learning(stock, patched)
     assert reason in patched.ranks[0].patches["skip"].reason
     assert capfd.readouterr().err.count("a pass was run again") == 1
@@ -90,7 +137,9 @@ def test_an_edited_layer_keeps_stocks_micro_batches(train, change, reason):
 
         MLP.forward = forward
     """
-    stock, patched = both(train, layout(FROZEN, NO_KL, ROOMY, *BASE, dp=2), before=lambda: own_code(source))
+    stock, patched = train_stock_and_patched(
+        train, layout(FROZEN, NO_KL, LARGE_BUDGET, *BASE, dp=2), before=lambda: own_code(source)
+    )
     assert_same_learning(stock, patched)
     assert reason in patched.ranks[0].patches["prefix"].reason
 
@@ -107,15 +156,16 @@ def round_by_shape():
 
 
 @only_newest
-def test_the_ratio_is_exactly_one_where_stock_scores_and_trains_on_the_same_micro_batches(train):
+def test_the_ratio_is_exactly_one_where_stock_computes_log_probs_and_trains_on_the_same_micro_batches(train):
     narrow = {
         "verl": ("policy_loss.loss_mode=gspo", "clip_ratio_low=1e-6", "clip_ratio_high=1e-6"),
         "skyrl": ("policy_loss_type=gspo", "eps_clip_low=1e-6", "eps_clip_high=1e-6", "loss_reduction=sequence_mean"),
     }[TRAINER]
-    scoring = ("rollout.log_prob_use_dynamic_bsz=False", "rollout.log_prob_micro_batch_size_per_gpu=8")
-    settings = [setting(f"actor.{each}", f"algorithm.{each}") for each in narrow]
-    settings += [setting(each, "") for each in scoring if TRAINER == "verl"]
-    job, flags = layout(FROZEN, NO_KL, ONE_STEP, *by_rows(8), *settings), {"skip": {"old_log_probs": False}}
+    log_prob_pass = ("rollout.log_prob_use_dynamic_bsz=False", "rollout.log_prob_micro_batch_size_per_gpu=8")
+    settings = [setting(f"actor.{option}", f"algorithm.{option}") for option in narrow]
+    if TRAINER == "verl":
+        settings += [setting(option, "") for option in log_prob_pass]
+    job, flags = layout(FROZEN, NO_KL, ONE_OPTIMIZER_STEP, *by_rows(8), *settings), {"skip": {"old_log_probs": False}}
     clipped = "actor/pg_clipfrac" if TRAINER == "verl" else "policy/loss_metrics/clip_ratio"
 
     def forgetting():
@@ -124,7 +174,10 @@ def test_the_ratio_is_exactly_one_where_stock_scores_and_trains_on_the_same_micr
         OldLogProbs.remember = lambda *_: None
         round_by_shape()
 
-    runs = (*both(train, job, flags, before=round_by_shape), both(train, job, flags, before=forgetting)[1])
+    runs = (
+        *train_stock_and_patched(train, job, flags, before=round_by_shape),
+        train_stock_and_patched(train, job, flags, before=forgetting)[1],
+    )
     stock, patched, without = (max(step.metrics[clipped] for step in run.ranks[0].steps) for run in runs)
     assert stock == patched == 0
     assert without > 0.05
@@ -133,11 +186,14 @@ def test_the_ratio_is_exactly_one_where_stock_scores_and_trains_on_the_same_micr
 @slow
 @pytest.mark.skipif(OLDEST, reason="its Megatron cannot recompute only the MLP")
 def test_the_first_stages_peak_is_no_higher_when_the_mlp_is_recomputed(train):
-    recomputed = model("recompute_granularity=selective", "recompute_modules=[mlp]")
-    recomputed += ("trainer.gradient_checkpointing=false",) * (TRAINER == "skyrl")
+    recomputed = transformer_settings("recompute_granularity=selective", "recompute_modules=[mlp]")
+    if TRAINER == "skyrl":
+        recomputed += ("trainer.gradient_checkpointing=false",)
     batches = [make_groups(seed, prompt=200, response=40, groups=2, samples=16) for seed in range(2)]
     options = {"device": 1 << 32, "before": None, "after": lambda *_: torch.cuda.max_memory_allocated()}
-    stock, patched = both(train, layout(FROZEN, token_budget(1000), *recomputed, pp=2), batches=batches, **options)
+    stock, patched = train_stock_and_patched(
+        train, layout(FROZEN, token_budget(1000), *recomputed, pp=2), batches=batches, **options
+    )
     assert patched.ranks[0].patches["prefix"].state == "applied"
     assert all(after.extra <= before.extra for before, after in zip(stock.ranks, patched.ranks, strict=True))
 
@@ -157,7 +213,9 @@ def test_where_code_reads_the_logits_the_peak_is_not_a_byte_above_stocks(train):
     batches = [make_groups(seed, prompt=100, response=8, groups=2, samples=8) for seed in range(2)]
     options = {"device": 1 << 32, "vocabulary": 4000, "after": lambda *_: memory.counter().training_peak}
     job = layout(FROZEN, NO_KL, token_budget(350))
-    stock, patched = both(train, job, batches=batches, before=lambda: own_code(READS_LOGITS), **options)
+    stock, patched = train_stock_and_patched(
+        train, job, batches=batches, before=lambda: own_code(READS_LOGITS), **options
+    )
     assert "something else reads the logits" in patched.ranks[0].patches["logits"].reason
     assert patched.ranks[0].extra <= stock.ranks[0].extra
 
@@ -173,9 +231,9 @@ def test_a_pass_has_at_most_four_votes_once_the_job_is_under_way(train, workers)
             cast(self, *args, **kwargs),
         )[1]
 
-    job = layout(FROZEN, NO_KL, ONE_STEP, ROOMY, *BASE, dp=2)
-    run = train(job, {}, batches=HALF_DEAD * 2, device=1 << 32, before=count_votes, after=lambda *_: per_step)
-    passes = 2 if OLDEST else 1  # elsewhere the training pass stands in for the log-prob pass
+    job = layout(FROZEN, NO_KL, ONE_OPTIMIZER_STEP, LARGE_BUDGET, *BASE, dp=2)
+    run = train(job, {}, batches=HALF_ZERO_ADVANTAGE * 2, device=1 << 32, before=count_votes, after=lambda *_: per_step)
+    passes = 2 if OLDEST else 1  # elsewhere the training pass replaces the log-prob pass
     assert 0 < run.ranks[0].extra[-1].total() <= 4 * passes, run.ranks[0].extra[-1]
 
 
@@ -204,5 +262,106 @@ def test_without_balance_no_sample_changes_rank(train):
 
 
 def test_without_skip_and_prefix_every_token_is_computed(train):
-    stock, patched = both(train, layout(FROZEN, NO_KL, ROOMY, *BASE), only("balance", "pack", "autotune"))
-    assert share_computed(stock, patched, "training") == pytest.approx(1, abs=0.01)  # SkyRL adds filler rows
+    stock, patched = train_stock_and_patched(
+        train, layout(FROZEN, NO_KL, LARGE_BUDGET, *BASE), only("balance", "pack", "autotune")
+    )
+    assert fraction_computed(stock, patched, "training") == pytest.approx(1, abs=0.01)  # SkyRL adds fillers
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "force"), [("skip", force_dropping), ("prefix", force_sharing)], ids=["skip", "prefix"]
+)
+def test_neither_skip_nor_prefix_changes_the_counts_that_update_an_expert_bias(train, name, force):
+    shape, flags = layout(FROZEN, NO_KL, *by_rows(8)), UNVERIFIED | {"skip": False, "prefix": False, name: True}
+
+    def run(flags, before=lambda: None):
+        return train(
+            shape,
+            flags,
+            experts=4,
+            batches=HALF_ZERO_ADVANTAGE[:1],
+            before=lambda: (add_expert_bias(), before()),
+            after=lambda *_: expert_biases,
+        )
+
+    stock, guarded, forced = run(None), run(flags), run(flags, force)
+    before, after, changed = (torch.stack(run.ranks[0].extra) for run in (stock, guarded, forced))
+    assert before.any()
+    assert torch.equal(after, before)
+    assert not torch.equal(changed, before)
+    assert "bias" in outcome_of(guarded, name).reason
+
+
+@slow
+@pytest.mark.parametrize("shape", [{}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("overrides", [(), RECOMPUTE], ids=["stored", "recomputed"])
+def test_skip_and_prefix_raise_no_stages_peak(train, shape, overrides):
+    batches = [make_groups(seed, prompt=200, response=50, dead=0.25) for seed in range(2)]
+    options = {
+        "batches": batches,
+        "device": 1 << 32,
+        "after": lambda *_: torch.cuda.max_memory_allocated(),
+        "before": None,
+    }
+    stock, patched = train_stock_and_patched(
+        train, layout(FROZEN, NO_KL, token_budget(700), *BASE, *overrides, **shape), **options
+    )
+    for before, after in zip(stock.ranks, patched.ranks, strict=True):
+        assert after.extra <= before.extra
+
+
+@pytest.mark.skipif(TRAINER != "verl" or RELEASE.version.release < (0, 8), reason="verl's nested tensors")
+@pytest.mark.usefixtures("workers")
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_vision_models_samples_may_all_be_equally_long(count):
+    from tensordict import TensorDict
+    from verl.utils import tensordict_utils
+
+    import rlpatch
+
+    def positions_of_each_sample():
+        fields = {"input_ids": [torch.arange(7)] * count, "position_ids": rows}
+        data = TensorDict({k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in fields.items()}, count)
+        tensordict_utils.maybe_fix_3d_position_ids(data)
+        return list(data["position_ids"].unbind())
+
+    rows = list(torch.arange(count * 28).view(count, 4, 7))
+    with pytest.raises((RuntimeError, AssertionError)):
+        torch.testing.assert_close(positions_of_each_sample(), rows)
+    rlpatch.apply(timing=False)
+    torch.testing.assert_close(positions_of_each_sample(), rows)
+
+
+HOLD_TENSORS = {Sample, Execution, pipeline.forward_backward.__code__, Job.ask.__code__}
+
+
+def left_in_cycles(*_):
+    """Return which of those objects and frames only the collector can free. A frame keeps its callers' tensors."""
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    kinds = {garbage.f_code if inspect.isframe(garbage) else type(garbage) for garbage in gc.garbage}
+    return {getattr(kind, "co_name", None) or kind.__name__ for kind in kinds & HOLD_TENSORS}
+
+
+def plant_cycles():
+    """Leave a frame in a cycle below each of them, as an exception that is caught and kept does."""
+
+    def leaking(function):
+        def leak(*args, **kwargs):
+            frame = inspect.currentframe()  # noqa: F841 - the frame now refers to itself
+            return function(*args, **kwargs)
+
+        return leak
+
+    Execution.collate, lookup._inside = leaking(Execution.collate), leaking(lookup._inside)
+
+
+def test_no_samples_wait_for_a_collection_to_be_freed(train):
+    def garbage_of_a_step(plant):
+        job = layout(NO_KL, LARGE_BUDGET, *BASE, dp=2)
+        options = {"before": lambda: (plant(), gc.collect(), gc.disable()), "after": left_in_cycles}
+        return train(job, {"gc": False}, batches=HALF_ZERO_ADVANTAGE[:1], **options).ranks[0].extra
+
+    assert len(garbage_of_a_step(plant_cycles)) == len(HOLD_TENSORS)
+    assert garbage_of_a_step(lambda: None) == set()

@@ -15,13 +15,13 @@ ROOM = 60e9
 
 
 def budgets(configured, best, fixed_share, grow, noise, seed, least=1, passes=12):
-    """A device on which `best` tokens just fit, and whose readings are off by up to `noise`."""
-    dice, slope = random.Random(seed), (1 - fixed_share) * ROOM / best
+    """Return each pass's budget and tokens on a device that `best` tokens just fit, with readings off by `noise`."""
+    rng, slope = random.Random(seed), (1 - fixed_share) * ROOM / best
     tuner, readings, used = Tuner(configured, grow, configured), [], []
     for _ in range(passes):
         allowed = tuner.next_pass(limits(readings, ROOM), least)
-        tokens = max(int(allowed * dice.uniform(0.95, 1)), 1)
-        readings.append(PeakReading(tokens, int((fixed_share * ROOM + slope * tokens) * dice.uniform(1 - noise, 1))))
+        tokens = max(int(allowed * rng.uniform(0.95, 1)), 1)
+        readings.append(PeakReading(tokens, int((fixed_share * ROOM + slope * tokens) * rng.uniform(1 - noise, 1))))
         used.append((tuner.budget, allowed))
     return used
 
@@ -31,13 +31,16 @@ DEVICES = {"best": st.integers(2_000, 200_000), "fixed_share": st.floats(0, 0.4)
 
 @given(start=st.sampled_from([0.5, 2]), **DEVICES)
 def test_from_half_or_twice_it_is_within_a_tenth_in_five_passes(start, best, fixed_share, seed):
-    _, allowed = budgets(int(start * best), best, fixed_share, True, 0, seed)[4]
+    _, allowed = budgets(int(start * best), best, fixed_share, grow=True, noise=0, seed=seed)[4]
     assert 0.9 * best <= allowed <= 1.001 * best
 
 
 @given(start=st.floats(0.05, 5), noise=st.floats(0, 0.3), **DEVICES)
 def test_it_never_rises_again_once_it_has_fallen(start, noise, best, fixed_share, seed):
-    history = [budget for budget, _ in budgets(int(start * best), best, fixed_share, True, noise, seed, passes=40)]
+    history = [
+        budget
+        for budget, _ in budgets(int(start * best), best, fixed_share, grow=True, noise=noise, seed=seed, passes=40)
+    ]
     moves = [after > before for before, after in pairwise(history) if after != before]
     assert moves == sorted(moves, reverse=True)
 
@@ -45,18 +48,23 @@ def test_it_never_rises_again_once_it_has_fallen(start, noise, best, fixed_share
 @given(start=st.floats(0.05, 5), noise=st.floats(0, 0.3), **DEVICES)
 def test_without_grow_it_only_lowers(start, noise, best, fixed_share, seed):
     configured = int(start * best)
-    history = [configured] + [budget for budget, _ in budgets(configured, best, fixed_share, False, noise, seed)]
+    history = [configured] + [
+        budget for budget, _ in budgets(configured, best, fixed_share, grow=False, noise=noise, seed=seed)
+    ]
     assert history == sorted(history, reverse=True)
     assert start > 0.55 or history[-1] == configured
 
 
 def test_it_never_goes_below_the_longest_sequence():
-    assert budgets(40_000, 10_000, 0.1, True, 0, 0, least=17_000)[-1] == (17_000, 17_000)
-    assert Tuner(8_000, True, 8_000).next_pass(limits([PeakReading(8_000, 10**9)], room=-5), 300) == 300
+    assert budgets(40_000, 10_000, 0.1, grow=True, noise=0, seed=0, least=17_000)[-1] == (17_000, 17_000)
+    assert (
+        Tuner(8_000, may_grow=True, tokens=8_000).next_pass(limits([PeakReading(8_000, 10**9)], available=-5), 300)
+        == 300
+    )
 
 
 def test_short_batches_do_not_lower_a_budget_that_they_never_filled():
-    tuner = Tuner(35_000, False, 35_000)
+    tuner = Tuner(35_000, may_grow=False, tokens=35_000)
     assert tuner.next_pass(limits([PeakReading(1_000, 3 * 10**9)], ROOM), 100) == 20_000
     assert (
         tuner.next_pass(limits([PeakReading(1_000, 3 * 10**9), PeakReading(20_000, 20 * 10**9)], ROOM), 100) == 35_000
@@ -65,7 +73,7 @@ def test_short_batches_do_not_lower_a_budget_that_they_never_filled():
 
 def test_two_noisy_readings_do_not_lower_it_far_too_much():
     """From SkyRL, whose padding varies with the batch. The line through them gives 143."""
-    assert 200 < limits([PeakReading(391, 8_570_000), PeakReading(277, 7_430_000)], room=5_960_000).measured < 223
+    assert 200 < limits([PeakReading(391, 8_570_000), PeakReading(277, 7_430_000)], available=5_960_000).measured < 223
 
 
 def test_readings_that_say_nothing_set_no_limit():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rlpatch.planning import packing
 from rlpatch.planning.padding import PaddedRows
 
-ROWS = st.builds(
+PADDED = st.builds(
     PaddedRows,
     lengths=st.lists(st.integers(1, 100), min_size=1, max_size=40),
     alignment=st.sampled_from([1, 2, 16]),
@@ -34,14 +34,19 @@ def test_sizes_count_each_kind_of_padding(padding, sizes):
 
 
 @settings(max_examples=500)
-@given(ROWS, st.integers(32, 400), st.data())
-def test_at_any_count_only_a_lone_row_passes_the_budget(rows, budget, data):
-    fewest = rows.fewest(budget)
-    count = data.draw(st.integers(1, len(rows.lengths)))
-    plan = rows.spread(fewest, count, budget)
-    assert (len(plan), sorted(row for batch in plan for row in batch)) == (count, list(range(len(rows.lengths))))
-    for each in (fewest, plan) if count >= len(fewest) else (fewest,):
-        assert all(len(batch) == 1 or size <= budget for batch, size in zip(each, rows.sizes(each), strict=True))
+@given(PADDED, st.integers(32, 400), st.data())
+def test_at_any_count_only_a_lone_sample_passes_the_budget(samples, budget, data):
+    fewest = samples.fewest(budget)
+    count = data.draw(st.integers(1, len(samples.lengths)))
+    plan = samples.spread(fewest, count, budget)
+    assert (len(plan), sorted(sample for batch in plan for sample in batch)) == (
+        count,
+        list(range(len(samples.lengths))),
+    )
+    for candidate in (fewest, plan) if count >= len(fewest) else (fewest,):
+        assert all(
+            len(batch) == 1 or size <= budget for batch, size in zip(candidate, samples.sizes(candidate), strict=True)
+        )
 
 
 @pytest.mark.parametrize(
@@ -56,10 +61,10 @@ def test_at_any_count_only_a_lone_row_passes_the_budget(rows, budget, data):
     ids=str,
 )
 def test_a_plan_that_ignores_the_padding_overflows_and_this_one_does_not(padding):
-    draw, blind, aware = random.Random(0), [], []
+    rng, blind, aware = random.Random(0), [], []
     for _ in range(20):
-        rows = PaddedRows([min(int(draw.lognormvariate(7, 1)) + 1, 8000) for _ in range(128)], **padding)
-        blind += rows.sizes(packing.pack(rows.lengths, 16384))
-        fewest = rows.fewest(16384)
-        aware += rows.sizes(rows.spread(fewest, len(fewest), 16384))
+        samples = PaddedRows([min(int(rng.lognormvariate(7, 1)) + 1, 8000) for _ in range(128)], **padding)
+        blind += samples.sizes(packing.pack(samples.lengths, 16384))
+        fewest = samples.fewest(16384)
+        aware += samples.sizes(samples.spread(fewest, len(fewest), 16384))
     assert max(aware) <= 16384 < max(blind)

@@ -15,27 +15,29 @@ balance, pack = rlpatch.planning.balance, rlpatch.planning.pack
 LENGTHS = st.lists(st.integers(0, 100), min_size=1, max_size=40)
 
 
-def rows_of(plan):
-    return sorted(row for rows in plan for row in rows)
+def samples_of(plan):
+    return sorted(sample for samples in plan for sample in samples)
 
 
 def totals(plan, values):
-    return [sum(values[row] for row in rows) for rows in plan]
+    return [sum(values[sample] for sample in samples) for samples in plan]
 
 
 @given(LENGTHS | st.lists(st.floats(0, 1e12), min_size=1, max_size=40), st.integers(1, 9))
-def test_balance_places_each_row_once_in_equal_counts_and_always_alike(costs, ranks):
+def test_balance_places_each_sample_once_in_equal_counts_and_always_alike(costs, ranks):
     plan = balance(costs, ranks)
-    assert rows_of(plan) == list(range(len(costs)))
-    assert [len(rows) for rows in plan] == [len(range(rank, len(costs), ranks)) for rank in range(ranks)]
+    assert samples_of(plan) == list(range(len(costs)))
+    assert [len(samples) for samples in plan] == [len(range(rank, len(costs), ranks)) for rank in range(ranks)]
     assert plan == balance(tuple(costs), ranks)
 
 
 @given(st.lists(st.integers(0, 100), min_size=6, max_size=6), st.sampled_from([2, 3]))
 def test_the_lower_bound_is_one_and_balance_is_near_the_best(costs, ranks):
-    each = 6 // ranks
-    best = min(max(sum(p[r * each : (r + 1) * each]) for r in range(ranks)) for p in itertools.permutations(costs))
-    assert lower_bound(costs, [each] * ranks) <= best <= max(totals(balance(costs, ranks), costs)) <= 1.1 * best
+    per_rank = 6 // ranks
+    best = min(
+        max(sum(p[r * per_rank : (r + 1) * per_rank]) for r in range(ranks)) for p in itertools.permutations(costs)
+    )
+    assert lower_bound(costs, [per_rank] * ranks) <= best <= max(totals(balance(costs, ranks), costs)) <= 1.1 * best
 
 
 @given(LENGTHS, st.integers(1, 250), st.data())
@@ -45,10 +47,10 @@ def test_no_micro_batch_is_empty_or_over_budget_at_any_count(lengths, budget, da
     more = packing.even_out(packing.tightest(lengths, budget), count, lengths, cost.work(lengths, 50), budget)
     assert (len(more), fewest) == (count, pack(lengths, budget))
     for plan in (fewest, more):
-        assert rows_of(plan) == list(range(len(lengths)))
+        assert samples_of(plan) == list(range(len(lengths)))
         assert all(
-            len(rows) == 1 or (rows and total <= budget)
-            for rows, total in zip(plan, totals(plan, lengths), strict=True)
+            len(samples) == 1 or (samples and total <= budget)
+            for samples, total in zip(plan, totals(plan, lengths), strict=True)
         )
 
 
@@ -92,19 +94,19 @@ def test_bad_input_names_its_cause(planner, values, number, message):
 @st.composite
 def schedules(draw):
     ranks, size, count, epochs = (draw(st.integers(1, most)) for most in (4, 4, 3, 3))
-    share, schedule = size * count, []
+    shard, schedule = size * count, []
     for _ in range(epochs):
-        drawn = [draw(st.permutations(range(rank * share, (rank + 1) * share))) for rank in range(ranks)]
-        schedule += [[rows[step * size : (step + 1) * size] for rows in drawn] for step in range(count)]
-    return draw(st.lists(st.integers(0, 100), min_size=ranks * share, max_size=ranks * share)), schedule
+        drawn = [draw(st.permutations(range(rank * shard, (rank + 1) * shard))) for rank in range(ranks)]
+        schedule += [[samples[step * size : (step + 1) * size] for samples in drawn] for step in range(count)]
+    return draw(st.lists(st.integers(0, 100), min_size=ranks * shard, max_size=ranks * shard)), schedule
 
 
 @given(schedules())
-def test_every_optimizer_step_keeps_its_rows_and_is_never_slower(case):
+def test_every_optimizer_step_keeps_its_samples_and_is_never_slower(case):
     costs, schedule = case
     order = steps.reorder(costs, schedule)
     for step in schedule:
-        assert sorted(order[position] for position in rows_of(step)) == rows_of(step)
+        assert sorted(order[position] for position in samples_of(step)) == samples_of(step)
     assert steps.imbalance(costs, schedule, order) <= steps.imbalance(costs, schedule, range(len(costs))) + 1e-12
 
 

@@ -1,4 +1,4 @@
-"""Features of Megatron that only a GPU can run, and what the batch pipeline makes of each."""
+"""Features of Megatron that only a GPU can run, and what the batch pipeline makes of received."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ HYBRID_EP = EXPERTS | {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher
 
 
 def allowed(config):
-    return settings.constraints(config, training=True, joins_rows=True).implied()
+    return settings.constraints(config, training=True, joins_samples=True).implied()
 
 
 @pytest.mark.parametrize(
@@ -71,4 +71,4 @@ def test_an_image_that_several_samples_have_is_sent_once(monkeypatch):
     image = torch.randn(256, 1176)
     _, buffer = Exchange(None).pack({number: image.clone() for number in range(8)}, dict.fromkeys(range(8), 1))
     assert len(buffer) < 1.1 * image.nbytes
-    assert [each.equal(image) for each in unpack([buffer]).values()] == [True] * 8
+    assert [received.equal(image) for received in unpack([buffer]).values()] == [True] * 8
