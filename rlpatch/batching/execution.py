@@ -83,16 +83,14 @@ class Runner:
         def with_on_policy_log_probs(index: int, loss: Loss) -> Loss:
             def evaluate(output: ModelOutput) -> tuple[Any, ...]:
                 micro_batch = micro_batches[index]
-                if not old_log_probs.on_policy_samples(adapter, micro_batch) or adapter.replay_blocker(
-                    loss, output, micro_batch
-                ):
+                on_policy = old_log_probs.on_policy_samples(adapter, micro_batch)
+                if not on_policy or adapter.replay_blocker(loss, output, micro_batch):
                     return loss(output)
                 outputs = adapter.outputs(loss, output, micro_batch)
                 if self.schedule.reports_outputs:
                     old_log_probs.keep_for_driver(adapter, micro_batch, outputs)
-                return adapter.evaluate(
-                    loss, old_log_probs.substitute(adapter, micro_batch, outputs, self.tolerance), outputs
-                )
+                for_loss = old_log_probs.substitute(adapter, micro_batch, outputs, self.tolerance)
+                return adapter.evaluate(loss, for_loss, outputs)
 
             return evaluate
 
@@ -245,19 +243,15 @@ class Execution:
         """Return the results of stock's micro-batches, for a pass whose loss is not replayed."""
         if self.runner.training or not self.is_changed:
             return [returned[numbers[0]] for numbers in self.stock_numbers]
-        return self.adapter.join_results(
-            self._example, [[returned.get(number) for number in numbers] for numbers in self.stock_numbers]
-        )
+        by_sample = [[returned.get(number) for number in numbers] for numbers in self.stock_numbers]
+        return self.adapter.join_results(self._example, by_sample)
 
     def replay(self, computed: dict[int, Computed]) -> tuple[list[LossResult], Constraints]:
         """Call the loss on stock's micro-batches. Return its results, and which shortcuts have changed the gradient."""
         if self.problem or self._loss is None:
             return [], Constraints(replay_loss=self.problem)
-        adapter, old_log_probs, device = (
-            self.adapter,
-            self.runner.old_log_probs,
-            next(iter(self._example.values())).device,
-        )
+        adapter, old_log_probs = self.adapter, self.runner.old_log_probs
+        device = next(iter(self._example.values())).device
         computed = {
             number: Computed(_on(device, sample.outputs), sample.gradients and _on(device, sample.gradients))
             for number in itertools.chain(*self.stock_numbers)

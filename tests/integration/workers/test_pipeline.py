@@ -13,7 +13,6 @@ from rlpatch.batching.execution import Execution
 from rlpatch.batching.interfaces import Sample
 from rlpatch.config import lookup
 from rlpatch.core import votes
-from rlpatch.job import Job
 from rlpatch.tools.rehearsal.cpu import memory
 from tests.harness.rollouts import make_groups, make_rollouts
 from tests.integration.workers.checks import (
@@ -333,7 +332,7 @@ def test_a_vision_models_samples_may_all_be_equally_long(count):
     torch.testing.assert_close(positions_of_each_sample(), rows)
 
 
-HOLD_TENSORS = {Sample, Execution, pipeline.forward_backward.__code__, Job.ask.__code__}
+HOLD_TENSORS = {Sample, Execution, pipeline.forward_backward.__code__, lookup.Config.get.__code__}
 
 
 def left_in_cycles(*_):
@@ -363,5 +362,5 @@ def test_no_samples_wait_for_a_collection_to_be_freed(train):
         options = {"before": lambda: (plant(), gc.collect(), gc.disable()), "after": left_in_cycles}
         return train(job, {"gc": False}, batches=HALF_ZERO_ADVANTAGE[:1], **options).ranks[0].extra
 
-    assert len(garbage_of_a_step(plant_cycles)) == len(HOLD_TENSORS)
+    assert garbage_of_a_step(plant_cycles) == {"Sample", "Execution", "forward_backward", "get"}
     assert garbage_of_a_step(lambda: None) == set()
