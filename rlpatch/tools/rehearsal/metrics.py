@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# Times, rates and memory differ between any two runs, and rlpatch's own metrics are in only one.
+# Times, rates, queues and memory differ between any two runs, and rlpatch's own metrics are in only one.
 NOT_COMPARABLE = re.compile(
     r"^(rlpatch|timing[a-z_]*|system|ray|vllm)/"
     r"|(?<![a-z])(time|seconds|latency|duration|throughput|mfu|t?flops|mem|memory|idle|utilization)(?![a-z])"
-    r"|(?<![a-z])per_s(ec(ond)?)?(?![a-z])"
+    r"|(?<![a-z])(per_s(ec(ond)?)?|qsize)(?![a-z])"
 )
 TRAINING_TIMERS = (
     *(f"timing_s/{name}" for name in ("old_log_prob", "ref", "update_actor")),  # verl

@@ -80,10 +80,22 @@ def _replay_batches(module: Any) -> None:
     module.RayPPOTrainer.convert_to_training_input = replay
 
 
+def _replay_async_groups(module: Any) -> None:
+    """The async trainer logs rewards and lengths as it joins the groups, which finish in another order each time."""
+    convert = module.FullyAsyncRayPPOTrainer.convert_generation_group_mini_batch_to_training_input
+
+    @functools.wraps(convert)
+    def replay(self: Any, *groups: Any) -> Any:
+        return convert(self, *as_in_stock("groups", lambda: groups))
+
+    module.FullyAsyncRayPPOTrainer.convert_generation_group_mini_batch_to_training_input = replay
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "skyrl.train.config.config": _shrink_what_is_parsed,
     "skyrl.train.utils.utils": lambda module: _unpatched.update(validate=module.validate_cfg),
     "skyrl.backends.skyrl_train.inference_servers.setup": _serve_rollouts,
     "skyrl.train.trainer": _replay_batches,
+    "skyrl.train.fully_async_trainer": _replay_async_groups,
     "skyrl_gym": _add_bonus,
 }
