@@ -266,6 +266,9 @@ class Model(Protocol):
     def with_reduction(self, *, overlapped: bool) -> AbstractContextManager[object]:
         """Return a context for a training schedule, at whose end the gradients have been reduced."""
 
+    def clear_caches(self) -> None:
+        """Free what the model has cached for the lengths that it has run."""
+
     def save_state(self, *, only_buffers: bool = False) -> Callable[[], None]:
         """Save all that a pass changes but the gradients, and return a function that restores it."""
 

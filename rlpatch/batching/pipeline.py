@@ -97,6 +97,8 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
             results = _confirm(call, context, model, execution, results, faults, restore_state)
         call.answer(results)
     batching.last_plan = execution.plan
+    if execution.is_changed:
+        model.clear_caches()
     if context.training:
         batching.with_gradients.add(model.key)
     elif context.kind == "log_prob" and not batching.is_trial:

@@ -61,6 +61,7 @@ class Saved:
     owner: object  # held, so that its id is not used again
     has_changed: Callable[[], bool]
     restore: Callable[[], object]
+    save_again: Callable[[], Saved]  # as it is by then
 
 
 def save_contents(value: object, names: frozenset[str], depth: int = DEPTH) -> Iterator[tuple[object, Saved]]:
@@ -71,11 +72,7 @@ def save_contents(value: object, names: frozenset[str], depth: int = DEPTH) -> I
             yield id(value), _save_tensor(value)
     elif isinstance(value, numpy.ndarray):
         if value.size <= MOST_ITEMS and value.flags.writeable and not value.dtype.hasobject:
-            array = value.copy()
-            yield (
-                id(value),
-                Saved(value, lambda: value.tobytes() != array.tobytes(), lambda: numpy.copyto(value, array)),
-            )
+            yield id(value), _save_array(value)
     elif isinstance(value, dict | list | set | deque):
         if len(value) <= MOST_ITEMS:
             yield id(value), _save_container(value)
@@ -102,18 +99,8 @@ def _attributes(value: object) -> Any:
 def _save_attribute(owner: Any, name: str, names: frozenset[str], depth: int) -> Iterator[tuple[object, Saved]]:
     if (attributes := _attributes(owner)) is None:
         return
-    old = attributes.get(name, _ABSENT)
-
-    def restore() -> None:
-        if not isinstance(owner, type):
-            _put(attributes, name, old)
-        elif old is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, old)
-
-    yield (id(owner), name), Saved(owner, lambda: _differ(attributes.get(name, _ABSENT), old), restore)
-    value = old
+    yield (id(owner), name), _save_variable(owner, attributes, name)
+    value = attributes.get(name, _ABSENT)
     if value is _ABSENT:  # a class attribute, or a buffer of a torch module
         places = (*map(_attributes, type(owner).__mro__), attributes.get("_buffers", {}))
         value = next((place[name] for place in places if name in place), _ABSENT)
@@ -121,11 +108,26 @@ def _save_attribute(owner: Any, name: str, names: frozenset[str], depth: int) ->
         yield from save_contents(value, names, depth - 1)
 
 
-def _put(variables: dict[str, Any], name: str, value: object) -> None:
-    if value is _ABSENT:
-        variables.pop(name, None)
-    else:
-        variables[name] = value
+def _save_variable(owner: object, variables: dict[str, Any], name: str) -> Saved:
+    """Save an attribute or a global. `variables` is its owner's dict."""
+    old = variables.get(name, _ABSENT)
+
+    def restore() -> None:
+        if isinstance(owner, type) and old is _ABSENT:
+            delattr(owner, name)
+        elif isinstance(owner, type):
+            setattr(owner, name, old)
+        elif old is _ABSENT:
+            variables.pop(name, None)
+        else:
+            variables[name] = old
+
+    return Saved(
+        owner,
+        lambda: _differ(variables.get(name, _ABSENT), old),
+        restore,
+        lambda: _save_variable(owner, variables, name),
+    )
 
 
 def _differ(new: object, old: object) -> bool:
@@ -136,7 +138,14 @@ def _differ(new: object, old: object) -> bool:
 def _save_tensor(tensor: Tensor) -> Saved:
     old = tensor.clone()
     has_changed = lambda: tensor.shape == old.shape and not ((tensor == old) | (old != old)).all()  # noqa: E731
-    return Saved(tensor, has_changed, lambda: tensor.data.copy_(old))
+    return Saved(tensor, has_changed, lambda: tensor.data.copy_(old), lambda: _save_tensor(tensor))
+
+
+def _save_array(array: Any) -> Saved:
+    old, copy_to = array.copy(), sys.modules["numpy"].copyto
+    return Saved(
+        array, lambda: array.tobytes() != old.tobytes(), lambda: copy_to(array, old), lambda: _save_array(array)
+    )
 
 
 def _save_container(container: Any) -> Saved:
@@ -156,7 +165,7 @@ def _save_container(container: Any) -> Saved:
             (container.update if isinstance(container, set) else container.extend)(old)
 
     old = contents()
-    return Saved(container, has_changed, restore)
+    return Saved(container, has_changed, restore, lambda: _save_container(container))
 
 
 def _save_nonlocals(frame: FrameType) -> Iterator[tuple[object, Saved]]:
@@ -171,7 +180,12 @@ def _save_nonlocals(frame: FrameType) -> Iterator[tuple[object, Saved]]:
 
 def _save_cell(cell: CellType) -> Saved:
     old = cell.cell_contents
-    return Saved(cell, lambda: _differ(cell.cell_contents, old), lambda: setattr(cell, "cell_contents", old))
+    return Saved(
+        cell,
+        lambda: _differ(cell.cell_contents, old),
+        lambda: setattr(cell, "cell_contents", old),
+        lambda: _save_cell(cell),
+    )
 
 
 @functools.cache
@@ -198,6 +212,7 @@ class Observer:
     _first: dict[object, Saved] = field(default_factory=dict)
     _recurring: set[object] = field(default_factory=set)
     _current: dict[object, Saved] = field(default_factory=dict)
+    _between_calls: dict[object, Saved] = field(default_factory=dict)  # as the last call left what it changed
     _open: dict[FrameType, dict[object, Saved]] = field(default_factory=dict)  # as each running function found them
     _changed_by: dict[object, str] = field(default_factory=dict)  # a library may also swap something for a while
     _unwatched: FrameType | None = None
@@ -243,14 +258,20 @@ class Observer:
             if key in self._changed_by and (self.was_stopped or key in self._recurring) and saved.has_changed():
                 saved.restore()
         self._first, self._current, self._open, self._changed_by, self._recurring = {}, {}, {}, {}, set()
+        self._between_calls = {}
 
     def _compare(self) -> None:
         for key, saved in self._current.items():
-            if key in self._first:
+            if key in self._between_calls and saved.has_changed() and not self._between_calls[key].has_changed():
+                # It is as the last call left it. So it was first seen while a context manager had swapped it.
+                self._changed_by.pop(key, None)
+            elif key in self._first:
                 self._recurring.add(key)
                 if (function := self._changed_by.get(key)) and saved.has_changed():
                     self.side_effect = self.side_effect or f"{function} keeps state from one call to the next"
         self._first = self._current | self._first
+        for key in self._current.keys() & self._changed_by.keys():
+            self._between_calls[key] = self._current[key].save_again()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._unwatched:
@@ -297,7 +318,7 @@ class Observer:
         ):
             self._note(frame, "draws from a counter or a generator of its own")
         reachable = [
-            *(((id(variables), name), _save_global(variables, name)) for name in names),
+            *(((id(variables), name), _save_variable(variables, variables, name)) for name in names),
             *_save_nonlocals(frame),
             *(pair for value in (*lasting, *values) for pair in save_contents(value, names)),
         ]
@@ -323,11 +344,6 @@ class Observer:
 def _prints(method: Any) -> bool:
     streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return any(getattr(method, "__self__", None) is getattr(stream, "__wrapped__", stream) for stream in streams)
-
-
-def _save_global(variables: dict[str, Any], name: str) -> Saved:
-    old = variables.get(name, _ABSENT)
-    return Saved(variables, lambda: _differ(variables.get(name, _ABSENT), old), lambda: _put(variables, name, old))
 
 
 def _watched_caller(frame: FrameType | None, passable: Collection[str] = ("torch",)) -> FrameType | None:

@@ -175,6 +175,10 @@ class MegatronModel:
                 stack.enter_context(swapped(chunk.ddp_config, "overlap_grad_reduce", False))
             yield
 
+    def clear_caches(self) -> None:
+        """Free what the model has cached for the lengths that it has run."""
+        saved_state.clear_rotary_caches(self._modules)
+
     def save_state(self, *, only_buffers: bool = False) -> Callable[[], None]:
         """Save the buffers and, unless `only_buffers`, the rest that a pass changes. Return what restores them."""
         return (saved_state.save_buffers if only_buffers else saved_state.save_everything)(self._modules)

@@ -47,13 +47,13 @@ def save_everything(modules: Sequence[Module]) -> Restore:
     def restore() -> None:
         for part in parts:
             part()
-        _clear_rotary_caches(modules)
+        clear_rotary_caches(modules)
 
     return restore
 
 
-def _clear_rotary_caches(modules: Sequence[Module]) -> None:
-    """Free the rotary tables that Megatron caches for each length, since a trial's would stay on the device."""
+def clear_rotary_caches(modules: Sequence[Module]) -> None:
+    """Free Megatron's cached rotary tables. It keeps one for each length, and we run lengths that stock does not."""
     for kind in {type(module) for module in modules}:
         if hasattr(kind.forward, "cache_clear"):
             kind.forward.cache_clear()
