@@ -8,6 +8,7 @@ import inspect
 import itertools
 import sys
 import textwrap
+import types
 
 import pytest
 from ray import cloudpickle
@@ -15,6 +16,7 @@ from ray import cloudpickle
 from rlpatch import seams
 from rlpatch.core import LivePatch, Patch, Site, State, Upstream, raising_errors
 from rlpatch.core.engine import Engine
+from rlpatch.core.hook import wrap_attribute
 
 SOURCE = """
     import functools
@@ -306,6 +308,18 @@ def test_a_wrapper_that_is_sent_by_value_finds_the_receivers_handler(toy):
     del toy.load().double  # or it would be pickled by name
     assert cloudpickle.loads(cloudpickle.dumps(wrapper))(2) == 6
     assert (live.outcome().state, live.calls) == (State.APPLIED, 1)
+
+
+def test_an_objects_attribute_is_wrapped_once_until_the_engine_stops():
+    live = LivePatch(Patch("toy", wraps=seams.UPDATE.to(lambda call: call.proceed() + call.argument("batch"))))
+    engine, group = Engine([live], []), types.SimpleNamespace(update_actor=lambda batch: 10 * batch)
+    engine.start()
+    for _ in range(2):
+        wrap_attribute(live, seams.UPDATE, Site("toy:WorkerGroup.update_actor"), group)
+    assert group.update_actor(2) == 22
+
+    engine.stop()
+    assert group.update_actor(2) == 20
 
 
 def test_a_stale_wrapper_pickles_without_the_patch(toy):
