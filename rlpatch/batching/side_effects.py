@@ -7,25 +7,18 @@ attributes and containers that the function names. What the next call changes ag
 from __future__ import annotations
 
 import contextlib
-import dis
-import functools
-import gc
 import itertools
 import random
 import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
-from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from types import CodeType, FrameType, GeneratorType
+from typing import Any
 
+from rlpatch.batching import saved_values
+from rlpatch.batching.saved_values import Saved
 from rlpatch.core import origins
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-DEPTH = 4  # of attributes and containers, from a variable that a function names
-MOST_ITEMS = 1 << 16  # of a container or a tensor, for it to be copied
 COLLECTIVES = ("all_", "broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")
 OUTPUT = {"open", "write", "writelines", "send", "sendall"}  # built-in functions
 # What these do is either harmless or their own business, so nothing inside them is watched.
@@ -47,150 +40,10 @@ RANDOM = {
 }
 WRAPPING = ("rlpatch.core.hook", "rlpatch.core.call")
 COMMUNICATING = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
-_ABSENT = object()
 
 
 class SideEffectError(BaseException):
     """Stops a call before it does what cannot be undone. The watched code's own `except Exception` lets it pass."""
-
-
-@dataclass
-class Saved:
-    """One variable, attribute, container or tensor, as it was."""
-
-    owner: object  # held, so that its id is not used again
-    has_changed: Callable[[], bool]
-    restore: Callable[[], object]
-    save_again: Callable[[], Saved]  # as it is by then
-
-
-def save_contents(value: object, names: frozenset[str], depth: int = DEPTH) -> Iterator[tuple[object, Saved]]:
-    """Yield a key and a saved copy for all that can be reached from `value`, through attributes with these names."""
-    torch, numpy = sys.modules["torch"], sys.modules["numpy"]
-    if isinstance(value, torch.Tensor):
-        if type(value) is torch.Tensor and not value.requires_grad and value.numel() <= MOST_ITEMS:
-            yield id(value), _save_tensor(value)
-    elif isinstance(value, numpy.ndarray):
-        if value.size <= MOST_ITEMS and value.flags.writeable and not value.dtype.hasobject:
-            yield id(value), _save_array(value)
-    elif isinstance(value, dict | list | set | deque):
-        if len(value) <= MOST_ITEMS:
-            yield id(value), _save_container(value)
-        for item in itertools.islice(value.values() if isinstance(value, dict) else value, 256 * (depth > 0)):
-            yield from save_contents(item, names, depth - 1)
-    elif depth and not _is_library_module(value):
-        for name in names:
-            yield from _save_attribute(value, name, names, depth)
-
-
-def _is_library_module(value: object) -> bool:
-    if not isinstance(value, ModuleType):
-        return False
-    package = value.__name__.partition(".")[0]
-    return package in origins.LIBRARIES or origins.is_standard(package)
-
-
-def _attributes(value: object) -> Any:
-    with contextlib.suppress(AttributeError, TypeError):
-        return (type if isinstance(value, type) else object).__getattribute__(value, "__dict__")
-    return None
-
-
-def _save_attribute(owner: Any, name: str, names: frozenset[str], depth: int) -> Iterator[tuple[object, Saved]]:
-    if (attributes := _attributes(owner)) is None:
-        return
-    yield (id(owner), name), _save_variable(owner, attributes, name)
-    value = attributes.get(name, _ABSENT)
-    if value is _ABSENT:  # a class attribute, or a buffer of a torch module
-        places = (*map(_attributes, type(owner).__mro__), attributes.get("_buffers", {}))
-        value = next((place[name] for place in places if name in place), _ABSENT)
-    if value is not _ABSENT:
-        yield from save_contents(value, names, depth - 1)
-
-
-def _save_variable(owner: object, variables: dict[str, Any], name: str) -> Saved:
-    """Save an attribute or a global. `variables` is its owner's dict."""
-    old = variables.get(name, _ABSENT)
-
-    def restore() -> None:
-        if isinstance(owner, type) and old is _ABSENT:
-            delattr(owner, name)
-        elif isinstance(owner, type):
-            setattr(owner, name, old)
-        elif old is _ABSENT:
-            variables.pop(name, None)
-        else:
-            variables[name] = old
-
-    return Saved(
-        owner,
-        lambda: _differ(variables.get(name, _ABSENT), old),
-        restore,
-        lambda: _save_variable(owner, variables, name),
-    )
-
-
-def _differ(new: object, old: object) -> bool:
-    is_plain = type(new) is type(old) and isinstance(new, int | float | str)
-    return new != old if is_plain and new is not old else new is not old
-
-
-def _save_tensor(tensor: Tensor) -> Saved:
-    old = tensor.clone()
-    has_changed = lambda: tensor.shape == old.shape and not ((tensor == old) | (old != old)).all()  # noqa: E731
-    return Saved(tensor, has_changed, lambda: tensor.data.copy_(old), lambda: _save_tensor(tensor))
-
-
-def _save_array(array: Any) -> Saved:
-    old, copy_to = array.copy(), sys.modules["numpy"].copyto
-    return Saved(
-        array, lambda: array.tobytes() != old.tobytes(), lambda: copy_to(array, old), lambda: _save_array(array)
-    )
-
-
-def _save_container(container: Any) -> Saved:
-    def contents() -> list[Any]:
-        return list(itertools.chain(*container.items()) if isinstance(container, dict) else container)
-
-    def has_changed() -> bool:
-        now = contents()
-        return len(now) != len(old) or any(map(_differ, now, old))
-
-    def restore() -> None:
-        container.clear()
-        if isinstance(container, dict):
-            for key, value in zip(old[::2], old[1::2], strict=True):
-                container[key] = value
-        else:
-            (container.update if isinstance(container, set) else container.extend)(old)
-
-    old = contents()
-    return Saved(container, has_changed, restore, lambda: _save_container(container))
-
-
-def _save_nonlocals(frame: FrameType) -> Iterator[tuple[object, Saved]]:
-    """Yield the free variables that a frame writes. The frame has only their values, and its function the cells."""
-    written = _written_nonlocals(frame.f_code)
-    for function in gc.get_referrers(frame.f_code) if written else ():
-        if isinstance(function, FunctionType):
-            for name, cell in zip(frame.f_code.co_freevars, function.__closure__ or (), strict=True):
-                if name in written and name in frame.f_locals:
-                    yield id(cell), _save_cell(cell)
-
-
-def _save_cell(cell: CellType) -> Saved:
-    old = cell.cell_contents
-    return Saved(
-        cell,
-        lambda: _differ(cell.cell_contents, old),
-        lambda: setattr(cell, "cell_contents", old),
-        lambda: _save_cell(cell),
-    )
-
-
-@functools.cache
-def _written_nonlocals(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"} & set(code.co_freevars)
 
 
 def _cannot_be_put_back(value: object) -> bool:
@@ -238,6 +91,7 @@ class Observer:
         With `may_stop`, `SideEffectError` is raised before a write to a file, a collective or the like.
         """
         self._current, self._open, self._unwatched, self._may_stop = {}, {}, None, may_stop
+        self._forget_temporaries()
         compiler = sys.modules["torch"].compiler
         # A compiled function would hide its calls, and the compiler would trace the observer.
         eager = compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
@@ -260,6 +114,15 @@ class Observer:
         self._first, self._current, self._open, self._changed_by, self._recurring = {}, {}, {}, {}, set()
         self._between_calls = {}
 
+    def _forget_temporaries(self) -> None:
+        """Let go of what the last call made and dropped. Its activations and logits would stay on the device."""
+        while gone := saved_values.abandoned([*self._first.values(), *self._between_calls.values()]):
+            for key in [key for key, saved in self._first.items() if id(saved.owner) in gone]:
+                del self._first[key]
+                self._between_calls.pop(key, None)
+                self._changed_by.pop(key, None)
+                self._recurring.discard(key)
+
     def _compare(self) -> None:
         for key, saved in self._current.items():
             if key in self._between_calls and saved.has_changed() and not self._between_calls[key].has_changed():
@@ -271,7 +134,7 @@ class Observer:
                     self.side_effect = self.side_effect or f"{function} keeps state from one call to the next"
         self._first = self._current | self._first
         for key in self._current.keys() & self._changed_by.keys():
-            self._between_calls[key] = self._current[key].save_again()
+            self._between_calls[key] = replace(self._current[key])  # saves it again, as it is now
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._unwatched:
@@ -312,15 +175,15 @@ class Observer:
         names, variables = frozenset(code.co_names), frame.f_globals
         lasting = [variables[name] for name in names if name in variables]
         lasting += [frame.f_locals[name] for name in code.co_freevars if name in frame.f_locals]
-        attributes = [_attributes(value) or {} for value in (*lasting, *values) if not _is_library_module(value)]
-        if any(
-            map(_cannot_be_put_back, (*lasting, *(namespace.get(name) for namespace in attributes for name in names)))
-        ):
+        owners = [value for value in (*lasting, *values) if not saved_values.is_library_module(value)]
+        namespaces = filter(None, map(saved_values.attributes_of, owners))
+        attributes = [namespace.get(name) for namespace in namespaces for name in names]
+        if any(map(_cannot_be_put_back, (*lasting, *attributes))):
             self._note(frame, "draws from a counter or a generator of its own")
         reachable = [
-            *(((id(variables), name), _save_variable(variables, variables, name)) for name in names),
-            *_save_nonlocals(frame),
-            *(pair for value in (*lasting, *values) for pair in save_contents(value, names)),
+            *(saved_values.save_variable(variables, name) for name in names),
+            *saved_values.save_nonlocals(frame),
+            *(pair for value in owners for pair in saved_values.save_contents(value, names)),
         ]
         self._open[frame] = dict(reachable)
         for key, saved in reachable:

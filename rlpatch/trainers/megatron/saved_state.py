@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rlpatch.batching.side_effects import save_contents
+from rlpatch.batching.saved_values import save_contents
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -1,13 +1,18 @@
 """What the probe takes for state in a job's own code, and what it puts back."""
 
+import functools
+import weakref
+
 import numpy  # noqa: F401
 import pytest
-import torch  # noqa: F401
+import torch
 
 from rlpatch.batching.side_effects import Observer
 
 SOURCE = """
-import contextlib, types
+import contextlib
+import functools
+import weakref, types
 model = types.SimpleNamespace(head=types.SimpleNamespace(is_on=True), calls=0, baseline=None)
 
 def find_head():
@@ -46,3 +51,19 @@ def test_the_code_finds_everything_as_it_was_before_the_probe(name, is_state, ca
     model = plugin["model"]
     assert (model.head.is_on, model.calls, model.baseline) == (True, 0, None)
     assert observer.side_effect == ("plugin.counts keeps state from one call to the next" if is_state else None)
+
+
+def test_a_calls_activations_are_not_kept_through_the_next_call():
+    def layer(hidden, options, after):
+        return after(hidden) * options["scale"].sum()
+
+    observer, earlier = Observer(), []
+    for _ in range(3):
+        with observer.watching(may_stop=False):
+            assert [tensor() for tensor in earlier] == [None] * len(earlier)
+            small, large = torch.ones(4), torch.ones(1 << 17)
+            layer(small, {"scale": large}, functools.partial(torch.add, large[:4]))
+        earlier = [weakref.ref(small), weakref.ref(large)]
+        del small, large
+        assert None not in [tensor() for tensor in earlier]  # the observer does hold them for a while
+    assert observer.side_effect is None
