@@ -44,7 +44,7 @@ def test_every_site_that_a_patch_names_is_in_one_known_package():
     assert [site for site in sites if sum(len(upstream.sites_at(site)) for upstream in UPSTREAMS) != 1] == []
 
 
-@pytest.mark.parametrize("listed", itertools.permutations((seams.SCHEDULE, seams.WHOLE_SCHEDULE)))
+@pytest.mark.parametrize("listed", list(itertools.permutations((seams.SCHEDULE, seams.WHOLE_SCHEDULE))))
 def test_wrappers_nest_by_seam_and_then_by_patch_with_direct_ones_innermost(listed):
     entered, site = [], Site(f"{__name__}:target")
 
@@ -66,7 +66,6 @@ def test_wrappers_nest_by_seam_and_then_by_patch_with_direct_ones_innermost(list
     ]
 
 
-@pytest.mark.xfail(strict=True, reason="doctor does not read the sites that patches name directly")
 def test_doctor_reports_a_changed_function_that_a_patch_wraps_directly(shell):
     shell.write("fork/hydra/__init__.py", "")
     shell.write("fork/hydra/core/utils.py", "def run_job(renamed): ...")

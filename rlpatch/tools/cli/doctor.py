@@ -57,14 +57,15 @@ def _readiness(patch: Patch[Any], settings: Settings, releases: list[InstalledRe
     """
     if not settings.enabled(patch.name):
         return Outcome(State.DISABLED, settings.why_disabled(patch.name))
+    hook_points = [*patch.hook_points, *(patch.host.hook_points if patch.host else ())]
     sites = [
         (release, site)
         for release in releases
-        for seam in patch.seams
-        for site in release.upstream.sites.get(seam, ())
+        for point in hook_points
+        for site in release.upstream.sites_at(point)
         if release.expects(site)
     ]
-    if problems := sorted(filter(None, (release.problem(site) for release, site in sites))):
+    if problems := sorted({problem for release, site in sites if (problem := release.problem(site))}):
         return Outcome(State.UNSUPPORTED, "; ".join(problems), cause=Cause.UNKNOWN_CODE)
     if not sites:
         return Outcome(State.PENDING, "nothing that it patches is installed")
