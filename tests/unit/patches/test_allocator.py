@@ -1,3 +1,4 @@
+import ctypes
 import os
 
 import psutil
@@ -84,6 +85,7 @@ def test_a_large_cache_alone_is_not_fragmentation():
 
 def test_freed_host_memory_goes_back_to_the_system():
     def left_behind(_):
+        ctypes.CDLL(None).malloc_trim(0)  # or the blocks would fill pages that earlier tests have left resident
         before = psutil.Process().memory_info().rss
         blocks = [b"x" * 40_000 for _ in range(4_000)]
         pins = blocks[::100]  # glibc cannot shrink its heap past these
