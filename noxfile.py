@@ -180,7 +180,8 @@ def gpu_bundle(session):
 def benchmark(session, name):
     """So that none goes stale."""
     release, *small = BENCHMARKS[name]
-    python(session, release, *("-c", WITHOUT_ITS_VERDICT) * bool(small), f"benchmarks/{name}.py", *small)
+    runner = ("-c", WITHOUT_ITS_VERDICT) if small else ()
+    python(session, release, *runner, f"benchmarks/{name}.py", *small)
 
 
 @nox.session(tags=["all"])

@@ -26,7 +26,7 @@ def named_gpu(file):
 
 def survey(checkout):
     counts, slowest = Counter(), 0.0
-    for file in sorted(each for each in checkout.rglob("*") if each.suffix in (".sh", ".slurm") and each.is_file()):
+    for file in sorted(path for path in checkout.rglob("*") if path.suffix in (".sh", ".slurm") and path.is_file()):
         counts["scripts"] += 1
         began = time.process_time()
         try:
@@ -36,13 +36,13 @@ def survey(checkout):
             print(f"  {file}: {error}")
             continue
         slowest = max(slowest, time.process_time() - began)
-        errors = [each for each in report["findings"] if each["severity"] == "error"]
+        errors = [finding for finding in report["findings"] if finding["severity"] == "error"]
         counts.update({"with a launch": bool(report["launches"]), "with an error": bool(errors)})
-        too_big = [each for each in report["findings"] if each["rule"] == "too-big" and each not in errors]
+        too_big = [finding for finding in report["findings"] if finding["rule"] == "too-big" and finding not in errors]
         counts["with an estimate for a GPU that they name"] += bool(report["memory"] and named_gpu(file))
-        counts["too big"] += any(each["rule"] == "too-big" for each in report["findings"])
-        for each in errors + too_big:
-            print(f"  {file}:{each['line']}: {each['message']} [{each['rule']}]")
+        counts["too big"] += any(finding["rule"] == "too-big" for finding in report["findings"])
+        for finding in errors + too_big:
+            print(f"  {file}:{finding['line']}: {finding['message']} [{finding['rule']}]")
     print(f"{checkout}: {', '.join(f'{count} {what}' for what, count in counts.items())}; slowest {slowest:.1f} s")
 
 

@@ -79,7 +79,7 @@ def run_job(destination: Destination, count: int, steps: int) -> tuple[int, bool
     for step in range(steps):
         began = start + step
         work = (0.8 if number == SLOW_RANK else 0.6 + number * step % 7 / 500 for number in range(count))
-        calls = [rank_rows(f"r{number}", began, each, 0.8, memory=MEMORY) for number, each in enumerate(work)]
+        calls = [rank_rows(f"r{number}", began, seconds, 0.8, memory=MEMORY) for number, seconds in enumerate(work)]
         for call, due in enumerate((0.2, 0.6, 0.8, 1.0)):
             if time.time() < began + due or call == 0:
                 send_until(began + due, everyone)
@@ -109,7 +109,7 @@ def main(ranks: int = 1024, steps: int = 60) -> int:
         os.environ.update(home)
         written = destination.path.read_bytes().count(b"\n") - 1
         print(f"{sent:,} rows reported, {written:,} written")
-        found = [(each.kind, each.rank) for each in diagnose(read_steps(destination.path)).findings]
+        found = [(finding.kind, finding.rank) for finding in diagnose(read_steps(destination.path)).findings]
         print(f"Findings: {json.dumps(found)}")
         page, began = Path(folder, "report.html"), time.process_time()
         command(["report", str(destination.path), "-o", str(page)])

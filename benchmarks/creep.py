@@ -43,7 +43,7 @@ def measure(task: Task, syncs: int, patched: bool) -> list[tuple[float, float, i
             control.step(batch)
         ours, theirs = probe.readings[::2], probe.readings[1::2]
         ratios = (a.backward_ms / b.backward_ms for a, b in zip(ours, theirs, strict=True))
-        return median(each.backward_ms for each in ours), median(ratios), ours[-1].hooks
+        return median(step.backward_ms for step in ours), median(ratios), ours[-1].hooks
 
     syncing.sync_weights()
     first = reading()

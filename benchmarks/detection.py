@@ -28,7 +28,9 @@ FOUND, FALSE_ALARMS = 0.95, 0.01
 
 def draw(kind: str, seed: int, noise: tuple[float, float], memory: tuple[float, float]) -> Simulated:
     random = np.random.default_rng([seed, len(kind)])
-    run = Simulated(int(random.integers(1 << 30)), 100, *(random.uniform(*each) for each in (noise, memory, LENGTHS)))
+    run = Simulated(
+        int(random.integers(1 << 30)), 100, *(random.uniform(*bounds) for bounds in (noise, memory, LENGTHS))
+    )
     if kind == "creep":
         run.creep = 0.10
     elif kind == "periodic_stall":
@@ -43,7 +45,9 @@ def rates(kind: str, runs: int, file: Path, noise=NOISE, memory=AUTOCORRELATION)
         run = draw(kind, seed, noise, memory)
         file.write_text(verl_log(run.metrics()))
         diagnosis = diagnose(read_steps(file))
-        right = [each for each in diagnosis.findings if each.kind == kind and each.period == (run.period or None)]
+        right = [
+            finding for finding in diagnosis.findings if finding.kind == kind and finding.period == (run.period or None)
+        ]
         # A stall that comes with every validation or checkpoint is reported, but is not called a fault.
         outcomes[("found" if right[0].fault else "noted") if right else diagnosis.verdict] += 1 / runs
     print(f"  {kind:15}", ", ".join(f"{name} {share:.1%}" for name, share in outcomes.most_common()))

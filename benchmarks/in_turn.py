@@ -99,7 +99,7 @@ def silence() -> None:
 def uneven(trainer: Any, make: Callable[[int], Any], count: int) -> dict[int, float]:
     """The first seeds whose batches the trainer itself dispatches unevenly, with the modelled imbalance of each."""
     found = ((seed, _imbalance(trainer, make(seed))) for seed in range(10_000))
-    return dict(itertools.islice((each for each in found if each[1] >= UNEVEN), count))
+    return dict(itertools.islice((pair for pair in found if pair[1] >= UNEVEN), count))
 
 
 def _imbalance(trainer: Any, rollouts: Any) -> float:

@@ -81,7 +81,7 @@ def main() -> int:
                 f"x{faster:.2f} (target {case.target or 'none'}); the tokens predict x{predicted:.2f}, and the time is "
                 f"{predicted / faster - 1:+.0%} from that; by parts x{by_parts:.2f}, {by_parts / faster - 1:+.0%}; "
                 f"saved {saved:.1f} s, estimated {estimated:.1f} s",
-                {name: round(each, 2) for name, each in patched.estimated_s.items()},
+                {name: round(seconds, 2) for name, seconds in patched.estimated_s.items()},
                 flush=True,
             )
             is_estimated_well = case.target < 1 or abs(estimated / saved - 1) <= NEAR

@@ -62,7 +62,7 @@ def main(rows):
         results = measure(paths, rows, dtype, DEVICE)
         for name, result in results.items():
             print(f"{dtype!s:15} {name:20} {result}")
-        ours, quickest = results["rlpatch"], min(each.seconds for name, each in results.items() if "verl" in name)
+        ours, quickest = results["rlpatch"], min(result.seconds for name, result in results.items() if "verl" in name)
         missed |= ours.extra > 0.1 or not ours.error <= 1e-5 or 2 * ours.seconds > quickest
     return int(missed)
 

@@ -37,11 +37,15 @@ def cases() -> dict[str, tuple[dict[str, int], list[str], int]]:
 
     def model(*settings: str) -> list[str]:
         sections = ("actor.megatron.override_transformer_config", "policy.megatron_config.transformer_config_kwargs")
-        return [setting(*(f"{section}.{each}" for section in sections)) for each in settings]
+        return [setting(*(f"{section}.{text}" for section in sections)) for text in settings]
 
     full = model("recompute_granularity=full", "recompute_method=uniform", "recompute_num_layers=1")
     stored = model("recompute_granularity=null", "recompute_method=null", "recompute_num_layers=null")
-    ep = [setting(*(f"{each}.expert_model_parallel_size=2" for each in ("actor.megatron", "policy.megatron_config")))]
+    ep = [
+        setting(
+            *(f"{section}.expert_model_parallel_size=2" for section in ("actor.megatron", "policy.megatron_config"))
+        )
+    ]
     fsdp = [*for_actor_and_ref("strategy=fsdp2"), setting("actor.use_kl_loss=False", "")]
     found = {
         "one rank": ({}, stored, 0),
@@ -92,15 +96,20 @@ def main() -> int:
         "verl": [f"data.max_prompt_length={PROMPT}", f"data.max_response_length={RESPONSE}"],
         "skyrl": [f"trainer.max_prompt_length={PROMPT}", f"generator.sampling_params.max_generate_length={RESPONSE}"],
     }[TRAINER]
-    scoring = [setting(f"{role}.log_prob_micro_batch_size_per_gpu=4", "") for role in ("rollout", "ref")]
-    common = [*in_turn.batching(ROWS, 1, TRAINER == "verl"), *by_rows(4), *lengths, *scoring * (TRAINER == "verl")]
+    log_probs = [setting(f"{role}.log_prob_micro_batch_size_per_gpu=4", "") for role in ("rollout", "ref")]
+    common = [
+        *in_turn.batching(ROWS, 1, TRAINER == "verl"),
+        *by_rows(4),
+        *lengths,
+        *(log_probs if TRAINER == "verl" else []),
+    ]
     for name, (shape, overrides, experts) in cases().items():
         if given.only.search(name):
             with tempfile.TemporaryDirectory() as folder:
                 task = Task(Path(folder)).write(experts, given.width, VOCABULARY)
                 layout = Layout(**shape, overrides=(*common, *BF16 * ("FSDP" not in name), *overrides))
                 ranks = fork_ranks(layout.ranks, lambda: measure(task, layout), 1800)  # noqa: B023 - called at once
-            peak, resting, foreseen, foreseen_resting = (max(each) / MIB for each in zip(*ranks, strict=True))
+            peak, resting, foreseen, foreseen_resting = (max(by_rank) / MIB for by_rank in zip(*ranks, strict=True))
             print(
                 f"{in_turn.RELEASE}, {name}: counted {peak:.1f} MiB, estimated {foreseen:.1f} "
                 f"({foreseen / peak - 1:+.1%}); resting {resting:.1f}, estimated {foreseen_resting:.1f}",

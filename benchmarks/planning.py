@@ -57,16 +57,16 @@ def slowest_over_bound(costs, plan):
 def balance_quality():
     print("Slowest rank over the lower bound, mean and worst of 20 batches")
     for rows, ranks in ((1280, 16), (256, 16), (2048, 128), (128, 16), (1024, 128), (64, 16), (32, 16)):
-        each = rows // ranks
+        per_rank = rows // ranks
         planners = {
-            "contiguous (SkyRL)": lambda _: [range(r * each, (r + 1) * each) for r in range(ranks)],  # noqa: B023
+            "contiguous (SkyRL)": lambda _: [range(r * per_rank, (r + 1) * per_rank) for r in range(ranks)],  # noqa: B023
             "verl": lambda costs: verl.get_seqlen_balanced_partitions(costs, ranks, True),  # noqa: B023
             "rlpatch": lambda costs: balance(costs, ranks),  # noqa: B023
         }
         batches = [work_of(lengths_of(rows, seed)) for seed in range(20)]
         ratios = {name: [slowest_over_bound(c, planner(c)) for c in batches] for name, planner in planners.items()}
         print(f"  {rows}/{ranks}: " + ", ".join(f"{n} {fmean(r):.4f} {max(r):.4f}" for n, r in ratios.items()))
-        check(f"balance at {rows}/{ranks}", max(ratios["rlpatch"]) <= (1.005 if each >= 16 else 1.05))
+        check(f"balance at {rows}/{ranks}", max(ratios["rlpatch"]) <= (1.005 if per_rank >= 16 else 1.05))
 
 
 def balance_speed():

@@ -35,15 +35,15 @@ def memory_of(process):
     """Pages that forks share are counted once."""
     total = 0
     with contextlib.suppress(psutil.Error):
-        for each in (process, *process.children(recursive=True)):
+        for member in (process, *process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                total += each.memory_full_info().pss
+                total += member.memory_full_info().pss
     return total
 
 
 def main(model):
     with tempfile.TemporaryDirectory() as folder:
-        settings = " ".join(f"actor_rollout_ref.{each}" for each in (*WORKERS, f"model.path={model}"))
+        settings = " ".join(f"actor_rollout_ref.{setting}" for setting in (*WORKERS, f"model.path={model}"))
         Path(folder, "main.py").write_text(ENTRY_POINT)
         Path(folder, "train.sh").write_text(f"python3 main.py {DRIVER} {settings}\n")
         began, peak = time.monotonic(), 0

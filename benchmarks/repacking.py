@@ -16,8 +16,8 @@ ROWS, LONGEST = 32, 480
 COUNTED_WIDTH = 128  # counting bytes is slow
 ONE_ROW = {
     "verl": [
-        setting(each, "")
-        for each in (
+        setting(text, "")
+        for text in (
             *("actor.use_dynamic_bsz=False", "actor.ppo_micro_batch_size_per_gpu=1"),
             *(f"{role}.log_prob_micro_batch_size_per_gpu=1" for role in ("rollout", "ref")),
         )
@@ -37,10 +37,10 @@ def main() -> int:
         if given.only.search(name):
             overrides, ways = [*in_turn.batching(ROWS, mini_batches, True), *micro_batches], [None, in_turn.only(name)]
             stock, patched = in_turn.in_turn(given.width, overrides, batches, ways)
-            peaks = [each.peak_mib for each in in_turn.in_turn(COUNTED_WIDTH, overrides, batches[:1], ways, True)]
+            peaks = [result.peak_mib for result in in_turn.in_turn(COUNTED_WIDTH, overrides, batches[:1], ways, True)]
             faster, counts = (
                 in_turn.faster(stock, patched),
-                [each.counts["training micro-batches"] for each in (stock, patched)],
+                [result.counts["training micro-batches"] for result in (stock, patched)],
             )
             print(
                 f"{in_turn.RELEASE}, {name}: {median(stock.seconds):.2f} s to {median(patched.seconds):.2f} s, "

@@ -30,10 +30,10 @@ def main() -> int:
     overrides = [*in_turn.batching(ROWS, 1, False), in_turn.by_tokens(2400)]
     overlap = in_turn.only("balance") | {"overlap": {"bucket_size": 2 * given.width**2}}
     results = in_turn.in_turn(given.width, overrides, batches, [None, overlap])
-    exposed = [each.counts["grad_sync_us"] / 2e6 / len(batches) for each in results]
-    for name, each, seconds in zip(("stock", "overlap"), results, exposed, strict=True):
+    exposed = [result.counts["grad_sync_us"] / 2e6 / len(batches) for result in results]
+    for name, result, seconds in zip(("stock", "overlap"), results, exposed, strict=True):
         print(
-            f"{in_turn.RELEASE} at {RATE}, {name}: {seconds:.3f} s exposed, in a step of {median(each.seconds):.2f} s"
+            f"{in_turn.RELEASE} at {RATE}, {name}: {seconds:.3f} s exposed, in a step of {median(result.seconds):.2f} s"
         )
     return int(exposed[1] >= exposed[0])
 

@@ -145,7 +145,7 @@ def verified(server, command, plan):
     }
 
 
-def foretold(file, trainer, model, folder):
+def forecast_of(file, trainer, model, folder):
     """What `rlpatch check` says of the script at its full size, on the release that it is trained with."""
     pins = {trainer: Version(importlib.metadata.version(trainer))}
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
@@ -182,7 +182,7 @@ def sweep(checkout, folder, arguments):
                 kept.unlink()
             if not kept.exists():
                 queue.put((file, model, name))
-            (folder / f"{name}.forecast.json").write_text(json.dumps(foretold(file, trainer, model, folder / name)))
+            (folder / f"{name}.forecast.json").write_text(json.dumps(forecast_of(file, trainer, model, folder / name)))
     options = (queue, scripts[0][1], folder, arguments)
     workers = [context.Process(target=work, args=options) for _ in range(arguments.jobs)]
     for worker in workers:
@@ -197,7 +197,7 @@ def sweep(checkout, folder, arguments):
 def wrong_forecasts(result):
     for name, state in result["forecast"]["states"].items():
         if state not in ("pending", (seen := result["patches"][name])["state"]):
-            yield f"{result['script']}: {name} was foretold as {state}, and is {seen['state']}: {seen['reason']}"
+            yield f"{result['script']}: {name} was forecast as {state}, and is {seen['state']}: {seen['reason']}"
 
 
 def report(folder):
@@ -208,29 +208,31 @@ def report(folder):
     equal = [result for result in results if result["verdict"] == "equal"]
     print(*(line(result) for result in results if result["verdict"] != "equal"), sep="\n")
     print(f"{len(results)} scripts: {dict(Counter(result['verdict'] for result in results))}")
-    gap = max((each["gap"] for each in equal), default=0)
+    gap = max((result["gap"] for result in equal), default=0)
     print(f"{len(equal) / len(results):.0%} are equal; the largest gap is {gap:.1e}")
-    print(f"{sum('repeats' in each for each in results)} shrank to the same job as another")
+    print(f"{sum('repeats' in result for result in results)} shrank to the same job as another")
     wrong = [text for result in equal for text in wrong_forecasts(result)]
     print(
         *wrong,
-        f"`check` foretold {len(wrong)} of {sum(len(each['forecast']['states']) for each in equal)} states wrongly",
+        f"`check` forecast {len(wrong)} of {sum(len(result['forecast']['states']) for result in equal)} states wrongly",
         sep="\n",
     )
-    print(f"It could not tell {sum([*each['forecast']['states'].values()].count('pending') for each in equal)}")
+    print(f"It could not tell {sum([*result['forecast']['states'].values()].count('pending') for result in equal)}")
     are_met = [acts_often_enough(equal, names, *target) for names, target in TARGETS.items()]
-    verified = Counter(each["patches"]["verify"]["reason"].partition(":")[0] for each in equal)
+    verified = Counter(result["patches"]["verify"]["reason"].partition(":")[0] for result in equal)
     print(f"`verify` said: {dict(verified)}")
-    peaks = [each["peak_bytes"] for each in equal if all(each["peak_bytes"].values())]
-    if ratios := sorted(each["patched"] / each["stock"] for each in peaks):
+    peaks = [result["peak_bytes"] for result in equal if all(result["peak_bytes"].values())]
+    if ratios := sorted(peak["patched"] / peak["stock"] for peak in peaks):
         print(
             f"Peak memory over stock's, on {len(ratios)}: median {ratios[len(ratios) // 2]:.3f}, most {ratios[-1]:.3f}"
         )
     trials = [
-        each["verify_peak_bytes"] / each["peak_bytes"]["stock"] for each in equal if each.get("verify_peak_bytes")
+        result["verify_peak_bytes"] / result["peak_bytes"]["stock"]
+        for result in equal
+        if result.get("verify_peak_bytes")
     ]
     print(f"In verify's trials, the most was {max(trials, default=0):.3f}")
-    are_sound = all(each["verdict"] in ("equal", "stock_fails") or each["corrects"] for each in results)
+    are_sound = all(result["verdict"] in ("equal", "stock_fails") or result["corrects"] for result in results)
     return not wrong and are_sound and all(are_met) and "differs" not in verified
 
 

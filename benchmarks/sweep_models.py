@@ -22,7 +22,7 @@ def with_vision(kind, name, text, vision):
 
 
 TIED = {"tie_word_embeddings": True}
-MARKS = {f"{each}_token_id": 151652 + n for n, each in enumerate(("vision_start", "vision_end", "image", "video"))}
+MARKS = {f"{kind}_token_id": 151652 + n for n, kind in enumerate(("vision_start", "vision_end", "image", "video"))}
 QWEN2 = decoder("qwen2", "Qwen2ForCausalLM", 3584, 18944, 28, 28, 4, 152064, use_sliding_window=False)
 QWEN3 = decoder("qwen3", "Qwen3ForCausalLM", 4096, 12288, 36, 32, 8, 151936, head_dim=128, attention_bias=False)
 ROUTED = {"decoder_sparse_step": 1, "mlp_only_layers": [], "router_aux_loss_coef": 0.001}

@@ -85,7 +85,7 @@ def step_cost(task: Task) -> tuple[float, float, float, float]:
     os.environ["RLPATCH"] = "observe"
     rlpatch.apply(dir=task.folder)
     trainer = Trainer(task, Layout(pp=2))
-    (thread,) = (each for each in threading.enumerate() if each.name == "rlpatch-reporter")
+    (thread,) = (thread for thread in threading.enumerate() if thread.name == "rlpatch-reporter")
     thread_clock = time.pthread_getcpuclockid(thread.ident)
 
     def totals() -> tuple[float, ...]:

@@ -82,7 +82,7 @@ class Pass:
     tokens: int | Tensor  # a tensor may still be on the device
     modules: Sequence[Module]
     # Inside this context, models whose `forward` is no site of `LOGITS` have their logits taken by a module hook.
-    hook_logits: Callable[[Sequence[Module], Scorer], AbstractContextManager[None]] = lambda *_: nullcontext()
+    hook_logits: Callable[[Sequence[Module], LogitsOps], AbstractContextManager[None]] = lambda *_: nullcontext()
 
 
 class Replicas(Protocol):
@@ -237,7 +237,7 @@ class LogProbRequest:
     tell_workers: Callable[[str | None], AbstractContextManager[None]]  # inside, the request carries that name
 
 
-class Scorer(Protocol):
+class LogitsOps(Protocol):
     """Computes log-probs and entropy in chunks, from logits that it has wrapped in a lazy tensor.
 
     See `rlpatch.ops.deferred` for that tensor.
@@ -328,8 +328,8 @@ CHECKPOINT: Seam[None] = Seam("checkpoint")
 SWAP_WEIGHTS: Seam[None] = Seam("swap_weights")  # any other reader or replacer of the weights
 END_STEP: Seam[Hashable] = Seam("end_step")  # a call that a worker gets once in each step; gives which worker
 # These two give a function that runs the call with rlpatch's log-prob code in place of the trainer's.
-LOGITS: Seam[Callable[[Scorer], object]] = Seam("logits")  # makes or reshapes logits
-SCORE: Seam[Callable[[Scorer], object]] = Seam("compute_log_probs")  # turns logits into log-probs or entropy
+LOGITS: Seam[Callable[[LogitsOps], object]] = Seam("logits")  # makes or reshapes logits
+SOFTMAX: Seam[Callable[[LogitsOps], object]] = Seam("compute_log_probs")  # turns logits into log-probs or entropy
 
 # Micro-batches
 BATCH_PASS: Seam[interfaces.PassContext] = Seam("batch_pass")  # the call inside which the next four happen

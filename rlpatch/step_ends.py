@@ -8,10 +8,10 @@ from typing import Any
 
 from rlpatch import seams
 from rlpatch.core import Call, LivePatch, Seam
-from rlpatch.core.call import Own
+from rlpatch.core.call import StateT
 from rlpatch.core.sites import Facts
 
-Around = Callable[[Call[Facts, Own]], AbstractContextManager[None] | None]
+Around = Callable[[Call[Facts, StateT]], AbstractContextManager[None] | None]
 
 
 class StepCount:
@@ -28,21 +28,21 @@ class StepCount:
         return self.step > previous
 
 
-def after(action: Callable[[Call[Facts, Own]], object]) -> Around[Facts, Own]:
+def after(action: Callable[[Call[Facts, StateT]], object]) -> Around[Facts, StateT]:
     """Return an `around` function that calls `action` once the wrapped function has returned without an error."""
 
     @contextlib.contextmanager
-    def around(call: Call[Facts, Own]) -> Iterator[None]:
+    def around(call: Call[Facts, StateT]) -> Iterator[None]:
         yield
         action(call)
 
     return around
 
 
-def at_every_step_end(action: Callable[[LivePatch[Own], Hashable], None]) -> dict[Seam[Any], Around[Any, Own]]:
+def at_every_step_end(action: Callable[[LivePatch[StateT], Hashable], None]) -> dict[Seam[Any], Around[Any, StateT]]:
     """Return `around` functions that call `action(patch, source)` as a step ends in a worker, driver or other loop."""
 
-    def after_logging(call: Call[Any, Own]) -> None:
+    def after_logging(call: Call[Any, StateT]) -> None:
         if call.facts:  # not all logged metrics end a step
             action(call.live, seams.LOG_METRICS)
 

@@ -41,7 +41,7 @@ def main(output: Path) -> int:
     share = min(torch.cuda.mem_get_info()[1] / checks.GIB / FULL_GIB, 1)
     full = model.Size(max(int(12 * share), 2), 2048, 16, 151_936, int(256 * share), 8, 5)
     size = full if on_gpu else model.Size(2, 64, 4, 1024, 8, 4, 1)
-    installed = {each.name.replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
     result: dict[str, Any] = {
         "ran_on_a_gpu": on_gpu,
         "device": torch.cuda.get_device_name(),
@@ -62,7 +62,7 @@ def main(output: Path) -> int:
         output.write_text(json.dumps(result, indent=2) + "\n")  # a later check may kill the process
         print(name, json.dumps(json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}"))))
     torch.distributed.destroy_process_group()
-    failed = [name for name, each in result["checks"].items() if each["passed"] is False]
+    failed = [name for name, check in result["checks"].items() if check["passed"] is False]
     where = f"on {result['device']}" if on_gpu else "small on the CPU. It has NOT run on a GPU"
     print(f"This ran {where}. Failed: {', '.join(failed) or 'none'}. The figures are in {output}.")
     return int(bool(failed))

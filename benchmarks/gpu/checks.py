@@ -47,10 +47,12 @@ class Bench:
     def samples(self) -> list[Sample]:
         """Eight for each prompt, which is four times as long as they are. Half the groups are dead."""
         made = make_groups(0, 4 * self.size.response, self.size.response, 0.5, self.size.groups, 8)
-        scored = sum(map(len, made.responses))
+        response_tokens = sum(map(len, made.responses))
         rows = zip(made.prompts, made.responses, made.advantages.tolist(), strict=True)
         return [
-            Sample({"tokens": torch.cat([prompt, own]), "advantages": torch.full(own.shape, weight / scored)}, {})
+            Sample(
+                {"tokens": torch.cat([prompt, own]), "advantages": torch.full(own.shape, weight / response_tokens)}, {}
+            )
             for prompt, own, weight in rows
         ]
 
@@ -82,8 +84,8 @@ class Bench:
     def beside_stock(self, **options: Mapping[str, Any]) -> Figures:
         stock, noise = self.stock, self.noise
         with tempfile.TemporaryDirectory() as folder, passes.patched(folder, **options) as patches:
-            ours, outcomes = self.read(), {each.patch.name: each.outcome() for each in patches}
-        difference, acted = _difference(stock.sketch, ours.sketch), {each.state for each in outcomes.values()}
+            ours, outcomes = self.read(), {live.patch.name: live.outcome() for live in patches}
+        difference, acted = _difference(stock.sketch, ours.sketch), {outcome.state for outcome in outcomes.values()}
         return {
             "passed": difference.is_within([noise]) and acted == {"applied"} and ours.peak_gib <= 1.01 * stock.peak_gib,
             "stock_s": stock.seconds,
@@ -93,7 +95,7 @@ class Bench:
             "patched_gib": ours.peak_gib,
             "gap": difference.gap,
             "noise": noise.gap,
-            "patches": {name: f"{each.state}: {each.reason}" for name, each in outcomes.items()},
+            "patches": {name: f"{outcome.state}: {outcome.reason}" for name, outcome in outcomes.items()},
         }
 
 
@@ -127,7 +129,7 @@ def kernel(bench: Bench) -> Figures:
         "passed": passed,
         "rows": rows,
         "refusal": refusal,
-        **{name: asdict(each) for name, each in results.items()},
+        **{name: asdict(result) for name, result in results.items()},
     }
 
 
@@ -140,7 +142,7 @@ def in_fp32(bench: Bench) -> Figures:
 
 def autotune(bench: Bench) -> Figures:
     """The target leaves room for 60% of what stock's pass adds."""
-    free, total = (each / GIB for each in torch.cuda.mem_get_info())
+    free, total = (size / GIB for size in torch.cuda.mem_get_info())
     outside, held = total - free - torch.cuda.memory_reserved() / GIB, torch.cuda.memory_allocated() / GIB
     allowed = held + 0.6 * (bench.stock.peak_gib - held)
     figures = bench.beside_stock(autotune={"target": (outside + allowed) / total})
@@ -156,17 +158,17 @@ def cleanup(bench: Bench) -> Figures:
 
 def event_clock(bench: Bench) -> Figures:
     """It switches at both ends of every layer, far more often than in a job. The host's clock is the reference."""
-    layers = [each for each in bench.model.modules() if type(each).__name__ == "TransformerLayer"]
+    layers = [module for module in bench.model.modules() if type(module).__name__ == "TransformerLayer"]
     usual, began = bench.read(1).seconds, time.perf_counter()
     clock = EventClock("rest", torch.cuda, [])
-    hooks = [each.register_forward_pre_hook(lambda *_: clock.switch("layers")) for each in layers]
-    hooks += [each.register_forward_hook(lambda *_: clock.switch("rest")) for each in layers]
+    hooks = [layer.register_forward_pre_hook(lambda *_: clock.switch("layers")) for layer in layers]
+    hooks += [layer.register_forward_hook(lambda *_: clock.switch("rest")) for layer in layers]
     clocked = median(bench.train() for _ in range(bench.size.repeats))
     clock.switch("after")
     torch.cuda.synchronize()
     by_host, seconds = time.perf_counter() - began, clock.finish()
-    for each in hooks:
-        each.remove()
+    for hook in hooks:
+        hook.remove()
     by_events = seconds["layers"] + seconds["rest"]
     passed = abs(by_events - by_host) < 0.02 * by_host if torch.cuda.is_available() else None  # a CPU has no events
     return {"passed": passed, "by_events_s": by_events, "by_host_s": by_host, "stock_s": usual, "clocked_s": clocked}

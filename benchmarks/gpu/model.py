@@ -33,9 +33,9 @@ class PackedAttention(torch.nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any) -> Tensor:
         lengths = options["packed_seq_params"].cu_seqlens_q.diff().tolist()
-        rows = zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value)), strict=True)
+        rows = zip(*(tensor.transpose(0, 1)[None].split(lengths, 2) for tensor in (query, key, value)), strict=True)
         mixed = [functional.scaled_dot_product_attention(*row, is_causal=True, enable_gqa=True) for row in rows]
-        return torch.cat([each[0].transpose(0, 1) for each in mixed])
+        return torch.cat([output[0].transpose(0, 1) for output in mixed])
 
 
 def join_group() -> None:

@@ -124,16 +124,16 @@ def _pass(call: UpstreamCall) -> seams.Pass:
 SITES = {
     **seams.PASS.at(Site(f"{__name__}:train", read=_pass)),
     **seams.BATCH_PASS.at(Site(f"{__name__}:train", read=_context)),
-    **seams.SCORE.at(reader(f"{__name__}:log_probs", "", "logits labels", parallel_log_probs)),
+    **seams.SOFTMAX.at(reader(f"{__name__}:log_probs", "", "logits labels", parallel_log_probs)),
 }
 
 
 @contextlib.contextmanager
 def patched(folder: str, **options: Mapping[str, Any]) -> Iterator[list[LivePatch[Any]]]:
     """With the patches that are named."""
-    defaults = {patch.name: {name: each.default for name, each in patch.options.items()} for patch in PATCHES}
-    chosen = [each for each in PATCHES if each.name in options]
-    live = [LivePatch(each, defaults[each.name] | dict(options[each.name]), folder=folder) for each in chosen]
+    defaults = {patch.name: {name: option.default for name, option in patch.options.items()} for patch in PATCHES}
+    chosen = [patch for patch in PATCHES if patch.name in options]
+    live = [LivePatch(patch, defaults[patch.name] | dict(options[patch.name]), folder=folder) for patch in chosen]
     engine = Engine(with_hosts(live), (TORCH, MEGATRON, Upstream("rlpatch", __name__, SITES)), seams.NESTING)
     engine.start()
     try:

@@ -94,12 +94,12 @@ def long_rows_last(seed):
 def test_skewed_lengths_are_more_tokens(faults):
     budget = Layout(dp=2, overrides=(FROZEN, setting("actor.ppo_max_token_len_per_gpu=2048", "")))
 
-    def deal_in_order():
+    def partition_in_order():
         from tests.harness.verl.workers import Trainer
 
         Trainer._balance = lambda *_: {}  # what `trainer.balance_batch=False` does
 
-    straggler = faults(8, {"balance": False}, deal_in_order, batch=long_rows_last, shape=budget)["straggler"]
+    straggler = faults(8, {"balance": False}, partition_in_order, batch=long_rows_last, shape=budget)["straggler"]
     assert (straggler.rank, straggler.cause) == (1, "more tokens")
     assert "RLPATCH_BALANCE=1" in straggler.fix
 

@@ -41,7 +41,7 @@ def key_of(context: PassContext) -> Hashable:
     return context.model.key, context.training, context.loss_key
 
 
-def scorer() -> Any:
+def logits_ops() -> Any:
     """Return the state of the `logits` patch if it intercepts the model's logits, or else None."""
     logits = state.active("logits")
     return logits.state if logits and logits.state.deferred else None
@@ -119,7 +119,7 @@ class Examiner:
 
     def _logits_constraints(self) -> Constraints:
         """Rule out trimming the head if other code reads the logits, since it would see zeros for the prompts."""
-        if (logits := scorer()) is None:
+        if (logits := logits_ops()) is None:
             return Constraints(trim_head=Incompatible("`logits` is off", cause=Cause.SETTINGS))
         if operation := logits.other_readers.get(self.context.training):
             return Constraints(trim_head=unknown_code(f"other code reads the logits (by {operation})"))
@@ -128,7 +128,7 @@ class Examiner:
     def _probe(
         self, call: Call[Any, Any], known: Constraints, capacity: int, memory: TokenMemory, may_share: bool
     ) -> probe.Measured:
-        sharer = functools.partial(self.model.sharer, self.context.padding, scorer(), memory)
+        sharer = functools.partial(self.model.sharer, self.context.padding, logits_ops(), memory)
         sharing = probe.SharingSetup(sharer, self._logits_constraints) if may_share else None
         prepared = probe.Probe(self.adapter, self.model, self.schedule, self.infos, self.context.training, capacity)
         # Without a context the pipeline passes the probe's runs on, while its repairs for single samples stay active.

@@ -240,10 +240,10 @@ class Model(Protocol):
     def constraints(self, *, training: bool) -> Constraints:
         """Return the shortcuts that the model's layers and hooks allow."""
 
-    def sharer(self, padding: Padding, scorer: Any, memory: TokenMemory) -> PrefixSharer:
+    def sharer(self, padding: Padding, logits_ops: Any, memory: TokenMemory) -> PrefixSharer:
         """Return a prefix sharer for this model. All ranks must be given the same `memory`.
 
-        `scorer` is the state of the `logits` patch, or None if that is off.
+        `logits_ops` is the state of the `logits` patch, or None if that is off.
         """
 
     def gradients(self, *, reduced: bool) -> Iterable[Tensor]:

@@ -24,7 +24,7 @@ from rlpatch.batching.accounting import History, PassReport
 from rlpatch.batching.budget.budget_kinds import TunedBudget
 from rlpatch.batching.budget.tuning import NO_LIMITS
 from rlpatch.batching.constraints import Constraints, unknown_code
-from rlpatch.batching.examination import FLAGS, Examination, Examiner, key_of, scorer
+from rlpatch.batching.examination import FLAGS, Examination, Examiner, key_of, logits_ops
 from rlpatch.batching.exchange import Exchange, unpack
 from rlpatch.batching.execution import Execution, Runner
 from rlpatch.batching.interfaces import LossResult, Model, PassContext, SampleInfo, Schedule
@@ -76,7 +76,7 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         options = _options(context, schedule, agreed, tuned, max(report.least_width for report in reports))
         chosen = plan_pass(batch.samples, batch.stock, options, *_without_gradient(batch.samples, context, agreed))
         shares = "prefix" in agreed.flags and not constraints.share_prefixes
-        sharer = model.sharer(context.padding, scorer(), agreed.token_memory) if shares else None
+        sharer = model.sharer(context.padding, logits_ops(), agreed.token_memory) if shares else None
         runner = Runner(adapter, schedule, old_log_probs, model.tolerance, context.training)
         trims_head = shares and not constraints.trim_head
         return Execution(runner, chosen, batch.samples, exchange.rank, sharer, trims_head), options
@@ -91,7 +91,7 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         raise ValueError("ranks that hold the same samples made different plans")
 
     planned = time.perf_counter()
-    with call.bound():
+    with call.no_fallback():
         results, faults = _restore(execution, exchange, execution.run())
         if restore_state:
             results = _confirm(call, context, model, execution, results, faults, restore_state)

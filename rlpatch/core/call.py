@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rlpatch.core.patch import LivePatch
 
 Facts_co = TypeVar("Facts_co", covariant=True)
-Own = TypeVar("Own")  # a patch's state
+StateT = TypeVar("StateT")  # a patch's state
 _UNREAD: Any = object()
 
 
@@ -73,10 +73,10 @@ class UpstreamCall:
 
 
 @dataclass(slots=True)
-class Call(UpstreamCall, Generic[Facts_co, Own]):
+class Call(UpstreamCall, Generic[Facts_co, StateT]):
     """An intercepted call, with the patch that handles it and the means to agree with the other ranks."""
 
-    live: LivePatch[Own]
+    live: LivePatch[StateT]
     _where: str
     _read: Callable[[UpstreamCall], Facts_co] | None
     _facts: Any = _UNREAD
@@ -84,7 +84,7 @@ class Call(UpstreamCall, Generic[Facts_co, Own]):
     is_committed: bool = False  # upstream's code can no longer run in the handler's place
 
     @property
-    def state(self) -> Own:
+    def state(self) -> StateT:
         """Return what the patch keeps in this process."""
         return self.live.state
 
@@ -112,7 +112,7 @@ class Call(UpstreamCall, Generic[Facts_co, Own]):
     def commit(self) -> AbstractContextManager[None]:
         """Vote a last time before doing what upstream would not, so that either all ranks enter the block or none."""
         self.agree()
-        return self.bound()
+        return self.no_fallback()
 
     @contextlib.contextmanager
     def collective(self) -> Iterator[None]:
@@ -125,10 +125,10 @@ class Call(UpstreamCall, Generic[Facts_co, Own]):
         self.must_raise = False
 
     @contextlib.contextmanager
-    def bound(self) -> Iterator[None]:
+    def no_fallback(self) -> Iterator[None]:
         """Raise any error in the block, and never run upstream's code in the handler's place afterwards.
 
-        Unlike `commit`, this takes no vote. Use it only for work that `Patch.rescue` does as well, so that a rank on
+        Unlike `commit`, this takes no vote. Use it only for work that `Patch.fallback` does as well, so that a rank on
         which the patch is off stays in step.
         """
         self.must_raise = self.is_committed = True
@@ -139,12 +139,12 @@ class Call(UpstreamCall, Generic[Facts_co, Own]):
 def raising_errors(handler: Callable[[Call[Any, Any]], object]) -> Callable[[Call[Any, Any]], object]:
     """Make a handler raise its errors, for a fix without which upstream's code would be wrong.
 
-    In a `together` patch, list it in `Patch.rescue` as well, so that it still runs once the rest is off.
+    In a collective patch, list it in `Patch.fallback` as well, so that it still runs once the rest is off.
     """
 
     @functools.wraps(handler)
     def run(call: Call[Any, Any]) -> object:
-        with call.bound():
+        with call.no_fallback():
             return call.answer(handler(call))
 
     return run

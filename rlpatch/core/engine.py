@@ -62,7 +62,7 @@ class Engine:
                     live.patch.start(live)
             except Exception as error:
                 self._report(live, "start", Outcome(State.FAILED, f"{type(error).__name__} at start: {error}"))
-                if live.patch.together:
+                if live.patch.is_collective:
                     live.turn_off(live.sites["start"].reason)
         for upstream in self._upstreams:
             by_module: dict[str, list[tuple[HookPoint, Site[Any]]]] = defaultdict(list)
@@ -102,7 +102,7 @@ class Engine:
     def meet_peers(self) -> None:
         """Check that all ranks wrapped the same functions, and turn off a patch whose votes some might never reach."""
         for live in self.patches:
-            if not live.patch.together:
+            if not live.patch.is_collective:
                 continue
             if live.why_off:  # perhaps since before there were ranks to tell
                 live.turn_off(live.why_off)
@@ -154,9 +154,9 @@ class Engine:
         return ((point, site) for point in inner_first if self._users(point) for site in upstream.sites_at(point))
 
     def _users(self, point: HookPoint) -> list[LivePatch[Any]]:
-        """Return the patches that wrap this point. One that failed to start keeps only `Patch.rescue`."""
+        """Return the patches that wrap this point. One that failed to start keeps only `Patch.fallback`."""
         users = (live for live in self.patches if point in live.patch.wraps or point in live.patch.around)
-        return [live for live in users if "start" not in live.sites or point in live.patch.rescue]
+        return [live for live in users if "start" not in live.sites or point in live.patch.fallback]
 
     def _install(self, name: str, module: ModuleType) -> None:
         _rebind(self._bind(name, module))

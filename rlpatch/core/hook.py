@@ -77,13 +77,13 @@ class Hook:
         return call.result if call.finished else self._without_patch(function, args, kwargs)
 
     def _without_patch(self, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run upstream's function with the patch off, through its handler in `Patch.rescue` if it has one."""
-        rescue = self.live.patch.rescue.get(self.point)
-        if rescue is None:
+        """Run upstream's function with the patch off, through its handler in `Patch.fallback` if it has one."""
+        fallback = self.live.patch.fallback.get(self.point)
+        if fallback is None:
             return function(*args, **kwargs)
         call = self._call(function, args, kwargs)
         try:
-            return rescue(call)
+            return fallback(call)
         finally:
             call.forget_facts()
 
@@ -133,7 +133,9 @@ class Hook:
 
     def _give_up(self, error: Exception) -> None:
         give_up(self.live, self.site.target, error)
-        self.active = self.live.patch.together  # such a patch is now off as a whole, and `Patch.rescue` must still run
+        self.active = (
+            self.live.patch.is_collective
+        )  # such a patch is now off as a whole, and `Patch.fallback` must still run
 
 
 def wrap_attribute(live: LivePatch[Any], seam: Seam[Any], site: Site[Any], owner: object) -> None:
@@ -152,7 +154,7 @@ def give_up(live: LivePatch[Any], where: str, error: Exception) -> None:
         raise error
     reason = str(error) if isinstance(error, RefusedError) else f"{type(error).__name__} at {where}: {error}"
     live.fail(where, reason)
-    name, extent = live.patch.name, "" if live.patch.together else " at that function"
+    name, extent = live.patch.name, "" if live.patch.is_collective else " at that function"
     warn_once(f"{name} failed", f"{name} failed and is off{extent}; training goes on ({reason})")
 
 

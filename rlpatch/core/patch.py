@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from rlpatch.core.call import Call, Own
+from rlpatch.core.call import Call, StateT
 from rlpatch.core.decision import Decision
 from rlpatch.core.outcome import TROUBLE, Cause, Outcome, State, most_telling
 from rlpatch.core.sites import HookPoint, Seam
@@ -30,14 +30,14 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Patch(Generic[Own]):
+class Patch(Generic[StateT]):
     """A fix: the functions that it wraps, its handlers for them, and its options.
 
     Handlers are listed by `Site` or by `Seam`, in two tables. One in `wraps` calls `Call.proceed()` itself, and suits
     plain functions only. One in `around` returns a context manager for the call, or None, and suits coroutines too. If
     a handler raises, it is turned off at that function, and upstream's code runs instead.
 
-    A patch that changes a collective, or a plan that ranks share, sets `together`, and decides by `Call.agree` and
+    A patch that changes a collective, or a plan that ranks share, sets `is_collective`, and decides by `Call.agree` and
     `Call.commit`. An error anywhere in it turns all of it off in that process, and in the others at their next vote.
     """
 
@@ -45,20 +45,20 @@ class Patch(Generic[Own]):
     summary: str = ""
     options: Mapping[str, Option] = field(default_factory=dict)
     decide: Callable[[Any, Options], Decision] | None = None  # a pure function of a `Job`; None acts on every job
-    state: Callable[[], Own] | None = None  # makes what it keeps in each process
-    wraps: Mapping[HookPoint, Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
-    around: Mapping[HookPoint, Callable[[Call[Any, Own]], AbstractContextManager[Any] | None]] = field(
+    state: Callable[[], StateT] | None = None  # makes what it keeps in each process
+    wraps: Mapping[HookPoint, Callable[[Call[Any, StateT]], object]] = field(default_factory=dict)
+    around: Mapping[HookPoint, Callable[[Call[Any, StateT]], AbstractContextManager[Any] | None]] = field(
         default_factory=dict
     )
-    start: Callable[[LivePatch[Own]], None] | None = None
-    stop: Callable[[LivePatch[Own]], None] | None = None
+    start: Callable[[LivePatch[StateT]], None] | None = None
+    stop: Callable[[LivePatch[StateT]], None] | None = None
     # May restate an "applied" outcome with what the patch has seen since.
-    describe: Callable[[LivePatch[Own], Outcome], Outcome] | None = None
-    on_step: Callable[[LivePatch[Own]], None] | None = None  # for `rlpatch.step()`
-    together: bool = False
+    describe: Callable[[LivePatch[StateT], Outcome], Outcome] | None = None
+    on_step: Callable[[LivePatch[StateT]], None] | None = None  # for `rlpatch.step()`
+    is_collective: bool = False
     # Handlers that run once the patch is off, where upstream's code alone would by then be wrong. Like those in
     # `wraps`, they call `Call.proceed()`. Their errors are raised.
-    rescue: Mapping[HookPoint, Callable[[Call[Any, Own]], object]] = field(default_factory=dict)
+    fallback: Mapping[HookPoint, Callable[[Call[Any, StateT]], object]] = field(default_factory=dict)
     is_default: bool = True
     host: Patch[Any] | None = None  # a patch without a flag that does the work of this one and of others
 
@@ -74,18 +74,18 @@ class Patch(Generic[Own]):
 
 
 @dataclass
-class LivePatch(Generic[Own]):
+class LivePatch(Generic[StateT]):
     """A patch that is switched on in this process."""
 
-    patch: Patch[Own]
+    patch: Patch[StateT]
     options: Options = field(default_factory=dict)
-    required: bool = False  # asked for by name, or under `strict`
-    state: Own = field(init=False, repr=False, compare=False)
+    required: bool = False  # the job stops at start-up if it cannot apply
+    state: StateT = field(init=False, repr=False, compare=False)
     calls: int = 0
     sites: dict[str, Outcome] = field(default_factory=dict)  # by target
     folder: str = "."  # for what a patch keeps between runs
     votes: Votes = field(default_factory=Votes)
-    why_off: str | None = None  # set when a `together` patch goes off
+    why_off: str | None = None  # set when a collective patch goes off
     is_strict: bool = False
     is_paused: bool = False  # `verify` runs a batch without it, on every rank
     late_hooks: list[Any] = field(default_factory=list, repr=False)
@@ -106,7 +106,7 @@ class LivePatch(Generic[Own]):
     def fail(self, where: str, reason: str) -> None:
         """Record an error at one function, and turn the whole patch off if ranks must agree on it."""
         self.sites[where] = Outcome(State.FAILED, reason)
-        if self.patch.together or self.host:  # a host asks all ranks which of its guests are on
+        if self.patch.is_collective or self.host:  # a host asks all ranks which of its guests are on
             self.turn_off(reason)
 
     def unusable_sites(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from rlpatch.core.call import Call, Facts_co, Own, UpstreamCall
+from rlpatch.core.call import Call, Facts_co, StateT, UpstreamCall
 
 Facts = TypeVar("Facts")
 Result = TypeVar("Result")
@@ -40,8 +40,8 @@ class Site(Generic[Facts_co]):
         return f"{self.target} does not take {', '.join(missing)}" if missing else None
 
     def to(
-        self, handler: Callable[[Call[Facts_co, Own]], Result]
-    ) -> "dict[HookPoint, Callable[[Call[Any, Own]], Result]]":
+        self, handler: Callable[[Call[Facts_co, StateT]], Result]
+    ) -> "dict[HookPoint, Callable[[Call[Any, StateT]], Result]]":
         """Return the entry for a patch's table that wraps this function with `handler`."""
         return {self: handler}
 
@@ -60,8 +60,8 @@ class Seam(Generic[Facts]):
         return {self: sites}
 
     def to(
-        self, handler: Callable[[Call[Facts, Own]], Result]
-    ) -> "dict[HookPoint, Callable[[Call[Any, Own]], Result]]":
+        self, handler: Callable[[Call[Facts, StateT]], Result]
+    ) -> "dict[HookPoint, Callable[[Call[Any, StateT]], Result]]":
         """Return the entry for a patch's table that wraps all of this seam's functions with `handler`."""
         return {self: handler}
 

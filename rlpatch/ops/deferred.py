@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlpatch.ops import custom_functions, holders, notes
 from rlpatch.ops.notes import Value
-from rlpatch.ops.softmax import Share
+from rlpatch.ops.softmax import SoftmaxStats
 from rlpatch.ops.source import Source, real_softmax_stats
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def real(tensor: Tensor, reader: str | None = None) -> Tensor:
 
 
 @torch.compiler.disable
-def share(logits: Tensor, columns: Tensor | None = None, copy: bool = False) -> Share:
+def softmax_stats(logits: Tensor, columns: Tensor | None = None, copy: bool = False) -> SoftmaxStats:
     """Return the softmax statistics of a lazy or a real tensor, over this rank's shard of the vocabulary.
 
     `columns` are the labels' positions in the shard. With `copy`, the caller may change a real tensor before backward.
@@ -164,7 +164,7 @@ def share(logits: Tensor, columns: Tensor | None = None, copy: bool = False) -> 
     if not _can_stay_lazy(logits):
         return real_softmax_stats(real(logits), columns, copy)
     with torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad):
-        return Share(*logits._source.share(logits._value, columns, copy))
+        return SoftmaxStats(*logits._source.softmax_stats(logits._value, columns, copy))
 
 
 def padded(logits: Tensor, place: Callable[[Tensor], Tensor]) -> Tensor:
@@ -188,7 +188,7 @@ def check(device: torch.device) -> None:
         return torch.autograd.grad(log_probs(logits.float().squeeze(0).div_(0.5).clone()).sum(), weights)[0]
 
     def ours(logits: Tensor) -> Tensor:
-        return share(logits, labels).log_probs(labels, 4)
+        return softmax_stats(logits, labels).log_probs(labels, 4)
 
     with torch.enable_grad():
         expected = gradient(weights * 1, lambda x: -torch.nn.functional.cross_entropy(x, labels, reduction="none"))

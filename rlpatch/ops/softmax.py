@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch.autograd.function import FunctionCtx
 
 
-class Share(NamedTuple):
+class SoftmaxStats(NamedTuple):
     """The softmax statistics of a shard of the vocabulary: four numbers for each row, with `z = logits - top`."""
 
     top: Tensor  # the largest logit
@@ -29,7 +29,7 @@ class Share(NamedTuple):
     weighted: Tensor  # the sum of exp(z) * z
     picked: Tensor  # the label's logit, or 0 where the label is in another shard
 
-    def join(self, group: dist.ProcessGroup | None) -> Share:
+    def join(self, group: dist.ProcessGroup | None) -> SoftmaxStats:
         """Return the whole vocabulary's statistics. Several ranks make one all-gather here, and none in backward."""
         if group is None or dist.get_world_size(group) == 1:
             return self
@@ -42,7 +42,7 @@ class Share(NamedTuple):
         top = tops.amax(0)
         shift = (tops - top).clamp(min=plain.FLOOR)
         scale = shift.exp()
-        return Share(top, (totals * scale).sum(0), ((weighted + shift * totals) * scale).sum(0), picked.sum(0))
+        return SoftmaxStats(top, (totals * scale).sum(0), ((weighted + shift * totals) * scale).sum(0), picked.sum(0))
 
     def log_probs(self, labels: Tensor, vocabulary: Tensor | int) -> Tensor:
         """Return each label's log-prob, from joined statistics. A label outside the vocabulary gets 0."""
@@ -93,17 +93,17 @@ class Softmax:
         """Return whether `stats` has already been given labels."""
         return self._saved.columns is not None
 
-    def stats(self, columns: Tensor | None = None) -> Share:
+    def stats(self, columns: Tensor | None = None) -> SoftmaxStats:
         """Return the statistics, flattened. `columns` are the labels' positions in the shard, and may be given once."""
         saved, shape = self._saved, self._logits.shape
         if columns is None:
-            return Share(saved.summary[0], self._total, self._weighted, self._zero.detach())
+            return SoftmaxStats(saved.summary[0], self._total, self._weighted, self._zero.detach())
         with torch.no_grad():
             saved.columns = columns.clamp(0, shape[-1] - 1)
             saved.is_in_shard = saved.columns == columns
             picked = self._logits.gather(-1, saved.columns.view(*shape[:-1], 1)).reshape(-1, 1)
             picked = torch.where(saved.is_in_shard, divide_(picked.to(saved.summary.dtype), saved.divisions)[:, 0], 0)
-        return Share(saved.summary[0], self._total, self._weighted, picked + self._zero)
+        return SoftmaxStats(saved.summary[0], self._total, self._weighted, picked + self._zero)
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:

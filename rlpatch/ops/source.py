@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from rlpatch.ops import holders
 from rlpatch.ops.notes import Memory, Value
-from rlpatch.ops.softmax import Share, Softmax
+from rlpatch.ops.softmax import Softmax, SoftmaxStats
 
 if TYPE_CHECKING:
     from torch.autograd.function import FunctionCtx
@@ -35,7 +35,7 @@ class _GradientRoute:
     """How the gradient of statistics that were computed lazily gets back to the logits, if a replay follows."""
 
     edge: GradientEdge | None
-    stats: Share | None = None  # recomputed from the real tensor by a replay
+    stats: SoftmaxStats | None = None  # recomputed from the real tensor by a replay
     is_reached: bool = False  # by backward
 
 
@@ -52,11 +52,11 @@ class _Softmaxes:
         return any(route.is_reached for route in self.routes)
 
 
-def real_softmax_stats(logits: Tensor, columns: Tensor | None, copy: bool) -> Share:
+def real_softmax_stats(logits: Tensor, columns: Tensor | None, copy: bool) -> SoftmaxStats:
     """Return the softmax statistics of a real tensor. With `copy`, the caller may change it before backward."""
     private = logits.clone() if copy and logits.requires_grad and torch.is_grad_enabled() else logits
     flat = Softmax(private).stats(None if columns is None else columns.reshape(-1))
-    return Share(*(part.view(logits.shape[:-1]) for part in flat))
+    return SoftmaxStats(*(part.view(logits.shape[:-1]) for part in flat))
 
 
 class Source:
@@ -95,13 +95,13 @@ class Source:
         kept = tree_map_only(Tensor, Tensor.clone, arguments)
         self._ops.append(_RecordedOp(result, function, kept, torch.is_grad_enabled()))
 
-    def share(self, value: Value, columns: Tensor | None, copy: bool) -> Share:
+    def softmax_stats(self, value: Value, columns: Tensor | None, copy: bool) -> SoftmaxStats:
         """Return a value's softmax statistics without a replay, equal bit for bit to those of its real tensor."""
         rows, (count, width) = value.rows[..., 0], value.logits_shape
         by_row = None if columns is None else rows.new_full((count + 1,), -1).index_put_((rows,), columns)[:-1]
         softmax = self._softmax(value.memory.divisions, needs_labels=columns is not None)
         parts = zip(softmax.stats(by_row), (0, width, 0, 0), strict=True)  # each with its value for a row of zeros
-        stats = Share(*(torch.cat([part, part.new_full((1,), blank)])[rows] for part, blank in parts))
+        stats = SoftmaxStats(*(torch.cat([part, part.new_full((1,), blank)])[rows] for part, blank in parts))
         if not stats.total.requires_grad:
             return stats
         route, computed = _GradientRoute(self.edge), self._computed
@@ -112,7 +112,7 @@ class Source:
                 route.stats = real_softmax_stats(logits, columns, copy)
 
         self.record(value.copied(rows), recompute_stats, (value, columns))
-        return Share(stats.top, *_RouteGradient.apply(self.logits, route, *stats[1:]))
+        return SoftmaxStats(stats.top, *_RouteGradient.apply(self.logits, route, *stats[1:]))
 
     def replay(self) -> None:
         """Run the recorded ops, once, and give each value its real tensor."""

@@ -116,6 +116,6 @@ PATCH = Patch(
     state=Tuning,
     start=start,
     describe=describe,
-    together=True,
+    is_collective=True,
     host=batching.HOST,
 )

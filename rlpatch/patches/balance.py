@@ -73,7 +73,7 @@ def reorder_batch(call: Call[seams.Partition, InDriver]) -> object:
     order = steps.reorder(costs, batch.steps, partition.whole_passes)
     for work, groups in ((savings.LOG_PROB_WORK, steps.whole_pass(batch.steps)), (savings.TRAINING_WORK, batch.steps)):
         before, after = (steps.imbalance(costs, groups, positions) for positions in (range(len(costs)), order))
-        partition.add_metrics(dict(zip(savings.DEALT[work], (before, after), strict=True)))
+        partition.add_metrics(dict(zip(savings.IMBALANCE[work], (before, after), strict=True)))
     call.state.blocker, call.state.imbalance = None, (before, after)
     return call.answer(batch.reorder(order))
 

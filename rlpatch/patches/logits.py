@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class ChunkedLogProbs:
-    """The patch's state, which implements `rlpatch.seams.Scorer`."""
+    """The patch's state, which implements `rlpatch.seams.LogitsOps`."""
 
     live: LivePatch[ChunkedLogProbs] = field(init=False, repr=False)
     deferred: Any = None  # rlpatch.ops.deferred, once the ranks have agreed
@@ -103,8 +103,8 @@ class ChunkedLogProbs:
         self.computed += 1
         if self.holds(logits):
             with self._catching("computing log-probs from a lazy tensor"):
-                return self.deferred.share(logits, columns, copy)
-        return self.deferred.share(self.real(logits), columns, copy)
+                return self.deferred.softmax_stats(logits, columns, copy)
+        return self.deferred.softmax_stats(self.real(logits), columns, copy)
 
     @contextlib.contextmanager
     def _catching(self, where: str) -> Iterator[None]:
@@ -154,18 +154,18 @@ def model_pass(call: Call[seams.Pass, ChunkedLogProbs]) -> Iterator[None]:
         ops.in_pass = outer
 
 
-def take_logits(call: Call[Callable[[seams.Scorer], object], ChunkedLogProbs]) -> object:
+def take_logits(call: Call[Callable[[seams.LogitsOps], object], ChunkedLogProbs]) -> object:
     """Run a function that makes or reshapes logits so that they stay lazy, if a pass is under way."""
     ops = call.state
     return call.facts(ops) if ops.in_pass else call.proceed()
 
 
-def compute_log_probs(call: Call[Callable[[seams.Scorer], object], ChunkedLogProbs]) -> object:
+def compute_log_probs(call: Call[Callable[[seams.LogitsOps], object], ChunkedLogProbs]) -> object:
     """Compute log-probs or entropy in the trainer's place, once the ranks have agreed to."""
     ops = call.state
     if ops.deferred is None:
         return call.proceed()
-    with call.bound():
+    with call.no_fallback():
         return call.answer(call.facts(ops))
 
 
@@ -196,12 +196,12 @@ PATCH = Patch(
     "logits",
     "Log-probs and entropy need almost no memory beyond the logits",
     options={"kernel": Option(True, "use the Triton kernel on a GPU, once it has agreed with plain torch")},
-    wraps={**seams.LOGITS.to(take_logits), **seams.SCORE.to(compute_log_probs)},
+    wraps={**seams.LOGITS.to(take_logits), **seams.SOFTMAX.to(compute_log_probs)},
     around=seams.PASS.to(model_pass),
     decide=decide,
     state=ChunkedLogProbs,
     start=start,
     describe=describe,
-    together=True,
-    rescue=seams.SCORE.to(compute_log_probs),
+    is_collective=True,
+    fallback=seams.SOFTMAX.to(compute_log_probs),
 )

@@ -103,6 +103,6 @@ PATCH = Patch(
     decide=decide,
     state=Presplit,
     describe=describe,
-    together=True,
+    is_collective=True,
     host=batching.HOST,
 )

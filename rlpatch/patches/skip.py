@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from rlpatch import seams
 from rlpatch.batching import state
 from rlpatch.batching.constraints import unknown_code
-from rlpatch.batching.examination import scorer
+from rlpatch.batching.examination import logits_ops
 from rlpatch.core import Act, Call, Decision, Incompatible, LivePatch, NotNeeded, Option, Options, Outcome, Patch
 from rlpatch.core.hook import running, wrap_attribute
 from rlpatch.core.messages import tell
@@ -127,7 +127,7 @@ def leave_out_first_step(call: Call[seams.Batch | None, Skipping]) -> object:
     skipping.sent_blocker = None
     if any(batch.ask_workers(_ranks_blocker)):
         return call.proceed()
-    with call.bound():
+    with call.no_fallback():
         left_out = batch.leave_out(samples)
         skipping.awaited = Awaited(batch, left_out, sum(lengths[index] for index in samples) / sum(lengths))
         return call.answer(left_out.result)
@@ -159,7 +159,7 @@ def complete_batch(call: Call[bool, Skipping]) -> object:
     if not (call.facts and (awaited := call.state.awaited)):
         return call.proceed()
     call.state.awaited = None
-    with call.bound():
+    with call.no_fallback():
         try:
             result = call.proceed()
             answers = awaited.batch.ask_workers(_take_log_probs)
@@ -196,7 +196,7 @@ def _ranks_blocker(_worker: object = None) -> Decision | None:
 
 def _reuse_blocker(live: LivePatch[Skipping]) -> Incompatible | None:
     context = live.host and live.host.state.last_training
-    if context and not (context.adapter.computes_entropy or scorer()):
+    if context and not (context.adapter.computes_entropy or logits_ops()):
         return Incompatible("old log-probs are all computed, since without `logits` their entropy would raise the peak")
     return next(
         filter(None, (history.constraints.reuse_forward for history in batching.histories(live).values())), None
@@ -251,7 +251,7 @@ PATCH = Patch(
     decide=decide,
     state=Skipping,
     describe=describe,
-    together=True,
-    rescue=seams.UPDATE_POLICY.to(complete_batch),
+    is_collective=True,
+    fallback=seams.UPDATE_POLICY.to(complete_batch),
     host=batching.HOST,
 )

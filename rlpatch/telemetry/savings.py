@@ -21,13 +21,13 @@ OLD_LOG_PROBS = "rlpatch/skipped/old_log_prob_tokens"
 EPOCHS = "rlpatch/epochs"  # format 1 allows it, and stored records have it
 TRAINING_WORK, LOG_PROB_WORK = "training_work", "log_prob_work"  # the part of stock's time that grows with tokens
 # The driver's metrics for each kind of work: the slowest rank over the mean, before and after balancing.
-DEALT = {
+IMBALANCE = {
     TRAINING_WORK: ("rlpatch/imbalance/before", "rlpatch/imbalance/after"),
     LOG_PROB_WORK: ("rlpatch/imbalance/log_probs_before", "rlpatch/imbalance/log_probs_after"),
 }
 # Counts of modelled work, by whether the pass trains. Each has a `_most` and a `_mean` over the DP ranks.
 LOADS = {True: ("load_before", "load_after"), False: ("log_prob_load_before", "log_prob_load_after")}
-FROM_DRIVER = (*DEALT[TRAINING_WORK], *DEALT[LOG_PROB_WORK], OLD_LOG_PROBS, EPOCHS)
+FROM_DRIVER = (*IMBALANCE[TRAINING_WORK], *IMBALANCE[LOG_PROB_WORK], OLD_LOG_PROBS, EPOCHS)
 AHEAD = "ahead"  # how long a rank would wait for the slowest, if the model of work were exact
 PASSES = ("forward", "backward")
 OPEN_STEPS = 8  # a rank's entries may arrive after its step has ended
@@ -36,7 +36,7 @@ VERIFIED = ("gap", "noise", "stock_s", "patched_s")
 
 def count_name(name: str) -> str:
     """Return the name of the count that carries a patch's saving, or one of the times that savings come from."""
-    return f"{name}{UNIT}" if name in (STOCK_TRAINING, AHEAD, *DEALT) else f"saved_{name}{UNIT}"
+    return f"{name}{UNIT}" if name in (STOCK_TRAINING, AHEAD, *IMBALANCE) else f"saved_{name}{UNIT}"
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Ledger:
 
         # Where the driver balanced the batch before dispatch, the ranks never saw stock's partition.
         saved.setdefault(TRAINING_WORK, training)  # a record may have only the time of the whole pass
-        for name, metrics in DEALT.items():
+        for name, metrics in IMBALANCE.items():
             work, (before, after) = saved.pop(name, 0), map(step_sums.metrics.get, metrics)
             if work and before and after:
                 saved["balance"] += work * (before / after - 1)

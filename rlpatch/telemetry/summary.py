@@ -13,7 +13,7 @@ RATIOS = {  # each metric's numerator, and the counts that add up to its denomin
     **{
         metric.removeprefix("rlpatch/"): (f"{load}_most", (f"{load}_mean",))
         for training, work in ((True, savings.TRAINING_WORK), (False, savings.LOG_PROB_WORK))
-        for metric, load in zip(savings.DEALT[work], savings.LOADS[training], strict=True)
+        for metric, load in zip(savings.IMBALANCE[work], savings.LOADS[training], strict=True)
     },
 }
 

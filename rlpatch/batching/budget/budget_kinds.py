@@ -70,7 +70,7 @@ def save_lower_budget(kind: TunedBudget, name: str, budget: int, largest: int) -
     The pass cannot be retried, since the other ranks are already waiting in its collectives.
     """
     lower = kind.tuner.at_most(min(largest, budget) // 2)
-    what = f"autotune: rank {process_group.rank()} ran out of memory in a {name} pass"
+    what = f"warning: autotune: rank {process_group.rank()} ran out of memory in a {name} pass"
     what += f", with up to {largest:,} tokens in a micro-batch"
     if lower >= min(largest, budget):
         tell(f"{what}. No budget can be lower than {lower:,}: shorten the sequences, or split the model further.")

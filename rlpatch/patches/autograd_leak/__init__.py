@@ -148,6 +148,6 @@ PATCH = Patch(
     state=Tally,
     start=start,
     describe=describe,
-    together=True,
-    rescue=dict.fromkeys(COLLECTIVES, keep_own_hooks),
+    is_collective=True,
+    fallback=dict.fromkeys(COLLECTIVES, keep_own_hooks),
 )

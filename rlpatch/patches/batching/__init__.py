@@ -118,6 +118,6 @@ HOST = Patch(
     wraps=seams.MICRO_BATCHES.to(pipeline.forward_backward) | EVEN_IF_OFF,
     around=seams.BATCH_PASS.to(model_pass) | ZERO_GRAD_BUFFER.to(zero_gradients),
     state=Batching,
-    together=True,
-    rescue=seams.MICRO_BATCHES.to(pipeline.run_as_stock) | EVEN_IF_OFF,
+    is_collective=True,
+    fallback=seams.MICRO_BATCHES.to(pipeline.run_as_stock) | EVEN_IF_OFF,
 )

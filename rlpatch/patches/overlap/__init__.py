@@ -122,7 +122,7 @@ def configure(call: Call[Setup | None, Overlapping]) -> object:
 def load_model(call: Call[seams.Rank, Overlapping]) -> object:
     """Mark the loaded model's buckets as rlpatch's, if the driver turned overlap on."""
     result = call.proceed()
-    with call.bound():
+    with call.no_fallback():
         if MADE_BUCKETS in call.facts.notes and (replicas := call.facts.replicas()):
             replicas.adopt_buckets()
     return result
@@ -163,7 +163,7 @@ def before_schedule(call: Call[seams.Schedule, Overlapping]) -> None:
         agreed = call.agree(
             has_begun=AnyRank(replicas.has_begun_to_reduce), is_late=AnyRank(replicas.has_late_gradients)
         )
-        with call.bound():
+        with call.no_fallback():
             if agreed["is_late"]:
                 replicas.stop_overlapping()
                 call.state.decision = LATE_GRADIENTS
@@ -179,7 +179,7 @@ def _let_gradients_add_up(call: Call[seams.Schedule, Overlapping], replicas: Rep
     Tinker's clients may make any number of passes before an optimizer step, and none is known to be the last.
     """
     if call.facts.training and has_begun:
-        with call.bound():
+        with call.no_fallback():
             replicas.take_back_reduction()
         warn_once_for_job("overlap passes", "overlap_grad_reduce is now off: an optimizer step has several passes")
 
@@ -206,7 +206,7 @@ def gather_if_stale(call: Call[None, Overlapping]) -> Replicas | None:
     state = call.state
     if not (state.stale and state.replicas):
         return None
-    with call.bound():
+    with call.no_fallback():
         state.stale = False
         if state.stage_weights:
             state.stage_weights()
@@ -276,8 +276,8 @@ PATCH = Patch(
     decide=decide,
     state=Overlapping,
     describe=describe,
-    together=True,
-    rescue={
+    is_collective=True,
+    fallback={
         **EVEN_IF_OFF,
         **seams.WHOLE_SCHEDULE.to(_before_call(turn_overlap_off)),
         **seams.OPTIMIZER.to(_before_call(before_optimizer)),

@@ -156,12 +156,12 @@ def _train_and_announce(
     if verdict.gap is None or (verdict.patches and call.live.is_strict):
         _announce(call, verdict, cost_s)
         return call.proceed()
-    with call.bound():
+    with call.no_fallback():
         results, seconds = timed(lambda: call.facts.run(call.facts.micro_batches, forward_step=trials.step_on_a_copy))
     call.answer(results)
     seconds = trials.slowest(seconds)
     if not verdict.patches and trials.model.reduces_in_schedule and (late := comparison.of_real_pass()):
-        with call.bound():
+        with call.no_fallback():
             _turn_off(verdict := late)
             trials.take_back()
             call.answer(call.facts.run(call.facts.micro_batches))
@@ -181,7 +181,8 @@ def _announce(call: Call[Any, Verifying], verdict: Verdict, cost_s: float = 0.0)
     if verdict != call.state.last:
         _record(" ".join((verdict.verdict, *verdict.patches)), verdict, cost_s)
         if process_group.rank() == 0:
-            tell(f"verify: {_in_words(verdict)}")
+            level = "warning: " if verdict.verdict == "differs" else ""
+            tell(f"{level}verify: {_in_words(verdict)}")
     if not (call.state.last and call.state.last.patches):
         call.state.last = verdict
     if call.live.options["stop"]:
@@ -303,7 +304,7 @@ PATCH = Patch(
     start=start,
     stop=lambda live: live.state.dry_run.undo.close(),
     describe=describe,
-    together=True,
-    rescue=EVEN_IF_OFF,
+    is_collective=True,
+    fallback=EVEN_IF_OFF,
     host=batching.HOST,
 )

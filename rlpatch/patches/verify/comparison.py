@@ -14,10 +14,12 @@ MIGHT_NOT_FIT = "stock's micro-batches might not fit the device"
 
 @dataclass
 class Comparison:
+    """The trials of one pass, and the verdict that they lead to."""
+
     trials: Trials
     stock: Trial | None = None
     _noises: list[Difference] = field(default_factory=list)
-    _kept: set[str] = field(default_factory=set)
+    _kept: set[str] = field(default_factory=set)  # patches that stay on in stock's trial, so that it fits
 
     def run(self) -> Verdict:
         """Run the trials. Only a difference takes more than three."""
@@ -50,13 +52,14 @@ class Comparison:
 
     def _from_stock(self, sketch: list[float]) -> Difference:
         assert self.stock
-        found = self.trials.difference(self.stock.sketch, sketch)
-        assert found
-        return found
+        difference = self.trials.difference(self.stock.sketch, sketch)
+        assert difference
+        return difference
 
     def _verdict(self, difference: Difference) -> Verdict:
         assert self.stock
-        noise, compared = max(each.gap for each in self._noises), "gradients" if self.trials.training else "log-probs"
+        noise = max(from_rounding.gap for from_rounding in self._noises)
+        compared = "gradients" if self.trials.training else "log-probs"
         reason = f"the {compared} are {difference.gap:.1e} apart, where rounding alone gives {noise:.1e}"
         if not difference.is_within(self._noises):
             verdict = "differs"

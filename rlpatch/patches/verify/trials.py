@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpatch.batching import state
-from rlpatch.batching.examination import FLAGS, paused, scorer
+from rlpatch.batching.examination import FLAGS, logits_ops, paused
 from rlpatch.batching.interfaces import BatchAdapter, Model, Schedule
 from rlpatch.batching.loss import muted
 from rlpatch.core import Call
@@ -27,6 +27,8 @@ MOST_LOGITS_BYTES = 20  # for each logit, in the trainers' own log-probs and ent
 
 @dataclass(frozen=True)
 class Trial:
+    """What one run of the pass gave on this rank."""
+
     sketch: list[float]
     seconds: float
     results: list[Any]  # of a forward-only pass in stock
@@ -34,6 +36,8 @@ class Trial:
 
 @dataclass
 class Trials:
+    """Runs one pass with chosen patches paused, and puts the model back as it was after each run."""
+
     call: Call[Schedule, Any]
     adapter: BatchAdapter
     model: Model
@@ -60,10 +64,7 @@ class Trials:
 
     def step_on_a_copy(self, micro_batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Run the trainer's forward step. Its code may change a micro-batch, which a later run has yet to use."""
-        return self.call.facts.forward_step(iter([self._to_device(next(micro_batches))]), *args, **kwargs)
-
-    def _to_device(self, micro_batch: Any) -> Any:
-        return self.adapter.copy(micro_batch)
+        return self.call.facts.forward_step(iter([self.adapter.copy(next(micro_batches))]), *args, **kwargs)
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -86,15 +87,15 @@ class Trials:
             parts = self.model.gradients(reduced=True)
         else:
             pairs = zip(results, self.call.facts.micro_batches, strict=False)
-            parts = (row for pair in pairs for row in self.adapter.response_log_probs(*pair))
+            parts = (sample for pair in pairs for sample in self.adapter.response_log_probs(*pair))
         for part in parts:
             sketch.add(part)
         return list(sketch.sums.tolist())
 
     def difference(self, stock: list[float], other: list[float]) -> Difference | None:
         """Return how far the other is from stock over all ranks. None if stock's is zero, or not finite."""
-        own = Products.of(stock, other)
-        tally = self.call.agree({name: Sum(value) for name, value in own._asdict().items()}, patient=True)
+        local = Products.of(stock, other)
+        tally = self.call.agree({name: Sum(value) for name, value in local._asdict().items()}, patient=True)
         return Products(**tally).difference()
 
     def slowest(self, seconds: float) -> float:
@@ -102,14 +103,17 @@ class Trials:
         return float(self.call.agree(patient=True, seconds=Max(seconds))["seconds"])
 
     def needed_to_fit(self) -> set[str] | None:
-        """After a patched trial: return the patches without which the pass might not fit, or None if it would not."""
+        """Return the patches that must stay on for stock's pass to fit, or None if it might not fit even so.
+
+        It judges by the peak of the patched trial, which must have just run.
+        """
         room, logits = float("inf"), 0
         if (cuda := device.allocator()) and (plan := state.current().last_plan):
             stock, ran = (max(map(max, layout.sizes)) for layout in (plan.stock, plan.main))
             memory, (free, _) = device.counted(), cuda.mem_get_info()
             in_a_pass = max(memory["device_peak"] - self._held, 0) * max(stock / max(ran, 1), 1)
             room = free + memory["device_reserved"] - self._held - MARGIN * in_a_pass
-            if (taker := scorer()) and taker.taken:
+            if (ops := logits_ops()) and ops.taken:
                 logits = MOST_LOGITS_BYTES * self.model.logits_width * stock // self.model.context_ranks
         tally = self.call.agree(patient=True, room=Min(room), room_for_logits=Min(room - logits))
         if tally["room"] < 0:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlpatch.core import Site, UpstreamCall
-from rlpatch.seams import Scorer
+from rlpatch.seams import LogitsOps
 from rlpatch.trainers.logits_readers import handled_by, reader
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _is_logits(model: Module, output: object) -> bool:
     return bool(model.post_process and getattr(output, "shape", ())[2:] == (width,))
 
 
-def _from_model(call: UpstreamCall, ops: Scorer) -> object:
+def _from_model(call: UpstreamCall, ops: LogitsOps) -> object:
     """Run `GPTModel.forward`, and make its logits lazy.
 
     Labels alone do not mean a fused head: verl passes them for MTP, and still gets logits.
@@ -47,7 +47,7 @@ def _from_model(call: UpstreamCall, ops: Scorer) -> object:
 
 
 @contextlib.contextmanager
-def hook_logits(modules: Sequence[Module], ops: Scorer) -> Iterator[None]:
+def hook_logits(modules: Sequence[Module], ops: LogitsOps) -> Iterator[None]:
     """Make the logits lazy in language models with a `forward` of their own, such as Qwen3-VL and Nemotron-H."""
     is_sharded = any(getattr(getattr(module, "ddp_config", None), "use_megatron_fsdp", False) for module in modules)
 
@@ -63,7 +63,7 @@ def hook_logits(modules: Sequence[Module], ops: Scorer) -> Iterator[None]:
         yield
 
 
-def _upcast(ops: Scorer, output: Tensor) -> Tensor | None:
+def _upcast(ops: LogitsOps, output: Tensor) -> Tensor | None:
     return output.float() if ops.holds(output) else None
 
 

@@ -14,7 +14,7 @@ from rlpatch.batching.interfaces import Padding
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Cause, Incompatible, origins
 from rlpatch.core.bindings import swapped
-from rlpatch.seams import Scorer
+from rlpatch.seams import LogitsOps
 from rlpatch.trainers.megatron import saved_state, sharing
 from rlpatch.trainers.megatron.checkpoints import MARK
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
@@ -110,9 +110,9 @@ class MegatronModel:
                     return origins.name_of(function)
         return None
 
-    def sharer(self, padding: Padding, scorer: Scorer | None, memory: TokenMemory) -> sharing.Sharer:
+    def sharer(self, padding: Padding, logits_ops: LogitsOps | None, memory: TokenMemory) -> sharing.Sharer:
         """Return a `Sharer` for the language model in each chunk."""
-        return sharing.Sharer(self._language_models, padding, scorer, memory)
+        return sharing.Sharer(self._language_models, padding, logits_ops, memory)
 
     def gradients(self, *, reduced: bool) -> Iterator[Tensor]:
         """Yield each DDP bucket's gradients, or with `reduced`, only this DP rank's shard of each."""

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from rlpatch.batching import prefix_tree
 from rlpatch.batching.interfaces import Padding
 from rlpatch.batching.prefix_tree import TokenMemory
-from rlpatch.seams import Scorer
+from rlpatch.seams import LogitsOps
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -143,7 +143,7 @@ class Sharer:
 
     models: list[GPTModel]
     padding: Padding
-    scorer: Scorer | None
+    logits_ops: LogitsOps | None
     memory: TokenMemory
     tokens: int = 0
     computed: int = 0
@@ -283,7 +283,7 @@ class Sharer:
         def place(values: Tensor) -> Tensor:
             return values.new_zeros((1, whole, values.shape[-1])).index_copy_(1, positions, values[:, : len(positions)])
 
-        return self.scorer.padded(self.scorer.take(logits), place) if self.scorer else place(logits)
+        return self.logits_ops.padded(self.logits_ops.take(logits), place) if self.logits_ops else place(logits)
 
 
 def _on_device(positions: Integers, like: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from rlpatch.core import Site, UpstreamCall
 from rlpatch.core.bindings import swapped
-from rlpatch.seams import Scorer
+from rlpatch.seams import LogitsOps
 from rlpatch.trainers.logits_readers import handled_by, parallel_entropy, reader
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ FUNCTIONS = f"{MEGATRON}.model_utils"
 PADDING = "result attention_mask original_attention_mask origin_seqlen post_process"
 
 
-def _log_probs(group: str, call: UpstreamCall, ops: Scorer) -> object:
+def _log_probs(group: str, call: UpstreamCall, ops: LogitsOps) -> object:
     """Run the call with only its autograd function replaced, so that SkyRL still shifts and gathers the labels."""
 
     def apply(original: type[Function], logits: Tensor, labels: Tensor, *rest: object) -> Tensor:
@@ -38,12 +38,12 @@ def _log_probs(group: str, call: UpstreamCall, ops: Scorer) -> object:
         return call.proceed()
 
 
-def _weighted_entropy(ops: Scorer, logits: Tensor, weights: Tensor) -> Tensor | None:
+def _weighted_entropy(ops: LogitsOps, logits: Tensor, weights: Tensor) -> Tensor | None:
     entropy = parallel_entropy(ops, logits)
     return None if entropy is None else (entropy * weights).sum()
 
 
-def _pad_again(call: UpstreamCall, ops: Scorer) -> object:
+def _pad_again(call: UpstreamCall, ops: LogitsOps) -> object:
     """Pad lazy logits lazily. Without packing, SkyRL copies the logits into a wider tensor, sample by sample."""
     if not ops.holds(call.argument("result")):
         return call.proceed()

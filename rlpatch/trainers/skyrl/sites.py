@@ -117,7 +117,7 @@ SKYRL = Upstream(
             ),
         ),
         **seams.LOGITS.at(logits.PADDER),
-        **seams.SCORE.at(*logits.READERS),
+        **seams.SOFTMAX.at(*logits.READERS),
         **seams.END_STEP.at(Site(f"{POLICY}.broadcast_to_inference_engines"), Site(f"{REFERENCE}.forward")),
         **seams.WEIGHT_SYNC.at(Site(f"{POLICY}.broadcast_to_inference_engines")),
         **seams.OFFLOAD.at(

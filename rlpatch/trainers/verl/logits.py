@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlpatch.core import UpstreamCall
 from rlpatch.core.bindings import swapped
-from rlpatch.seams import Scorer
+from rlpatch.seams import LogitsOps
 from rlpatch.trainers.logits_readers import handled_by, parallel_entropy, parallel_log_probs, reader
 from rlpatch.trainers.torch import is_compiling
 
@@ -21,7 +21,7 @@ PARALLEL = "verl.utils.megatron.tensor_parallel"
 FUNCTIONAL = "verl.utils.torch_functional"
 
 
-def _log_probs(ops: Scorer, logits: Tensor, labels: Tensor) -> Tensor | None:
+def _log_probs(ops: LogitsOps, logits: Tensor, labels: Tensor) -> Tensor | None:
     # Without flash-attn, verl keeps a softmax of 16-bit logits for backward, and not the logits themselves.
     has_flash = getattr(sys.modules[FUNCTIONAL], "FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE", False)
     return ops.log_probs(logits, labels, None, copy=not has_flash and logits.element_size() == 2)
@@ -35,7 +35,7 @@ READERS = [
 ]
 
 
-def _on_fsdp(call: UpstreamCall, ops: Scorer, model: Module, config: object) -> object:
+def _on_fsdp(call: UpstreamCall, ops: LogitsOps, model: Module, config: object) -> object:
     """Run one micro-batch with the model's logits made lazy, and with verl's readers of them replaced."""
 
     def take_logits(_: object, __: object, output: Any) -> None:
@@ -57,7 +57,7 @@ def _on_fsdp(call: UpstreamCall, ops: Scorer, model: Module, config: object) -> 
         return call.proceed()
 
 
-def _entropy_or(original: Callable[..., Any], ops: Scorer) -> Callable[..., Any]:
+def _entropy_or(original: Callable[..., Any], ops: LogitsOps) -> Callable[..., Any]:
     """Return an entropy function that uses `ops` where it can, and otherwise `original`."""
 
     def replacement(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ def _entropy_or(original: Callable[..., Any], ops: Scorer) -> Callable[..., Any]
     return replacement
 
 
-def _narrow_or(original: Callable[..., Any], ops: Scorer) -> Callable[..., Any]:
+def _narrow_or(original: Callable[..., Any], ops: LogitsOps) -> Callable[..., Any]:
     """Return a `torch.nested.narrow` that slices lazy logits without computing them.
 
     The engines drop a padded batch's padding by `narrow`, `unbind` and `cat`, which would copy the logits.

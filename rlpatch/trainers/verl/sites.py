@@ -148,7 +148,7 @@ SITES = {
         Site(f"{FSDP_ACTOR}._forward_micro_batch", LEGACY, read=logits.from_fsdp_actor),
         Site(f"{FSDP_ENGINE}WithLMHead.forward_step", ENGINES, read=logits.from_fsdp_engine),
     ),
-    **seams.SCORE.at(*logits.READERS),
+    **seams.SOFTMAX.at(*logits.READERS),
     **seams.END_STEP.at(
         *(Site(f"{worker}.update_actor", LEGACY, read=_worker) for worker in LEGACY_WORKERS),
         Site(f"{TRAINING_WORKER}.train_mini_batch", ENGINE_WORKERS, read=_worker),

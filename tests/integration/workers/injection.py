@@ -58,14 +58,14 @@ def is_in_driver(fault):
 
 
 def rounds(moment, reached):
-    """Return each job's faults, as (patch, place). An error turns a `together` patch off, so it gets one in a job."""
+    """Return each job's faults, as (patch, place). An error turns a collective patch off, so it gets one in a job."""
     columns = defaultdict(list)
     for patch in PATCHES:
         least = 2 if moment == "later call" else 1
         faults = [(patch.name, place) for place in places_of(patch) if reached[patch.name, place] >= least]
         at_start = [fault for fault in faults if fault[1] == START]
         in_handlers = [fault for fault in faults if fault[1] != START]
-        groups = [[fault] for fault in in_handlers] if patch.together or patch.host else [in_handlers]
+        groups = [[fault] for fault in in_handlers] if patch.is_collective or patch.host else [in_handlers]
         if moment == "first call":
             groups.append(at_start)
         # Once the pipeline has failed, `skip` leaves nothing out, so its own faults need other jobs.

@@ -9,7 +9,7 @@ SETTINGS = (
     *("distillation_loss.topk=3", "teacher_models.teacher_model.inference.name=vllm"),
     "teacher_models.teacher_model.model_path=${actor_rollout_ref.model.path}",
 )
-TEACHER = tuple(f"++distillation.{each}" for each in SETTINGS)
+TEACHER = tuple(f"++distillation.{setting}" for setting in SETTINGS)
 
 
 def learn_from_a_teacher():

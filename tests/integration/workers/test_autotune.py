@@ -120,7 +120,7 @@ def test_a_budget_chosen_while_the_optimizer_is_offloaded_leaves_room_for_it(job
     run = job(tokens, flags, size, **shape)
     first, *later = (figures["peak"] / size for figures in training_passes(run))
     print(f"{RELEASE}: the passes fill {first:.0%}, and then {[f'{fraction:.0%}' for fraction in later]}")
-    if RELEASE.version.release < (0, 4):  # stock keeps a model's worth more after one step, which nothing foretells
+    if RELEASE.version.release < (0, 4):  # stock keeps a model's worth more after one step, which nothing predicts
         assert later.pop(0) < 0.95
     assert 0.75 < max(later) < 0.91
 

@@ -80,7 +80,7 @@ def slowest_ranks_tokens(training):
         ),
         pytest.param(
             tuple(
-                setting(each, "") for each in ("actor.shuffle=True", "actor.data_loader_seed=3", "actor.ppo_epochs=2")
+                setting(text, "") for text in ("actor.shuffle=True", "actor.data_loader_seed=3", "actor.ppo_epochs=2")
             ),
             marks=[only_verl, pytest.mark.slow],
             id="shuffled epochs",
@@ -189,7 +189,9 @@ FSDP_BY_TOKENS = (
 def test_under_fsdp_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(train):
     name, shape = "pack", layout(FROZEN, *INDEPENDENT_LOSS, *FSDP_BY_TOKENS, dp=2)
     flags = (None, {"logits": False}, {"logits": False, name: {"force": True}})
-    stock, careful, forced = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in flags)
+    stock, careful, forced = (
+        train(shape, chosen, batches=[make_rollouts(1)], before=mask_some_rows) for chosen in flags
+    )
     assert gradient_gap(stock, careful) < TOLERANCE
     assert gradient_gap(stock, forced) > 5e-3  # rounding in bf16 alone gives 2e-3
     assert [rank.patches[name].state for rank in careful.ranks] == ["unsupported"] * 2
@@ -200,7 +202,7 @@ def test_under_fsdp_a_batch_with_a_fully_masked_row_is_left_alone_unless_forced(
 @pytest.mark.skipif(not LEGACY or OLDEST, reason="only the legacy workers from 0.6 leave such rows out")
 def test_on_megatron_the_rows_beside_a_fully_masked_one_keep_their_weights(train):
     shape = layout(FROZEN, *INDEPENDENT_LOSS, dp=2)
-    stock, careful = (train(shape, each, batches=[make_rollouts(1)], before=mask_some_rows) for each in (None, {}))
+    stock, careful = (train(shape, chosen, batches=[make_rollouts(1)], before=mask_some_rows) for chosen in (None, {}))
     assert_same_learning(stock, careful)
     assert [careful.ranks[0].patches[name].state for name in ("balance", "pack")] == ["applied"] * 2
 

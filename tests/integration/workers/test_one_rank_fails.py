@@ -186,7 +186,7 @@ def test_an_error_before_the_last_vote_turns_the_patch_off_on_all_ranks(job, sto
 
 
 @slow
-@pytest.mark.parametrize("target", ["ops.deferred:Source.share", "ops.notes:view"])
+@pytest.mark.parametrize("target", ["ops.deferred:Source.softmax_stats", "ops.notes:view"])
 def test_a_bug_in_one_ranks_lazy_logits_changes_no_collective(job, stock, target):
     def before():
         from rlpatch.ops import deferred
@@ -206,7 +206,7 @@ def test_a_bug_in_one_ranks_lazy_logits_changes_no_collective(job, stock, target
     [
         ("trainers.megatron.ddp:MegatronReplicas.gather_parameters", "dp"),
         ("trainers.megatron.ddp:MegatronReplicas.agree", "dp"),
-        ("ops.softmax:Share.join", "tp"),
+        ("ops.softmax:SoftmaxStats.join", "tp"),
     ],
 )
 def test_an_error_in_a_collective_that_other_ranks_have_entered_stops_the_job(job, monkeypatch, target, shape):

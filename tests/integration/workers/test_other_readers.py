@@ -1,4 +1,4 @@
-"""Real workers in which something besides the trainer's own scoring touches the logits, stock beside patched."""
+"""Real workers in which something besides the trainer's own log-prob code touches the logits, stock beside patched."""
 
 import functools
 import itertools
@@ -34,7 +34,7 @@ ROW_BY_ROW = (
     ("trainer.micro_train_batch_size_per_gpu=1", "trainer.micro_forward_batch_size_per_gpu=1")
     if TRAINER == "skyrl"
     else (
-        *(setting(each, "") for each in ("actor.use_dynamic_bsz=False", "actor.ppo_micro_batch_size_per_gpu=1")),
+        *(setting(text, "") for text in ("actor.use_dynamic_bsz=False", "actor.ppo_micro_batch_size_per_gpu=1")),
         *(setting(f"{role}.log_prob_micro_batch_size_per_gpu=1", "") for role in ("rollout", "ref")),
     )
 )
@@ -144,7 +144,7 @@ def test_top_k_distillation_trains_as_stock(train, tp):
 def test_on_policy_nothing_is_clipped_though_only_the_old_log_probs_come_from_real_logits(train):
     settings = ["actor.calculate_sum_pi_squared=True", "actor.policy_loss.loss_mode=gspo"]
     settings += ["actor.clip_ratio_low=1e-6", "actor.clip_ratio_high=1e-6"]
-    layout = Layout(overrides=(FROZEN, WARM, *FSDP, *ROW_BY_ROW, *(setting(each, "") for each in settings)))
+    layout = Layout(overrides=(FROZEN, WARM, *FSDP, *ROW_BY_ROW, *(setting(text, "") for text in settings)))
     stock, patched = (train(layout, flags, steps=1) for flags in (None, {}))
     reason = patched.ranks[0].patches["logits"].reason
     assert "in log-prob passes" in reason
@@ -184,7 +184,7 @@ def test_a_critics_values_are_not_taken_for_logits_and_its_int32_lengths_are_pac
     critic = ("enable=True", "strategy=fsdp2", "fsdp.strategy=fsdp2", "fsdp.use_torch_compile=False")
     critic += ("model.path=${actor_rollout_ref.model.path}", "model.override_config.attn_implementation=sdpa")
     critic += ("optim.total_training_steps=9", "ppo_mini_batch_size=4", "ppo_micro_batch_size_per_gpu=2")
-    layout = Layout(overrides=(*FSDP, *(f"++critic.{each}" for each in critic)))
+    layout = Layout(overrides=(*FSDP, *(f"++critic.{text}" for text in critic)))
     (rank,) = train(layout, {}, steps=1, after=run_a_critic).ranks
     before, after = rank.extra, rank.patches["logits"]
     assert after.calls > before.calls
@@ -203,7 +203,7 @@ def pass_labels_as_for_mtp():
         own(self, *args, **kwargs)
         patch_postprocess(self)
         self.register_forward_pre_hook(with_labels, with_kwargs=True)
-        self.register_forward_hook(lambda *each: found.append(type(each[2]).__name__))
+        self.register_forward_hook(lambda *args: found.append(type(args[2]).__name__))
 
     GPTModel.__init__ = init
 

@@ -38,9 +38,9 @@ def everything_learned(trainer, _):
 
     gc.unfreeze()
     found = gc.get_objects()
-    optimizers = [each for each in found if isinstance(each, torch.optim.Optimizer)]
-    schedules = [each.num_steps for each in found if type(each).__name__ == "OptimizerParamScheduler"]
-    return [list(each.state.values()) for each in optimizers], schedules, torch.get_rng_state()
+    optimizers = [value for value in found if isinstance(value, torch.optim.Optimizer)]
+    schedules = [value.num_steps for value in found if type(value).__name__ == "OptimizerParamScheduler"]
+    return [list(optimizer.state.values()) for optimizer in optimizers], schedules, torch.get_rng_state()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_it_says_equal_and_training_goes_on_to_the_bit_as_without_it(train, over
 
 
 @pytest.mark.parametrize(
-    "fault", [each if each == "denominator" else pytest.param(each, marks=slow) for each in planted.FAULTS]
+    "fault", [name if name == "denominator" else pytest.param(name, marks=slow) for name in planted.FAULTS]
 )
 def test_in_bf16_it_names_the_faulty_patch_and_every_rank_turns_that_off(train, fault):
     culprit, plant = planted.FAULTS[fault]
@@ -104,7 +104,13 @@ def with_own_step():
     from megatron.core.optimizer.optimizer import ChainedOptimizer
 
     def step(self):
-        return all(each.prepare_grads() or each.step_with_ready_grads() for each in self.chained_optimizers), 1.0, 0
+        return (
+            all(
+                optimizer.prepare_grads() or optimizer.step_with_ready_grads() for optimizer in self.chained_optimizers
+            ),
+            1.0,
+            0,
+        )
 
     def init(self, *args, own=ChainedOptimizer.__init__, **kwargs):
         own(self, *args, **kwargs)
@@ -166,7 +172,7 @@ def test_it_repeats_and_waits_for_a_batch_with_a_gradient(train):
 
     batches = [make_groups(0, 40, 12, dead=1), *BATCHES, *BATCHES]
     run = train(layout(*JOB), {"verify": {"every": 3}}, batches=batches)
-    events = [each.label for each in read_record(find_record(run.folder)).events if each.name == "verify"]
+    events = [event.label for event in read_record(find_record(run.folder)).events if event.name == "verify"]
     assert events == ["log_probs", "not_run", "equal", "log_probs", "equal"]
 
 

@@ -41,7 +41,7 @@ def job(work, ranks=3, source=lambda: SOURCE, **parts):
     def run():
         module = sys.modules["voting_toy"] = types.ModuleType("voting_toy")
         exec(source(), vars(module))
-        patch = Patch("toy", together=True, **{"wraps": {seams.SPLIT: decide}} | parts)
+        patch = Patch("toy", is_collective=True, **{"wraps": {seams.SPLIT: decide}} | parts)
         live = LivePatch(patch, votes=votes.Votes("toy", find_peers))
         sites = {seams.SPLIT: [Site("voting_toy:plan", takes="x")], seams.PASS: [Site("voting_toy:other", takes="x")]}
         engine = Engine([live], [Upstream("voting_toy", "voting_toy", sites)])
@@ -119,9 +119,9 @@ def test_a_failure_on_one_rank_turns_the_patch_off_on_all_at_the_same_call(parts
 
 @pytest.mark.parametrize("parts", [{"start": lambda _: fail_on(1)}, {"wraps": {seams.SPLIT: at_entry}}])
 def test_every_rank_is_rescued_from_the_same_call_on(parts):
-    rescue = {seams.SPLIT: lambda call: "rescued " + call.proceed()}
-    results, _ = job(lambda module: [module.plan(1), module.plan(2)], rescue=rescue, **parts)
-    assert results == (["rescued stock"] * 2,) * 3
+    fallback = {seams.SPLIT: lambda call: "fallback " + call.proceed()}
+    results, _ = job(lambda module: [module.plan(1), module.plan(2)], fallback=fallback, **parts)
+    assert results == (["fallback stock"] * 2,) * 3
 
 
 @pytest.mark.parametrize("kind", ["wraps", "around"])

@@ -22,11 +22,11 @@ def log_probs(x, labels=LABELS):
     """Compute log-probs with `copy`, as in place of a trainer's function that keeps a softmax of its own."""
     if in_reference:
         return float64(x, labels)[0]
-    return deferred.share(x, labels, copy=True).log_probs(labels, x.shape[-1])
+    return deferred.softmax_stats(x, labels, copy=True).log_probs(labels, x.shape[-1])
 
 
 def entropy(x):
-    return float64(x, torch.zeros(x.shape[:-1]))[1] if in_reference else deferred.share(x, copy=True).entropy()
+    return float64(x, torch.zeros(x.shape[:-1]))[1] if in_reference else deferred.softmax_stats(x, copy=True).entropy()
 
 
 def as_verl_on_megatron(x):
@@ -235,7 +235,7 @@ def test_a_real_tensor_that_nobody_holds_takes_its_own_gradient():
     leaf, labels = example([256], 20_000)
     with LiveBytes(1 << 40) as live:
         logits = leaf.requires_grad_().clone()
-        edge, loss = torch.autograd.graph.get_gradient_edge(logits), deferred.share(logits, labels).total.sum()
+        edge, loss = torch.autograd.graph.get_gradient_edge(logits), deferred.softmax_stats(logits, labels).total.sum()
         del logits
         torch.autograd.grad(loss, edge)
     assert live.peak / leaf.nbytes < 1.1

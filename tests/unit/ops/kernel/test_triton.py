@@ -75,7 +75,7 @@ def test_a_recorded_division_rounds_as_the_real_one(dtype):
         assert backend.refusal(logits.device) is None
         plain.statistics = None
         lazy = deferred.defer(logits.clone(), pytest.fail).div_(0.7)
-        return [tuple(deferred.share(tensor, labels)) for tensor in (lazy, logits.div_(0.7))]
+        return [tuple(deferred.softmax_stats(tensor, labels)) for tensor in (lazy, logits.div_(0.7))]
 
     ((lazy, real),) = interpreted(work)
     torch.testing.assert_close(lazy, real, rtol=0, atol=0)

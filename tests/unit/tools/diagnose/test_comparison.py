@@ -46,7 +46,7 @@ def numpy_log(rows):
 
 @pytest.mark.parametrize("written", [verl_log, numpy_log, skyrl_log, jsonl, csv])
 def test_a_loss_that_is_nan_from_some_step_on_is_a_fault(diagnosed, written):
-    assert "diverged" not in [each["kind"] for each in diagnosed(written(learning()))["findings"]]
+    assert "diverged" not in [finding["kind"] for finding in diagnosed(written(learning()))["findings"]]
     result = diagnosed(written(learning(from_step(60, "actor/pg_loss", math.nan))))
     first = result["findings"][0]
     assert (result["verdict"], first["kind"], first["evidence"]["step"]) == ("faults", "diverged", 60)
@@ -55,9 +55,11 @@ def test_a_loss_that_is_nan_from_some_step_on_is_a_fault(diagnosed, written):
 
 def test_a_record_keeps_which_figures_were_not_finite(diagnosed):
     rows = [json.loads(line) for line in record(30).splitlines()]
-    for row in (each for each in rows if each["kind"] == "step"):
+    for row in (entry for entry in rows if entry["kind"] == "step"):
         row.update({"not_finite": ["actor/grad_norm"]} if row["step"] > 20 else {"metrics": {"actor/grad_norm": 1}})
-    (found,) = [each for each in diagnosed("\n".join(map(json.dumps, rows)))["findings"] if each["kind"] == "diverged"]
+    (found,) = [
+        finding for finding in diagnosed("\n".join(map(json.dumps, rows)))["findings"] if finding["kind"] == "diverged"
+    ]
     assert found["message"] == "The gradient norm is NaN or infinite from step 21 to the end."
 
 
@@ -72,7 +74,11 @@ def test_a_record_keeps_which_figures_were_not_finite(diagnosed):
     ids=["blown up", "an overflow", "a spike", "a rise"],
 )
 def test_only_a_gradient_that_stays_lost_is_a_fault(diagnosed, change, is_fault):
-    found = [each["fault"] for each in diagnosed(verl_log(learning(change)))["findings"] if each["kind"] == "diverged"]
+    found = [
+        finding["fault"]
+        for finding in diagnosed(verl_log(learning(change)))["findings"]
+        if finding["kind"] == "diverged"
+    ]
     assert found == ([] if is_fault is None else [is_fault])
 
 
@@ -86,7 +92,7 @@ def test_the_interval_holds_the_true_saving_about_as_often_as_it_says(tmp_path):
     """Both runs cost the same, but their lengths and their noise wander apart."""
     pairs = ((learning(seed=2 * seed, steps=30), learning(seed=2 * seed + 1, steps=30)) for seed in range(100))
     savings = [compared(tmp_path, *pair)["saved"] for pair in pairs]
-    assert 90 <= sum(each["low_s"] < 0 < each["high_s"] for each in savings) < 100
+    assert 90 <= sum(saving["low_s"] < 0 < saving["high_s"] for saving in savings) < 100
 
 
 def test_the_terminal_and_json_give_the_saving_or_decline(tmp_path, capsys):
@@ -124,7 +130,7 @@ def test_status_and_the_report_add_the_savings_up_alike(tmp_path, capsys):
     (tmp_path / "run").write_text(with_gains())
     main(["status", "run", "--json"])
     status = json.loads(capsys.readouterr().out)
-    seconds = {name: each["seconds"] for name, each in status["saved"].items()}
+    seconds = {name: saving["seconds"] for name, saving in status["saved"].items()}
     assert seconds == pytest.approx({"prefix": 30, "balance": 18, "skip": 15, "rlpatch": -1, "verify": -0.25})
     assert status["saved"]["prefix"] == {"seconds": 30, "gpu_hours": pytest.approx(30 * 4 / 3600), "basis": "estimated"}
     assert status["saved"]["rlpatch"]["basis"] == "measured"
@@ -138,7 +144,7 @@ def test_status_and_the_report_add_the_savings_up_alike(tmp_path, capsys):
     }
     main(["report", "run", "--json"])
     (run,) = json.loads(capsys.readouterr().out)["runs"]
-    assert {name: each["seconds"] for name, each in run["saved"].items()} == pytest.approx(seconds)
+    assert {name: saving["seconds"] for name, saving in run["saved"].items()} == pytest.approx(seconds)
     assert run["verify"] == status["verify"]
 
 
@@ -159,8 +165,8 @@ def test_the_page_draws_what_two_runs_learned(tmp_path):
         assert "Over 99 steps, b saved" in page.inner_text("#saving")
         assert page.locator(".verdict").all_inner_texts() == ["Healthy", "1 fault"]
         lengths = {
-            each: [len(line["x"]) for line in page.evaluate(PLOTTED, each)]
-            for each in ("Reward", "Loss", "Gradient norm", "Entropy")
+            title: [len(line["x"]) for line in page.evaluate(PLOTTED, title)]
+            for title in ("Reward", "Loss", "Gradient norm", "Entropy")
         }
         assert lengths == {"Reward": [100, 100], "Loss": [100, 59], "Gradient norm": [100, 100], "Entropy": [100, 100]}
         assert "not finite" in page.inner_text(".learning")
