@@ -64,7 +64,11 @@ class Trials:
 
     def step_on_a_copy(self, micro_batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Run the trainer's forward step. Its code may change a micro-batch, which a later run has yet to use."""
-        return self.call.facts.forward_step(iter([self.adapter.copy(next(micro_batches))]), *args, **kwargs)
+        return self.call.facts.forward_step(iter([self._to_device(next(micro_batches))]), *args, **kwargs)
+
+    def _to_device(self, micro_batch: Any) -> Any:
+        """Return a copy on the device. The rehearsal wraps this, since on a CPU stock's own move copies nothing."""
+        return self.adapter.copy(micro_batch)
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
