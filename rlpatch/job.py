@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from rlpatch.batching.constraints import Constraints
+from rlpatch.batching.objections import Objections
 from rlpatch.config.lookup import Config, UnknownError
 from rlpatch.config.model import Model, read_model
 from rlpatch.core import CannotTell, Decision, Incompatible, Options
@@ -193,18 +193,18 @@ class Job(Config):
 
     # Loss
 
-    def model_constraints(self, *, training: bool) -> Constraints:
+    def model_objections(self, *, training: bool) -> Objections:
         """Return what the model's settings allow. A running job adds what it measures."""
         raise NotImplementedError
 
-    def loss_forecast(self) -> Constraints:
+    def loss_forecast(self) -> Objections:
         """Return what a running job will find out about upstream's own loss. Only `rlpatch check` goes by this."""
         raise NotImplementedError
 
-    def forecast(self, *, training: bool = True) -> Constraints:
+    def forecast(self, *, training: bool = True) -> Objections:
         """Return the shortcuts that a pass is expected to allow, by the config alone."""
-        expected = self.loss_forecast() if training else Constraints()
-        return (self.model_constraints(training=training) | expected).implied()
+        expected = self.loss_forecast() if training else Objections()
+        return (self.model_objections(training=training) | expected).implied()
 
     @property
     def dispatch_blocker(self) -> Incompatible | None:

@@ -28,7 +28,7 @@ GENERAL = {
 }
 # Every flag by its dotted name: "timing" is a switch, and "timing.logger" is an option.
 FLAGS: dict[str, Option] = {
-    **{patch.name: Option(patch.is_default, patch.summary) for patch in PATCHES},
+    **{patch.name: Option(True, patch.summary) for patch in PATCHES},
     **{f"{patch.name}.{key}": option for patch in PATCHES for key, option in patch.options.items()},
     **GENERAL,
 }
@@ -74,10 +74,8 @@ class Settings:
         # A dry run that went on without `verify` would train and save.
         return self.strict or (patch == "verify" and self.is_dry_run)
 
-    def why_disabled(self, patch: str = "") -> str:
+    def why_disabled(self) -> str:
         """Return the reason to show for a patch that is not enabled."""
-        if patch and self.mode == "on" and not FLAGS[patch].default:
-            return f"off unless {variable_of(patch)}=1"
         return "turned off by its flag" if self.mode == "on" else f"{PREFIX}={self.mode}"
 
     def options(self, patch: str) -> dict[str, Value]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from rlpatch.batching import prefix_tree
-from rlpatch.batching.constraints import Constraints
 from rlpatch.batching.interfaces import SampleInfo
+from rlpatch.batching.objections import Objections
 from rlpatch.batching.planner import Layout, Plan, PlanOptions
 from rlpatch.planning import cost
 from rlpatch.telemetry import recorder, savings
@@ -16,11 +16,12 @@ from rlpatch.telemetry import recorder, savings
 class History:
     """Running totals for one kind of pass on this rank."""
 
-    constraints: Constraints = field(default_factory=Constraints)  # of the latest pass
+    objections: Objections = field(default_factory=Objections)  # of the latest pass
     dp_size: int = 1
     may_be_packed: bool = False
     samples: int = 0
     dropped: int = 0  # those without a backward pass
+    masked: int = 0  # those of them that had an empty loss mask
     tokens: int = 0  # that went into the model while prefixes were shared
     computed: int = 0
     stock_micro_batches: int = 0  # where they have a set number of samples
@@ -51,6 +52,7 @@ class PassReport:
         local = [number for number in self._local_samples(plan.stock) if not self.samples[number].is_filler]
         dropped = [number for number in local if number not in plan.main.rank_of]
         history.samples, history.dropped = history.samples + len(local), history.dropped + len(dropped)
+        history.masked += sum(self.samples[number].is_masked for number in dropped)
         timeline.count(
             f"{prefix}tokens",
             self._tokens(self._local_samples(plan.main)) - self._tokens(self._local_samples(plan.stock)),

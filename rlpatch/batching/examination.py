@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlpatch.batching import probe, samples, state
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import BatchAdapter, Model, PassContext, SampleInfo, Schedule
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Call, Cause, Incompatible
 from rlpatch.core.bindings import swapped
@@ -29,7 +29,7 @@ NO_GROUP = Incompatible("Megatron has made no gloo group of the DP ranks", cause
 class Examination:
     """The result of that vote, which is the same on every rank."""
 
-    constraints: Constraints
+    objections: Objections
     flags: frozenset[str]
     token_memory: TokenMemory
     tally: Mapping[str, Any]  # the whole vote
@@ -59,14 +59,14 @@ class Examiner:
     def __post_init__(self) -> None:
         self._batching, self._key = state.current(), key_of(self.context)
         self._measured = self._batching.measured.get(self._key)
-        self._local = self._local_constraints()
+        self._local = self._local_objections()
         shares = bool(state.active("prefix")) and not self._local.implied().share_prefixes
         self.infos: list[list[SampleInfo]] = samples.describe(
             self.adapter, self.schedule.micro_batches, with_prefixes=shares
         )
 
     def agree(self, call: Call[Any, Any], ballot: Mapping[str, Min], proven_capacity: int = 0) -> Examination:
-        """Vote on the constraints and the flags, together with `ballot`, and return what holds on every rank.
+        """Vote on the objections and the flags, together with `ballot`, and return what holds on every rank.
 
         On the first use of a model and a loss this also runs the probe, which has votes of its own.
         """
@@ -83,59 +83,59 @@ class Examiner:
             shared_memory=Max(memory.shared),
         )
         old_log_probs.has_placeholders = tally["has_placeholders"]
-        constraints, flags = Constraints.from_tally(tally), frozenset(flag for flag in FLAGS if tally[f"is_{flag}_on"])
+        objections, flags = Objections.from_tally(tally), frozenset(flag for flag in FLAGS if tally[f"is_{flag}_on"])
         for live in filter(None, map(state.active, set(FLAGS) - flags)):
             live.fail("the vote before a pass", "it is off on another rank")
         memory = TokenMemory(tally["computed_memory"], tally["shared_memory"])
         is_probed, has_checked_sharing = tally["is_probed"], tally["has_checked_sharing"]
-        may_share = "prefix" in flags and not constraints.implied().share_prefixes
+        may_share = "prefix" in flags and not objections.implied().share_prefixes
         is_due = not is_probed or (may_share and tally["has_room_to_share"] and not has_checked_sharing)
-        if is_due and not (constraints.rerun or tally["has_gradients"] or old_log_probs.has_placeholders):
-            measured = self._batching.measured[self._key] = self._probe(call, constraints, capacity, memory, may_share)
-            constraints |= measured.constraints
+        if is_due and not (objections.rerun or tally["has_gradients"] or old_log_probs.has_placeholders):
+            measured = self._batching.measured[self._key] = self._probe(call, objections, capacity, memory, may_share)
+            objections |= measured.objections
             is_probed, has_checked_sharing = True, measured.has_checked_sharing
         if tally["has_gradients"]:
-            constraints |= Constraints(replay_loss=ACCUMULATES, rerun=None if is_probed else ACCUMULATES)
+            objections |= Objections(replay_loss=ACCUMULATES, rerun=None if is_probed else ACCUMULATES)
         if not is_probed:
-            constraints |= Constraints(rerun=NOT_YET_PROBED)
-        constraints = constraints.implied()
+            objections |= Objections(rerun=NOT_YET_PROBED)
+        objections = objections.implied()
         if "prefix" in flags and not has_checked_sharing:
-            constraints |= Constraints(share_prefixes=NO_ROOM_TO_SHARE, trim_head=NO_ROOM_TO_SHARE)
-        return Examination(constraints, flags, memory, tally)
+            objections |= Objections(share_prefixes=NO_ROOM_TO_SHARE, trim_head=NO_ROOM_TO_SHARE)
+        return Examination(objections, flags, memory, tally)
 
-    def _local_constraints(self) -> Constraints:
+    def _local_objections(self) -> Objections:
         """Return this rank's objections, from the config, the model, earlier measurements and the call stack."""
-        constraints = self.context.constraints | self.model.constraints(training=self.context.training)
+        objections = self.context.objections | self.model.objections(training=self.context.training)
         if self._measured:
-            constraints |= self._measured.constraints
+            objections |= self._measured.objections
         for name in self.context.unknown_callers():
             why = unknown_code(f"{name} is not as in a release that rlpatch knows")
-            constraints |= Constraints(trim_head=why, reuse_forward=why)
+            objections |= Objections(trim_head=why, reuse_forward=why)
         if self.context.padding.rectangular:
-            constraints |= Constraints(share_prefixes=KEEPS_PADDING)
+            objections |= Objections(share_prefixes=KEEPS_PADDING)
         if self.schedule.dp_group is None and self.schedule.dp_size > 1:
-            constraints |= Constraints(rerun=NO_GROUP)
-        return constraints | self._logits_constraints()
+            objections |= Objections(rerun=NO_GROUP)
+        return objections | self._logits_objections()
 
-    def _logits_constraints(self) -> Constraints:
+    def _logits_objections(self) -> Objections:
         """Rule out trimming the head if other code reads the logits, since it would see zeros for the prompts."""
         if (logits := logits_ops()) is None:
-            return Constraints(trim_head=Incompatible("`logits` is off", cause=Cause.SETTINGS))
+            return Objections(trim_head=Incompatible("`logits` is off", cause=Cause.SETTINGS))
         if operation := logits.other_readers.get(self.context.training):
-            return Constraints(trim_head=unknown_code(f"other code reads the logits (by {operation})"))
-        return Constraints()
+            return Objections(trim_head=unknown_code(f"other code reads the logits (by {operation})"))
+        return Objections()
 
     def _probe(
-        self, call: Call[Any, Any], known: Constraints, capacity: int, memory: TokenMemory, may_share: bool
+        self, call: Call[Any, Any], known: Objections, capacity: int, memory: TokenMemory, may_share: bool
     ) -> probe.Measured:
         sharer = functools.partial(self.model.sharer, self.context.padding, logits_ops(), memory)
-        sharing = probe.SharingSetup(sharer, self._logits_constraints) if may_share else None
+        sharing = probe.SharingSetup(sharer, self._logits_objections) if may_share else None
         prepared = probe.Probe(self.adapter, self.model, self.schedule, self.infos, self.context.training, capacity)
         # Without a context the pipeline passes the probe's runs on, while its repairs for single samples stay active.
         with paused("timing"), swapped(self._batching, "context", None):
             measured = probe.measure(call, prepared, known, sharing)
-        earlier = self._measured.constraints if self._measured else Constraints()
-        return replace(measured, constraints=earlier | measured.constraints)
+        earlier = self._measured.objections if self._measured else Objections()
+        return replace(measured, objections=earlier | measured.objections)
 
 
 @contextlib.contextmanager

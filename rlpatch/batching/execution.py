@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlpatch.batching import loss as losses
 from rlpatch.batching import loss_probe, samples
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import (
     ENTROPY,
     LOG_PROBS,
@@ -30,6 +29,7 @@ from rlpatch.batching.interfaces import (
     SampleInfo,
     Schedule,
 )
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.old_log_probs import OldLogProbs
 from rlpatch.batching.planner import Layout, Plan
 from rlpatch.core import Incompatible
@@ -246,10 +246,10 @@ class Execution:
         by_sample = [[returned.get(number) for number in numbers] for numbers in self.stock_numbers]
         return self.adapter.join_results(self._example, by_sample)
 
-    def replay(self, computed: dict[int, Computed]) -> tuple[list[LossResult], Constraints]:
+    def replay(self, computed: dict[int, Computed]) -> tuple[list[LossResult], Objections]:
         """Call the loss on stock's micro-batches. Return its results, and which shortcuts have changed the gradient."""
         if self.problem or self._loss is None:
-            return [], Constraints(replay_loss=self.problem)
+            return [], Objections(replay_loss=self.problem)
         adapter, old_log_probs = self.adapter, self.runner.old_log_probs
         device = next(iter(self._example.values())).device
         computed = {
@@ -271,7 +271,7 @@ class Execution:
 
     def _check(
         self, name: str, stock_gradients: list[tuple[int, slice, Outputs]], computed: dict[int, Computed]
-    ) -> Constraints:
+    ) -> Objections:
         """Compare the replay's gradients with those that were used, and rule out each shortcut that changed one."""
         expected, used, masked, dropped, prompts = ([] for _ in range(5))  # type: ignore[var-annotated]
         for number, span, gradients in stock_gradients:
@@ -284,15 +284,15 @@ class Execution:
                 (masked if self.infos[number].is_masked else dropped).append(gradients)
             if self.trims_head:
                 prompts.append(losses.outside(span, gradients))
-        faults = Constraints()
+        faults = Objections()
         if not losses.are_close(expected, used):
-            faults |= Constraints(repack=loss_probe.depends_on_micro_batch(name))
+            faults |= Objections(repack=loss_probe.depends_on_micro_batch(name))
         if not losses.is_zero(masked):
-            faults |= Constraints(drop_masked=Incompatible(f"{name} has a gradient where the loss mask is empty"))
+            faults |= Objections(drop_masked=Incompatible(f"{name} has a gradient where the loss mask is empty"))
         if not losses.is_zero(dropped):
-            faults |= Constraints(drop_zero_advantage=loss_probe.has_gradient_without_advantage(name))
+            faults |= Objections(drop_zero_advantage=loss_probe.has_gradient_without_advantage(name))
         if not losses.is_zero(prompts):
-            faults |= Constraints(trim_head=loss_probe.reads_prompts(name))
+            faults |= Objections(trim_head=loss_probe.reads_prompts(name))
         return faults
 
     def _outputs_of(self, numbers: list[int], micro_batch: MicroBatch, computed: dict[int, Computed]) -> list[Outputs]:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from rlpatch.batching.constraints import Constraints
+from rlpatch.batching.objections import Objections
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Incompatible
 
@@ -237,7 +237,7 @@ class Model(Protocol):
     def token_memory(self) -> TokenMemory:
         """Return the memory that a computed and a shared token take, relative to a token in stock."""
 
-    def constraints(self, *, training: bool) -> Constraints:
+    def objections(self, *, training: bool) -> Objections:
         """Return the shortcuts that the model's layers and hooks allow."""
 
     def sharer(self, padding: Padding, logits_ops: Any, memory: TokenMemory) -> PrefixSharer:
@@ -288,7 +288,7 @@ class PassContext:
     """One call of a worker that sends a batch through a model."""
 
     training: bool
-    constraints: Constraints = Constraints()  # noqa: RUF009 - frozen. What the config rules out
+    objections: Objections = Objections()  # noqa: RUF009 - frozen. What the config rules out
     padding: Padding = Padding()
     token_budget: int | None = None  # as configured; None if micro-batches have a set number of samples
     budget_setting: BudgetSetting | None = None  # None for a critic

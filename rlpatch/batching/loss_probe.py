@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rlpatch.batching import loss as losses
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import LOG_PROBS, BatchAdapter, Loss, MicroBatch, Sample
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.side_effects import Observer, SideEffectError
 from rlpatch.core import Incompatible
 from rlpatch.core.errors import is_out_of_memory
@@ -43,7 +43,7 @@ def reads_prompts(loss: str) -> Incompatible:
 
 def probe_loss(
     adapter: BatchAdapter, loss: Loss, samples: Sequence[tuple[Sample, Outputs]], like: MicroBatch
-) -> Constraints:
+) -> Objections:
     """Return what the loss allows, given two samples and the model's outputs for each."""
     observer, name = Observer(), losses.name_of(loss)
     try:
@@ -61,10 +61,10 @@ def probe_loss(
     finally:
         observer.restore()
     if observer.side_effect:
-        return Constraints(rerun=unknown_code(observer.side_effect))
+        return Objections(rerun=unknown_code(observer.side_effect))
     if observer.randomness:
         why = Incompatible(f"{observer.randomness} draws random numbers")
-        return Constraints(rebalance=why, trim_head=why)
+        return Objections(rebalance=why, trim_head=why)
     name = observer.first_own_function or name
     try:
         with losses.muted():
@@ -72,7 +72,7 @@ def probe_loss(
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return Constraints(replay_loss=unknown_code(f"{name} cannot be called on other micro-batches ({error})"))
+        return Objections(replay_loss=unknown_code(f"{name} cannot be called on other micro-batches ({error})"))
     return by_spread[0] | by_spread[1] | by_spread[2]
 
 
@@ -83,7 +83,7 @@ def _vary(
     pairs: Sequence[tuple[Sample, Outputs]],
     like: MicroBatch,
     spread: float,
-) -> Constraints:
+) -> Objections:
     """Return the shortcuts that change the loss's gradient, with random noise of size `spread` on the log-probs."""
     import torch
 
@@ -102,9 +102,9 @@ def _vary(
     stock = adapter.collate(
         [_with_advantage(sample, value) for (sample, _), value in zip(pairs, ADVANTAGES, strict=True)], 1, like
     )
-    expected, spans, constraints = differentiate(stock, outputs, 1), adapter.response_spans(stock), Constraints()
+    expected, spans, objections = differentiate(stock, outputs, 1), adapter.response_spans(stock), Objections()
     if not losses.is_zero(expected.gradients[2:]):
-        constraints |= Constraints(drop_zero_advantage=has_gradient_without_advantage(name))
+        objections |= Objections(drop_zero_advantage=has_gradient_without_advantage(name))
 
     samples, repacked = adapter.split(stock, 1), dict[int, "Outputs"]()
     for indices in REPACKED:
@@ -114,7 +114,7 @@ def _vary(
             gradients = differentiate(micro_batch, [outputs[index] for index in indices], len(REPACKED)).gradients
         repacked.update(zip(indices, gradients, strict=True))
     if not losses.are_close(expected.gradients, [repacked[index] for index in range(len(samples))]):
-        constraints |= Constraints(repack=depends_on_micro_batch(name))
+        objections |= Objections(repack=depends_on_micro_batch(name))
 
     other_prompts = [_with_other_prompt(values, span) for values, span in zip(outputs, spans, strict=True)]
     before, after = (
@@ -122,8 +122,8 @@ def _vary(
     )
     metrics_move = any(first != second and not math.isnan(first) for first, second in zip(before, after, strict=True))
     if metrics_move or not losses.is_zero(list(map(losses.outside, spans, expected.gradients))):
-        constraints |= Constraints(trim_head=reads_prompts(name))
-    return constraints
+        objections |= Objections(trim_head=reads_prompts(name))
+    return objections
 
 
 def _with_advantage(sample: Sample, value: float) -> Sample:

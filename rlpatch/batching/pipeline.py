@@ -23,11 +23,11 @@ from rlpatch.batching import state
 from rlpatch.batching.accounting import History, PassReport
 from rlpatch.batching.budget.budget_kinds import TunedBudget
 from rlpatch.batching.budget.tuning import NO_LIMITS
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.examination import FLAGS, Examination, Examiner, key_of, logits_ops
 from rlpatch.batching.exchange import Exchange, unpack
 from rlpatch.batching.execution import Execution, Runner
 from rlpatch.batching.interfaces import LossResult, Model, PassContext, SampleInfo, Schedule
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.planner import PlanOptions, plan_pass
 from rlpatch.batching.samples import GlobalBatch, RankReport
 from rlpatch.batching.state import Batching
@@ -57,9 +57,9 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
     ballot = state.running_tuner().ballot(tuned, longest) if tuned else NO_LIMITS
     proven_capacity = int(MARGIN * ballot["proven"].value) if tuned and tuned.tuner.may_grow else 0
     agreed = examiner.agree(call, ballot, proven_capacity)
-    began, constraints = time.perf_counter(), agreed.constraints
+    began, objections = time.perf_counter(), agreed.objections
     history = History() if batching.is_trial else batching.histories.setdefault(context.kind, History())
-    history.constraints, history.dp_size, history.may_be_packed = constraints, schedule.dp_size, context.may_be_packed
+    history.objections, history.dp_size, history.may_be_packed = objections, schedule.dp_size, context.may_be_packed
 
     if "pack" in agreed.flags and context.token_budget:
         warn_if_oversize(longest, context.token_budget)
@@ -75,10 +75,10 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         batch = GlobalBatch.of(reports)
         options = _options(context, schedule, agreed, tuned, max(report.least_width for report in reports))
         chosen = plan_pass(batch.samples, batch.stock, options, *_without_gradient(batch.samples, context, agreed))
-        shares = "prefix" in agreed.flags and not constraints.share_prefixes
+        shares = "prefix" in agreed.flags and not objections.share_prefixes
         sharer = model.sharer(context.padding, logits_ops(), agreed.token_memory) if shares else None
         runner = Runner(adapter, schedule, old_log_probs, model.tolerance, context.training)
-        trims_head = shares and not constraints.trim_head
+        trims_head = shares and not objections.trim_head
         return Execution(runner, chosen, batch.samples, exchange.rank, sharer, trims_head), options
 
     execution, options = _plan_and_exchange(call, exchange, plan)
@@ -135,12 +135,12 @@ def tuned_budget(context: PassContext) -> TunedBudget | None:
     return state.running_tuner().kind_of(context.budget_setting, context.token_budget or UNLIMITED)
 
 
-def repack_blocker(constraints: Constraints, flag: str, is_forced: bool) -> Incompatible | None:
+def repack_blocker(objections: Objections, flag: str, is_forced: bool) -> Incompatible | None:
     """Return why this flag may not repack. Its `force` option accepts other loss weights, but nothing else."""
-    beyond_force = constraints.rebalance or constraints.replay_loss
+    beyond_force = objections.rebalance or objections.replay_loss
     if is_forced or beyond_force:
         return beyond_force
-    return constraints.repack and constraints.repack.overridden_by(f"{flag}.force")
+    return objections.repack and objections.repack.overridden_by(f"{flag}.force")
 
 
 def warn_if_oversize(longest: int, budget: int) -> None:
@@ -157,34 +157,34 @@ def _is_forced(flag: str) -> bool:
 def _options(
     context: PassContext, schedule: Schedule, agreed: Examination, tuned: TunedBudget | None, least_width: int
 ) -> PlanOptions:
-    """Return what the planner may do in this pass: the flags that are on, as far as the constraints allow them."""
+    """Return what the planner may do in this pass: the flags that are on, as far as the objections allow them."""
     assert context.model
-    constraints, configured = agreed.constraints, context.token_budget or UNLIMITED
-    may_repack = {flag for flag in agreed.flags if not repack_blocker(constraints, flag, _is_forced(flag))}
+    objections, configured = agreed.objections, context.token_budget or UNLIMITED
+    may_repack = {flag for flag in agreed.flags if not repack_blocker(objections, flag, _is_forced(flag))}
     packs = "pack" in may_repack and context.may_be_packed
     budget, proven, is_tuned = configured if packs else UNLIMITED, 0, False
     if tuned and "autotune" in agreed.flags:
         tuner = state.running_tuner()
-        tokens = tuner.settle(tuned, agreed.tally, repack_blocker(constraints, "autotune", _is_forced("autotune")))
+        tokens = tuner.settle(tuned, agreed.tally, repack_blocker(objections, "autotune", _is_forced("autotune")))
         grows = tuner.may_grow and not tuned.hands_off
         if is_tuned := tokens != configured or grows:
             budget, proven = tokens, min(tokens, int(MARGIN * agreed.tally["proven"])) if grows else 0
         elif not (packs or tuned.hands_off) and agreed.tally["measured"] < UNLIMITED:
             budget, is_tuned = int(MARGIN * agreed.tally["measured"]), True  # padding takes stock past its own budget
-    shares = "prefix" in may_repack and not constraints.share_prefixes
+    shares = "prefix" in may_repack and not objections.share_prefixes
     balance, config = state.running_patch("balance"), context.hf_config or {}
     # Under CP a rank may hold no copy of a shared token, and with logits for every token those fill the memory.
-    sharing_saves_memory = shares and not constraints.trim_head and context.model.context_ranks == 1
+    sharing_saves_memory = shares and not objections.trim_head and context.model.context_ranks == 1
     by_tokens = balance and balance.options["cost"] == "tokens"
     return PlanOptions(
         replace(PaddedRows((), **asdict(context.padding)), least_width=least_width),
         schedule.pipeline,
         context.training,
-        rebalance="balance" in agreed.flags and not constraints.rebalance and schedule.dp_size > 1,
+        rebalance="balance" in agreed.flags and not objections.rebalance and schedule.dp_size > 1,
         repack=bool(may_repack),
         minimize_count=packs or is_tuned,
         share_prefixes=shares,
-        may_add_fillers=context.training and not constraints.drop_masked,
+        may_add_fillers=context.training and not objections.drop_masked,
         token_memory=agreed.token_memory if sharing_saves_memory else None,
         budget=budget,
         configured_budget=configured,
@@ -201,17 +201,17 @@ def _without_gradient(
 
     A sample whose advantages are all zero, or whose loss mask is empty, adds nothing to the policy gradient. It still
     counts in the loss's denominator, which the trainer has already computed. Other terms, such as a KL loss, do give it
-    a gradient: the constraints then rule this out. The second set is empty unless `skip.sample` is below 1.
+    a gradient: the objections then rule this out. The second set is empty unless `skip.sample` is below 1.
     """
-    skip, constraints = state.running_patch("skip"), agreed.constraints
+    skip, objections = state.running_patch("skip"), agreed.objections
     is_on = skip and "skip" in agreed.flags and skip.options["rows"]
-    if not (skip and is_on) or context.kind != "train" or constraints.drop_masked:
+    if not (skip and is_on) or context.kind != "train" or objections.drop_masked:
         return set(), set()
     dropped = [
         number
         for number, sample in enumerate(samples)
         if not sample.is_filler
-        and (sample.is_masked or (sample.is_zero_advantage and not constraints.drop_zero_advantage))
+        and (sample.is_masked or (sample.is_zero_advantage and not objections.drop_zero_advantage))
     ]
     rng = random.Random(sum(dropped))  # the same on every rank
     kept = sampling.sample([samples[number].length for number in dropped], float(skip.options["sample"]), rng)
@@ -242,21 +242,21 @@ def _plan_and_exchange(
 
 def _restore(
     execution: Execution, exchange: Exchange, computed: dict[int, Any] | None
-) -> tuple[list[LossResult], Constraints]:
+) -> tuple[list[LossResult], Objections]:
     """Return the results of stock's micro-batches, and the shortcuts that turned out to change the gradient."""
     if computed is None:
-        return [], Constraints()
+        return [], Objections()
     if execution.moves_samples:
         computed |= unpack(exchange.swap(exchange.pack(computed, execution.plan.stock.rank_of)) or [])
     if not execution.is_replayed:
-        return execution.restore(computed), Constraints()
+        return execution.restore(computed), Objections()
     try:
         return execution.replay(computed)
     except Exception as error:  # if it is the loss's own, it comes again when the pass is run as stock
         if is_out_of_memory(error):
             raise
         reason = f"the loss could not be replayed ({type(error).__name__}: {error})"
-        return [], Constraints(replay_loss=unknown_code(reason))
+        return [], Objections(replay_loss=unknown_code(reason))
 
 
 def _confirm(
@@ -265,7 +265,7 @@ def _confirm(
     model: Model,
     execution: Execution,
     results: list[LossResult],
-    faults: Constraints,
+    faults: Objections,
     restore_state: Callable[[], None],
 ) -> list[LossResult]:
     """Keep the results if every rank's gradients were stock's. Otherwise run the pass again, and remember why."""
@@ -276,12 +276,12 @@ def _confirm(
         tally = call.agree(faults.as_ballot(), patient=True, has_begun_to_reduce=AnyRank(model.has_begun_to_reduce))
     except RefusedError as error:
         tally = dict.fromkeys(faults.as_ballot()) | {"has_begun_to_reduce": model.has_begun_to_reduce}
-        faults = Constraints(replay_loss=unknown_code(str(error)))
+        faults = Objections(replay_loss=unknown_code(str(error)))
     else:
-        faults = Constraints.from_tally(tally)
-    if faults == Constraints():
+        faults = Objections.from_tally(tally)
+    if faults == Objections():
         return results
-    call.state.measured[key_of(context)] = replace(measured, constraints=measured.constraints | faults)
+    call.state.measured[key_of(context)] = replace(measured, objections=measured.objections | faults)
     reason = next(filter(None, vars(faults).values())).reason
     warn_once_for_job(f"taken back {reason}", f"a pass was run again on the trainer's own micro-batches: {reason}")
     model.discard_gradients(finish_reduction=tally["has_begun_to_reduce"])

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 from rlpatch.batching import loss as losses
 from rlpatch.batching import samples as sample_infos
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import (
     LOG_PROBS,
     BatchAdapter,
@@ -29,6 +28,7 @@ from rlpatch.batching.interfaces import (
     Schedule,
 )
 from rlpatch.batching.loss_probe import probe_loss
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.side_effects import Observer
 from rlpatch.core import Call, Incompatible
 from rlpatch.core.errors import is_out_of_memory
@@ -66,7 +66,7 @@ class Drift:
 class Measured:
     """What all ranks have agreed about one model and its loss."""
 
-    constraints: Constraints
+    objections: Objections
     has_checked_sharing: bool
 
 
@@ -75,7 +75,7 @@ class SharingSetup:
     """What the probe needs in order to try sharing prefixes as a real pass would."""
 
     sharer: Callable[[], PrefixSharer]
-    logits_constraints: Callable[[], Constraints]  # from the code that has been seen to read the logits so far
+    logits_objections: Callable[[], Objections]  # from the code that has been seen to read the logits so far
 
 
 @dataclass
@@ -138,37 +138,37 @@ class Probe:
         if len(shared) > 1:
             self.shared.add([self._alone[which] for which in self._shared], shared)
 
-    def constraints(self) -> Constraints:
+    def objections(self) -> Objections:
         """Return what this rank saw in `run_unshared`, and what the loss does with its outputs."""
-        constraints = self._of_model() | Constraints(replay_loss=self._replay_blocker)
-        if self._loss and not (constraints.replay_loss or constraints.rerun):
+        objections = self._of_model() | Objections(replay_loss=self._replay_blocker)
+        if self._loss and not (objections.replay_loss or objections.rerun):
             self.from_old.add(
                 self._alone, [old for batch in self._micro_batches[:2] for old in self.adapter.old_log_probs(batch)]
             )
             pairs = list(zip((self._first, self._second), self._outputs, strict=False))
             try:
-                constraints |= probe_loss(self.adapter, self._loss, pairs, self.schedule.micro_batches[0])
+                objections |= probe_loss(self.adapter, self._loss, pairs, self.schedule.micro_batches[0])
             finally:
                 self._restore()
-        return constraints
+        return objections
 
-    def _of_model(self) -> Constraints:
+    def _of_model(self) -> Objections:
         """Return the objections from what the observer saw while the model ran."""
-        observer, constraints = self._observer, Constraints()
+        observer, objections = self._observer, Objections()
         if observer.side_effect:
-            constraints |= Constraints(rerun=unknown_code(observer.side_effect))
+            objections |= Objections(rerun=unknown_code(observer.side_effect))
         if observer.randomness:
             why = unknown_code(f"{observer.randomness} draws random numbers")
-            constraints |= Constraints(rebalance=why, share_prefixes=why, reuse_forward=why)
+            objections |= Objections(rebalance=why, share_prefixes=why, reuse_forward=why)
         if self.training and (observer.graph_change or self._adds_gradient):
             why = unknown_code(f"{observer.graph_change or 'a layer of the model'} adds to the gradient, or changes it")
-            constraints |= Constraints(repack=why, share_prefixes=why)
+            objections |= Objections(repack=why, share_prefixes=why)
         if any(LOG_PROBS not in outputs for outputs in self._outputs):
-            constraints |= Constraints(reuse_forward=Incompatible("the training pass computes no log-probs"))
+            objections |= Objections(reuse_forward=Incompatible("the training pass computes no log-probs"))
         for code, name in observer.functions.items():
             if code.co_name != "loss_func" and not OLD_LOG_PROB_KEYS.isdisjoint(code.co_consts):
-                constraints |= Constraints(reuse_forward=unknown_code(f"{name} reads the old log-probs"))
-        return constraints
+                objections |= Objections(reuse_forward=unknown_code(f"{name} reads the old log-probs"))
+        return objections
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -227,19 +227,19 @@ def has_room_to_share(infos: list[list[SampleInfo]], capacity: int) -> bool:
     return 2 * infos[batch][index].length <= capacity
 
 
-def measure(call: Call[Any, Any], probe: Probe, known: Constraints, sharing: SharingSetup | None) -> Measured:
+def measure(call: Call[Any, Any], probe: Probe, known: Objections, sharing: SharingSetup | None) -> Measured:
     """Run the probe on every rank, and return what all of them found. `sharing` is None if `prefix` is off."""
     call.agree()
     error = _run_on_all_ranks(call, probe.schedule, probe.run_unshared)
-    measured = Constraints(rerun=error) if error else probe.constraints()
+    measured = Objections(rerun=error) if error else probe.objections()
     if sharing:
-        measured |= sharing.logits_constraints()
+        measured |= sharing.logits_objections()
     measured, drifts = _agree(call, measured, together=probe.together, from_old=probe.from_old)
     if drifts["together"].exceeds(probe.model.tolerance) and not measured.rerun:
         why = unknown_code("a sample's log-probs depend on the other samples in its micro-batch")
-        measured |= Constraints(repack=why, share_prefixes=why, reuse_forward=why)
+        measured |= Objections(repack=why, share_prefixes=why, reuse_forward=why)
     if drifts["from_old"].exceeds(probe.model.tolerance):
-        measured |= Constraints(reuse_forward=Incompatible("training's log-probs are not the batch's old log-probs"))
+        measured |= Objections(reuse_forward=Incompatible("training's log-probs are not the batch's old log-probs"))
     allowed = (known | measured).implied()
     if sharing is None or allowed.share_prefixes:
         return Measured(measured, has_checked_sharing=False)
@@ -249,10 +249,10 @@ def measure(call: Call[Any, Any], probe: Probe, known: Constraints, sharing: Sha
     problem = _run_on_all_ranks(call, probe.schedule, run)
     if sharer.misfits:
         problem = unknown_code("the samples reach the decoder in a layout that it does not know")
-    problems, drifts = _agree(call, Constraints(share_prefixes=problem), shared=probe.shared)
+    problems, drifts = _agree(call, Objections(share_prefixes=problem), shared=probe.shared)
     if (drift := drifts["shared"]).exceeds(probe.model.tolerance):
         text = f"its check on first use changed the log-probs (by {drift.total / drift.tokens:.2g} on average)"
-        problems |= Constraints(share_prefixes=unknown_code(text))
+        problems |= Objections(share_prefixes=unknown_code(text))
     return Measured(measured | problems, has_checked_sharing=drift.tokens > 0)
 
 
@@ -276,8 +276,8 @@ def _run_on_all_ranks(call: Call[Any, Any], schedule: Schedule, run: Callable[[]
     return None
 
 
-def _agree(call: Call[Any, Any], constraints: Constraints, **drifts: Drift) -> tuple[Constraints, dict[str, Drift]]:
+def _agree(call: Call[Any, Any], objections: Objections, **drifts: Drift) -> tuple[Objections, dict[str, Drift]]:
     totals = {name: Sum(drift.total) for name, drift in drifts.items()}
     tokens = {f"{name}_tokens": Sum(drift.tokens) for name, drift in drifts.items()}
-    agreed = call.agree(constraints.as_ballot() | totals | tokens, patient=True)
-    return Constraints.from_tally(agreed), {name: Drift(agreed[name], agreed[f"{name}_tokens"]) for name in drifts}
+    agreed = call.agree(objections.as_ballot() | totals | tokens, patient=True)
+    return Objections.from_tally(agreed), {name: Drift(agreed[name], agreed[f"{name}_tokens"]) for name in drifts}

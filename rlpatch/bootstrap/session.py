@@ -94,7 +94,7 @@ class Session:
 
     def outcomes(self) -> dict[str, Outcome]:
         """Return the status of every patch, including the disabled ones."""
-        disabled = {patch.name: Outcome(State.DISABLED, self.settings.why_disabled(patch.name)) for patch in PATCHES}
+        disabled = {patch.name: Outcome(State.DISABLED, self.settings.why_disabled()) for patch in PATCHES}
         return disabled | {name: live.outcome() for name, live in self.patches.items()}
 
     def check_installed(self) -> None:

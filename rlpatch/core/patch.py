@@ -59,7 +59,6 @@ class Patch(Generic[StateT]):
     # Handlers that run once the patch is off, where upstream's code alone would by then be wrong. Like those in
     # `wraps`, they call `Call.proceed()`. Their errors are raised.
     fallback: Mapping[HookPoint, Callable[[Call[Any, StateT]], object]] = field(default_factory=dict)
-    is_default: bool = True
     host: Patch[Any] | None = None  # a patch without a flag that does the work of this one and of others
 
     @property

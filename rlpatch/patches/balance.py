@@ -93,7 +93,7 @@ def plan_on_plain_numbers(call: Call[None, InDriver]) -> object:
 def describe(live: LivePatch[InDriver], applied: Outcome) -> Outcome:
     """Report the last step's imbalance before and after, or why nothing was balanced."""
     histories = batching.histories(live)
-    if blocker := live.state.blocker or batching.blocker_in(live, lambda constraints: constraints.rebalance):
+    if blocker := live.state.blocker or batching.blocker_in(live, lambda objections: objections.rebalance):
         has_peers = live.state.blocker or any(history.dp_size > 1 for history in histories.values())
         return (blocker if has_peers else ONE_RANK).outcome(applied.calls)
     latest = [histories[kind].imbalance for kind in ("train", "critic", "log_prob", "ref") if kind in histories]

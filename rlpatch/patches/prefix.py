@@ -42,13 +42,13 @@ def describe(live: LivePatch[None], applied: Outcome) -> Outcome:
     """Report the fraction of tokens that sharing saved, or why none was shared."""
     histories = batching.histories(live).values()
     tokens, computed = sum(history.tokens for history in histories), sum(history.computed for history in histories)
-    if blocker := batching.blocker_in(live, lambda constraints: constraints.share_prefixes):
+    if blocker := batching.blocker_in(live, lambda objections: objections.share_prefixes):
         rest = "; log-prob passes share their prefixes" if tokens else ""
         return replace(blocker.outcome(applied.calls), reason=blocker.reason + rest)
     if not tokens:
         return batching.idle(live, applied, batching.FOR_MEGATRON)
     reason = f"{1 - computed / tokens:.1%} of the tokens were not computed again"
-    readers = (history.constraints.trim_head for history in histories)
+    readers = (history.objections.trim_head for history in histories)
     if reader := next((reader for reader in readers if reader and reader.cause is not Cause.SETTINGS), None):
         reason += f"; the head ran on every token, since {reader.reason}"
     return replace(applied, reason=reason)

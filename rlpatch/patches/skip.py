@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 
 from rlpatch import seams
 from rlpatch.batching import state
-from rlpatch.batching.constraints import unknown_code
 from rlpatch.batching.examination import logits_ops
+from rlpatch.batching.objections import unknown_code
 from rlpatch.core import Act, Call, Decision, Incompatible, LivePatch, NotNeeded, Option, Options, Outcome, Patch
 from rlpatch.core.hook import running, wrap_attribute
 from rlpatch.core.messages import tell
@@ -198,9 +198,7 @@ def _reuse_blocker(live: LivePatch[Skipping]) -> Incompatible | None:
     context = live.host and live.host.state.last_training
     if context and not (context.adapter.computes_entropy or logits_ops()):
         return Incompatible("old log-probs are all computed, since without `logits` their entropy would raise the peak")
-    return next(
-        filter(None, (history.constraints.reuse_forward for history in batching.histories(live).values())), None
-    )
+    return next(filter(None, (history.objections.reuse_forward for history in batching.histories(live).values())), None)
 
 
 def _take_log_probs(_worker: object = None) -> Mapping[int, Mapping[str, Tensor]]:
@@ -220,11 +218,13 @@ def describe(live: LivePatch[Skipping], applied: Outcome) -> Outcome:
     backward: Decision = BACKWARD_IS_KEPT
     if live.options["rows"]:
         acts = Act(f"{BACKWARD} ({training.dropped / max(training.samples, 1):.1%} of all)")
-        backward = training.constraints.drop_zero_advantage or acts
+        backward = training.objections.drop_zero_advantage or acts
     old = live.state.drivers_decision
     if isinstance(old, Act):
         old = _reuse_blocker(live) or old
     parts = [part.reason for part in (backward, old) if isinstance(part, Act)]
+    if training.masked and not isinstance(backward, Act):  # these have no gradient even under a KL loss
+        parts.append(f"the backward pass of fully masked samples ({training.masked / training.samples:.1%} of all)")
     if live.state.has_no_reference:
         parts.append("the reference pass")
     reasons = list(dict.fromkeys(part.reason for part in (backward, old) if isinstance(part, Incompatible)))

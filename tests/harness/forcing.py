@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from rlpatch.batching.constraints import SHORTCUTS, Constraints
+from rlpatch.batching.objections import SHORTCUTS, Objections
 
 
 def allow(*shortcuts):
     """Drop every objection to these shortcuts, whether from the settings, the probe or a replayed loss."""
     cleared = dict.fromkeys(shortcuts or SHORTCUTS)
-    implied, from_tally = Constraints.implied, Constraints.from_tally
-    Constraints.implied = lambda self: replace(implied(self), **cleared)
-    Constraints.from_tally = lambda texts: replace(from_tally(texts), **cleared)
+    implied, from_tally = Objections.implied, Objections.from_tally
+    Objections.implied = lambda self: replace(implied(self), **cleared)
+    Objections.from_tally = lambda texts: replace(from_tally(texts), **cleared)
 
 
 def dead_rows():

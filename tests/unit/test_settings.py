@@ -117,5 +117,5 @@ def test_settings_reach_a_worker_unchanged_as_variables_and_as_json():
 def test_every_flag_is_documented_with_its_default():
     manual = (ROOT / "docs/usage.md").read_text()
     for flag, option in FLAGS.items():
-        is_patch = flag in (patch.name for patch in PATCHES) and option.default is True
+        is_patch = flag in (patch.name for patch in PATCHES)
         assert (f"`{flag}`" if is_patch else f"| `{flag}` | `{option.default}` |") in manual

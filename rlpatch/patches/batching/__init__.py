@@ -11,8 +11,8 @@ from typing import Any
 from rlpatch import seams
 from rlpatch.batching import pipeline, state
 from rlpatch.batching.accounting import History
-from rlpatch.batching.constraints import Constraints
 from rlpatch.batching.interfaces import PassContext
+from rlpatch.batching.objections import Objections
 from rlpatch.batching.state import Batching
 from rlpatch.core import Call, Cause, Decision, Incompatible, LivePatch, NotNeeded, Options, Outcome, Patch, Site, State
 from rlpatch.core.messages import warn_once_for_job
@@ -65,11 +65,11 @@ def histories(live: LivePatch[Any]) -> dict[str, History]:
     return by_kind
 
 
-def blocker_in(live: LivePatch[Any], pick: Callable[[Constraints], Incompatible | None]) -> Incompatible | None:
+def blocker_in(live: LivePatch[Any], pick: Callable[[Objections], Incompatible | None]) -> Incompatible | None:
     """Return what kept a flag from acting in the latest training pass, or in a process without one, in any."""
     by_kind = histories(live)
     relevant = [by_kind[kind] for kind in ("train", "critic") if kind in by_kind] or by_kind.values()
-    return next(filter(None, (pick(history.constraints) for history in relevant)), None)
+    return next(filter(None, (pick(history.objections) for history in relevant)), None)
 
 
 def idle(live: LivePatch[Any], applied: Outcome, why_not_needed: Decision) -> Outcome:
@@ -104,7 +104,7 @@ def presplit_blocker(context: PassContext, flag: str, options: Options) -> Incom
     """Return why such a pass must be split as the trainer splits it."""
     # Old log-probs from other micro-batches would round differently, and the PPO ratio would not be exactly 1.
     shifts_metrics = context.training or context.kind == "log_prob"
-    blocker = context.constraints.implied().repack or (SHIFTS_METRICS if shifts_metrics else None)
+    blocker = context.objections.implied().repack or (SHIFTS_METRICS if shifts_metrics else None)
     return blocker.overridden_by(f"{flag}.force") if blocker and not options["force"] else None
 
 

@@ -133,7 +133,7 @@ def _obstacle(call: Call[Schedule, Verifying], examiner: Examiner) -> str | None
     is_lowered = bool(kind and min(kind.ceiling, kind.budget) < kind.tuner.configured)
     has_advantages = not all(info.is_zero_advantage for info in itertools.chain(*examiner.infos))
     agreed = examiner.agree(call, {"is_lowered": AnyRank(is_lowered), "has_advantages": AnyRank(has_advantages)})
-    blocker = agreed.constraints.rerun
+    blocker = agreed.objections.rerun
     # A job that is about to end has no state to lose.
     if blocker and not (call.live.options["stop"] and blocker.cause is Cause.UNKNOWN_CODE):
         return f"it would run the model and the loss again, and {blocker.reason}"

@@ -36,7 +36,7 @@ def forecast(job: Job) -> dict[str, Decision]:
 def _decision(patch: Patch[Any], job: Job, settings: Settings) -> Decision:
     """Ask one patch. Without the model's config, ask as both a dense and an MoE model, and note if they differ."""
     if not settings.enabled(patch.name):
-        return Disabled(settings.why_disabled(patch.name))
+        return Disabled(settings.why_disabled())
     if (decide := patch.decide) is None:
         return Act(patch.summary)
     options = settings.options(patch.name)

@@ -56,7 +56,7 @@ def _readiness(patch: Patch[Any], settings: Settings, releases: list[InstalledRe
     Only source is read, so this works on a login node. A job's config may still keep a ready patch from acting.
     """
     if not settings.enabled(patch.name):
-        return Outcome(State.DISABLED, settings.why_disabled(patch.name))
+        return Outcome(State.DISABLED, settings.why_disabled())
     hook_points = [*patch.hook_points, *(patch.host.hook_points if patch.host else ())]
     sites = [
         (release, site)

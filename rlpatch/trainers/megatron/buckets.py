@@ -1,4 +1,4 @@
-"""Start parameter gradient bucket's reduction at the same place in the order on every rank, whichever gradients come.
+"""Start each gradient bucket's reduction at the same place in the order on every rank, whichever gradients come.
 
 Megatron starts a bucket once all its parameters have a gradient, and asserts that this happens. A tower on a text
 batch, an idle adapter or an untrained head breaks that, perhaps on one rank only.
@@ -104,7 +104,7 @@ def reduce_in_order(chunk: DistributedDataParallel) -> None:
     """Put a chunk's dense and expert buckets in a queue each. A second call does nothing."""
     if QUEUES in vars(chunk):
         return
-    # Whether a tower runs depends on parameter micro-batch, so one step says nothing about the next.
+    # Whether a tower runs depends on each micro-batch, so one step says nothing about the next.
     towers = set(chunk.parameters()) - set((language_model(chunk) or chunk).parameters())
     kinds = ((chunk.bucket_groups, chunk.buffers), (chunk.expert_parallel_bucket_groups, chunk.expert_parallel_buffers))
     queues = [Queue(groups, buffers[0].data_parallel_group, towers) for groups, buffers in kinds if groups]

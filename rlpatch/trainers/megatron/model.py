@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import Padding
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Cause, Incompatible, origins
 from rlpatch.core.bindings import swapped
@@ -80,22 +80,22 @@ class MegatronModel:
         last = self._language_models[-1]
         return int(last.output_layer.output_size_per_partition) if last and sharing.has_logits(last) else 0
 
-    def constraints(self, *, training: bool) -> Constraints:
+    def objections(self, *, training: bool) -> Objections:
         """Return what the loaded model allows, by its hooks, its DDP wrapper, its dropout and its layers."""
-        constraints = Constraints()
+        objections = Objections()
         if hook := self._foreign_hook():
-            constraints |= Constraints(rerun=unknown_code(f"the hook {hook} watches the model"))
+            objections |= Objections(rerun=unknown_code(f"the hook {hook} watches the model"))
         if training and not MegatronReplicas.of(self.chunks):
-            constraints |= Constraints(rerun=Incompatible("it needs Megatron's own DDP", cause=Cause.SETTINGS))
+            objections |= Objections(rerun=Incompatible("it needs Megatron's own DDP", cause=Cause.SETTINGS))
         elif training and getattr(self.chunks[0].ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False):
-            constraints |= Constraints(
+            objections |= Objections(
                 rerun=Incompatible("the weights are gathered through the gradients' buffer", cause=Cause.SETTINGS)
             )
         if any(type(module).__name__ == "Dropout" and module.p > 0 for module in self._modules):
-            constraints |= Constraints(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
+            objections |= Objections(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
         if blocker := sharing.sharing_blocker(self._language_models):
-            constraints |= Constraints(share_prefixes=unknown_code(blocker))
-        return constraints
+            objections |= Objections(share_prefixes=unknown_code(blocker))
+        return objections
 
     def _foreign_hook(self) -> str | None:
         """Return the name of a hook that is neither a library's nor rlpatch's. Hooks may come and go."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlpatch.batching.constraints import Constraints, unknown_code
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.core import Cause, Incompatible
 from rlpatch.job import Job, Overlap
 from rlpatch.seams import Setup
@@ -86,7 +86,7 @@ def _has_experts(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("num_moe_experts")) and "E" in str(layers)
 
 
-def constraints(settings: Mapping[str, Any], *, training: bool, joins_samples: bool) -> Constraints:
+def objections(settings: Mapping[str, Any], *, training: bool, joins_samples: bool) -> Objections:
     """Return the shortcuts that a model with these TransformerConfig fields allows.
 
     `joins_samples` says that the trainer packs samples end to end, but omits the `total_tokens` that Mamba needs to
@@ -101,7 +101,7 @@ def constraints(settings: Mapping[str, Any], *, training: bool, joins_samples: b
     mtp = None
     if training and settings.get("mtp_num_layers"):
         mtp = Incompatible("the MTP loss is a mean over each micro-batch")
-    return Constraints(
+    return Objections(
         rerun=_needs_first_schedule(settings),
         rebalance=global_loss if couples else dropout,
         repack=in_forward or auxiliary_loss or mtp,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rlpatch.batching.constraints import Constraints
+from rlpatch.batching.objections import Objections
 from rlpatch.config.lookup import live_config, version_of
 from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
 from rlpatch.job import Job, Observed, Overlap
@@ -127,36 +127,36 @@ class SkyrlJob(Job):
         defaults["mtp_num_layers"] = self.get("trainer.mtp.enabled")
         return settings.expected_settings(self, f"{section}.transformer_config_kwargs", defaults)
 
-    def model_constraints(self, *, training: bool) -> Constraints:
+    def model_objections(self, *, training: bool) -> Objections:
         """Return what Megatron's settings, LoRA dropout, images and the readers of the logits allow."""
         joins_samples = self.is_release("<0.4") and self.packs_rows
-        constraints = settings.constraints(self._transformer, training=training, joins_samples=joins_samples)
+        objections = settings.objections(self._transformer, training=training, joins_samples=joins_samples)
         if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
             dropout = settings.DROPOUT
-            constraints |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+            objections |= Objections(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
         if self.model.has_tower and not self.get("trainer.policy.language_model_only") and self.stages > 1:
             reason = "later pipeline stages do not get the images, so they cannot tell which samples are alike"
-            constraints |= Constraints(share_prefixes=Incompatible(reason))
+            objections |= Objections(share_prefixes=Incompatible(reason))
         for key, reader in (
             ("trainer.mtp.enabled", "the MTP loss"),
             (f"{ALGORITHM}.enable_sample_support_replay", "sample support replay"),
         ):
             if self.get(key):
                 why = Incompatible(f"{reader} reads the logits, and not only the log-probs")
-                constraints |= Constraints(trim_head=why, replay_loss=why if training else None)
-        return constraints
+                objections |= Objections(trim_head=why, replay_loss=why if training else None)
+        return objections
 
-    def loss_forecast(self) -> Constraints:
+    def loss_forecast(self) -> Objections:
         """Return what SkyRL's own loss allows with these settings."""
-        constraints, policy = Constraints(), self.get(f"{ALGORITHM}.policy_loss_type")
+        objections, policy = Objections(), self.get(f"{ALGORITHM}.policy_loss_type")
         for name, term in (("kl", "KL loss"), ("entropy", "entropy bonus")):
             if self.get(f"{ALGORITHM}.use_{name}_loss") and self.get(f"{ALGORITHM}.{name}_loss_coef"):
-                constraints |= Constraints(drop_zero_advantage=Incompatible(f"the {term} acts on every sample"))
+                objections |= Objections(drop_zero_advantage=Incompatible(f"the {term} acts on every sample"))
         if policy == "clip_cov":
-            constraints |= Constraints(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
+            objections |= Objections(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
         if policy in ACROSS_SAMPLES:
-            constraints |= Constraints(repack=Incompatible(f"the {policy} policy loss looks across a micro-batch"))
-        return constraints
+            objections |= Objections(repack=Incompatible(f"the {policy} policy loss looks across a micro-batch"))
+        return objections
 
     @property
     def old_log_probs_blocker(self) -> Decision | None:

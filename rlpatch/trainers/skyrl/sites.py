@@ -4,8 +4,8 @@ import sys
 from dataclasses import replace
 
 from rlpatch import seams
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import BudgetSetting, PassContext
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.config.model import read_model
 from rlpatch.core import Incompatible, Site, Upstream, UpstreamCall, origins
 from rlpatch.job import Observed
@@ -67,19 +67,17 @@ def _context(call: UpstreamCall, *, training: bool) -> PassContext:
     loss, data, tokens = call.argument("loss_fn"), call.argument("data"), worker.cfg.max_tokens_per_microbatch
     hf_model = read_model(worker.cfg.policy.model.path)
     job = live_job({"trainer": worker.cfg}, Observed(transformer=vars(config), model=hf_model))
-    constraints = job.model_constraints(training=training)
+    objections = job.model_objections(training=training)
     if loss and training:
-        constraints |= Constraints(replay_loss=unknown_code("the loss was chosen by the caller"))
+        objections |= Objections(replay_loss=unknown_code("the loss was chosen by the caller"))
     if training and config.context_parallel_size > 1 and worker.cfg.algorithm.use_entropy_loss:
-        constraints |= Constraints(
-            replay_loss=Incompatible("under CP, each rank logs its own part of the entropy loss")
-        )
-    adapter = Dicts(training, worker.cfg, constraints.replay_loss, bool((data.metadata or {}).get(WHOLE_WINDOW)))
+        objections |= Objections(replay_loss=Incompatible("under CP, each rank logs its own part of the entropy loss"))
+    adapter = Dicts(training, worker.cfg, objections.replay_loss, bool((data.metadata or {}).get(WHOLE_WINDOW)))
     # Such samples hold several sequences each, and a forward pass with a loss returns what training does.
     keeps_batches = data.get("sub_seq_lengths") is not None or (loss and not training)
     return PassContext(
         training,
-        constraints,
+        objections,
         padding.of_skyrl(worker.model, config, data),
         tokens if tokens > 0 else None,
         BudgetSetting(kind, SkyrlJob.budget_key, 1, lambda: parameter_count(worker.actor_module)),

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rlpatch.batching.constraints import Constraints, unknown_code
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.config.launch import UNKNOWN, Form
 from rlpatch.config.lookup import UnknownError, live_config
 from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
@@ -208,15 +208,15 @@ class VerlJob(Job):
                 return Incompatible(reason, unless, cause=Cause.SETTINGS)
         return None
 
-    def model_constraints(self, *, training: bool) -> Constraints:
+    def model_objections(self, *, training: bool) -> Objections:
         """Return what Megatron's settings, LoRA dropout and router replay allow."""
-        constraints = settings.constraints(self._transformer, training=training, joins_samples=self.packs_rows)
+        objections = settings.objections(self._transformer, training=training, joins_samples=self.packs_rows)
         if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
             dropout = settings.DROPOUT
-            constraints |= Constraints(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+            objections |= Objections(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
         if self._replay_modes & {"R2", "R3"}:
-            constraints |= Constraints(share_prefixes=settings.ROUTER_REPLAY)
-        return constraints
+            objections |= Objections(share_prefixes=settings.ROUTER_REPLAY)
+        return objections
 
     @property
     def _replay_modes(self) -> set[str]:
@@ -245,9 +245,9 @@ class VerlJob(Job):
         """Return the name of the policy loss in verl's registry."""
         return str(self.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla"))
 
-    def loss_forecast(self) -> Constraints:
+    def loss_forecast(self) -> Objections:
         """Return what verl's own loss allows with these settings."""
-        constraints = Constraints()
+        objections = Objections()
         for holds, reason in (
             (self.get(f"{ACTOR}.use_kl_loss") and self.get(f"{ACTOR}.kl_loss_coef"), "the KL loss"),
             (self.get(f"{ACTOR}.entropy_coeff"), "the entropy bonus"),
@@ -255,10 +255,10 @@ class VerlJob(Job):
             (self.get("distillation.enabled"), "the loss of distillation"),
         ):
             if holds:
-                constraints |= Constraints(drop_zero_advantage=Incompatible(f"{reason} acts on every sample"))
+                objections |= Objections(drop_zero_advantage=Incompatible(f"{reason} acts on every sample"))
         if self.policy_loss == "clip_cov":
-            constraints |= Constraints(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
-        return constraints | Constraints(repack=self._reduction_blocker)
+            objections |= Objections(rebalance=Incompatible("the clip_cov policy loss draws random numbers"))
+        return objections | Objections(repack=self._reduction_blocker)
 
     @property
     def _reduction_blocker(self) -> Incompatible | None:

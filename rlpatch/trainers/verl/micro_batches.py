@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rlpatch.batching.constraints import unknown_code
 from rlpatch.batching.interfaces import (
     ENTROPY,
     LOG_PROBS,
@@ -23,6 +22,7 @@ from rlpatch.batching.interfaces import (
     Sample,
     SampleInfo,
 )
+from rlpatch.batching.objections import unknown_code
 from rlpatch.core import Incompatible
 from rlpatch.core.bindings import swapped
 from rlpatch.trainers import results

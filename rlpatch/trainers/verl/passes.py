@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rlpatch.batching.constraints import Constraints, unknown_code
 from rlpatch.batching.interfaces import BudgetSetting, PassContext
+from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.config.model import read_model
 from rlpatch.core import UpstreamCall, origins
 from rlpatch.job import Observed
@@ -45,15 +45,15 @@ def _setting(
     return BudgetSetting(kind, key, ranks, parameters, switch="" if by_tokens else switch)
 
 
-def _model_constraints(
+def _model_objections(
     actor: object, config: TransformerConfig, mtp: MtpConfig | None, *, training: bool, packs_rows: bool
-) -> Constraints:
+) -> Objections:
     """Return what the loaded model allows, given the actor's section of the config, which is all that a worker has."""
     transformer = dict(vars(config))
     if mtp is not None and not mtp.enable_train:  # an MTP head has a loss only if it is trained
         transformer["mtp_num_layers"] = None
     job = live_job({WORKERS: {"actor": actor}}, Observed(packs_rows=packs_rows, transformer=transformer))
-    return job.model_constraints(training=training)
+    return job.model_objections(training=training)
 
 
 def _hf_config(config: PretrainedConfig) -> Mapping[str, Any]:
@@ -78,7 +78,7 @@ def _of_legacy_megatron(call: UpstreamCall, model: list[Module], *, is_reference
         setting = _setting(model, ranks, training=training, is_reference=is_reference, by_tokens=by_tokens)
     return PassContext(
         training=training,
-        constraints=_model_constraints(worker.config, config, mtp, training=training, packs_rows=not pads.rectangular),
+        objections=_model_objections(worker.config, config, mtp, training=training, packs_rows=not pads.rectangular),
         padding=pads,
         token_budget=tokens,
         budget_setting=setting,
@@ -144,14 +144,14 @@ def of_megatron_engine(call: UpstreamCall) -> PassContext:
         or not data["input_ids"].is_nested
     )
     mtp = getattr(engine.model_config, "mtp", None)
-    constraints = _model_constraints(
+    objections = _model_objections(
         {"megatron": settings}, config, mtp, training=training, packs_rows=not pads.rectangular
     )
     if not training and (reader := given(PROMPT_READER, "the driver")):
-        constraints |= Constraints(trim_head=unknown_code(f"{reader} may read the log-probs of the prompts"))
+        objections |= Objections(trim_head=unknown_code(f"{reader} may read the log-probs of the prompts"))
     return PassContext(
         training=training,
-        constraints=constraints,
+        objections=objections,
         padding=pads,
         token_budget=tokens,
         budget_setting=_engines_setting(call, ranks, by_tokens=tokens is not None),

@@ -68,7 +68,7 @@ def _launch_config(config: DictConfig) -> LaunchConfig:
 def _read(read: Callable[[DictConfig], Facts], where: str, call: UpstreamCall) -> Facts | None:
     """Return `read(config)` at the first site that sees a config, and None at later ones and in the workers."""
     config = call.argument("config") or call.args[0].config
-    # Several patches may read the same call, section after the last has changed the config.
+    # Several patches may read the same call, each after the last has changed the config.
     last_config, last_call = _last_read.get(read.__name__, (None, None))
     is_new = WORKERS in config and NOTES not in iter(config[WORKERS]) and last_config is not config
     if not (is_new or (last_config is config and last_call == where)):

@@ -1,11 +1,11 @@
 """Faults to plant in the patches, for `verify` to find. Each function takes how large to make its fault."""
 
 from rlpatch.batching import execution, loss, pipeline, prefix_tree, probe, state
-from rlpatch.batching.constraints import Constraints
+from rlpatch.batching.objections import Objections
 
 
 def _without_the_replays_check():
-    execution.Execution._check = lambda *_: Constraints()
+    execution.Execution._check = lambda *_: Objections()
 
 
 def drop_live_rows(count=1):

@@ -59,9 +59,29 @@ def test_it_drops_the_backward_pass_of_zero_advantage_samples_and_the_old_log_pr
     )
     assert_same_learning(stock, patched)
     assert 0.4 < fraction_computed(stock, patched, "training") < 0.6
-    # The first batch's log-prob pass, and the zero-advantage half of assignment batch. Stock has two log-prob passes.
+    # The first batch's log-prob pass, and the zero-advantage half of each batch. Stock has two log-prob passes.
     assert fraction_computed(stock, patched, "forward_only") == pytest.approx((1 + 0.5 + 0.5) / 2, abs=0.07)
     assert "old log-prob pass" in outcome_of(patched, "skip").reason
+
+
+@only_verl
+def test_under_a_kl_loss_it_drops_only_fully_masked_samples_and_says_so(train):
+    def mask_every_other_sample():
+        from tests.harness.verl import workers
+
+        def masked(rollouts, as_batch=workers._as_batch):
+            batch = as_batch(rollouts)
+            batch.batch["response_mask"][::2] = 0
+            return batch
+
+        workers._as_batch = masked
+        count_tokens()
+
+    shape = layout(SMOOTH, *WITH_KL, ONE_OPTIMIZER_STEP, LARGE_BUDGET)
+    stock, patched = train_stock_and_patched(train, shape, {"prefix": False}, before=mask_every_other_sample)
+    assert_same_learning(stock, patched)
+    assert 0.4 < fraction_computed(stock, patched, "training") < 0.6
+    assert "fully masked samples (50.0% of all)" in outcome_of(patched, "skip").reason
 
 
 @needs_placeholders

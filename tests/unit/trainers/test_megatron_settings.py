@@ -1,10 +1,10 @@
-"""Features of Megatron that only a GPU can run, and what the batch pipeline makes of received."""
+"""Features of Megatron that only a GPU can run, and what the batch pipeline makes of them."""
 
 import pytest
 import torch
 
-from rlpatch.batching.constraints import Constraints
 from rlpatch.batching.exchange import Exchange, unpack
+from rlpatch.batching.objections import Objections
 from rlpatch.batching.probe import Drift
 from rlpatch.trainers.megatron import saved_state, settings, sharing
 
@@ -13,7 +13,7 @@ HYBRID_EP = EXPERTS | {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher
 
 
 def allowed(config):
-    return settings.constraints(config, training=True, joins_samples=True).implied()
+    return settings.objections(config, training=True, joins_samples=True).implied()
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_feature_rules_out_the_shortcut_that_would_change_it(config, shortcut,
 
 @pytest.mark.parametrize("config", [EXPERTS, HYBRID_EP | {"moe_hybridep_pad_uneven_dispatch_inputs": True}])
 def test_others_rule_out_nothing(config):
-    assert allowed(config) == Constraints()
+    assert allowed(config) == Objections()
 
 
 def test_one_noisy_token_among_many_ranks_is_no_mismatch():

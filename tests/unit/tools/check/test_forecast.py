@@ -1,4 +1,4 @@
-"""What `check` says that finding patch will do."""
+"""What `check` says that each patch will do."""
 
 import json
 

@@ -43,7 +43,7 @@ def test_packed_sequences_do_not_see_each_other():
 
 
 def test_context_parallel_ranks_each_get_their_part_of_the_whole_attention():
-    positions = [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]  # of tensor sequence, a quarter from either end
+    positions = [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]  # of each sequence, a quarter from either end
 
     def attend(group):
         inputs = [tensor.detach()[positions[group.rank()]].requires_grad_() for tensor in packed_inputs()]

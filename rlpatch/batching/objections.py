@@ -8,7 +8,7 @@ from rlpatch.core.votes import Min
 
 
 @dataclass(frozen=True)
-class Constraints:
+class Objections:
     """The objections to each shortcut. A field holds why that shortcut would change the result, or None to allow it."""
 
     rerun: Incompatible | None = None  # running the model or the loss more often than stock does
@@ -21,17 +21,17 @@ class Constraints:
     replay_loss: Incompatible | None = None  # calling the loss on saved log-probs, without the model
     reuse_forward: Incompatible | None = None  # taking old log-probs from the first optimizer step's forward pass
 
-    def __or__(self, other: "Constraints") -> "Constraints":
+    def __or__(self, other: "Objections") -> "Objections":
         """Return what both allow. Where both object, this one's reason is kept."""
-        return Constraints(*(getattr(self, name) or getattr(other, name) for name in SHORTCUTS))
+        return Objections(*(getattr(self, name) or getattr(other, name) for name in SHORTCUTS))
 
-    def implied(self) -> "Constraints":
-        """Return these constraints, with each shortcut also ruled out if it depends on one that is."""
+    def implied(self) -> "Objections":
+        """Return these objections, with each shortcut also ruled out if it depends on one that is."""
         rebalance = self.rebalance or self.rerun
         repack = self.repack or rebalance or self.replay_loss
         drop_masked = self.drop_masked or repack
         share_prefixes = self.share_prefixes or self.rerun
-        return Constraints(
+        return Objections(
             rerun=self.rerun,
             rebalance=rebalance,
             repack=repack,
@@ -51,8 +51,8 @@ class Constraints:
         }
 
     @classmethod
-    def from_tally(cls, texts: dict[str, str | None]) -> "Constraints":
-        """Return the constraints that a vote on `as_ballot` gave."""
+    def from_tally(cls, texts: dict[str, str | None]) -> "Objections":
+        """Return the objections that a vote on `as_ballot` gave."""
         blockers = {}
         for name in SHORTCUTS:
             if text := texts[name]:
@@ -61,7 +61,7 @@ class Constraints:
         return cls(**blockers)
 
 
-SHORTCUTS = tuple(field.name for field in fields(Constraints))
+SHORTCUTS = tuple(field.name for field in fields(Objections))
 
 
 def unknown_code(reason: str) -> Incompatible:
