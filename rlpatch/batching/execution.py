@@ -34,6 +34,7 @@ from rlpatch.batching.old_log_probs import OldLogProbs
 from rlpatch.batching.planner import Layout, Plan
 from rlpatch.core import Incompatible
 from rlpatch.core.errors import is_out_of_memory
+from rlpatch.core.messages import muted
 
 if TYPE_CHECKING:
     import torch
@@ -223,7 +224,7 @@ class Execution:
             micro_batch = self.runner.old_log_probs.substitute(
                 adapter, batch.micro_batch, outputs, self.runner.tolerance
             )
-            with adapter.stock_weights(batch.samples, count), losses.muted():
+            with adapter.stock_weights(batch.samples, count), muted():
                 (_, *rest), gradients, scale = losses.differentiate(adapter, loss, micro_batch, outputs, count)
         except Exception as error:  # the other ranks are waiting in the schedule, so it must go on
             if is_out_of_memory(error):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import io
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -133,18 +130,6 @@ def name_of(loss: Loss) -> str:
     while isinstance(loss, functools.partial):
         loss = loss.keywords.get("loss_function") or loss.func
     return next(map(origins.name_of, origins.functions_behind(loss)), repr(loss))
-
-
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Return a context that discards prints and log messages up to warnings, for the extra calls of a loss."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _has_other_leaves(value: Tensor, leaves: list[Tensor]) -> bool:

@@ -17,6 +17,7 @@ from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.side_effects import Observer, SideEffectError
 from rlpatch.core import Incompatible
 from rlpatch.core.errors import is_out_of_memory
+from rlpatch.core.messages import muted
 
 if TYPE_CHECKING:
     from rlpatch.batching.interfaces import Outputs
@@ -49,7 +50,7 @@ def probe_loss(
     try:
         for sample, outputs in samples:
             micro_batch = adapter.copy(adapter.collate([sample], 1, like))
-            with losses.muted(), observer.watching(may_stop=True):
+            with muted(), observer.watching(may_stop=True):
                 adapter.evaluate(loss, micro_batch, [outputs])
     except SideEffectError:
         pass
@@ -67,7 +68,7 @@ def probe_loss(
         return Objections(rebalance=why, trim_head=why)
     name = observer.first_own_function or name
     try:
-        with losses.muted():
+        with muted():
             by_spread = [_vary(adapter, loss, name, [*samples, *samples], like, spread) for spread in SPREADS]
     except Exception as error:
         if is_out_of_memory(error):

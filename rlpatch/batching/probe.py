@@ -32,6 +32,7 @@ from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.side_effects import Observer
 from rlpatch.core import Call, Incompatible
 from rlpatch.core.errors import is_out_of_memory
+from rlpatch.core.messages import muted
 from rlpatch.core.votes import RefusedError, Sum
 
 if TYPE_CHECKING:
@@ -197,7 +198,7 @@ class Probe:
 
         copies = [self.adapter.copy(micro_batch) for _ in range(self.schedule.pipeline.multiple)]
         wrap_loss = (lambda _, loss: functools.partial(keep_outputs, loss)) if self.training else None
-        with losses.muted(), self._observer.watching(may_stop=False):
+        with muted(), self._observer.watching(may_stop=False):
             results = self.schedule.run(
                 copies, forward_only=forward_only, before_forward=before_forward, wrap_loss=wrap_loss
             )

@@ -4,13 +4,16 @@ Trainers reconfigure the root logger, so this one does not propagate, and has it
 """
 
 import contextlib
+import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 _said_topics: set[str] = set()
 _bypasses_logger = False
+_users_thresholds: list[int] = []  # what `logging.disable` was set to outside each open `muted` block
 
 
 class _StderrHandler(logging.Handler):
@@ -38,11 +41,23 @@ def tell(text: str) -> None:
         _write(text)
         return
     _repair_logger()
-    for level, prefix in _PREFIXES.items():
-        if text.startswith(prefix):
-            logger.log(level, text.removeprefix(prefix))
-            return
-    logger.info(text)
+    level = next((level for level, prefix in _PREFIXES.items() if text.startswith(prefix)), logging.INFO)
+    with _disabled_up_to(_users_thresholds[0]) if _users_thresholds else contextlib.nullcontext():
+        logger.log(level, text.removeprefix(_PREFIXES.get(level, "")))
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Discard the job's prints and log messages up to warnings, during calls that stock does not make.
+
+    rlpatch's own messages still get through, since most are given only once.
+    """
+    _users_thresholds.append(logging.root.manager.disable)
+    try:
+        with _disabled_up_to(logging.WARNING), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        _users_thresholds.pop()
 
 
 def is_new_topic(topic: str) -> bool:
@@ -88,6 +103,16 @@ def bypass_logger(*, enabled: bool) -> None:
     """Write every message straight to standard error, however `logging` is configured, or stop doing so."""
     global _bypasses_logger
     _bypasses_logger = enabled
+
+
+@contextlib.contextmanager
+def _disabled_up_to(level: int) -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(level)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _repair_logger() -> None:

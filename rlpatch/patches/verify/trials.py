@@ -14,8 +14,8 @@ from typing import Any
 from rlpatch.batching import state
 from rlpatch.batching.examination import FLAGS, logits_ops, paused
 from rlpatch.batching.interfaces import BatchAdapter, Model, Schedule
-from rlpatch.batching.loss import muted
 from rlpatch.core import Call
+from rlpatch.core.messages import muted
 from rlpatch.core.votes import Max, Min, Sum
 from rlpatch.patches.verify.judging import Difference, Products
 from rlpatch.telemetry import device, process_group

@@ -57,7 +57,7 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     assert all(set(rank["per_step"]["phases"]) >= WORKER_PHASES for rank in ranks)
     (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
     assert driver["phases"]["rollout"] > 0
-    assert report["patches"].pop("verify")["state"] == "disabled"
+    assert report["patches"]["verify"]["reason"].startswith("equal")
     # SkyRL 0.5's default loss needs no old log-probs. With a KL loss too, nothing is left for `skip`.
     unsupported = ["skip"] if str(RELEASE) == "skyrl 0.5.0" else []
     for name, outcome in report["patches"].items():
@@ -70,6 +70,14 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
 def test_reference_workers_are_reached(pipelined):
     (reference,) = (rank for rank in status(pipelined.folder)["ranks"] if rank["role"] == "ref")
     assert reference["phases"]["log_prob"] > 0
+
+
+@pytest.mark.skipif(TRAINER != "skyrl", reason="`test_skip.py` counts the tokens of verl's reference pass")
+@pytest.mark.parametrize("skips", [False, True])
+def test_skip_reference_leaves_out_the_workers_of_a_kl_term_with_no_weight(tmp_path, monkeypatch, skips):
+    monkeypatch.setenv("RLPATCH_SKIP_REFERENCE", str(skips))
+    job = run(tmp_path, Layout(overrides=("trainer.algorithm.kl_loss_coef=0",)), steps=1)
+    assert ("ref" in {rank["role"] for rank in status(job.folder)["ranks"]}) != skips
 
 
 @pytest.mark.skipif(str(RELEASE) != "skyrl 0.5.0", reason="its default loss needs no old log-probs")

@@ -144,6 +144,8 @@ def test_a_kl_term_with_no_weight_is_logged_unless_the_user_turns_it_off(train):
     chosen = train(job, flags, batches=HALF_ZERO_ADVANTAGE, before=count_tokens, after=lambda *_: tokens)
     assert gradient_gap(stock, chosen) < TOLERANCE
     assert "the reference pass" in outcome_of(chosen, "skip").reason
+    if TRAINER == "skyrl":
+        return  # its reference model has workers of its own, so `test_grpo.py` checks that in a whole job
     # The reference pass is one forward pass over every sample, as training is in stock.
     saved = default.ranks[0].extra["forward_only"] - chosen.ranks[0].extra["forward_only"]
     assert saved == pytest.approx(stock.ranks[0].extra["training"], rel=0.05)

@@ -69,6 +69,17 @@ def test_the_user_can_silence_the_logger(shell, before, after, output):
     assert shell.python(SCRIPT.format(before=before, after=after)).stderr == output
 
 
+def test_a_muted_block_hides_the_jobs_output_but_not_ours(capsys, caplog):
+    with messages.muted(), messages.muted():
+        print("the job's print")
+        messages.warn_once("topic", "careful")
+        logging.getLogger("job").warning("hidden")
+    logging.getLogger("job").warning("shown")
+
+    assert capsys.readouterr() == ("", "rlpatch: warning: careful\n")
+    assert [record.getMessage() for record in caplog.records if record.name == "job"] == ["shown"]
+
+
 def test_a_missing_or_closed_stream_raises_nothing_and_the_next_one_is_used(monkeypatch):
     closed, working = io.StringIO(), io.StringIO()
     closed.close()
