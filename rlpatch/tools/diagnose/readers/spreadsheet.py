@@ -24,6 +24,7 @@ DELIMITERS = "\t;,|"  # in order of preference: beside the first two, a comma is
 SNIFFED_ROWS, SNIFFED_CHARACTERS = 3, 1000
 _GROUPING = re.compile(r"[\s'\u2019\ufffd]|^=|\"")  # spaces or apostrophes between thousands, and ="1" for text
 _GROUPED = {mark: re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
+_TWINS = ("__min", "__max")  # a chart's export repeats each column under these endings
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 
 
@@ -67,7 +68,9 @@ def _header(index: int, line: str, delimiter: str) -> Header | None:
     runs: dict[str, dict[int, tuple[str, float]]] = {}
     for place, name in enumerate(names):
         run, _, metric = name.rpartition(" - ")
-        if not set(metric) & set(",;|:=") and (column := column_of(metric) or column_of(metric.lower())):
+        if set(metric) & set(",;|:=") or metric.lower().endswith(_TWINS):
+            continue
+        if column := column_of(metric) or column_of(metric.lower()):
             runs.setdefault(run, {})[place] = column
     lowered = [name.lower() for name in names]
     step = next((lowered.index(name) for name in STEP_COLUMNS if name in lowered), None)
