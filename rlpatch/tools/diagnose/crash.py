@@ -1,5 +1,6 @@
 """The errors in a log, and which of them ended the job."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -80,10 +81,26 @@ class Error:
         return self.cause == "error" and bool(ECHO.search(self.text))
 
     @property
+    def is_from_outside(self) -> bool:
+        """Return whether Slurm or the user ended the job."""
+        return bool(CANCELLED.search(self.text)) or self.text.startswith("KeyboardInterrupt")
+
+    @property
     def phase(self) -> str | None:
         """Return the phase of training that the traceback passes through, if any."""
         phase = next((name for name, pattern in PHASES.items() if any(map(pattern.search, self.frames))), None)
         return "forward" if phase == "train_other" and any(map(_FORWARD.search, self.frames)) else phase
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a log shows between its last step and the error that ended the job."""
+
+    has_saved: bool = False  # a save began after the last step
+    is_paused: bool = False  # a save or a validation may have been under way
+    timer: str | None = None  # SkyRL's timer that was running
+    seconds: float | None = None  # from the last timestamp that shows progress to the error
+    steps_within: int = 0  # how many steps were logged in those seconds
 
 
 @dataclass(frozen=True)
@@ -96,6 +113,7 @@ class Crash:
     had_trained: bool
     echoes: int = 0  # how many other errors came with it
     was_restarted: bool = False
+    ending: Ending = Ending()
 
 
 def root_cause(errors: Sequence[Error], fatal: Sequence[Error]) -> Error:
@@ -107,11 +125,12 @@ def root_cause(errors: Sequence[Error], fatal: Sequence[Error]) -> Error:
     """
     in_driver = [error for error in fatal if not error.is_echo and error.cause != "collective_timeout"]
     has_timeout = any(error.cause == "collective_timeout" for error in errors)
+    died_at = min((error.line for error in fatal), default=math.inf)
     likeliest_first = [
         *(error for error in in_driver if error.cause != "error"),
         *reversed(in_driver),
         *(error for error in errors if error.cause not in ("error", "collective_timeout")),
-        *(error for error in errors if CANCELLED.search(error.text) and not (fatal or has_timeout)),
+        *(error for error in errors if CANCELLED.search(error.text) and error.line < died_at and not has_timeout),
         *(error for error in errors if error.cause == "error" and not error.is_echo and _raised_by_a_rank(error)),
         *(error for error in errors if error.cause != "error"),
         *reversed(fatal),

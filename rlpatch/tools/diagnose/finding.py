@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from rlpatch.tools.diagnose.table import Steps
 
 COLLECTIONS = "garbage collections (gc)"
+# These kinds make the run's time useless, where the others make it longer.
+SPOIL_THE_RUN = ("crash", "diverged", "no_gradient", "rollout_mismatch", "lost_progress")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,13 @@ def duration(seconds: float) -> str:
     if abs(seconds) < 0.1:
         return f"{seconds * 1e3:.3g} ms"
     return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
+def span(seconds: float) -> str:
+    """Format a time that may be long, in hours, minutes or seconds."""
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 300 else duration(seconds)
 
 
 def size(count: float) -> str:

@@ -7,6 +7,7 @@ from rlpatch.telemetry.run import Event, Step, Usage
 from rlpatch.tools.diagnose.readers.names import SECONDS, row_of, timer_column
 
 PLANNED = ("scheduled", "deep", "freeze")  # pauses that rlpatch itself makes, on all ranks at once
+COUNTS = ("tokens", "skipped_tokens", "shared_tokens")
 MOST_FIGURES = 128
 _UNKNOWN = array("f", [math.nan])
 
@@ -45,8 +46,9 @@ class PackedStep:
             self._add("gc" if name == "gc" else f"timer/{name}", place, seconds)
         if usage.wait:
             self._add("wait", place, usage.wait_s)
-        if "tokens" in usage.counts:
-            self._add("tokens", place, usage.counts["tokens"])
+        for name in COUNTS:
+            if name in usage.counts:
+                self._add(name, place, usage.counts[name])
         for name, size in usage.memory.items():
             self._add(name, place, size, highest=True)
 

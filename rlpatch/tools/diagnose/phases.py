@@ -24,10 +24,11 @@ COMPUTE = (
     *("forward-compute", "backward-compute"),
 )
 
+SAVES = ("save_checkpoint", "save_checkpoints")  # of what a job can resume from
 PAUSES = {
     **dict.fromkeys(("testing", "eval", "evaluate", "eval-time", "validation", "validate"), "validation"),
     "wait_last_valid": "validation",
-    **dict.fromkeys(("save_checkpoint", "save_checkpoints", "save_hf_model", "checkpoint"), "checkpoint"),
+    **dict.fromkeys((*SAVES, "save_hf_model", "checkpoint"), "checkpoint"),
     **dict.fromkeys(("save-checkpoint", "save-checkpoint-non-persistent"), "checkpoint"),
 }
 # Timers inside generation, and the figures that they are kept as.

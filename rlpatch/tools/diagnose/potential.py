@@ -92,16 +92,16 @@ def _skip(steps: Steps, passes: _Passes) -> Range:
     least = 0.0 if zero_advantage is None else float(np.nan_to_num(median(zero_advantage)))
     reasons, unknown = [], []
 
-    has_regularizer = steps.setting("use_kl_loss") or steps.setting("entropy_coeff") or "kl_loss" in steps.figures
+    has_regularizer = steps.has_regularizer or steps.has_kl_reward
     if has_regularizer:
         update = np.zeros(2)
-        reasons.append("with a KL loss or an entropy bonus, every sample has a gradient")
+        reasons.append("with a KL term or an entropy bonus, every sample has a gradient")
     else:
         update = BACKWARD * np.array([least, max(least, MAX_ZERO_ADVANTAGE)])
-    if zero_advantage is None:
-        unknown.append("how many samples have zero advantage")
-    else:
+    if zero_advantage is not None:
         reasons.append(f"at least {least:.0%} of the samples have zero advantage")
+    elif not steps.has_kl_reward:
+        unknown.append("how many samples have zero advantage")
 
     # The first mini-batch's old log-probs come from its training pass.
     if mini_batches:
@@ -109,7 +109,7 @@ def _skip(steps: Steps, passes: _Passes) -> Range:
     else:
         old = np.array([0.0, 1.0])
         unknown.append("the number of mini-batches")
-    if steps.setting("use_kl_in_reward"):
+    if steps.has_kl_reward:
         old = np.zeros(2)
     elif mini_batches:
         reasons.insert(0, "the first mini-batch needs no old log-prob pass")

@@ -55,6 +55,17 @@ class Ranks:
         return np.where(work > 0, work, np.nan)
 
 
+@dataclass(frozen=True)
+class Setback:
+    """A restart that looked for the newest checkpoint, and went on from before one that the job had saved."""
+
+    reached: int  # the last step before the restart
+    resumed: int  # the step that it loaded, or 0 if it found none
+    unused_saves: list[int]  # the steps between those two that saved a checkpoint
+    lost_s: float  # in the steps between those two
+    logged_s: float  # in every step of the log, whether or not it was run again
+
+
 @dataclass
 class Steps:
     """A run as a table, with a row for each logged step, and what else its log says about the job."""
@@ -84,6 +95,9 @@ class Steps:
     settings: dict[str, str] = field(default_factory=dict)  # a few, by the last part of their keys
     crash: Crash | None = None
     last_error: Error | None = None  # that the job may have survived
+    interruptions: list[Crash] = field(default_factory=list)  # starts that Slurm or the user ended, before the last
+    setbacks: list[Setback] = field(default_factory=list)
+    may_skip: bool = False  # the log says that `skip` or `prefix` is on
 
     def setting(self, name: str) -> float | None:
         """Return a setting as a number, with False and True as 0 and 1, or None if the log does not give it."""
@@ -93,6 +107,11 @@ class Steps:
             return value if 0 <= value < 1e9 else None
         return None
 
+    def figure(self, name: str) -> Column:
+        """Return the column of a figure of any sort, which is all NaN if it was not logged."""
+        logged = (columns[name] for columns in (self.figures, self.signed, self.learning) if name in columns)
+        return next(logged, np.full(len(self), np.nan))
+
     def __len__(self) -> int:
         return len(self.number)
 
@@ -100,6 +119,28 @@ class Steps:
     def timed(self) -> int:
         """Return how many steps have a step time or a phase's time."""
         return int((np.isfinite(self.seconds) | (self.in_phases > 0)).sum())
+
+    @property
+    def is_async(self) -> bool:
+        """Return whether verl's rollout runs on GPUs of its own, while the trainer trains."""
+        return "is_async" in self.figures or self.settings.get("trainer_mode") == "separate_async"
+
+    @cached_property
+    def has_kl_loss(self) -> bool:
+        """Return whether the loss has a KL term. SkyRL on Megatron logs one of 0 where there is none."""
+        return bool(self.setting("use_kl_loss") or np.any(self.figure("kl_loss") > 0))
+
+    @cached_property
+    def has_regularizer(self) -> bool:
+        """Return whether a KL loss or an entropy bonus gives every sample a gradient."""
+        return self.has_kl_loss or bool(self.setting("entropy_coeff"))
+
+    @cached_property
+    def has_kl_reward(self) -> bool:
+        """Return whether a KL penalty is taken from the rewards, so that equal scores get unequal advantages."""
+        is_logged = "kl_in_reward" in self.signed or "apply_reward_kl_penalty" in self.phases
+        penalty = abs(self.figure("reward") - self.figure("reward_after_kl"))
+        return bool(self.setting("use_kl_in_reward") or is_logged or median(penalty) > 1e-6)
 
     @cached_property
     def in_phases(self) -> Column:
@@ -140,6 +181,10 @@ class Steps:
                     break
                 warming[row] = True
         return np.asarray(np.isfinite(self.busy) & ~warming)
+
+    def before(self, crash: Crash) -> Mask:
+        """Return a mask of the steps up to the last one that was logged before this crash."""
+        return self.number <= (crash.after_step or np.inf)
 
     @cached_property
     def typical_s(self) -> float:

@@ -13,15 +13,20 @@ from rlpatch.tools.diagnose.detectors import (
     diverged,
     length_collapse,
     length_growth,
+    lost_progress,
     memory_growth,
     memory_spike,
+    no_gradient,
     outlier,
+    pauses,
     periodic_stall,
+    rollout_mismatch,
     shares,
+    slow_log_probs,
     straggler,
     untimed,
 )
-from rlpatch.tools.diagnose.finding import Doubt, Finding
+from rlpatch.tools.diagnose.finding import SPOIL_THE_RUN, Doubt, Finding
 from rlpatch.tools.diagnose.potential import could_save
 from rlpatch.tools.diagnose.table import Steps, median
 
@@ -38,9 +43,12 @@ DETECTORS: tuple[Callable[[Steps], Iterable[Finding | Doubt]], ...] = tuple(
         outlier,
         length_growth,
         length_collapse,
+        slow_log_probs,
     )
 )
-WITH_FEW_STEPS = (died.detect, diverged.detect, shares.detect)
+WITH_FEW_STEPS = tuple(
+    module.detect for module in (died, lost_progress, diverged, no_gradient, rollout_mismatch, shares)
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Diagnosis:
     """A run's steps, with all that the detectors found in them or could not decide."""
 
     steps: Steps
-    findings: list[Finding]  # a crash, then the other faults, the costliest first, then the notes
+    findings: list[Finding]  # the most urgent first
     doubts: list[Doubt]
 
     @property
@@ -93,7 +101,9 @@ class Diagnosis:
             del fields["likely"]
         elif finding.likely:
             fields["message"] += f" Likely cause: {finding.cause}."
-        share = None if lost is None or not self.steps.run_s else min(lost / self.steps.run_s, 1)
+        share = finding.share
+        if share is None and lost is not None and self.steps.run_s:
+            share = min(lost / self.steps.run_s, 1)
         gpu_hours = None if lost is None or gpus is None else lost * gpus / 3600
         return fields | {"cost": {"seconds": lost, "share": share, "gpu_hours": gpu_hours}}
 
@@ -103,12 +113,19 @@ def diagnose(steps: Steps) -> Diagnosis:
     detectors = (*DETECTORS, *WITH_FEW_STEPS) if steps.steady.any() else WITH_FEW_STEPS
     with np.errstate(all="ignore"):  # NaN stands for what was not logged
         results = [result for detect in detectors for result in detect(steps)]
+        results += pauses.detect(steps, [result for result in results if isinstance(result, Finding)])
     if not steps.steady.any():
         results.append(Doubt("speed", "no step after warm-up has a time" if steps.timed else "no step has a time"))
     findings = [result for result in results if isinstance(result, Finding)]
     findings = [finding for finding in findings if not _part_of_a_stall(finding, findings)]
-    findings.sort(key=lambda finding: (finding.kind != "crash", not finding.fault, -(finding.lost_s or 0)))
+    findings.sort(key=_urgency)
     return Diagnosis(steps, findings, list(dict.fromkeys(result for result in results if isinstance(result, Doubt))))
+
+
+def _urgency(finding: Finding) -> tuple[bool, bool, bool, float]:
+    """Return a key that sorts a crash first, then faults that spoil the learning, other faults, and notes."""
+    spoils_the_run = finding.fault and finding.kind in SPOIL_THE_RUN
+    return finding.kind != "crash", not finding.fault, not spoils_the_run, -(finding.lost_s or 0)
 
 
 def _part_of_a_stall(finding: Finding, findings: list[Finding]) -> bool:

@@ -6,6 +6,7 @@ from rlpatch.tools.diagnose.table import Column, Steps, median
 
 ROUNDING = 6e-4  # older logs have three decimals
 MOST_SAMPLES = 1024
+BY_GROUP = ("grpo", "rloo", "grpo_vectorized")  # estimators that subtract the mean of a group
 
 
 def samples_per_prompt(steps: Steps) -> int | None:
@@ -15,32 +16,58 @@ def samples_per_prompt(steps: Steps) -> int | None:
     """
     if configured := steps.setting("n") or steps.setting("n_samples_per_prompt"):
         return int(min(configured, MOST_SAMPLES))
-    if (largest := _largest_advantages(steps)) is None:
+    if (largest := largest_advantages(steps)) is None:
         return None
     counts = np.arange(2, MOST_SAMPLES)
     fitting = counts[abs((counts - 1) / counts**0.5 - np.nanmax(largest)) < 2 * ROUNDING]
     return int(fitting[0]) if len(fitting) else None
 
 
-def _largest_advantages(steps: Steps) -> Column | None:
+def largest_advantages(steps: Steps) -> Column | None:
+    """Return each step's largest advantage in size, or None if the extremes were not logged."""
     extremes = [abs(steps.signed[name]) for name in ("advantage_max", "advantage_min") if name in steps.signed]
     return np.fmax.reduce(extremes) if extremes else None
 
 
+def all_wrong_share(steps: Steps) -> Column | None:
+    """Return each step's share of groups in which no reward is positive, from SkyRL's pass@k.
+
+    Return None if it was not logged, or if such a group has advantages anyway.
+    """
+    solved = steps.figures.get("pass_at_n")
+    return np.clip(1 - solved, 0, 1) if solved is not None and _equal_scores_cancel(steps) else None
+
+
+def _equal_scores_cancel(steps: Steps) -> bool:
+    """Return whether a group of equal scores gets zero advantage."""
+    return steps.settings.get("adv_estimator", "grpo") in BY_GROUP and not steps.has_kl_reward
+
+
+def _share_by_pass_rate(steps: Steps, all_wrong: Column, count: int | None) -> Column | None:
+    """Return the share of groups that are all wrong or all right, or None if wrong answers may differ in reward."""
+    mean, positive = steps.figure("reward"), steps.figure("positive_reward")
+    if "reward" not in steps.learning:
+        return None
+    if np.any((mean < 0) | (positive > mean + ROUNDING)):
+        if not median(abs(2 * positive - 1 - mean)) < 2 * ROUNDING:  # the rewards are not -1 or 1
+            return None
+        mean = positive
+    solved = 1 - all_wrong
+    if np.any(mean > solved + ROUNDING):  # the rewards are above 1, or are given before the last token
+        return None
+    return all_wrong + np.minimum(mean / np.fmax(solved, 1e-9), 1) ** (count or np.inf) * solved
+
+
 def min_zero_advantage_share(steps: Steps) -> Column | None:
-    """Return a lower bound on each step's share of zero-advantage samples, or None unless rewards have two values.
+    """Return a lower bound on each step's share of zero-advantage samples, or None if the rewards give none.
 
     The bound is met if all prompts are equally hard. Prompts that differ only raise the share.
     """
     count, mean = samples_per_prompt(steps), steps.learning.get("reward")
-    if mean is None or steps.settings.get("adv_estimator", "grpo") not in ("grpo", "rloo", "grpo_vectorized"):
+    if (all_wrong := all_wrong_share(steps)) is not None:
+        return _share_by_pass_rate(steps, all_wrong, count)
+    if mean is None or not _equal_scores_cancel(steps):
         return None
-    if (solved := steps.figures.get("pass_at_n")) is not None:
-        if np.any((mean < 0) | (mean > solved + ROUNDING)):  # the rewards are not 0 or 1
-            return None
-        all_wrong = np.clip(1 - solved, 0, 1)
-        all_right = (mean / np.fmax(solved, 1e-9)) ** (count or np.inf) * solved
-        return all_wrong + all_right
     if not (count and count > 1 and {"score_min", "score_max"} <= steps.signed.keys()):
         return None
     lows, highs = steps.signed["score_min"], steps.signed["score_max"]
@@ -60,7 +87,7 @@ def _has_two_values(steps: Steps, right: Column, count: int) -> bool:
     checks = []
     if (prompts := steps.setting("train_batch_size")) and (samples := prompts * count) * ROUNDING < 0.4:
         checks.append(np.nanmean(abs(right * samples - np.round(right * samples)) <= samples * ROUNDING) > 0.95)
-    if (largest := _largest_advantages(steps)) is not None and median(largest) > 1:
+    if (largest := largest_advantages(steps)) is not None and median(largest) > 1:
         right_in_group = np.arange(1, count)
         possible = np.append(np.sqrt((count - right_in_group) * (count - 1) / (right_in_group * count)), 0)
         checks.append(np.mean(abs(largest[:, None] - possible).min(axis=1) < 2 * ROUNDING) > 0.9)

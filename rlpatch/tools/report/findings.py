@@ -7,7 +7,7 @@ from rich.console import Console
 
 from rlpatch.telemetry.rows import printable
 from rlpatch.tools.diagnose.detectors.died import QUOTE_INTRO
-from rlpatch.tools.diagnose.finding import duration
+from rlpatch.tools.diagnose.finding import duration, span
 from rlpatch.tools.report.terminal import console, plain
 
 VERDICT_COLOURS = {"faults": "red", "cannot_tell": "yellow", "healthy": "green"}
@@ -19,6 +19,8 @@ TITLES = {
     "validation": "Validation",
     "reward_time": "Reward time",
     "dead_rows": "Zero-advantage samples",
+    "slow_checkpoint": "Slow checkpointing",
+    "slow_log_probs": "Slow log-prob pass",
 }
 QUESTIONS = {
     "creep": "whether steps are getting slower",
@@ -57,13 +59,6 @@ def title(finding: Plain) -> str:
         cause = finding["cause"].replace("_", " ")
         return f"{kind}: {cause}, in {where}" if where else f"{kind}: {cause}"
     return f"{kind}: {where}" if where else kind
-
-
-def span(seconds: float) -> str:
-    """Format a time that may be long, in hours, minutes or seconds."""
-    if seconds >= 7200:
-        return f"{seconds / 3600:,.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 300 else duration(seconds)
 
 
 def cost_text(finding: Plain) -> str:

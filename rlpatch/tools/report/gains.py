@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from rlpatch.tools.diagnose.comparison import LAST_STEPS
-from rlpatch.tools.report.findings import counted, span
+from rlpatch.tools.diagnose.finding import span
+from rlpatch.tools.report.findings import counted
 from rlpatch.tools.report.terminal import console, plain, table
 
 Plain = dict[str, Any]

@@ -4,7 +4,8 @@ import shlex
 from typing import Any
 
 from rlpatch.core.outcome import Cause
-from rlpatch.tools.report.findings import counted, span
+from rlpatch.tools.diagnose.finding import span
+from rlpatch.tools.report.findings import counted
 from rlpatch.tools.report.gains import saved_text
 from rlpatch.tools.report.terminal import console, is_idle, plain
 

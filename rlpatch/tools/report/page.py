@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs
 from rlpatch.telemetry.rows import printable
 from rlpatch.tools.diagnose import phases
 from rlpatch.tools.diagnose.comparison import compare
-from rlpatch.tools.diagnose.finding import duration
+from rlpatch.tools.diagnose.finding import duration, span
 from rlpatch.tools.diagnose.table import Column, Steps, median
 from rlpatch.tools.diagnose.verdict import Diagnosis
 from rlpatch.tools.report import findings, gains
@@ -27,7 +27,7 @@ def render(diagnoses: Sequence[Diagnosis], names: Sequence[str]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_shown
     )
-    environment.filters.update(code=_with_code, duration=duration, span=findings.span)
+    environment.filters.update(code=_with_code, duration=duration, span=span)
     environment.globals.update(
         words=findings, gains=gains, patch_label=patch_label, is_idle=is_idle, asdict=asdict, version=__version__
     )

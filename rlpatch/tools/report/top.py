@@ -12,8 +12,7 @@ from rlpatch.telemetry.record import read_into
 from rlpatch.telemetry.rows import Row, printable
 from rlpatch.telemetry.run import Process, Run, Step, Usage
 from rlpatch.telemetry.saved import LONGEST_LINE, SavedFile
-from rlpatch.tools.diagnose.finding import duration
-from rlpatch.tools.report.findings import span
+from rlpatch.tools.diagnose.finding import duration, span
 from rlpatch.tools.report.terminal import gib_text, narrowed, plain, table
 
 PHASES = ("forward", "backward", "log_prob", "weight_sync", "gc")

@@ -1,9 +1,14 @@
 """A job that died: of what, where, and what helps there."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from rlpatch.tools.diagnose.crash import CANCELLED, Crash
-from rlpatch.tools.diagnose.finding import Doubt, Finding
+import numpy as np
+
+from rlpatch.tools.diagnose import phases
+from rlpatch.tools.diagnose.crash import CANCELLED, Crash, Error
+from rlpatch.tools.diagnose.finding import Doubt, Finding, span
+from rlpatch.tools.diagnose.hang import Hang, hang_before
 from rlpatch.tools.diagnose.table import Steps
 
 LONGEST_QUOTE = 400
@@ -59,32 +64,82 @@ FIXES = {
     "error": "rlpatch does not know this error. `rlpatch check` and `rlpatch rehearse` find many before a job starts.",
 }
 UNEXPLAINED = "A process died without saying why. Look for the OOM killer in its node's `dmesg`, and in Ray's logs."
+_ALREADY_OFFLOADED = (
+    "The trainer and the rollout engine do not fit together, though offload is on. Lower `gpu_memory_utilization`."
+)
+_AFTER_A_SAVE = (
+    "Memory ran out within a step of saving a checkpoint, and earlier steps had fitted, so the save likely left memory "
+    "behind. Resume from that checkpoint if it is whole. Then save less in it, or leave more memory free."
+)
+_FIND_THE_HANG = (
+    "More time would not have helped. Resume from the last checkpoint. If it hangs again, run `py-spy dump` on the "
+    "driver and each rank: the one whose stack differs holds up the rest."
+)
+_OR_A_TIME_ZONE = " That is close to whole hours, so if the job's clock is in another time zone, it did not hang."
+RARE_SAVES = 0.25  # of the steps. With more, a crash follows a save by chance
+PHASE_OF_TIMER = {
+    timer: phase
+    for phase, timers in {
+        "rollout": phases.ROLLOUT,
+        "log_prob": phases.LOG_PROBS,
+        "train_other": phases.TRAINING,
+        "weight_sync": phases.WEIGHT_SYNC,
+    }.items()
+    for timer in timers
+} | phases.PAUSES
 
 
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
-    """Yield the crash that ended the job, or a doubt if the log ends on an error that the job may have survived."""
-    if crash := steps.crash:
+    """Yield the crash that ended the job, or a doubt if the log ends on an error that the job may have survived.
+
+    A job that Slurm ended and that then went on has no crash, unless it had hung.
+    """
+    if crash := steps.crash or next((ended for ended in steps.interruptions if hang_before(ended, steps)), None):
         error = crash.first
         evidence = {"error": error.text, "after_step": crash.after_step, "process": error.process}
         evidence |= {"other_errors": crash.echoes, "restarted": crash.was_restarted}
-        yield Finding(
+        finding = Finding(
             "crash",
             fault=True,
             phase=crash.phase or "step",
-            message=_message(crash),
-            fix=_fix(crash),
+            message=f"{_sentence(crash, WHAT[error.cause])}{QUOTE_INTRO}{_quote(error)}",
+            fix=_fix(crash, steps),
             evidence=evidence,
             cause=error.cause,
             likely=False,
             rank=error.rank,
         )
+        hang = hang_before(crash, steps)
+        yield _as_hang(finding, crash, hang, steps) if hang else finding
     elif last := steps.last_error:
         yield Doubt("crash", f"no step follows this error: {last.text[:LONGEST_QUOTE]}")
 
 
-def _message(crash: Crash) -> str:
+def _as_hang(finding: Finding, crash: Crash, hang: Hang, steps: Steps) -> Finding:
+    """Return the finding on a job that was ended from outside, with the hang before that as its cause."""
+    crash = replace(crash, phase=PHASE_OF_TIMER.get(crash.ending.timer or "", crash.phase))
+    message = (
+        f"{_sentence(crash, 'hung')} No step ended for {span(hang.seconds)}, where the longest had taken "
+        f"{span(hang.longest_step_s)}.{_OR_A_TIME_ZONE if hang.may_be_time_zone else ''}"
+    )
+    # A rank that raises an error leaves the others waiting for it.
+    first = crash.first if crash.was_restarted else steps.last_error or crash.first
+    return replace(
+        finding,
+        cause="hang",
+        phase=crash.phase or "step",
+        message=f"{message}{QUOTE_INTRO}{_quote(first)}",
+        fix=_FIND_THE_HANG,
+        evidence={**finding.evidence, "silent_s": hang.seconds},
+        lost_s=hang.seconds,
+        share=hang.seconds / (hang.seconds + steps.run_s),
+    )
+
+
+def _sentence(crash: Crash, what: str) -> str:
+    """Return a sentence that says what happened to the job, where and when."""
     error = crash.first
-    words = ["The job", WHAT[error.cause]]
+    words = ["The job", what]
     if crash.phase in WHERE:
         words.append(WHERE[crash.phase])
     if error.rank is not None:
@@ -96,15 +151,20 @@ def _message(crash: Crash) -> str:
     elif not crash.had_trained:
         words.append("before any step in this log")
     restarted = ", and was restarted" if crash.was_restarted else ""
-    quote = error.text if len(error.text) <= LONGEST_QUOTE else f"{error.text[:LONGEST_QUOTE]}..."
-    return f"{' '.join(words)}{restarted}.{QUOTE_INTRO}{quote}"
+    return f"{' '.join(words)}{restarted}."
 
 
-def _fix(crash: Crash) -> str:
+def _quote(error: Error) -> str:
+    return error.text if len(error.text) <= LONGEST_QUOTE else f"{error.text[:LONGEST_QUOTE]}..."
+
+
+def _fix(crash: Crash, steps: Steps) -> str:
     error = crash.first
     fix = DEVICE_FIXES.get(crash.phase or "") if error.cause == "device_memory" else None
     if error.cause == "device_memory" and "cache" in error.text.partition("See documentation")[0]:
         fix = "The rollout engine has no room for its cache. Raise `gpu_memory_utilization` or the engine's TP."
+    elif fix == _BESIDE_THE_ENGINE and steps.setting("param_offload") and steps.setting("optimizer_offload"):
+        fix = _ALREADY_OFFLOADED
     elif CANCELLED.search(error.text):
         fix = "Slurm ended the job. Resume from the last checkpoint."
     elif error.text.startswith("KeyboardInterrupt"):
@@ -112,4 +172,14 @@ def _fix(crash: Crash) -> str:
     fix = fix or (UNEXPLAINED if error.is_echo else FIXES[error.cause])
     if crash.phase == "checkpoint" and not any("load_checkpoint" in frame for frame in error.frames):
         fix += " That checkpoint is incomplete: resume from the one before."
+    elif error.cause in ("device_memory", "host_memory") and _follows_a_save(crash, steps):
+        fix = f"{_AFTER_A_SAVE} If it also fails without a save: {fix[0].lower()}{fix[1:]}"
     return fix
+
+
+def _follows_a_save(crash: Crash, steps: Steps) -> bool:
+    """Return whether the job died in a step that saved or in the next one, and most of its steps did not save."""
+    saved = steps.pauses.get("checkpoint", np.zeros(len(steps)))[steps.before(crash)] > 0
+    if len(saved) < 2 or crash.phase == "start_up" or saved[:-1].mean() > RARE_SAVES:
+        return False
+    return crash.ending.has_saved or bool(saved[-1])

@@ -7,7 +7,7 @@ import numpy as np
 from rlpatch.tools.diagnose.finding import Finding, duration
 from rlpatch.tools.diagnose.fitting import excess
 from rlpatch.tools.diagnose.slow_steps import explain, slow_rank
-from rlpatch.tools.diagnose.table import Indices, Steps, median
+from rlpatch.tools.diagnose.table import Column, Indices, Steps, median
 
 LEAST_SIGMAS = 8.0
 LEAST_S = 0.25  # a busy host can hold any process this long
@@ -23,8 +23,7 @@ def detect(steps: Steps) -> Iterator[Finding]:
     """Yield one finding for unusually slow steps, and one each for slow validations and checkpoints."""
     yield from _slow_steps(steps)
     for name, seconds in steps.pauses.items():
-        usual = median(seconds[seconds > 0])
-        rows = np.flatnonzero((seconds > PAUSE_TIMES * usual) & (seconds - usual > max(steps.typical_s, LEAST_S)))
+        usual, rows = slow_pauses(steps, seconds)
         if len(rows):
             worst = rows[seconds[rows].argmax()]
             message = (
@@ -43,6 +42,12 @@ def detect(steps: Steps) -> Iterator[Finding]:
                 lost_s=lost,
                 at=steps.number[rows].tolist(),
             )
+
+
+def slow_pauses(steps: Steps, seconds: Column) -> tuple[float, Indices]:
+    """Return the usual time of a validation or a checkpoint, and the rows in which it took far longer."""
+    usual = median(seconds[seconds > 0])
+    return usual, np.flatnonzero((seconds > PAUSE_TIMES * usual) & (seconds - usual > max(steps.typical_s, LEAST_S)))
 
 
 def _slow_steps(steps: Steps) -> Iterator[Finding]:

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlpatch.tools.diagnose import phases
-from rlpatch.tools.diagnose.finding import Finding, duration
+from rlpatch.tools.diagnose.finding import Finding
 from rlpatch.tools.diagnose.table import Column, Steps, median, total
-from rlpatch.tools.diagnose.zero_advantage import min_zero_advantage_share
+from rlpatch.tools.diagnose.zero_advantage import all_wrong_share, min_zero_advantage_share
 
 # The shares of the run from which each kind is named, and from which it is a fault.
 LIMITS = {
     "idle_trainer": (0.2, 0.4),
     "slow_weight_sync": (0.15, 0.3),
     "validation": (0.15, 0.3),
+    "slow_checkpoint": (0.15, 0.3),
+    "slow_log_probs": (0.1, 0.3),
     "rollout_tail": (0.25, 0.5),
     "tool_time": (0.15, math.inf),
     "reward_time": (0.15, 0.3),
@@ -30,15 +32,21 @@ def detect(steps: Steps) -> Iterator[Finding]:
     """Yield a finding for each part of the run whose share reaches its entry in `LIMITS`."""
     if not steps.run_s:
         return
-    for detector in (_idle_trainer, _weight_sync, _validation, _rollout_tail, _tools, _reward, _zero_advantage):
+    for detector in (_idle_trainer, _weight_sync, _rollout_tail, _tools, _reward, _zero_advantage):
         yield from detector(steps)
 
 
-def _if_large(steps: Steps, kind: str, phase: str, seconds: Column, message: str, fix: str) -> Iterator[Finding]:
-    """Yield a finding if `seconds` is a large enough share of the run. That share replaces SHARE in the message."""
+def if_large(
+    steps: Steps, kind: str, phase: str, seconds: Column, message: str, fix: str, *, without_s: float = 0.0
+) -> Iterator[Finding]:
+    """Yield a finding if `seconds` is a large enough share of the run. That share replaces SHARE in the message.
+
+    It is also named if it would be large in a run that is shorter by `without_s`.
+    """
     seconds = np.where(np.isfinite(steps.whole), np.clip(np.nan_to_num(seconds), 0, steps.whole), 0)
     lost, (least, fault_from) = float(seconds.sum()) * steps.stride, LIMITS[kind]
-    if (share := lost / steps.run_s) >= least and seconds.max() >= LEAST_S:
+    if lost >= least * (steps.run_s - without_s) and seconds.max() >= LEAST_S:
+        share = lost / steps.run_s
         text = message.replace("SHARE", f"{share:.0%} of the run")
         yield Finding(kind, share >= fault_from, phase, text, fix, {"seconds": lost}, lost, share=share)
 
@@ -47,17 +55,13 @@ def _sum(steps: Steps, names: tuple[str, ...]) -> Column:
     return total([steps.phases[name] for name in names if name in steps.phases], steps.seconds)
 
 
-def _is_async(steps: Steps) -> bool:
-    return "is_async" in steps.figures or steps.settings.get("trainer_mode") == "separate_async"
-
-
 def _generation(steps: Steps) -> str | None:
     """Return the name of generation's timer, or None if that only waits for an asynchronous rollout."""
-    return None if _is_async(steps) else next((name for name in phases.ROLLOUT[:3] if name in steps.phases), None)
+    return None if steps.is_async else next((name for name in phases.ROLLOUT[:3] if name in steps.phases), None)
 
 
 def _idle_trainer(steps: Steps) -> Iterator[Finding]:
-    waits = phases.ROLLOUT if _is_async(steps) else phases.WAITS
+    waits = phases.ROLLOUT if steps.is_async else phases.WAITS
     if name := next((timer for timer in waits if timer in steps.phases), None):
         fix = "Move GPUs from the trainer to the rollout: verl's `rollout.nnodes`, or SkyRL's `num_engines`."
         message = "The trainer's GPUs wait for samples for SHARE."
@@ -65,7 +69,7 @@ def _idle_trainer(steps: Steps) -> Iterator[Finding]:
             message += f" The rollout is idle for {rollout_idle:.0%} of its time."
         if rollout_idle > IDLE_ROLLOUT:
             fix = "Both sides wait, so let the rollout run further ahead: raise `async_training.staleness_threshold`."
-        yield from _if_large(steps, "idle_trainer", name, _sum(steps, waits), message, fix)
+        yield from if_large(steps, "idle_trainer", name, _sum(steps, waits), message, fix)
 
 
 def _weight_sync(steps: Steps) -> Iterator[Finding]:
@@ -84,16 +88,7 @@ def _weight_sync(steps: Steps) -> Iterator[Finding]:
         "If memory allows, turn `param_offload` and `free_cache_engine` off. Otherwise raise "
         "`update_weights_bucket_megabytes`, or sync less often with a larger `train_batch_size`."
     )
-    yield from _if_large(steps, "slow_weight_sync", name or "step", seconds, message, fix)
-
-
-def _validation(steps: Steps) -> Iterator[Finding]:
-    """Yield a finding on slow validation, unless the only one is at the end, which says nothing of a longer run."""
-    seconds = steps.pauses.get("validation", steps.seconds * 0)
-    if (count := int((seconds > 0).sum())) > 1 or (count and not seconds[-1] > 0):
-        message = f"{count:,} validations of about {duration(median(seconds[seconds > 0]))} take SHARE."
-        fix = "Raise `trainer.test_freq` (SkyRL: `trainer.eval_interval`), or validate on fewer prompts."
-        yield from _if_large(steps, "validation", "validation", seconds, message, fix)
+    yield from if_large(steps, "slow_weight_sync", name or "step", seconds, message, fix)
 
 
 def _rollout_tail(steps: Steps) -> Iterator[Finding]:
@@ -107,7 +102,7 @@ def _rollout_tail(steps: Steps) -> Iterator[Finding]:
             message += f", with {' tokens against '.join(lengths)}"
         fix = "Lower `max_response_length`, raise `train_batch_size` to hide the tail, or train asynchronously."
         waiting = np.fmin(figures["request_max"], steps.phases[name]) - figures["request_mean"]
-        yield from _if_large(
+        yield from if_large(
             steps, "rollout_tail", name, waiting, f"{message}. Waiting for the last few takes SHARE.", fix
         )
 
@@ -123,27 +118,32 @@ def _inside_requests(steps: Steps, part: str) -> Column:
 def _tools(steps: Steps) -> Iterator[Finding]:
     fix = "Give the tools more workers or a shorter timeout, or lower `multi_turn.max_assistant_turns`."
     seconds = _inside_requests(steps, "tools")
-    yield from _if_large(steps, "tool_time", _generation(steps) or "step", seconds, "Tool calls take SHARE.", fix)
+    yield from if_large(steps, "tool_time", _generation(steps) or "step", seconds, "Tool calls take SHARE.", fix)
 
 
 def _reward(steps: Steps) -> Iterator[Finding]:
     fix = "Score in parallel: raise `reward.num_workers`, or before verl 0.7 set `reward_model.launch_reward_fn_async`."
     seconds = _sum(steps, ("reward",)) + _inside_requests(steps, "reward")
-    yield from _if_large(steps, "reward_time", "reward", seconds, "Computing rewards takes SHARE.", fix)
+    yield from if_large(steps, "reward_time", "reward", seconds, "Computing rewards takes SHARE.", fix)
 
 
 def _zero_advantage(steps: Steps) -> Iterator[Finding]:
-    share, name = (
-        min_zero_advantage_share(steps),
-        next((timer for timer in phases.POLICY_UPDATE if timer in steps.phases), None),
+    """Yield a finding on groups that give no gradient, unless `skip` already leaves them out."""
+    name = next((timer for timer in phases.POLICY_UPDATE if timer in steps.phases), None)
+    at_least, all_wrong = min_zero_advantage_share(steps), all_wrong_share(steps)
+    share = all_wrong if at_least is None else at_least
+    is_skipped = any(np.any(steps.figure(skipped) > 0) for skipped in ("skipped_rows", "skipped_tokens"))
+    if name is None or is_skipped or share is None or not median(share) >= MANY_ZERO_ADVANTAGE:
+        return
+    if all_wrong is not None and median(all_wrong) >= MANY_ZERO_ADVANTAGE:
+        evidence = f"pass@k shows that every answer is wrong in {median(all_wrong):.0%} of the groups."
+    else:
+        evidence = f"The mean reward shows that about {median(share):.0%} of the groups, or more, have equal rewards."
+    message = f"{evidence} Training on samples with zero advantage takes SHARE."
+    if at_least is None:
+        message += " It is less if wrong answers differ in reward, which the log does not show."
+    fix = (
+        "Train on prompts that the model gets right only sometimes, or raise the samples per prompt. "
+        "On Megatron without a KL loss, rlpatch's `skip` leaves out their backward pass."
     )
-    if name and "skipped_rows" not in steps.figures and share is not None and median(share) >= MANY_ZERO_ADVANTAGE:
-        message = (
-            f"The rewards are 0 or 1, and their mean shows that they are all equal in about {median(share):.0%} of the "
-            "groups, or more. Those samples have zero advantage, and training on them takes SHARE."
-        )
-        fix = (
-            "Train on prompts that the model gets right only sometimes, or raise the samples per prompt. "
-            "On Megatron without a KL loss, rlpatch's `skip` leaves out their backward pass."
-        )
-        yield from _if_large(steps, "dead_rows", name, share * _sum(steps, (name, *phases.LOG_PROBS)), message, fix)
+    yield from if_large(steps, "dead_rows", name, share * _sum(steps, (name, *phases.LOG_PROBS)), message, fix)

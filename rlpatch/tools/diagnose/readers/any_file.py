@@ -17,6 +17,7 @@ from rlpatch.tools.diagnose.readers.megatron import Megatron
 from rlpatch.tools.diagnose.readers.nemo import Nemo
 from rlpatch.tools.diagnose.readers.printed_settings import PrintedSettings
 from rlpatch.tools.diagnose.readers.record import read_run
+from rlpatch.tools.diagnose.readers.resumes import Resumes
 from rlpatch.tools.diagnose.readers.skyrl import SkyrlConsole, SkyrlTimers
 from rlpatch.tools.diagnose.readers.spreadsheet import find_header, read_spreadsheet
 from rlpatch.tools.diagnose.readers.tensorboard import is_event_file, read_events
@@ -35,6 +36,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RECORD = re.compile(r'^\W*\{.*"kind": ?"run"', re.MULTILINE)
 _CONTROL = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f]")
 _LEAK_WARNING = "an autograd kernel was not registered"
+_LESS_WORK = ("rlpatch:   skip: ", "rlpatch:   prefix: ")  # from the lines that a patched job starts with
 
 
 def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
@@ -106,13 +108,18 @@ def _plain(text: Iterable[str]) -> Iterator[str]:
 def _read_log(text: Iterable[str]) -> Steps:
     """Feed a console log to every reader, and return the table of the most informative one that found steps."""
     readers: list[LogReader] = [kind() for kind in LOG_READERS]
-    warned, errors, settings = False, ErrorLines(), PrintedSettings()
+    errors, settings, resumes = ErrorLines(), PrintedSettings(), Resumes()
+    warned = may_skip = False
     for piece in text:
         warned = warned or _LEAK_WARNING in piece
+        may_skip = may_skip or any(announcement in piece for announcement in _LESS_WORK)
         errors.feed(piece)
         settings.feed(piece)
-        for reader in readers:
-            reader.feed(piece)
+        for part, resume in resumes.split(piece):
+            for reader in readers:
+                reader.feed(part)
+                if resume:
+                    reader.rows.resume(resume.step, wanted_newest=resume.wanted_newest)
         if any(len(reader.rows) >= SURE_AFTER for reader in readers):
             readers = [reader for reader in readers if len(reader.rows)]
     tables = [reader.table() for reader in readers]
@@ -120,8 +127,9 @@ def _read_log(text: Iterable[str]) -> Steps:
     most = max(table.timed for table in tables)
     enough = [table for table in tables if table.timed >= min(most / 2, SURE_AFTER / 5) and len(table)]
     steps = (enough or tables)[0]
-    steps.leak_warning, steps.settings = warned, settings.values
+    steps.leak_warning, steps.may_skip, steps.settings = warned, may_skip, settings.values
     steps.crash, steps.last_error = errors.crash(), errors.last_unexplained()
+    steps.interruptions = errors.interruptions
     steps.format = steps.format if len(steps) else "log"
     return steps
 

@@ -4,8 +4,11 @@ import re
 from dataclasses import dataclass, field, replace
 
 from rlpatch.tools.diagnose.crash import CANCELLED, CAUSES, Crash, Error, root_cause
+from rlpatch.tools.diagnose.readers.tail import Tail
+from rlpatch.tools.diagnose.readers.text import FINISHED, STEP
 
 MOST_ERRORS, MOST_FRAMES, MOST_PROCESSES, LONGEST = 200, 200, 4096, 2000
+MOST_INTERRUPTIONS = 20
 TRACEBACK = "Traceback (most recent call last)"
 # Text without any of these holds no error, and is passed over quickly.
 _SIGNS = (
@@ -24,12 +27,8 @@ _RAY_FRAME = re.compile(r"(?:ray\.exceptions\.RayTaskError\S*: )?ray::(?:\w+\.)?
 _EXCEPTION = re.compile(r"(?:\w+\.)*_?[A-Z]\w*(?:(?<=Error|ption|rrupt)$|: )")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _CAUGHT = re.compile(r"Exception ignored|--- Logging error|Exception in thread|Error in atexit")
-_STEP = re.compile(
-    r"step:(\d{1,15}) - |Finished: 'step'|iteration +(\d{1,15})/ *\d+ \| |time \(ms\) \| |global_step=\d"
-)
 _STEP_SIGNS = ("step:", "Finished: 'step'", "iteration ", "time (ms) |", "global_step=")
 _PLANNED = re.compile(r"Total training steps: (\d{1,15})")
-_FINISHED = re.compile("Final validation metrics|Training done!")
 _LOOP = re.compile(r"(trainer|main_ppo|main_base|training)\w*\.py:(fit|train|run|main_task|pretrain)$")
 _WRITES_THE_END = re.compile(r"Error executing job with overrides|Job '[^']{1,100}' failed|\S*ChildFailedError")
 _HYDRA = re.compile(r"Could not (override|append|find) |mismatched input |LexerNoViableAlt|Error parsing override")
@@ -61,6 +60,7 @@ class ErrorLines:
     """
 
     def __init__(self) -> None:
+        self.interruptions: list[Crash] = []  # starts that were ended from outside, and that another one followed
         self._line, self._has_trained = 0, False
         self._step: int | None = None
         self._step_logger = ""  # the process that logs the steps
@@ -74,22 +74,29 @@ class ErrorLines:
         self._earlier: Crash | None = None  # of a start before the latest
         self._last_planned: int | None = None
         self._has_finished = False
+        self._tail = Tail()
 
     def feed(self, text: str) -> None:
         """Read the next whole lines. Text with no sign of an error is only searched for its last step."""
         if self._by_process or self._errors or any(sign in text for sign in _SIGNS):
             for line in text.split("\n")[:-1]:
                 self._line += 1
+                self._tail.add(f"{line}\n")
                 self._read(line)
             return
         self._line += text.count("\n")
         at = max(map(text.rfind, _STEP_SIGNS))
-        while at >= 0 and not self._read_step(text[text.rfind("\n", 0, at) + 1 : text.index("\n", at)]):
+        while at >= 0 and not STEP.search(line := _line_at(text, at), 0, 400):
             at = max(text.rfind(sign, max(at - 100_000, 0), at) for sign in _STEP_SIGNS)
+        after_step = text.index("\n", at) + 1 if at >= 0 else 0
+        if after_step:
+            self._tail.add(text[:after_step])
+            self._read_step(line)
+        self._tail.add(text[after_step:])
 
     def _read_step(self, line: str) -> bool:
         """Return whether the line logs a step. If so, forget the errors that the job has survived."""
-        if not (step := _STEP.search(line, 0, 400)):
+        if not (step := STEP.search(line, 0, 400)):
             return False
         process = "".join(re.findall(r"pid=\d+", line[: step.start()])[:1])
         if self._has_ended and process in self._named - {self._step_logger}:
@@ -100,8 +107,13 @@ class ErrorLines:
             self._earlier = replace(crash, was_restarted=True) if crash else None
         elif self._has_ended:
             return True
+        elif any(error.is_from_outside for error in self._errors) and len(self.interruptions) < MOST_INTERRUPTIONS:
+            crash = self.crash()
+            if crash and crash.first.is_from_outside:
+                self.interruptions.append(replace(crash, was_restarted=True))
         self._has_trained, self._step, self._step_logger = True, int(step[1] or step[2] or 0) or None, process
         self._errors, self._fatal, self._named, self._is_lethal, self._has_ended = [], [], set(), False, False
+        self._tail.end_step()
         # A stack that was only printed never gets an exception.
         recent = self._line - MOST_FRAMES
         self._by_process = {
@@ -114,7 +126,7 @@ class ErrorLines:
             return
         if planned := _PLANNED.search(line, 0, 400):
             self._last_planned, self._has_finished = int(planned[1]), False
-        self._has_finished |= bool(_FINISHED.search(line, 0, 400))
+        self._has_finished |= bool(FINISHED.search(line, 0, 400))
         # A progress bar leaves its line open, and the next output follows on it.
         line = line[:LONGEST] if "%|" not in line else line.rpartition("it]")[2].rpartition("/s]")[2][:LONGEST]
         prefix = _PREFIX.match(line)
@@ -200,7 +212,9 @@ class ErrorLines:
             None,
         )
         others = sum(error.text != first.text and bool(error.frames or error.process) for error in self._errors)
-        return Crash(replace(first, rank=rank), phase, self._step, self._has_trained, others)
+        return Crash(
+            replace(first, rank=rank), phase, self._step, self._has_trained, others, ending=self._tail.ending(first)
+        )
 
     def last_unexplained(self) -> Error | None:
         """Return an error in the model's own work that no step follows. The job may have caught it."""
@@ -213,6 +227,10 @@ def _names_a_cause(text: str) -> bool:
     return text.startswith(("Cuda failure", "Last error", "Task was killed", "The actor is dead")) and any(
         pattern.search(text) for pattern in CAUSES.values()
     )
+
+
+def _line_at(text: str, at: int) -> str:
+    return text[text.rfind("\n", 0, at) + 1 : text.index("\n", at)]
 
 
 def _number(text: str) -> int | None:

@@ -5,7 +5,8 @@ import re
 _NAMES = (
     *("n", "n_samples_per_prompt", "train_batch_size", "ppo_mini_batch_size", "policy_mini_batch_size"),
     *("trainer_mode", "use_kl_loss", "use_kl_in_reward", "entropy_coeff", "use_dynamic_bsz", "adv_estimator"),
-    *("strategy", "model_engine"),
+    *("strategy", "model_engine", "param_offload", "optimizer_offload"),
+    *("test_freq", "save_freq", "eval_interval", "ckpt_interval"),
 )
 _SETTING = re.compile(rf"(?:(?<=[.' ])|^)({'|'.join(_NAMES)})(=|'?: )'?([\w.-]{{1,30}})", re.MULTILINE)
 _OTHER_ROLES = re.compile(r"(val_kwargs|critic|ref|reward_model|kwargs)\.$")

@@ -9,6 +9,7 @@ from rlpatch.telemetry import savings
 from rlpatch.telemetry.record import read_into
 from rlpatch.telemetry.rows import Row
 from rlpatch.telemetry.run import Event, Process, Run, Usage
+from rlpatch.telemetry.summary import RATIOS
 from rlpatch.tools.diagnose import phases
 from rlpatch.tools.diagnose.packed_steps import PackedStep
 from rlpatch.tools.diagnose.readers.rows import LARGEST, Rows, add_timers
@@ -116,7 +117,7 @@ def _has_timers(process: Process) -> bool:
 
 
 def _add_what_ranks_know(steps: Steps, ranks: Ranks, timers: dict[str, Column]) -> None:
-    """Fill in phases, tokens and the number of GPUs from the ranks' reports, where the trainer logged none."""
+    """Fill in phases, token counts and the number of GPUs from the ranks' reports, where the trainer logged none."""
     if not steps.phases:
         means = {name.removeprefix("timer/"): across_ranks(matrix) for name, matrix in (timers | ranks.working).items()}
         means = {name: column for name, column in means.items() if name not in phases.OVERLAPPING}
@@ -125,5 +126,10 @@ def _add_what_ranks_know(steps: Steps, ranks: Ranks, timers: dict[str, Column]) 
     if "tokens" in ranks.figures and "tokens" not in steps.figures:
         replicas = len({process.position.get("dp") for process in ranks.processes})
         steps.figures["tokens"] = across_ranks(ranks.figures["tokens"]) * replicas
+    for metric in ("skipped/tokens", "shared/tokens"):  # these join the trainer's log only after the record has a step
+        count, terms = RATIOS[metric]
+        if {count, *terms} <= ranks.figures.keys():
+            whole = sum(np.nansum(ranks.figures[term], axis=1, dtype=float) for term in terms)
+            steps.figures[count] = np.nansum(ranks.figures[count], axis=1, dtype=float) / np.maximum(whole, 1)
     if "device_allocated" in ranks.figures and np.any(ranks.figures["device_allocated"] > 0):
         steps.gpus = steps.gpus or len({(process.host, process.rank) for process in ranks.processes})

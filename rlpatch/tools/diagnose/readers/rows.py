@@ -6,9 +6,9 @@ import numpy as np
 
 from rlpatch.tools.diagnose import phases
 from rlpatch.tools.diagnose.readers.names import LEARNING, SECONDS, SIGNED
-from rlpatch.tools.diagnose.table import Column, Indices, Steps, median, total
+from rlpatch.tools.diagnose.table import Column, Indices, Setback, Steps, median, total
 
-MOST_COLUMNS = 96
+MOST_COLUMNS, MOST_RESUMES = 96, 200
 LARGEST = 1e15  # anything beyond is damage
 
 
@@ -20,9 +20,11 @@ class Rows:
 
     def __init__(self) -> None:
         self.unused_lines = 0
+        self.next_number = 1  # for a log whose steps have no number
         self.last: dict[str, float] = {}  # still open, since a step may be logged in pieces
         self._numbers = array("q")
         self._starts = array("q")
+        self._resumes: dict[int, int] = {}  # the step that a search for the newest checkpoint gave, by the next row
         self._blocks: dict[tuple[str, ...], tuple[array[int], array[float]]] = {}  # rows with the same columns
 
     def __len__(self) -> int:
@@ -35,11 +37,18 @@ class Rows:
             return
         self._close()
         self._numbers.append(number)
-        self.last = row
+        self.last, self.next_number = row, number + 1
 
     def restart(self) -> None:
         """Mark the next step as the first of a new start of the job."""
         self._starts.append(len(self))
+
+    def resume(self, step: int, *, wanted_newest: bool) -> None:
+        """Note that the job goes on after this step, and whether it was looking for its newest checkpoint."""
+        self.next_number = step + 1
+        self._resumes.pop(len(self), None)
+        if wanted_newest and len(self._resumes) < MOST_RESUMES:
+            self._resumes[len(self)] = step
 
     def _close(self) -> None:
         if self.last:
@@ -64,16 +73,44 @@ class Rows:
         first = np.maximum.accumulate(np.where(starts[:-1], np.arange(len(numbers)), 0))[kept]
         age = number - (numbers[first] if in_order else number[:1])
 
+        setbacks = self._setbacks(numbers)
         columns = self._columns(kept)
         timers = _named(columns, "phase/")
         steps = Steps(format_name, number, age, columns.get(SECONDS, np.full(len(number), np.nan)))
         steps.figures, steps.memory = _named(columns, "figure/"), _named(columns, "memory/")
         steps.learning, steps.signed = _named(columns, LEARNING), _named(columns, SIGNED)
-        steps.unused_lines = self.unused_lines
+        steps.unused_lines, steps.setbacks = self.unused_lines, setbacks
         steps.restarts = int(starts[1:-1].sum()) if in_order else 0
         add_timers(steps, timers)
         _complete(steps, has_seconds=SECONDS in columns)
         return steps
+
+    def _setbacks(self, numbers: Indices) -> list[Setback]:
+        """Return the restarts that ran steps again which a checkpoint should have kept."""
+        again = {
+            row: step for row, step in self._resumes.items() if 0 < row < len(self) and numbers[row] <= numbers[row - 1]
+        }
+        if not again:
+            return []
+        seconds = self._in_every_row(SECONDS)
+        is_save = total([self._in_every_row(f"phase/{timer}") for timer in phases.SAVES], seconds) > 0
+        setbacks = []
+        for row, resumed in again.items():
+            reached, earlier = int(numbers[row - 1]), numbers[:row]
+            # Leave out the rows that an earlier restart had already gone back over.
+            was_kept = earlier < np.append(np.minimum.accumulate(earlier[::-1])[::-1][1:], reached + 1)
+            lost = np.flatnonzero(was_kept & (earlier > resumed))
+            if saves := earlier[lost[is_save[lost]]].tolist():
+                setbacks.append(Setback(reached, resumed, saves, float(seconds[lost].sum()), float(seconds.sum())))
+        return setbacks
+
+    def _in_every_row(self, name: str) -> Column:
+        """Return a time in the order of the log, with the steps that were run again, and 0 where it is missing."""
+        column = np.zeros(len(self))
+        for names, (indices, values) in self._blocks.items():
+            if name in names:
+                column[np.array(indices)] = values[names.index(name) :: len(names)]
+        return np.where((column > 0) & (column < LARGEST), column, 0)
 
     def _columns(self, kept: Indices) -> dict[str, Column]:
         """Return the columns of the `kept` rows, with NaN for values that are missing or cannot be right."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rlpatch.tools.diagnose import phases
-from rlpatch.tools.diagnose.readers.names import SECONDS, column_of, timer_column
+from rlpatch.tools.diagnose.readers.names import SECONDS, row_of, timer_column
 from rlpatch.tools.diagnose.readers.rows import Rows
 from rlpatch.tools.diagnose.readers.text import NUMBER, GpuCount, marked_lines
 from rlpatch.tools.diagnose.table import Steps
@@ -12,8 +12,11 @@ from rlpatch.tools.diagnose.table import Steps
 _FINISHED = re.compile(rf"Finished: '([^']{{1,200}})', time cost: ({NUMBER})s")
 _FIGURES = {"avg_response_length": "figure/response_length", "batch_num_seq": "figure/sequences"}
 _FIGURES |= {"reward/avg_pass_at_": "figure/pass_at_n", "reward/avg_raw_reward": "learning/reward"}
+_FIGURES |= {"reward/mean_positive_reward": "figure/positive_reward"}
 _FIGURE = re.compile(rf"({'|'.join(_FIGURES)})\d*: ({NUMBER})")
-_FIGURE_MARKS = ("avg_response_length: ", "batch_num_seq: ", "reward/avg_raw_reward: ")
+_FIGURE_MARKS = ("avg_response_length: ", "batch_num_seq: ", "reward/avg_raw_reward: ", "reward/avg_pass_at_")
+_STATUS = "'policy_loss': "  # in the policy's metrics, which follow each step on one line
+_SECTIONS = ("'timing/", "'generate/", "'policy/", "'reward/", "'loss/", "'rlpatch/")
 _STARTING = "Started: 'init_weight_sync_state'"
 _HEADING = re.compile(r"\bStep (\d{1,15}): *(?:\{|\\n|$)")  # not a model's answer, `Step 2: add ...`
 _ENTRY = re.compile(rf"'([^'\s]{{1,200}})': (?:'|[\w.]{{1,20}}\()?({NUMBER}|nan|-?inf)['),}}]")
@@ -40,24 +43,27 @@ class _Skyrl:
 
 
 class SkyrlTimers(_Skyrl):
-    """Reads `Finished: 'policy_train', time cost: 866.49s`. Steps have no number, and the timer `step` ends each."""
+    """Reads `Finished: 'policy_train', time cost: 866.49s`. The timer `step` ends each step, and steps are counted."""
 
     format = "skyrl-timers"
     _between_steps = _resampling = False
 
     def feed(self, text: str) -> None:
         """Add the timers and figures in these lines to the current step."""
-        for line in self._lines(text, "Finished: '", "Started: 'step'", *_FIGURE_MARKS):
+        for line in self._lines(text, "Finished: '", "Started: 'step'", _STATUS, *_FIGURE_MARKS):
             if finished := _FINISHED.search(line):
                 self._finish(finished[1], float(finished[2]))
             elif figures := _FIGURE.findall(line):
                 self._row |= {_FIGURES[name]: float(value) for name, value in figures}
+            elif _STATUS in line:
+                row = self.rows.last if self._between_steps else self._row
+                row.update(row_of({f"policy/{name}": value for name, value in _ENTRY.findall(line)}))
             elif _STARTING in line:
                 self.rows.restart()
                 self._row, self._between_steps, self._resampling = {}, False, False
             elif "Started: 'step'" in line:
                 self._row, self._between_steps = self._row if self._resampling else {}, False
-            else:
+            elif "'reward/" not in line:  # that is the console logger's copy
                 self.rows.unused_lines += 1
 
     def _finish(self, timer: str, seconds: float) -> None:
@@ -71,7 +77,7 @@ class SkyrlTimers(_Skyrl):
             # Dynamic sampling leaves the timer to generate again, within one step.
             self._resampling = "phase/generate" in row and not any(f"phase/{name}" in row for name in phases.TRAINING)
             if not self._resampling:
-                self.rows.add(len(self.rows) + 1, row)
+                self.rows.add(self.rows.next_number, row)
                 self._row, self._between_steps = {}, True
 
 
@@ -83,13 +89,12 @@ class SkyrlConsole(_Skyrl):
 
     def feed(self, text: str) -> None:
         """Add the metrics in these lines to the step that was last named. A step counts once it has a time."""
-        for line in self._lines(text, "Step ", "'timing/", "'generate/", "'policy/", "'reward/"):
+        for line in self._lines(text, "Step ", *_SECTIONS):
             if _STARTING in line:
                 self.rows.restart()
             elif (heading := _HEADING.search(line)) and int(heading[1]) != self._number:
                 self.rows.unused_lines += SECONDS not in self._row and "figure/response_length" in self._row
                 self._number, self._row = int(heading[1]), {}
-            entries = ((column_of(name), value) for name, value in _ENTRY.findall(line))
-            self._row.update((column[0], float(value) * column[1]) for column, value in entries if column)
+            self._row.update(row_of(dict(_ENTRY.findall(line))))
             if self._number is not None and SECONDS in self._row:
                 self.rows.add(self._number, self._row)

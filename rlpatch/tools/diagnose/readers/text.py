@@ -10,6 +10,9 @@ from rlpatch.tools.diagnose.readers.rows import Rows
 from rlpatch.tools.diagnose.table import Steps
 
 NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
+# The line that ends a step, in any trainer's log, and the line that ends the training.
+STEP = re.compile(r"step:(\d{1,15}) - |Finished: 'step'|iteration +(\d{1,15})/ *\d+ \| |time \(ms\) \| |global_step=\d")
+FINISHED = re.compile("Final validation metrics|Training done!")
 _TIMESTAMP = re.compile(r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)(?:[.,](\d{1,9}))?")
 _TIMER = re.compile(r"\| ([\w-]{1,80}): (\d+\.\d\d)")  # with fewer decimals, the line was cut
 
@@ -44,14 +47,19 @@ class GpuCount:
 
 
 def marked_lines(text: str, markers: Sequence[str]) -> Iterator[str]:
-    """Return the lines that hold any of the markers. Most lines hold none, and `find` is far faster than `re`."""
+    """Return the lines that hold any of the markers."""
+    return (text[start:end] for start, end in marked_spans(text, markers))
+
+
+def marked_spans(text: str, markers: Sequence[str]) -> list[tuple[int, int]]:
+    """Return where the marked lines start and end. Most lines hold no marker, and `find` is far faster than `re`."""
     spans = set()
     for marker in markers:
         end = 0
         while (at := text.find(marker, end)) >= 0:
             end = text.index("\n", at)
             spans.add((text.rfind("\n", 0, at) + 1, end))
-    return (text[start:end] for start, end in sorted(spans))
+    return sorted(spans)
 
 
 def timestamp(line: str) -> float | None:

@@ -1,6 +1,7 @@
 """Seeded runs with known faults, as a verl log or as a record. The benchmarks use these too."""
 
 import json
+import pprint
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,6 +69,24 @@ def verl_log(metrics, first=1, pid=7):
     )
 
 
+def skyrl_lines(*messages, at="2026-05-11 08:00:00"):
+    """Return these messages as SkyRL's driver logs them. A pair is a timer's name and its seconds."""
+    prefix = f"\x1b[36m(skyrl_entrypoint pid=1)\x1b[0m {at}.250 | INFO     | skyrl.train.trainer:train:1 - "
+    lines = (
+        message if isinstance(message, str) else "Finished: '{}', time cost: {:.2f}s".format(*message)
+        for message in messages
+    )
+    return "".join(f"{prefix}\x1b[1m{line}\x1b[0m\n" for line in lines)
+
+
+def skyrl_console(metrics, first=1):
+    """Return the dicts that SkyRL's console logger prints for these steps."""
+    return "".join(
+        skyrl_lines(f"Step {number}: ") + pprint.pformat({name: f"{value:.4f}" for name, value in row.items()}) + "\n"
+        for number, row in enumerate(metrics, first)
+    )
+
+
 def rank_rows(name, began, work, longest, tokens=4096, gc=0.0, memory=None):
     """Yield one rank's record lines for a step: log-probs, an update that waits for the slowest rank, a weight sync."""
     wait = longest - work - gc
@@ -116,6 +135,17 @@ def record_rows(steps=40, ranks=4, stages=1, change=None, patches=None, seed=0, 
         span = {"began": now, "ended": now + 5.1 + longest, "seconds": 5.1 + longest}
         yield {"kind": "step", "process": "driver", "step": step, **span, "phases": phases}
         now = span["ended"]
+
+
+def logged_rows(steps, metrics=lambda number: {}, phases=lambda number: {}, counts=()):
+    """Yield a record's lines, with more of the trainer's metrics and timers in each step, and more counts of ranks."""
+    for row in record_rows(steps):
+        if row["kind"] == "step":
+            timers = row["phases"] | phases(row["step"])
+            row.update(metrics=metrics(row["step"]), phases=timers, seconds=sum(timers.values()))
+        elif "tokens" in row.get("counts", ()):
+            row["counts"].update(counts)
+        yield row
 
 
 def write_record(path, rows):

@@ -9,17 +9,17 @@ from rlpatch.telemetry.collector import Collector, Delivery
 from rlpatch.telemetry.record import read_record
 from rlpatch.telemetry.rows import Destination
 from rlpatch.tools.diagnose import live, verdict
-from tests.unit.tools.diagnose.simulated import record_rows
+from tests.unit.tools.diagnose.simulated import logged_rows, record_rows
 
 
 @pytest.fixture
 def warnings_in(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(live, "IDLE_TIMES", 0)
 
-    def warnings_in(steps, change=None):
+    def warnings_in(steps, change=None, rows=None):
         destination = Destination(str(tmp_path), "run-1-a", {})
         collector, said = Collector(destination, live.Watcher), []
-        for row in list(record_rows(steps, change=change))[1:]:
+        for row in list(rows or record_rows(steps, change=change))[1:]:
             collector.receive(Delivery(collector._host, time.time(), [row]))
             for thread in threading.enumerate():
                 if thread.name == "rlpatch-diagnose":
@@ -42,6 +42,17 @@ def test_a_creep_is_reported_while_there_is_time_to_act(warnings_in):
     ((step, line),) = warnings_in(100, lambda step, _: {"slower": 1 + step / 400})
     assert step <= 51
     assert "creep: backward grows" in line
+
+
+def test_a_run_without_a_gradient_is_reported(warnings_in):
+    ((_, line),) = warnings_in(45, rows=logged_rows(45, lambda _: {"actor/grad_norm": 0.0}))
+    assert line.startswith("rlpatch: warning: no_gradient: ")
+
+
+@pytest.mark.parametrize(("skipped", "warnings"), [(0, 1), (12_000, 0)])
+def test_an_update_that_skip_shortened_brings_no_warning_about_log_probs(warnings_in, skipped, warnings):
+    rows = logged_rows(45, phases=lambda _: {"old_log_prob": 12.0}, counts={"skipped_tokens": skipped})
+    assert sum("slow_log_probs" in line for _, line in warnings_in(45, rows=rows)) == warnings
 
 
 def test_a_healthy_run_gets_no_warning(warnings_in):

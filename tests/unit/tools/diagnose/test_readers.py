@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rlpatch.tools.diagnose.readers.any_file import read_steps
-from tests.unit.tools.diagnose.simulated import GIB, Simulated, megatron_log, verl_log
+from tests.unit.tools.diagnose.simulated import GIB, Simulated, megatron_log, skyrl_lines, verl_log
 
 
 @pytest.fixture
@@ -87,17 +87,6 @@ def test_wandb_history_as_one_json_list(read):
     assert read(json.dumps(history)).seconds.tolist() == [5, 6.5]
 
 
-def skyrl(*messages):
-    prefix = (
-        "\x1b[36m(skyrl_entrypoint pid=1)\x1b[0m 2026-03-26 15:05:44.917 | INFO     | skyrl.train.trainer:train:1 - "
-    )
-    lines = (
-        message if isinstance(message, str) else "Finished: '{}', time cost: {:.2f}s".format(*message)
-        for message in messages
-    )
-    return "".join(f"{prefix}\x1b[1m{line}\x1b[0m\n" for line in lines)
-
-
 def test_skyrl_timers_join_resampling_and_give_evaluation_to_the_step_before(read):
     training = (
         "batch_num_seq: 64, batch_padded_seq_len: 512",
@@ -105,9 +94,9 @@ def test_skyrl_timers_join_resampling_and_give_evaluation_to_the_step_before(rea
         *(("policy_train", 20), ("train_critic_and_policy", 20.1), ("step", 31)),
     )
     steps = read(
-        skyrl("Started: 'init_weight_sync_state'", ("sync_weights", 3), ("eval", 50))
-        + skyrl("Started: 'step'", ("generate", 10), *training, ("dump_eval_results", 1), ("eval", 40))
-        + skyrl("Started: 'step'", ("generate", 10), ("step", 10), "Started: 'step'", ("generate", 10), *training)
+        skyrl_lines("Started: 'init_weight_sync_state'", ("sync_weights", 3), ("eval", 50))
+        + skyrl_lines("Started: 'step'", ("generate", 10), *training, ("dump_eval_results", 1), ("eval", 40))
+        + skyrl_lines("Started: 'step'", ("generate", 10), ("step", 10), "Started: 'step'", ("generate", 10), *training)
     )
     assert (steps.format, steps.seconds.tolist(), steps.restarts) == ("skyrl-timers", [31, 41], 0)
     assert listed(steps.phases) == {"generate": [10, 20], "policy_train": [20, 20]}
@@ -116,8 +105,8 @@ def test_skyrl_timers_join_resampling_and_give_evaluation_to_the_step_before(rea
 
 def test_skyrl_console_is_not_misled_by_a_model_that_numbers_its_steps(read):
     steps = read(
-        skyrl("Step 12: ", "{'generate/avg_num_tokens': '100.5000',", "Step 3: add the apples")
-        + skyrl(" 'timing/policy_train': '200.0000',", " 'timing/step': '286.0500'}")
+        skyrl_lines("Step 12: ", "{'generate/avg_num_tokens': '100.5000',", "Step 3: add the apples")
+        + skyrl_lines(" 'timing/policy_train': '200.0000',", " 'timing/step': '286.0500'}")
     )
     assert (steps.format, steps.number.tolist(), steps.seconds.tolist()) == ("skyrl-console", [12], [286.05])
     assert steps.load.tolist() == [100.5]
@@ -310,3 +299,13 @@ def test_a_folder_of_several_tensorboard_runs_asks_for_one(tmp_path, refused):
     for name in "ab":
         write_events(tmp_path / name, "1", [("timing_s/step", 1, 1)])
     assert "several TensorBoard runs" in refused("diagnose", tmp_path)
+
+
+@pytest.mark.parametrize(("step_s", "kinds"), [(150, ["untimed"]), (91, [])])
+def test_the_twins_of_a_charts_columns_are_no_phases(diagnosed, step_s, kinds):
+    timers = {"step": step_s, "gen": 50, "old_log_prob": 10, "update_actor": 30}
+    header = [f"calm-sea-2 - timing_s/{name}{twin}" for name in timers for twin in ("", "__MIN", "__MAX")]
+    cells = ",".join(str(seconds) for seconds in timers.values() for _ in range(3))
+    result = diagnosed(",".join(["Step", *header]) + "\n" + "".join(f"{step},{cells}\n" for step in range(1, 9)))
+    assert set(result["breakdown"]) == {"gen", "old_log_prob", "update_actor", "other"}
+    assert [finding["kind"] for finding in result["findings"]] == kinds
