@@ -1,7 +1,7 @@
 """The page's plots, as plotly.js figures. A long run is averaged down to what a screen can show."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from rlpatch.telemetry.rows import printable
 from rlpatch.tools.diagnose import phases
+from rlpatch.tools.diagnose.detectors.rollout_mismatch import MEASURES
 from rlpatch.tools.diagnose.fitting import line, trend
 from rlpatch.tools.diagnose.table import Column, Steps, median
 from rlpatch.tools.diagnose.verdict import Diagnosis
@@ -52,7 +53,8 @@ def charts_of(diagnosis: Diagnosis) -> list[Chart]:
     colours = _colours(steps)
     with np.errstate(all="ignore"):
         per_token = [_per_token(steps, colours), _at_equal_tokens(steps, colours)]
-        return [_phases(diagnosis, colours), *per_token, _heat_map(steps), _memory(steps), _lengths(steps)]
+        others = [_heat_map(steps), _memory(steps), _lengths(steps)]
+        return [*_evidence(diagnosis), _phases(diagnosis, colours), *per_token, *others]
 
 
 def comparison_charts(runs: Sequence[Steps], names: Sequence[str]) -> list[Chart]:
@@ -147,6 +149,28 @@ def _model_phases(steps: Steps) -> dict[str, Column]:
     }
     of_ranks = {name: column for name, column in in_model.items() if steps.ranks and name in steps.ranks.working}
     return of_ranks or in_model
+
+
+def _evidence(diagnosis: Diagnosis) -> Iterator[Chart]:
+    """Yield a plot for each finding whose figure no other plot shows."""
+    steps = diagnosis.steps
+    for finding in diagnosis.findings:
+        if finding.kind == "rollout_mismatch":
+            figure = str(finding.evidence["figure"])
+            title, columns = "Rollout engine against trainer", {MEASURES[figure].name: steps.figure(figure)}
+        elif finding.kind == "no_gradient":
+            names = [name for name in ("grad_norm", "reward") if name in steps.learning]
+            title, columns = "Gradient norm and reward", {LEARNING[name]: steps.learning[name] for name in names}
+        elif finding.kind == "slow_checkpoint":
+            seconds = steps.pauses["checkpoint"]
+            title, columns = "Checkpoints", {"seconds": np.where(seconds > 0, seconds, np.nan)}
+        else:
+            continue
+        traces = [
+            _line(steps, column, name, colour) for (name, column), colour in zip(columns.items(), COLOURS, strict=False)
+        ]
+        if traces:
+            yield Chart(title, "The figures behind the finding above.", "", traces, {"rangemode": "tozero"})
 
 
 def _phases(diagnosis: Diagnosis, colours: dict[str, str]) -> Chart:

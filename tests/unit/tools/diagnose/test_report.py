@@ -56,6 +56,24 @@ def test_two_runs_are_compared_and_their_names_stay_text(tmp_path):
         assert page.locator("main img").count() == 0
 
 
+def test_the_page_names_and_plots_what_spoils_a_run(tmp_path):
+    timers = {"old_log_prob": 90, "update_actor": 60, "save_checkpoint": 100, "step": 250}
+    row = {f"timing_s/{name}": seconds for name, seconds in timers.items()}
+    steps = verl_log([row | {"actor/grad_norm": 0, "training/rollout_probs_diff_mean": 0.3}] * 6)
+    ended = "slurmstepd: error: *** JOB 4 ON n1 CANCELLED AT 2026-05-11T19:30:00 ***\n"
+    page = report(tmp_path, f"{steps}Training from scratch\n2026-05-11 08:00:00 ready\n{steps}{ended}").read_text()
+    findings = (
+        "Crash: hang",
+        "Lost progress",
+        "No gradient",
+        "Rollout mismatch",
+        "Slow checkpointing",
+        "Slow log-prob pass",
+    )
+    plots = ("Gradient norm and reward", "Rollout engine against trainer", "Checkpoints")
+    assert [title for title in (*findings, *plots) if f"<h3>{title}</h3>" not in page] == []
+
+
 def test_text_from_a_record_cannot_end_a_script_or_drive_a_terminal(tmp_path, capsys):
     text = slow_rank(patches={"</script>": {"state": "failed", "reason": "</script>"}})
     text = text.replace("node-0", "</script>[bold]\\u001b[2J").replace("weight_sync", "</script>")
