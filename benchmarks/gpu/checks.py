@@ -149,6 +149,23 @@ def autotune(bench: Bench) -> Figures:
     return figures | {"passed": figures["passed"] and figures["patched_gib"] <= allowed, "allowed_gib": allowed}
 
 
+def verify(bench: Bench) -> Figures:
+    """A job's first pass, in which `verify` runs its trials."""
+    stock = bench.stock
+    with tempfile.TemporaryDirectory() as folder, passes.patched(folder, verify={}, **ALL) as patches:
+        torch.cuda.reset_peak_memory_stats()
+        seconds, peak_gib = bench.train(), torch.cuda.max_memory_allocated() / GIB
+        (verdict,) = (live.state.last for live in patches if live.patch.name == "verify")
+    return {
+        "passed": verdict.verdict == "equal" and peak_gib <= 1.01 * stock.peak_gib,
+        "first_pass_s": seconds,
+        "usual_stock_s": stock.seconds,
+        "stock_gib": stock.peak_gib,
+        "peak_gib": peak_gib,
+        **asdict(verdict),
+    }
+
+
 def cleanup(bench: Bench) -> Figures:
     usual, freed = bench.train(), {}
     seconds = seconds_of(lambda: freed.update(allocator.release()))
@@ -181,6 +198,7 @@ CHECKS: dict[str, Callable[[Bench], Figures]] = {
     "skip": lambda bench: bench.beside_stock(skip={}),
     "prefix": lambda bench: bench.beside_stock(prefix={}),
     "together": lambda bench: bench.beside_stock(**ALL),
+    "verify": verify,
     "autotune": autotune,
     "allocator": cleanup,
     "event clock": event_clock,
