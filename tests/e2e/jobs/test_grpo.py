@@ -12,7 +12,6 @@ from statistics import fmean
 import psutil
 import pytest
 
-from rlpatch.telemetry.record import read_record
 from tests.harness.job import DemoJob, JobFailedError, under_rlpatch
 from tests.harness.layout import Layout
 from tests.integration.workers.checks import INDEPENDENT_LOSS
@@ -20,14 +19,16 @@ from tests.support import NEWEST, RELEASE, TRAINER, claimed, status, with_model
 
 pytestmark = [claimed("Whole job under Ray"), pytest.mark.slow]
 STEPS = 8
-WORKER_PHASES = {"forward", "backward", "grad_sync", "grad_norm", "optimizer", "log_prob", "weight_sync", "gc"}
+WORKER_PHASES = {"forward", "backward", "grad_sync", "grad_norm", "optimizer", "weight_sync", "gc"}
+NEEDS_OLD_LOG_PROBS = str(RELEASE) != "skyrl 0.5.0"  # its default loss needs none
+VERIFYS_TRIALS = 3
 only_newest = pytest.mark.skipif(not NEWEST, reason="nothing here differs between releases")
 
 
-def run(folder, layout, patched=True, steps=STEPS, launcher=(), **options):
+def run(folder, layout, patched=True, steps=STEPS, launcher=(), flags=(), **options):
     """Run and return a job, and print its log if it fails."""
-    flags = ("--set=strict=true", "--set=timing.wait_s=30", "--set=timing.short_step_s=0")
-    launcher = (*under_rlpatch(folder, *flags), *launcher) if patched else ()
+    flags = ("strict=true", "timing.wait_s=30", "timing.short_step_s=0", *flags)
+    launcher = (*under_rlpatch(folder, *(f"--set={flag}" for flag in flags)), *launcher) if patched else ()
     job = DemoJob(TRAINER, folder, layout, steps, launcher)
     try:
         job.run(**options)
@@ -55,11 +56,11 @@ def test_status_has_two_ranks_and_the_driver(pipelined):
     ranks = training_ranks(pipelined)
     assert [(rank["rank"], rank["pp"]) for rank in ranks] == [(0, 0), (1, 1)]
     assert all(set(rank["per_step"]["phases"]) >= WORKER_PHASES for rank in ranks)
+    assert all(("log_prob" in rank["phases"]) == NEEDS_OLD_LOG_PROBS for rank in ranks)
     (driver,) = (rank for rank in report["ranks"] if rank["role"] == "driver")
     assert driver["phases"]["rollout"] > 0
     assert report["patches"]["verify"]["reason"].startswith("equal")
-    # SkyRL 0.5's default loss needs no old log-probs. With a KL loss too, nothing is left for `skip`.
-    unsupported = ["skip"] if str(RELEASE) == "skyrl 0.5.0" else []
+    unsupported = [] if NEEDS_OLD_LOG_PROBS else ["skip"]  # with a KL loss too, nothing is left for it
     for name, outcome in report["patches"].items():
         assert outcome["state"] in (("unsupported",) if name in unsupported else ("applied", "not_needed")), name
         assert outcome["calls"] > 0
@@ -74,25 +75,18 @@ def test_reference_workers_are_reached(pipelined):
 
 @pytest.mark.skipif(TRAINER != "skyrl", reason="`test_skip.py` counts the tokens of verl's reference pass")
 @pytest.mark.parametrize("skips", [False, True])
-def test_skip_reference_leaves_out_the_workers_of_a_kl_term_with_no_weight(tmp_path, monkeypatch, skips):
-    monkeypatch.setenv("RLPATCH_SKIP_REFERENCE", str(skips))
-    job = run(tmp_path, Layout(overrides=("trainer.algorithm.kl_loss_coef=0",)), steps=1)
+def test_skip_reference_leaves_out_the_workers_of_a_kl_term_with_no_weight(tmp_path, skips):
+    layout = Layout(overrides=("trainer.algorithm.kl_loss_coef=0",))
+    job = run(tmp_path, layout, steps=1, flags=[f"skip.reference={skips}"])
     assert ("ref" in {rank["role"] for rank in status(job.folder)["ranks"]}) != skips
 
 
-@pytest.mark.skipif(str(RELEASE) != "skyrl 0.5.0", reason="its default loss needs no old log-probs")
-def test_a_policy_that_needs_no_log_probs_computes_them_only_for_prefixs_check_on_first_use(pipelined):
-    record = read_record(pipelined.folder)
-    policies = [name for name, process in record.processes.items() if process.position and process.role != "ref"]
-    computing = {step.number for step in record.steps for name in policies if "log_prob" in step.usage[name].phases}
-    assert computing == {record.steps[0].number}
-
-
 def test_every_steps_summary_reaches_the_trainers_logger(pipelined):
-    for step in pipelined.metrics():
+    for index, step in enumerate(pipelined.metrics()):
         assert step["rlpatch/backward_s/max"] >= step["rlpatch/backward_s/mean"] > 0
         if TRAINER == "verl":
             assert step["rlpatch/tokens/max"] == step["perf/total_num_tokens"]
+        if TRAINER == "verl" and index:  # the first batch gets stock's old log-probs
             assert step["rlpatch/saved_s/skip"] > 0 < step["rlpatch/skipped/old_log_prob_tokens"]
         assert step["rlpatch/saved_s/prefix"] > 0 > step["rlpatch/saved_s/rlpatch"]
         assert 0.1 < step["rlpatch/shared/tokens"] < 0.75
@@ -101,7 +95,8 @@ def test_every_steps_summary_reaches_the_trainers_logger(pipelined):
 def test_the_reward_rises_and_no_hook_leaks(pipelined):
     rewards = pipelined.series("reward")
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.03
-    assert [[reading.hooks for reading in rank] for rank in pipelined.readings()] == [[0] * STEPS] * 2
+    hooks = [[reading.hooks for reading in rank] for rank in pipelined.readings()]
+    assert hooks == [[0] * (STEPS + VERIFYS_TRIALS)] * 2
 
 
 @pytest.mark.parametrize("layout", [Layout(pp=2), pytest.param(Layout(dp=2), marks=only_newest)], ids=["pp", "dp"])
@@ -125,7 +120,8 @@ def test_stock_learns_the_same_and_only_stock_leaks(pipelined, tmp_path_factory,
 
 @claimed("Whole job on verl's second trainer")
 def test_the_second_trainer(tmp_path):
-    job = run(tmp_path, Layout(dp=2, second_trainer=True), steps=2)
+    # These two may leave the ranks' work less even, to make all of it smaller.
+    job = run(tmp_path, Layout(dp=2, second_trainer=True), steps=2, flags=["prefix=false", "skip=false"])
     assert all(step["rlpatch/backward_s/max"] > 0 for step in job.metrics())
     assert (status(tmp_path)["steps"], len(training_ranks(job))) == (2, 2)
     assert all(step["rlpatch/imbalance/after"] <= step["rlpatch/imbalance/before"] for step in job.metrics())

@@ -106,7 +106,8 @@ def test_a_patch_that_changes_the_gradient_is_caught(shell):
     write_launch(
         shell, *matrix.under(f"{matrix.ACTOR}.policy_loss", *ranks_tokens), *matrix.under(matrix.ACTOR, *tight)
     )
-    done, result = rehearse(shell, status=1, RLPATCH_BALANCE_FORCE="1", RLPATCH_PACK_FORCE="1")
+    forced = {"RLPATCH_BALANCE_FORCE": "1", "RLPATCH_PACK_FORCE": "1"}
+    done, result = rehearse(shell, status=1, **forced, RLPATCH_VERIFY="0")  # which would turn them off again
     assert (result["verdict"], result["gap"] > 1e-3) == ("differs", True)
     assert "THE GRADIENTS DIFFER" in done.stdout
 
