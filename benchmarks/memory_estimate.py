@@ -5,7 +5,7 @@
 
 Samples have their full length. `resting` is what stays on the device for the rollout, without the engine.
 
-The model is 256 wide. The formula was tuned on these cases, so they show its best.
+The model is 256 wide. The formula was tuned on these cases, all but the selective ones, so they show its best.
 """
 
 import gc
@@ -39,6 +39,9 @@ def cases() -> dict[str, tuple[dict[str, int], list[str], int]]:
         sections = ("actor.megatron.override_transformer_config", "policy.megatron_config.transformer_config_kwargs")
         return [setting(*(f"{section}.{text}" for section in sections)) for text in settings]
 
+    def selective(modules: str) -> list[str]:
+        return [*stored, *model("recompute_granularity=selective", f"recompute_modules=[{modules}]")]
+
     full = model("recompute_granularity=full", "recompute_method=uniform", "recompute_num_layers=1")
     stored = model("recompute_granularity=null", "recompute_method=null", "recompute_num_layers=null")
     ep = [
@@ -56,6 +59,9 @@ def cases() -> dict[str, tuple[dict[str, int], list[str], int]]:
         "DP 2, recomputed": ({"dp": 2}, full, 0),
         "TP 2, PP 2, offload, recomputed": ({"tp": 2, "pp": 2, "offload": True}, full, 0),
         "MoE, EP 2": ({"dp": 2}, [*stored, *ep], 16),
+        "selective mlp": ({}, selective("mlp"), 0),
+        "MoE, selective moe_act": ({}, selective("moe_act"), 16),
+        "MoE, EP 2, selective moe": ({"dp": 2}, [*selective("core_attn,layernorm,moe"), *ep], 16),
     }
     return found | ({"FSDP 2, recomputed": ({"dp": 2}, fsdp, 0)} if TRAINER == "verl" else {})
 

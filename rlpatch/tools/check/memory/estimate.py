@@ -64,20 +64,30 @@ class Estimate:
         return in_gb(parts) | {"phase": name, "phases": phases, "is_floor": self.is_floor, "gpu_gb": self.device_gb}
 
 
-def estimate(job: Job) -> Estimate:
-    """Return the job's estimate. Raise `UnknownError` if the trainer, the layout or the model's size is unknown."""
+def footprint_of(job: Job) -> Footprint:
+    """Return the settings that decide stock's memory. Raise `UnknownError` if the trainer or layout is unknown."""
     if job.launch.trainer not in _FOOTPRINTS:
         raise UnknownError
     try:
-        footprint = _FOOTPRINTS[job.launch.trainer](job)
+        return _FOOTPRINTS[job.launch.trainer](job)
+    except (TypeError, ValueError):  # text in place of a number, which another rule reports
+        raise UnknownError from None
+
+
+def estimate(job: Job) -> Estimate:
+    """Return the job's estimate. Raise `UnknownError` if the trainer, the layout or the model's size is unknown."""
+    footprint = footprint_of(job)
+    try:
         if "logits" in job.launch.patches and job.has_known_workers:
             lean = {name: min(getattr(footprint, name), WITH_PATCH) for name in ("logits_copies", "log_prob_copies")}
             footprint = replace(footprint, entropy_scratch=0, **lean)  # type: ignore[arg-type]
+        if "backports" in job.launch.patches:
+            footprint = replace(footprint, unmoved_optimizer_bytes=0)
         memory = Estimate(
             footprint, known(lambda: architecture_of(job.model)) or least_parameters(job.model), job.launch.gpu_gb
         )
         total(memory.peak[1])  # so that a value of the wrong type raises here
-    except (TypeError, ValueError):  # text in place of a number, which another rule reports
+    except (TypeError, ValueError):
         raise UnknownError from None
     return memory
 

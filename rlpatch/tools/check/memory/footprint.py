@@ -27,9 +27,11 @@ class Footprint:
     compute_bytes: int = 2
     gradient_bytes: int = 4
     optimizer_bytes: float = 12  # on the GPU, with any master weights
+    unmoved_optimizer_bytes: float = 0  # the part of those that an offload leaves on the GPU
     shards_optimizer: bool = True
     lora_rank: int = 0
     recomputed: float = 0.0  # the fraction of the layers that keep only their input
+    recomputed_modules: frozenset[str] = frozenset()  # Megatron's selective recomputation, in the other layers
     logits_copies: float = 0.0  # 0 for a fused head
     log_prob_copies: float = 0.0
     entropy_scratch: float = 0.0  # the most bytes that an entropy which is only logged adds to those copies

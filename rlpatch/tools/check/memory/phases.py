@@ -86,10 +86,11 @@ def _phases(footprint: Footprint, model: Architecture | float, stage: _Stage, de
         "critic": total(state) if footprint.has_critic else 0,
     }
     keeps_gradients = footprint.megatron and not footprint.offloads_weights  # FSDP frees them
+    unmoved = footprint.unmoved_optimizer_bytes / (footprint.optimizer_bytes or 1)
     between_updates = other_models | {
         "weights": 0 if footprint.offloads_weights else state["weights"],
         "gradients": state["gradients"] if keeps_gradients else 0,
-        "optimizer": 0 if footprint.offloads_optimizer else state["optimizer"],
+        "optimizer": state["optimizer"] * (unmoved if footprint.offloads_optimizer else 1),
     }
     engine = 0.0
     if footprint.engine_share:
@@ -113,10 +114,46 @@ def _layer(footprint: Footprint, model: Architecture) -> float:
         return footprint.compute_bytes * (
             8 * model.hidden + 4 * queries + 4 * width + 2 * model.experts_per_token * model.hidden
         )
-    around = (4 + 2 * model.experts_per_token) * model.hidden / (footprint.tp if footprint.sequence_parallel else 1)
-    return footprint.compute_bytes * (
-        around + (3 * queries + 4 * keys + (3 if footprint.fuses_activation else 5) * width) / footprint.tp
-    )
+    around = (4 + 2 * model.experts_per_token) * model.hidden
+    return _split(footprint, around, 3 * queries + 4 * keys + _mlp_copies(footprint) * width)
+
+
+def _mlp_copies(footprint: Footprint) -> int:
+    """Return how many tensors of its width a gated MLP saves: two from its projection, the rest from the gate."""
+    return 3 if footprint.fuses_activation else 5
+
+
+def _split(footprint: Footprint, around: float, inside: float) -> float:
+    """Return one GPU's bytes of some values: those around the TP regions of a layer, and those inside them."""
+    around /= footprint.tp if footprint.sequence_parallel else 1
+    return footprint.compute_bytes * (around + inside / footprint.tp)
+
+
+def _freed(footprint: Footprint, model: Architecture) -> float:
+    """Return the bytes of `_layer` that Megatron's selective recomputation does not keep.
+
+    A recomputed module keeps its input. So `core_attn` frees nothing, since a fused attention saves only its inputs
+    and an output that the next projection keeps. Transformer Engine fuses a layer's norms into its projections, all
+    but the one before the experts, so `layernorm` frees only that one's output.
+    """
+    modules, copies = footprint.recomputed_modules, _mlp_copies(footprint)
+    routed = model.experts_per_token * model.expert_width
+    around, inside = 0.0, 0.0
+    if "mla_up_proj" in modules:  # the queries, keys and values
+        inside += (model.heads + 2 * model.kv_heads) * model.head_width
+    if not model.experts and "mlp" in modules:  # with its fused norm
+        around += model.hidden
+        inside += copies * model.dense_width
+    if model.experts and "layernorm" in modules:
+        around += model.hidden
+    if model.experts and modules & {"moe", "shared_experts"}:  # a few dense layers count as shared experts
+        inside += copies * model.dense_width
+    if "moe" in modules:  # also each token's copies on their way to the experts and back
+        around += 2 * model.experts_per_token * model.hidden
+        inside += copies * routed
+    elif "moe_act" in modules:  # all but the first projection's output
+        inside += (copies - 2) * routed
+    return _split(footprint, around, inside)
 
 
 def _logits(footprint: Footprint, model: Architecture, stage: _Stage, tokens: int, copies: float) -> float:
@@ -146,13 +183,14 @@ def _with_training(footprint: Footprint, model: Architecture, stage: _Stage, par
     hidden = (
         footprint.compute_bytes * model.hidden * footprint.tokens / (footprint.tp if footprint.sequence_parallel else 1)
     )
+    freed = _freed(footprint, model) * footprint.tokens
     kept = stage.in_flight * (
-        stage.layers * (footprint.recomputed * hidden + (1 - footprint.recomputed) * layer)
+        stage.layers * (footprint.recomputed * hidden + (1 - footprint.recomputed) * (layer - freed))
         + (2 * hidden if stage.is_last else 0)
     )
     logits, working = (
         _logits(footprint, model, stage, footprint.tokens, footprint.logits_copies),
-        layer * (0.5 + footprint.recomputed),
+        layer * (0.5 + footprint.recomputed) + (1 - footprint.recomputed) * freed,
     )
     logits += min(footprint.entropy_scratch, _logits(footprint, model, stage, footprint.tokens, ENTROPY_COPIES))
     busiest = {"activations": kept + max(working - logits, 0), "logits": logits}

@@ -9,6 +9,8 @@ from rlpatch.tools.check.skyrl.rules import ENGINE, uses_reference
 from rlpatch.trainers.skyrl.job import ALGORITHM, MEGATRON, SkyrlJob
 
 FSDP = "trainer.policy.fsdp_config"
+OPTIMIZER = f"{MEGATRON}.optimizer_config_kwargs"
+CHECKPOINTING = "trainer.gradient_checkpointing"
 FSDP_COPIES = 3  # of the logits. It is verl's figure, as SkyRL's FSDP backend was not measured
 
 
@@ -41,6 +43,7 @@ def footprint_of(job: SkyrlJob) -> Footprint:
         engine_tp=known(lambda: job.product(splits, 1)) or job.gpus,
         keys={"nodes": job.gpu_keys[1], "gpus_per_node": job.gpu_keys[0], "engine_tp": splits[0]},
     )
+    recomputes = bool(job.get(CHECKPOINTING, True))  # on Megatron too, where it overrules recompute_granularity
     if job.megatron:
         width = 2 if job.get("trainer.bf16", True) else 4
         is_logged_only = has_logits and not job.get(f"{ALGORITHM}.use_entropy_loss")
@@ -48,21 +51,20 @@ def footprint_of(job: SkyrlJob) -> Footprint:
         footprint = replace(
             common, weight_bytes=width, compute_bytes=width, entropy_scratch=scratch if is_logged_only else 0
         )
-        return with_megatrons_settings(
-            footprint,
-            job,
-            MEGATRON,
-            job.transformer_key,
-            f"{MEGATRON}.optimizer_config_kwargs",
-            default_recompute="full",
+        recompute = job.get(f"{job.transformer_key}.recompute_granularity", "full") if recomputes else None
+        footprint = with_megatrons_settings(
+            footprint, job, MEGATRON, job.transformer_key, OPTIMIZER, recompute=recompute, moves_masters=False
         )
+        if recomputes:
+            return footprint
+        return replace(footprint, keys={**footprint.keys, "recomputed": f"{CHECKPOINTING}=true"})
     shards = job.get(f"{FSDP}.fsdp_size")
     return replace(
         common,
         shards=shards if job.is_positive(f"{FSDP}.fsdp_size") and shards < job.gpus else None,
         weight_bytes=4,
         optimizer_bytes=8,
-        recomputed=float(bool(job.get("trainer.gradient_checkpointing", True))),
+        recomputed=float(recomputes),
         streams_state=bool(job.get(f"{FSDP}.cpu_offload")),
-        keys={**common.keys, "recomputed": "trainer.gradient_checkpointing=true"},
+        keys={**common.keys, "recomputed": f"{CHECKPOINTING}=true"},
     )

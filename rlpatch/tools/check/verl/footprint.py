@@ -8,6 +8,7 @@ from rlpatch.tools.check.memory.footprint import Footprint
 from rlpatch.trainers.verl.job import ACTOR, MEGATRON, MODEL, REF, ROLLOUT, TRANSFORMER, VerlJob
 
 FSDP = f"{ACTOR}.fsdp_config"
+OPTIMIZER = f"{ACTOR}.optim.override_optimizer_config"
 ENGINE_SPLITS = ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size")
 
 
@@ -69,8 +70,10 @@ def _on_megatron(job: VerlJob, common: Footprint) -> Footprint:
     offloads_reference = job.get(f"{REF}.megatron.param_offload")
     if has_reference:
         footprint = replace(footprint, reference="offloaded" if offloads_reference else "resident")
+    recompute = job.get(f"{TRANSFORMER}.recompute_granularity")
+    moves_masters = not job.is_release(">=0.6,<0.9")  # 0.5 has no precision-aware optimizer
     return with_megatrons_settings(
-        footprint, job, MEGATRON, TRANSFORMER, f"{ACTOR}.optim.override_optimizer_config", default_recompute=None
+        footprint, job, MEGATRON, TRANSFORMER, OPTIMIZER, recompute=recompute, moves_masters=moves_masters
     )
 
 

@@ -7,9 +7,11 @@ import pytest
 from rlpatch.config.lookup import known
 from rlpatch.config.model import Model
 from rlpatch.tools.architecture import architecture_of, least_parameters
+from rlpatch.tools.check.readers import commands
 from tests.unit.tools.check.launches import ACTOR, MEGATRON, MODEL, POLICY, script
 
 VERL, SKYRL = "--trainer=verl==0.9.1", "--trainer=skyrl==0.5.0"
+OPTIMIZER = f"{ACTOR}.optim.override_optimizer_config"
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 DENSE = dict(zip(SIZES, (32, 4096, 14336, 32, 8), strict=True)) | {"vocab_size": 128_256}
 SPARSE = dict(zip(SIZES, (48, 2048, 6144, 32, 4), strict=True)) | {"vocab_size": 151_936, "head_dim": 128}
@@ -21,10 +23,12 @@ LATENT |= {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
 
 @pytest.fixture
 def checked(check, tmp_path):
-    def checked(kind, changes, *options, config=DENSE):
+    def checked(kind, changes, *options, config=DENSE, launcher=""):
         (folder := tmp_path / str(hash(str(config)))).mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
-        return check(script(kind, changes), SKYRL if "skyrl" in kind else VERL, f"--model={folder}", *options)
+        return check(
+            launcher + script(kind, changes), SKYRL if "skyrl" in kind else VERL, f"--model={folder}", *options
+        )
 
     return checked
 
@@ -81,6 +85,75 @@ def test_recomputation_and_rlpatch_lower_the_peak(checked):
     lean = parts(checked("megatron", f"{MEGATRON}.override_transformer_config.recompute_granularity=full", "--patched"))
     assert lean["activations"] < stock["activations"] / 8
     assert lean["logits"] == pytest.approx(stock["logits"] * 1.1 / 4)
+
+
+def selective(modules, section=f"{MEGATRON}.override_transformer_config"):
+    return f"{section}.recompute_granularity=selective {section}.recompute_modules=[{modules}]"
+
+
+@pytest.mark.parametrize(
+    ("config", "in_order"),
+    [
+        (DENSE, ["mlp"]),
+        (SPARSE, ["layernorm", "moe_act", "moe", "moe,layernorm"]),
+        (LATENT | {"num_experts_per_tok": 8}, ["shared_experts", "mla_up_proj", "moe"]),
+    ],
+)
+def test_each_recomputed_module_frees_its_part(checked, config, in_order):
+    full = f"{MEGATRON}.override_transformer_config.recompute_granularity=full"
+    launches = ["", *map(selective, in_order), full]
+    sizes = [parts(checked("megatron", changes, config=config))["activations"] for changes in launches]
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (DENSE, selective("core_attn,layernorm,moe")),
+        (SPARSE, selective("core_attn,mlp")),
+        (SPARSE, f"{MEGATRON}.override_transformer_config.recompute_modules=[moe]"),
+    ],
+)
+def test_a_module_that_is_fused_absent_or_not_turned_on_frees_nothing(checked, config, changes):
+    assert parts(checked("megatron", changes, config=config)) == parts(checked("megatron", "", config=config))
+
+
+def test_a_job_that_fits_only_by_selective_recomputation_is_not_too_big(checked):
+    layout = f"trainer.nnodes=8 {MEGATRON}.expert_model_parallel_size=16 {MODEL}.use_fused_kernels=True"
+    layout += " data.max_response_length=8192"
+    fitting, too_big = (
+        checked("megatron", f"{layout} {selective(modules)}", "--gpu-memory=80", config=SPARSE).found("too-big")
+        for modules in ("moe", "core_attn")
+    )
+    assert (len(fitting), len(too_big)) == (0, 1)
+
+
+def test_skyrl_recomputes_selectively_only_with_gradient_checkpointing(checked):
+    mlp = selective("mlp", f"{POLICY}.transformer_config_kwargs")
+    off = "trainer.gradient_checkpointing=false"
+    sizes = [parts(checked("skyrl-megatron", changes))["activations"] for changes in ("", mlp, f"{mlp} {off}", off)]
+    assert sizes[0] < sizes[1] < sizes[2] == sizes[3]
+
+
+def test_master_weights_that_an_offload_leaves_count_in_the_rollout(checked):
+    changes = f"{MEGATRON}.optimizer_offload=True +{OPTIMIZER}.use_precision_aware_optimizer=True"
+    older, newer = (parts(checked("megatron", changes, pin), "rollout") for pin in ("--trainer=verl==0.8.0", VERL))
+    assert older["optimizer"] == pytest.approx(2 * 8.03 / 8, abs=0.01)
+    assert "optimizer" not in newer
+
+
+def test_the_backports_patch_offloads_those_master_weights(checked, monkeypatch):
+    monkeypatch.setattr(commands, "_patches", lambda *_: frozenset({"backports"}))
+    changes = f"{POLICY}.optimizer_config_kwargs.use_precision_aware_optimizer=true"
+    stock, patched = (checked("skyrl-megatron", changes, launcher=launcher) for launcher in ("", "rlpatch run -- "))
+    assert ["optimizer" in parts(result, "rollout") for result in (stock, patched)] == [True, False]
+
+
+def test_a_cpu_optimizer_takes_only_the_fraction_that_is_given(checked):
+    on_cpu = f"+{OPTIMIZER}.optimizer_cpu_offload=True"
+    launches = ("", on_cpu, f"{on_cpu} +{OPTIMIZER}.optimizer_offload_fraction=0.75")
+    stock, no_fraction, most = (parts(checked("megatron", changes))["optimizer"] for changes in launches)
+    assert (no_fraction, most) == pytest.approx((stock, stock / 4))
 
 
 @pytest.mark.parametrize(
