@@ -6,6 +6,7 @@ import importlib.metadata
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from packaging.specifiers import SpecifierSet
@@ -53,6 +54,7 @@ class Release:
     # By verl's `model_engine`; None if the release has no such engine.
     defaults: Callable[[str], Defaults | None] = lambda _: {}
     keys_from: Version | None = None  # another release, whose table is used in place of this one's
+    folder: Path | None = None  # its package, where that is at hand
 
     def __str__(self) -> str:
         return f"{self.trainer} {self.version or ''}".strip()

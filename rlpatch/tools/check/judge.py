@@ -11,15 +11,16 @@ from rlpatch.config.model import Model
 from rlpatch.job import Job, Observed
 from rlpatch.tools.check.megatron import rules as megatron
 from rlpatch.tools.check.releases import is_confirmed
-from rlpatch.tools.check.rules import common, hardware, keys
+from rlpatch.tools.check.rules import common, hardware, keys, unread
 from rlpatch.tools.check.skyrl import rules as skyrl
 from rlpatch.tools.check.verl import rules as verl
 from rlpatch.tools.check.verl import size_rules, unread_rules
 from rlpatch.trainers import JOBS
 
+_FOR_BOTH = (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *unread.CHECKS)
 CHECKS: dict[str | None, Sequence[Callable[[Any], Iterator[Finding]]]] = {
-    "verl": (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS),
-    "skyrl": (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *skyrl.CHECKS),
+    "verl": (*_FOR_BOTH, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS),
+    "skyrl": (*_FOR_BOTH, *skyrl.CHECKS),
     "megatron": (*common.LAYOUT_CHECKS, *megatron.CHECKS),
     "nemo": (megatron.nemo_batch,),
 }

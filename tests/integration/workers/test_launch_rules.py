@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import random
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from rlpatch.tools.rehearsal.ranks import RankFailedError
 from tests.harness.layout import Layout
 from tests.integration.workers import test_logits
 from tests.integration.workers.launching import arguments_of, compose, validate
-from tests.support import RELEASE, TRAINER
+from tests.support import RELEASE, ROOT, TRAINER
 
 pytestmark = pytest.mark.usefixtures("workers")
 VERSION = RELEASE.version.release
@@ -226,7 +227,7 @@ def test_the_old_reward_key_is_an_error_exactly_where_the_entry_point_drops_it(k
 
 UNREAD = only(
     "verl",
-    f"{ACTOR}.freeze_vision_tower=true",
+    f"{FSDP} {ACTOR}.freeze_vision_tower=true",
     f"{ROLLOUT}.ignore_eos=true",
     "++actor_rollout_ref.nccl_timeout=9",
     since=(0, 6),
@@ -236,9 +237,52 @@ UNREAD = only(
 @pytest.mark.slow
 @pytest.mark.parametrize("override", UNREAD)
 def test_a_setting_is_called_unread_exactly_where_no_code_names_it(override):
-    name = re.search(r"(\w+)=", override)[1].encode()
+    name = re.search(r"(\w+)=\w+$", override)[1].encode()
     files = [file for file in RELEASE.folder.rglob("*.py") if "config" not in file.relative_to(RELEASE.folder).parts]
     assert ("unread-setting" in rules_of(layout_of(override), "warning")) != any(name in f.read_bytes() for f in files)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["megatron", "fsdp"])
+def test_the_table_of_unread_keys_is_what_this_releases_source_gives(backend):
+    unread_row = runpy.run_path(str(ROOT / "scripts/release_tables.py"))["unread_row"]
+    all_keys = {
+        key for (_, engine), keys in tables.read(TRAINER).items() if engine in ("dp", "megatron") for key in keys
+    }
+    table = tables.unread(TRAINER, RELEASE.version, backend)
+    assert unread_row(TRAINER, RELEASE.folder, backend, all_keys) == {"keys": table.keys, "mentions": table.mentions}
+
+
+def adams_betas(*_):
+    import gc
+
+    import torch
+
+    optimizers = (optimizer for optimizer in gc.get_objects() if torch.optim.Optimizer in type(optimizer).__mro__)
+    return {tuple(group["betas"]) for optimizer in optimizers for group in optimizer.param_groups}
+
+
+BETAS = [
+    *only("verl", f"{ACTOR}.optim.betas=[0.9,0.97]", f"{FSDP} {ACTOR}.optim.betas=[0.9,0.97]"),
+    *only("verl", f"{ACTOR}.optim.override_optimizer_config.adam_beta2=0.97"),
+    *only("skyrl", "trainer.policy.optimizer_config.adam_betas=[0.9,0.97]"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", BETAS)
+def test_betas_are_called_unread_exactly_where_adam_does_not_get_them(train, overrides):
+    layout = Layout(overrides=tuple(overrides.split()))
+    is_unread = "unread-setting" in rules_of(layout, "warning")
+    assert train(layout, steps=0, after=adams_betas).ranks[0].extra == {(0.9, 0.999 if is_unread else 0.97)}
+
+
+@pytest.mark.parametrize("override", only("verl", f"{ACTOR}.optim.num_cycles=2", since=(0, 6)))
+def test_an_unread_key_that_was_added_stops_at_start(override):
+    (finding,) = findings_of(*arguments_of(layout_of(override), Path.cwd()), "warning")
+    assert "stops at start" in finding.message
+    with pytest.raises(Exception, match="unexpected keyword argument 'num_cycles'"):
+        start(layout_of(override))
 
 
 def test_one_sample_for_each_prompt_has_no_baseline():

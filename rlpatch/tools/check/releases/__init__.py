@@ -69,7 +69,8 @@ def _from_source(trainer: str, folder: Path, version: Version | None, origin: st
     read = functools.cache(functools.partial(sources.READERS[trainer], folder))
     try:
         if read("dp"):
-            return Release(trainer, version, origin, exact=True, defaults=read)
+            return Release(trainer, version, origin, exact=True, defaults=read, folder=folder)
     except (CheckError, OSError, SyntaxError, ValueError, RecursionError):
         pass  # a fork whose config has another shape
-    return replace(_nearest(trainer, version or tables.versions(trainer)[-1]), origin=origin, exact=False)
+    nearest = _nearest(trainer, version or tables.versions(trainer)[-1])
+    return replace(nearest, origin=origin, exact=False, folder=folder)

@@ -89,3 +89,10 @@ def _literal(node: ast.expr | None) -> object:
 
 
 READERS = {"verl": _verl, "skyrl": _skyrl}
+
+
+@functools.cache
+def mentions(package: Path, name: str) -> int:
+    """Return how often a name stands as a whole word in a package's Python files."""
+    word = re.compile(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})".encode())  # a leading text is searched fastest
+    return sum(len(word.findall(file.read_bytes())) for file in package.rglob("*.py") if file.is_file())

@@ -1,11 +1,13 @@
 """The keys and defaults of the supported releases, for machines that have no trainer installed.
 
 `scripts/release_tables.py` writes them. Each group names releases and engines, and the keys that all of those have:
-`defaults` with their values, and `keys` by section where no rule needs the value.
+`defaults` with their values, and `keys` by section where no rule needs the value. A second table has the keys
+that each release and backend never reads.
 """
 
 import functools
 import json
+from dataclasses import dataclass
 from importlib import resources
 
 from packaging.version import Version
@@ -38,3 +40,21 @@ def defaults(trainer: str, version: Version, engine: str) -> dict[str, object] |
 def releases_with(trainer: str, key: str) -> list[Version]:
     """Return the releases that have `key` under any engine, oldest first."""
     return sorted({version for (version, _), keys in read(trainer).items() if key in keys})
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The keys that one release never reads on one backend."""
+
+    release: str
+    keys: dict[str, list[str]]  # each with the switches that would make the release read it
+    mentions: dict[str, int]  # how often the release's source has each key's last name
+
+
+@functools.cache
+def unread(trainer: str, version: Version, backend: str) -> Unread | None:
+    """Return the keys that a backend does not read in the supported release of this minor version, if there is one."""
+    for row in json.loads((resources.files(__package__) / f"{trainer}_unread.json").read_bytes()):
+        if Version(row["release"]).release[:2] == version.release[:2] and row["backend"] == backend:
+            return Unread(row["release"], row["keys"], row["mentions"])
+    return None

@@ -1,26 +1,13 @@
-"""Settings that verl accepts and never reads, on this backend or in this release."""
+"""Settings that verl accepts to no effect, other than those that `rules/unread.py` finds in the release's source."""
 
 from collections.abc import Iterator
 
-from rlpatch.config.launch import UNKNOWN, Finding, Severity
+from rlpatch.config.launch import UNKNOWN, Finding
 from rlpatch.config.lookup import known
-from rlpatch.trainers.verl.job import ACTOR, MODEL, REF, ROLLOUT, TRANSFORMER, WORKERS, VerlJob
+from rlpatch.trainers.verl.job import ACTOR, MODEL, ROLLOUT, WORKERS, VerlJob
 
-_FUSED = f"Set {MODEL}.use_fused_kernels=True, or let rlpatch's logits patch save that memory."
-# What only the FSDP workers read: the releases in which that is so, and what works on Megatron.
-_FSDP_ONLY = {
-    f"{MODEL}.enable_gradient_checkpointing": (
-        "",
-        f"Set {TRANSFORMER}.recompute_granularity=full, with recompute_method=uniform and recompute_num_layers=1.",
-    ),
-    f"{MODEL}.use_liger": ("", f"Remove it. Megatron has its own fusions, in {TRANSFORMER}."),
-    f"{MODEL}.enable_activation_offload": ("", f"Remove it, and recompute with {TRANSFORMER}.recompute_granularity."),
-    **{f"{role}.entropy_checkpointing": ("", _FUSED) for role in (ACTOR, REF)},
-    **{f"{role}.entropy_from_logits_with_chunking": ("<0.9", _FUSED) for role in (ACTOR, REF)},
-}
 # What the config still has, though no code reads it: the releases in which that is so, and what to do.
 _NEVER_READ = {
-    f"{ACTOR}.freeze_vision_tower": (">=0.8,<0.10", "To keep the tower as it is, train a LoRA with exclude_modules."),
     f"{WORKERS}.nccl_timeout": (">=0.8,<0.10", "Remove it: the workers use torch's default timeout."),
     f"{ROLLOUT}.ignore_eos": (">=0.7.1,<0.9", "Use verl 0.9.1, which reads it again."),
     f"{ROLLOUT}.multi_stage_wake_up": (">=0.7.1,<0.10", "Remove it."),
@@ -67,20 +54,6 @@ def unread_by_release(job: VerlJob) -> Iterator[Finding]:
             yield Finding("unread-setting", "warning", (key,), message, fix, "verl/workers/config")
 
 
-def unread_on_megatron(job: VerlJob) -> Iterator[Finding]:
-    """Flag a setting of a Megatron job that only the FSDP workers read."""
-    if not job.megatron:
-        return
-    for key, (releases, fix) in _FSDP_ONLY.items():
-        if not (job.chosen(key) and job.is_release(releases) and known(lambda: job.get(key))):  # noqa: B023
-            continue
-        harmless = "gradient_checkpointing" in key and known(lambda: job.get(f"{TRANSFORMER}.recompute_granularity"))
-        message = f"{key} does nothing: only the FSDP workers read it, and this job runs on Megatron."
-        severity: Severity = "note" if harmless else "warning"
-        fix = "Remove it: recompute_granularity already does that." if harmless else fix
-        yield Finding("unread-setting", severity, (key,), message, fix, "verl/workers/engine/fsdp and fsdp_workers.py")
-
-
 def other_backends_lora(job: VerlJob) -> Iterator[Finding]:
     """Flag a LoRA rank that is set under the other backend's key, so that all the weights are trained."""
     fsdp_key, megatron_key = f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
@@ -115,4 +88,4 @@ def unread_sizes(job: VerlJob) -> Iterator[Finding]:
         yield Finding("unread-setting", "note", (job.micro_key,), message, fix, "verl/trainer/config/actor")
 
 
-CHECKS = (old_reward_keys, unread_by_release, unread_on_megatron, other_backends_lora, unread_filter, unread_sizes)
+CHECKS = (old_reward_keys, unread_by_release, other_backends_lora, unread_filter, unread_sizes)
