@@ -193,6 +193,11 @@ class Job(Config):
 
     # Loss
 
+    @property
+    def transformer(self) -> Mapping[str, Any]:
+        """Return the loaded model's TransformerConfig fields, or else those that the config will lead to."""
+        raise NotImplementedError
+
     def model_objections(self, *, training: bool) -> Objections:
         """Return what the model's settings allow. A running job adds what it measures."""
         raise NotImplementedError

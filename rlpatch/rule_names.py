@@ -8,5 +8,7 @@ RULES = (
     *("stale-weights", "overlap-gradients", "param-gather", "tp-comm-overlap"),
     *("logits-memory", "entropy-chunking", "expandable-segments", "max-connections", "fsdp-fusion"),
     *("autograd-leak", "budget-overrun", "offload-host-peak", "moe-recompute", "micro-batch-hang"),
+    *("async-save", "weights-only-resume", "cpu-optimizer-resume", "gathered-save"),
+    *("per-token-loss", "partial-offload", "debug-variable"),
     *("masked-by-pipe", "masked-by-trailing-command", "broken-continuation"),
 )

@@ -86,6 +86,12 @@ def _has_experts(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("num_moe_experts")) and "E" in str(layers)
 
 
+def has_router_loss(settings: Mapping[str, Any]) -> bool:
+    """Return whether an MoE router is known to add a balancing loss or a z-loss to the gradient."""
+    _, balancing, weight, z_weight = map(settings.get, ROUTER)
+    return _has_experts(settings) and bool(z_weight or (weight and balancing not in ("none", ["none"], "sinkhorn")))
+
+
 def objections(settings: Mapping[str, Any], *, training: bool, joins_samples: bool) -> Objections:
     """Return the shortcuts that a model with these TransformerConfig fields allows.
 

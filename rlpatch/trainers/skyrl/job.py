@@ -116,7 +116,7 @@ class SkyrlJob(Job):
         return super().tokens // self.sequence_split if self.by_tokens else super().tokens
 
     @property
-    def _transformer(self) -> Mapping[str, Any]:
+    def transformer(self) -> Mapping[str, Any]:
         """Return the loaded model's TransformerConfig fields, or else those that the config will lead to."""
         if self.observed.transformer is not None:
             return self.observed.transformer
@@ -130,7 +130,7 @@ class SkyrlJob(Job):
     def model_objections(self, *, training: bool) -> Objections:
         """Return what Megatron's settings, LoRA dropout, images and the readers of the logits allow."""
         joins_samples = self.is_release("<0.4") and self.packs_rows
-        objections = settings.objections(self._transformer, training=training, joins_samples=joins_samples)
+        objections = settings.objections(self.transformer, training=training, joins_samples=joins_samples)
         if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
             dropout = settings.DROPOUT
             objections |= Objections(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)

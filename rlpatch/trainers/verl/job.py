@@ -210,7 +210,7 @@ class VerlJob(Job):
 
     def model_objections(self, *, training: bool) -> Objections:
         """Return what Megatron's settings, LoRA dropout and router replay allow."""
-        objections = settings.objections(self._transformer, training=training, joins_samples=self.packs_rows)
+        objections = settings.objections(self.transformer, training=training, joins_samples=self.packs_rows)
         if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
             dropout = settings.DROPOUT
             objections |= Objections(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
@@ -223,7 +223,7 @@ class VerlJob(Job):
         return {self.get(f"{section}.router_replay.mode") for section in (ACTOR, MEGATRON)}
 
     @property
-    def _transformer(self) -> Mapping[str, Any]:
+    def transformer(self) -> Mapping[str, Any]:
         """Return the loaded model's TransformerConfig fields, or else those that the config will lead to."""
         if self.observed.transformer is not None or not self.megatron:
             return self.observed.transformer or {}

@@ -9,9 +9,16 @@ from rlpatch.patches.overlap import sets_grad_reduce
 from rlpatch.tools.check.forecast import settings_of
 from rlpatch.tools.check.logits import WITH_PATCH, logits_of
 from rlpatch.tools.check.size_findings import PARALLEL_STATE, uneven_gpus
-from rlpatch.trainers.megatron.settings import DELAYED_WGRAD
+from rlpatch.trainers.megatron.settings import DELAYED_WGRAD, has_router_loss
 
 LARGE_PEAK_GB = 20  # a quarter of an 80 GB device
+COUNTS_TOKENS_FROM = {"verl": "0.9", "skyrl": "0.5"}  # the first releases whose loss returns its token count
+# The variables for debugging that slow every step: the value that turns each on, and what it then does.
+DEBUG_VARIABLES = {
+    **dict.fromkeys(("CUDA_LAUNCH_BLOCKING", "ASCEND_LAUNCH_BLOCKING"), ("1", "makes the host wait for every kernel")),
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": ("1", "makes every tensor's memory a call to the driver"),
+    "TORCH_DISTRIBUTED_DEBUG": ("DETAIL", "makes the ranks compare their arguments before every collective"),
+}
 
 
 def gpus_divide(job: Job) -> Iterator[Finding]:
@@ -77,6 +84,28 @@ def overlap(job: Job) -> Iterator[Finding]:
         )
 
 
+def inflated_router_loss(job: Job) -> Iterator[Finding]:
+    """Flag `calculate_per_token_loss` with a router loss, on a release that gives Megatron no token count."""
+    fixed_in = COUNTS_TOKENS_FROM[job.release.trainer]
+    if not job.megatron or job.is_release(f">={fixed_in}"):
+        return
+    key = f"{job.transformer_key}.calculate_per_token_loss"
+    is_on = job.transformer.get("calculate_per_token_loss") and (job.get(key) or job.sequence_split > 1)
+    if is_on and has_router_loss(job.transformer):  # Megatron-Bridge turns it on by itself only under CP
+        # The patch counts only on verl, and its count is wrong with padding or dynamic CP.
+        is_patchable = job.release.trainer == "verl" and job.packs_rows and job.has_batch_pipeline
+        yield Finding(
+            "per-token-loss",
+            "warning",
+            (key,),
+            "Under calculate_per_token_loss, Megatron multiplies the MoE router's loss by the number of tokens, and "
+            f"{job.release} gives it no count to divide by. That loss then swamps the policy's gradient.",
+            f"Turn it off, set moe_aux_loss_coeff and moe_z_loss_coeff to 0, or use {job.release.trainer} {fixed_in}.",
+            "https://github.com/verl-project/verl/pull/6836",
+            fixed_by="backports" if is_patchable else None,
+        )
+
+
 def single_samples(job: Job) -> Iterator[Finding]:
     """Flag GRPO with one sample for each prompt."""
     key = job.step_keys[1]
@@ -107,5 +136,14 @@ def logits_memory(job: Job) -> Iterator[Finding]:
     )
 
 
+def debug_variables(job: Job) -> Iterator[Finding]:
+    """Flag a variable that is meant for debugging, and slows every step."""
+    for name, (value, effect) in DEBUG_VARIABLES.items():
+        if (job.variable(name) or "").upper() == value:
+            message = f"{name}={value} is for debugging. It {effect}, which slows every step."
+            fix, source = "Unset it, unless you are looking for a fault.", "the variable's documentation"
+            yield Finding("debug-variable", "warning", (name,), message, fix, source)
+
+
 LAYOUT_CHECKS = (gpus_divide, experts_divide)
-CHECKS = (*LAYOUT_CHECKS, overlap, single_samples, logits_memory)
+CHECKS = (*LAYOUT_CHECKS, overlap, inflated_router_loss, single_samples, logits_memory, debug_variables)

@@ -8,7 +8,7 @@ from rlpatch.config.lookup import known
 from rlpatch.job import Job
 from rlpatch.tools.architecture import architecture_of, least_parameters
 from rlpatch.tools.check.logits import GB
-from rlpatch.tools.check.memory.estimate import DEVICES, GIB, Estimate, estimate, nearest_that_fits
+from rlpatch.tools.check.memory.estimate import DEVICES, GIB, Estimate, estimate, footprint_of, nearest_that_fits
 from rlpatch.tools.check.memory.phases import PARTS, PHASE_NAMES, total
 from rlpatch.tools.check.wording import counted
 
@@ -35,6 +35,22 @@ def crowded_rollout(job: Job) -> Iterator[Finding]:
         )
         fix = "Offload the parameters and the optimizer, or lower gpu_memory_utilization."
         yield Finding("crowded-rollout", "note", keys, message, fix, "docs/memory.md")
+
+
+def partial_offload(job: Job) -> Iterator[Finding]:
+    """Note an optimizer offload that leaves the precision-aware optimizer's master weights on the GPU."""
+    footprint = footprint_of(job)
+    if footprint.offloads_optimizer and footprint.unmoved_optimizer_bytes:
+        yield Finding(
+            "partial-offload",
+            "note",
+            (footprint.keys["unmoved_optimizer_bytes"],),
+            f"{job.release} offloads only the moments of a precision-aware optimizer. Its master weights stay on the "
+            "GPU through the rollout.",
+            "Leave room for them in gpu_memory_utilization, or turn use_precision_aware_optimizer off.",
+            "https://github.com/verl-project/verl/pull/6635",
+            fixed_by="backports",
+        )
 
 
 def fits(job: Job) -> Iterator[Finding]:
@@ -147,4 +163,4 @@ def eager_rollout(job: Job) -> Iterator[Finding]:
         yield Finding("eager-rollout", "note", (key,), message, fix, "https://github.com/volcengine/verl/issues/3660")
 
 
-CHECKS = (fits, crowded_rollout, visible_gpus, heads_divide, small_micro_batches, eager_rollout)
+CHECKS = (fits, crowded_rollout, partial_offload, visible_gpus, heads_divide, small_micro_batches, eager_rollout)

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 import pytest
+from packaging.version import Version
 
 from rlpatch.rule_names import RULES
 from rlpatch.tools.check.releases import tables
@@ -24,6 +25,24 @@ SKY_GATHER, SKY_REDUCE = (f"{POLICY}.ddp_config.overlap_{name}=true" for name in
 CHUNKS = f"{MEGATRON}.entropy_from_logits_with_chunking=True {ACTOR}.entropy_coeff=0.001"
 FULL_RECOMPUTE = f"{TRANSFORMER}.recompute_granularity=full"
 DOUBLE_BUFFER = "--use-megatron-fsdp --fsdp-double-buffer"
+
+OPTIM, CHECKPOINT = f"{ACTOR}.optim", f"{ACTOR}.checkpoint"
+OVERRIDES, SKY_OVERRIDES = f"++{OPTIM}.override_optimizer_config", f"{POLICY}.optimizer_config_kwargs"
+BETAS = f"++{OPTIM}.betas=[0.85,0.98]"
+SAVES = "trainer.save_freq=7"
+ASYNC, SKY_ASYNC = f"{SAVES} {CHECKPOINT}.async_save=True", f"{POLICY}.async_dist_ckpt_save=true"
+KEEPS_ONE = f"{SKY_ASYNC} trainer.max_ckpts_to_keep=1"
+WEIGHTS_ONLY = f"{SAVES} {CHECKPOINT}.save_contents=[model]"
+CPU_ADAM, PRECISION_AWARE = (
+    f"{OVERRIDES}.{name}=True" for name in ("optimizer_cpu_offload", "use_precision_aware_optimizer")
+)
+SKY_CPU_ADAM, SKY_PRECISION_AWARE = (text.replace(OVERRIDES, SKY_OVERRIDES) for text in (CPU_ADAM, PRECISION_AWARE))
+RESHARDABLE, SKY_RESHARDABLE = (f"{part}.dist_ckpt_optim_fully_reshardable" for part in (MEGATRON, POLICY))
+LARGE_SAVES = f"{SAVES} {MODEL}.path=org/Model-14B {TP}=2"
+PER_TOKEN = f"{TRANSFORMER}.calculate_per_token_loss=True {TRANSFORMER}.moe_aux_loss_coeff=0.02"
+SKY_PER_TOKEN = f"{POLICY}.transformer_config_kwargs.calculate_per_token_loss=true {POLICY}.moe_aux_loss_coeff=0.02"
+SKY_PER_TOKEN += f" {POLICY}.moe_router_load_balancing_type=seq_aux_loss"
+OFFLOADED_MASTERS = f"{PRECISION_AWARE} {MEGATRON}.optimizer_offload=True"
 
 
 class Case(NamedTuple):
@@ -197,6 +216,121 @@ CASES = [
     Case("offload-host-peak", "note", "megatron verl==0.7.1", f"{MEGATRON}.param_offload=True", "on verl==0.8.0"),
     Case("moe-recompute", "warning", "megatron verl==0.7.1", f"{FULL_RECOMPUTE} {EP}=2", "on verl==0.8.0"),
     Case("micro-batch-hang", "warning", "fsdp verl==0.7.1", BY_TOKENS, "trainer.use_legacy_worker_impl=disable"),
+    *(
+        Case("unread-setting", "warning", f"megatron verl=={release}", BETAS, f"only {OPTIM}.weight_decay=0.2")
+        for release in VERL_RELEASES
+    ),
+    Case("unread-setting", "warning", "megatron", BETAS, f"{OPTIM}.betas=[0.9,0.999]"),
+    Case("unread-setting", "warning", "megatron", BETAS, f"{OVERRIDES}.adam_beta2=0.98"),
+    Case("unread-setting", "warning", "fsdp", f"{ACTOR}.grad_clip=0.3", f"only {BETAS} {OPTIM}.clip_grad=0.3"),
+    Case("unread-setting", "warning", "fsdp", f"{MODEL}.tiled_mlp.enabled=True", "on verl==0.7.1"),
+    Case(
+        "unread-setting",
+        "warning",
+        "megatron",
+        f"{OPTIM}.exp_avg_dtype=bf16",
+        f"{OPTIM}.use_precision_aware_optimizer=True",
+    ),
+    Case(
+        "unread-setting",
+        "note",
+        "megatron verl==0.6.1",
+        f"{MEGATRON}.sequence_parallel=False",
+        f"{MEGATRON}.sequence_parallel=True",
+    ),
+    Case(
+        "unread-setting",
+        "warning",
+        "skyrl-megatron",
+        "trainer.policy.model_config_kwargs.rope_theta=500",
+        "trainer.strategy=fsdp",
+    ),
+    Case("async-save", "warning", "megatron", ASYNC, "trainer.save_freq=-1"),
+    Case("async-save", "warning", "megatron", ASYNC, f"{CHECKPOINT}.save_contents=[model]"),
+    Case("async-save", "warning", "megatron verl==0.8.0", ASYNC, f"{CHECKPOINT}.async_save=False"),
+    Case(
+        "async-save",
+        "warning",
+        "megatron verl==0.7.1",
+        f"{ASYNC} trainer.use_legacy_worker_impl=disable",
+        f"only {ASYNC}",
+    ),
+    Case("async-save", "error", "megatron verl==0.6.1", ASYNC, f"{MEGATRON}.use_mbridge=True"),
+    Case("async-save", "error", "megatron", f"{ASYNC} {MEGATRON}.use_dist_checkpointing=True", f"only {ASYNC}"),
+    Case("async-save", "warning", "fsdp", ASYNC, "on verl==0.6.1"),
+    Case("async-save", "warning", "skyrl-megatron", KEEPS_ONE, "trainer.max_ckpts_to_keep=2"),
+    Case("async-save", "warning", "skyrl-megatron skyrl==0.4.0", KEEPS_ONE, "trainer.ckpt_path=s3://bucket/run"),
+    Case("async-save", "note", "skyrl-megatron", SKY_ASYNC, "trainer.ckpt_interval=-1"),
+    *(
+        Case("weights-only-resume", "warning", f"megatron verl=={release}", WEIGHTS_ONLY, "trainer.resume_mode=disable")
+        for release in VERL_RELEASES
+    ),
+    Case("weights-only-resume", "warning", "megatron", WEIGHTS_ONLY, f"{CHECKPOINT}.save_contents=[model,optimizer]"),
+    Case("weights-only-resume", "warning", "megatron", WEIGHTS_ONLY, PRECISION_AWARE),
+    Case(
+        "weights-only-resume",
+        "warning",
+        "megatron",
+        f"trainer.resume_mode=resume_path {CHECKPOINT}.load_contents=[model]",
+        "trainer.val_only=True",
+    ),
+    Case("weights-only-resume", "warning", "megatron", WEIGHTS_ONLY, f"{CHECKPOINT}.save_contents=[extra]"),
+    Case("cpu-optimizer-resume", "warning", "megatron", f"{SAVES} {CPU_ADAM}", "trainer.resume_mode=disable"),
+    Case(
+        "cpu-optimizer-resume",
+        "warning",
+        "megatron verl==0.8.0",
+        f"{SAVES} {CPU_ADAM} {PRECISION_AWARE}",
+        f"{RESHARDABLE}=True",
+    ),
+    Case(
+        "cpu-optimizer-resume",
+        "warning",
+        "megatron",
+        f"{SAVES} {CPU_ADAM} {PRECISION_AWARE} {RESHARDABLE}=True",
+        "on verl==0.8.0",
+    ),
+    Case("cpu-optimizer-resume", "warning", "megatron verl==0.7.1", f"{SAVES} {CPU_ADAM}", PRECISION_AWARE),
+    Case(
+        "cpu-optimizer-resume",
+        "warning",
+        "skyrl-megatron skyrl==0.4.0",
+        f"{SKY_CPU_ADAM} {SKY_RESHARDABLE}=true",
+        "on skyrl==0.5.0",
+    ),
+    Case("gathered-save", "warning", "megatron verl==0.7.1", LARGE_SAVES, "on verl==0.8.0"),
+    Case("gathered-save", "warning", "megatron verl==0.7.1", LARGE_SAVES, f"{MODEL}.path=org/Model-2B"),
+    Case(
+        "gathered-save",
+        "warning",
+        "megatron",
+        f"{LARGE_SAVES} {RESHARDABLE}=True",
+        f"{MEGATRON}.distrib_optim_fully_reshardable_mem_efficient=True",
+    ),
+    Case(
+        "gathered-save",
+        "warning",
+        "skyrl-megatron",
+        f"trainer.policy.model.path=org/Model-4B {SKY_RESHARDABLE}=true",
+        "trainer.ckpt_interval=-1",
+    ),
+    Case("per-token-loss", "warning", "megatron verl==0.8.0", PER_TOKEN, "on verl==0.9.1"),
+    Case(
+        "per-token-loss",
+        "warning",
+        "megatron verl==0.6.1",
+        PER_TOKEN,
+        f"{TRANSFORMER}.moe_router_load_balancing_type=none",
+    ),
+    Case("per-token-loss", "warning", "skyrl-megatron skyrl==0.4.0", SKY_PER_TOKEN, "on skyrl==0.5.0"),
+    Case("partial-offload", "note", "megatron verl==0.8.0", OFFLOADED_MASTERS, "on verl==0.9.1"),
+    Case("partial-offload", "note", "megatron verl==0.6.1", OFFLOADED_MASTERS, f"only {PRECISION_AWARE}"),
+    Case("partial-offload", "note", "skyrl-megatron", SKY_PRECISION_AWARE, SKY_CPU_ADAM),
+    *(
+        Case("debug-variable", "warning", kind, "CUDA_LAUNCH_BLOCKING=1", "CUDA_LAUNCH_BLOCKING=0")
+        for kind in ("megatron", "skyrl", "lm")
+    ),
+    Case("debug-variable", "warning", "fsdp", "TORCH_DISTRIBUTED_DEBUG=DETAIL", "TORCH_DISTRIBUTED_DEBUG=INFO"),
 ]
 SHELL_RULES = {"masked-by-pipe", "masked-by-trailing-command", "broken-continuation"}  # in test_exit_status.py
 each_case = pytest.mark.parametrize("case", CASES, ids=[f"{case.rule}-{index}" for index, case in enumerate(CASES)])
@@ -258,6 +392,46 @@ def test_a_fault_that_rlpatch_fixes_is_no_error_under_it(check, launcher, severi
     assert finding["severity"] == severity
     assert "overlap patch fixes it" in finding["fix"]
     assert check(script("megatron", GATHER), "--patched").status == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "launch", "changes", "key", "patch"),
+    [
+        ("async-save", "megatron", ASYNC, f"{CHECKPOINT}.async_save", "checkpoint"),
+        ("async-save", "skyrl-megatron", KEEPS_ONE, f"{POLICY}.async_dist_ckpt_save", "checkpoint"),
+        ("async-save", "fsdp", ASYNC, f"{CHECKPOINT}.async_save", None),
+        ("weights-only-resume", "megatron", WEIGHTS_ONLY, f"{CHECKPOINT}.save_contents", "checkpoint"),
+        ("cpu-optimizer-resume", "megatron", f"{SAVES} {CPU_ADAM}", "optimizer_cpu_offload", "checkpoint"),
+        ("gathered-save", "megatron verl==0.7.1", LARGE_SAVES, RESHARDABLE, None),
+        ("per-token-loss", "megatron verl==0.8.0", PER_TOKEN, "calculate_per_token_loss", "backports"),
+        ("per-token-loss", "skyrl-megatron skyrl==0.4.0", SKY_PER_TOKEN, "calculate_per_token_loss", None),
+        ("partial-offload", "megatron verl==0.8.0", OFFLOADED_MASTERS, "use_precision_aware_optimizer", "backports"),
+    ],
+)
+def test_a_finding_names_its_setting_and_any_patch_that_fixes_it(check, rule, launch, changes, key, patch):
+    (finding,) = run(check, launch, changes).found(rule)
+    assert finding["keys"][0].endswith(key)
+    assert re.findall(r"whose (\w+) patch fixes it", finding["fix"]) == ([patch] if patch else [])
+
+
+def test_an_unread_key_is_found_without_advice_for_it_and_may_stop_the_job_if_it_was_added(check):
+    (added,) = run(check, "megatron", f"+{OPTIM}.num_cycles=2").found("unread-setting")
+    (in_config,) = run(check, "fsdp", f"{ACTOR}.fsdp_config.dtype=float16").found("unread-setting")
+    assert ["stops at start" in finding["message"] for finding in (added, in_config)] == [True, False]
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_checkout_that_names_an_unread_key_more_often_is_taken_to_read_it(check, tmp_path, is_changed):
+    stock = "config.betas\n" * tables.unread("verl", Version("0.9.1"), "megatron").mentions["betas"]
+    files = {
+        "trainer/config/ppo_trainer.yaml": "actor_rollout_ref: {actor: {strategy: megatron, optim: {betas: [0.9, 1]}}}",
+        "version/version": "0.9.1",
+        "optimizer.py": stock + ("beta1, beta2 = config.betas" if is_changed else "adam_betas = betas_of(config)"),
+    }
+    for name, text in files.items():
+        (file := tmp_path / "verl" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    assert bool(check(f"python -m verl.trainer.main_ppo {BETAS}").found("unread-setting")) != is_changed
 
 
 def test_a_rule_is_suppressed_by_an_option_or_a_comment(check):
@@ -332,3 +506,4 @@ def test_an_untested_release_is_named_once_and_its_keys_are_not_judged_by_anothe
 @pytest.mark.parametrize("trainer", TESTED)
 def test_each_tested_release_has_a_table(trainer):
     assert tuple(map(str, tables.versions(trainer))) == TESTED[trainer]
+    assert all(tables.unread(trainer, version, "megatron") for version in tables.versions(trainer))
