@@ -35,12 +35,6 @@ BACKENDS = {
     "verl": {"megatron": f"{ACTOR}.megatron", "fsdp": f"{ACTOR}.fsdp_config"},
     "skyrl": {"megatron": f"{POLICY}.megatron_config", "fsdp": f"{POLICY}.fsdp_config"},
 }
-# The files that an RL job on each backend does not run.
-NEITHER = r"third_party|veomni|torchtitan|automodel|mindspeed|sft|tinker|/vla/|^tx/|jax|reward_score|model_merger"
-NOT_RUN = {
-    "megatron": re.compile(rf"{NEITHER}|(?<!megatron_)fsdp|dp_actor|dp_critic"),
-    "fsdp": re.compile(rf"{NEITHER}|megatron|mcore"),
-}
 
 
 def is_needed(key, value):
@@ -68,7 +62,7 @@ def unread_keys(trainer, package, backend, all_keys):
     own = (*OPTIMIZERS[trainer], *MODELS[trainer], BACKENDS[trainer][backend])
     sections = {section: section.rpartition(".")[2] for section in own}
     targets = [(str(defaults.get(f"{path}._target_")).rpartition(".")[2], name) for path, name in sections.items()]
-    files = (file for file in package.rglob("*.py") if not NOT_RUN[backend].search(str(file.relative_to(package))))
+    files = sources.files_of(package, backend)
     read = flow.settings_read((ast.parse(file.read_bytes()) for file in files), sections.values(), targets)
     referred_to = set(re.findall(r"[\w.]+", " ".join(str(value) for value in defaults.values() if "${" in str(value))))
     unread = {}
@@ -85,7 +79,7 @@ def unread_row(trainer, package, backend, all_keys):
     """Return a backend's unread keys, and how often the source names each, by which a fork that reads one is told."""
     keys = unread_keys(trainer, package, backend, all_keys)
     names = sorted({key.rpartition(".")[2] for key in keys})
-    return {"keys": keys, "mentions": {name: sources.mentions(package, name) for name in names}}
+    return {"keys": keys, "mentions": {name: sources.mentions(package, backend, name) for name in names}}
 
 
 def unread_table(trainer, folders):

@@ -13,6 +13,12 @@ from rlpatch.config.launch import UNKNOWN, Setting
 from rlpatch.tools.check.yaml_files import Composition, read_yaml
 
 _CONFIGS = {"verl": "trainer/config/ppo_trainer.yaml", "skyrl": "train/config/config.py"}
+# The files that an RL job on each backend does not run.
+_NEITHER = r"third_party|veomni|torchtitan|automodel|mindspeed|sft|tinker|/vla/|^tx/|jax|reward_score|model_merger"
+_NOT_RUN = {
+    "megatron": re.compile(rf"{_NEITHER}|(?<!megatron_)fsdp|dp_actor|dp_critic"),
+    "fsdp": re.compile(rf"{_NEITHER}|megatron|mcore"),
+}
 
 
 def has_config(trainer: str, package: Path) -> bool:
@@ -91,8 +97,14 @@ def _literal(node: ast.expr | None) -> object:
 READERS = {"verl": _verl, "skyrl": _skyrl}
 
 
+def files_of(package: Path, backend: str) -> list[Path]:
+    """Return the Python files of a trainer's package that an RL job on "megatron" or "fsdp" may run."""
+    files = (file for file in package.rglob("*.py") if file.is_file())
+    return [file for file in files if not _NOT_RUN[backend].search(str(file.relative_to(package)))]
+
+
 @functools.cache
-def mentions(package: Path, name: str) -> int:
-    """Return how often a name stands as a whole word in a package's Python files."""
+def mentions(package: Path, backend: str, name: str) -> int:
+    """Return how often a name stands as a whole word in the files that a backend may run."""
     word = re.compile(rf"{re.escape(name)}\b(?<!\w{re.escape(name)})".encode())  # a leading text is searched fastest
-    return sum(len(word.findall(file.read_bytes())) for file in package.rglob("*.py") if file.is_file())
+    return sum(len(word.findall(file.read_bytes())) for file in files_of(package, backend))

@@ -47,8 +47,9 @@ class Unread:
     """The keys that one release never reads on one backend."""
 
     release: str
+    backend: str
     keys: dict[str, list[str]]  # each with the switches that would make the release read it
-    mentions: dict[str, int]  # how often the release's source has each key's last name
+    mentions: dict[str, int]  # how often the backend's source has each key's last name
 
 
 @functools.cache
@@ -56,5 +57,5 @@ def unread(trainer: str, version: Version, backend: str) -> Unread | None:
     """Return the keys that a backend does not read in the supported release of this minor version, if there is one."""
     for row in json.loads((resources.files(__package__) / f"{trainer}_unread.json").read_bytes()):
         if Version(row["release"]).release[:2] == version.release[:2] and row["backend"] == backend:
-            return Unread(row["release"], row["keys"], row["mentions"])
+            return Unread(**row)
     return None

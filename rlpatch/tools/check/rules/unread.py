@@ -76,7 +76,8 @@ def _may_be_read(job: Job, listed: str, table: tables.Unread) -> bool:
     switches, name = table.keys[listed], listed.rpartition(".")[2]
     if switches and all(map(job.get, switches)):
         return True
-    return job.release.folder is not None and sources.mentions(job.release.folder, name) > table.mentions[name]
+    folder = job.release.folder
+    return folder is not None and sources.mentions(folder, table.backend, name) > table.mentions[name]
 
 
 def _finding(job: Job, key: str, listed: str, table: tables.Unread) -> Finding:

@@ -426,6 +426,7 @@ def test_a_checkout_that_names_an_unread_key_more_often_is_taken_to_read_it(chec
     files = {
         "trainer/config/ppo_trainer.yaml": "actor_rollout_ref: {actor: {strategy: megatron, optim: {betas: [0.9, 1]}}}",
         "version/version": "0.9.1",
+        "engine/fsdp.py": "Adam(betas=config.betas)",
         "optimizer.py": stock + ("beta1, beta2 = config.betas" if is_changed else "adam_betas = betas_of(config)"),
     }
     for name, text in files.items():
