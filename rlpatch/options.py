@@ -93,3 +93,6 @@ class TimingOptions(TypedDict, total=False):
     wait_s: float
     short_step_s: float
     diagnose: bool
+    hang_s: float
+    hang_factor: float
+    hang_pause_s: float

@@ -308,6 +308,16 @@ class LoggedStep:
     add_metrics: Callable[[Mapping[str, float]], None] = field(repr=False)
 
 
+@dataclass(frozen=True)
+class TrainerTimer:
+    """One of the trainer's own timers, which is about to start."""
+
+    name: str
+    is_step: bool
+    is_pause: bool  # a validation or a save, whose time says nothing about a step's
+    owner: object  # the trainer makes one for each timed block, and lets go of it when the block ends
+
+
 # Ray
 CONNECT: Seam[Connection] = Seam("connect")
 DISCONNECT: Seam[None] = Seam("disconnect")
@@ -350,6 +360,7 @@ PARTITION: Seam[Partition] = Seam("partition")
 REQUEST_LOG_PROBS: Seam[LogProbRequest] = Seam("request_log_probs")  # the policy's or the reference model's
 OLD_LOG_PROBS: Seam[Batch | None] = Seam("old_log_probs")  # None for another model's pass
 UPDATE_POLICY: Seam[bool] = Seam("update_policy")  # False for a critic's update
+TRAINER_TIMER: Seam[TrainerTimer] = Seam("trainer_timer")
 LOG_METRICS: Seam[LoggedStep | None] = Seam("log_metrics")  # None when the metrics do not end a step
 
 # Any other training loop

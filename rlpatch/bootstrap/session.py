@@ -26,6 +26,7 @@ from rlpatch.seams import NESTING
 from rlpatch.settings import Settings
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.collector import Watch
+from rlpatch.telemetry.hangs.watchdog import Limits
 from rlpatch.telemetry.links import FileLink, RayLink
 from rlpatch.telemetry.reporter import POLL_S
 from rlpatch.telemetry.rows import Destination, new_run_name, run_name
@@ -130,7 +131,7 @@ class Session:
         """Send this worker's timings to the job's collector actor."""
         if "timing" in self.patches:
             # With no patched driver, the first worker that has something to report starts the collector.
-            link = RayLink(None if self.driver_version else self._destination(), self._watch())
+            link = RayLink(None if self.driver_version else self._destination(), self._watch(), self._hang_limits())
             recorder.current().connect(link, self.outcomes, speaks=False)
             recorder.current().speaks_once_driving = self.driver_version is None
 
@@ -139,7 +140,7 @@ class Session:
         if "timing" not in self.patches:
             return
         destination = self._destination()
-        link = RayLink(destination, self._watch())
+        link = RayLink(destination, self._watch(), self._hang_limits())
         try:
             link.open()
         except Exception as error:
@@ -167,6 +168,11 @@ class Session:
 
     def _watch(self) -> Watch | None:
         return _LazyWatcher if self.settings.options("timing")["diagnose"] else None
+
+    def _hang_limits(self) -> Limits | None:
+        options = self.settings.options("timing")
+        limits = Limits(*(float(options[name]) for name in ("hang_s", "hang_factor", "hang_pause_s")))
+        return limits if limits.least_s else None
 
     def _destination(self) -> Destination:
         releases = filter(None, map(find_release, UPSTREAMS))

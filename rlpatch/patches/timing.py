@@ -146,6 +146,11 @@ def cleanup(_: object) -> Timed:
     return here.timeline.span(Activity("cleanup")) if here.holds_model else None
 
 
+def trainer_timer(call: Call[seams.TrainerTimer, Progress]) -> None:
+    """Follow the driver through its steps, validations and saves, so that only a late step is called a hang."""
+    recorder.current().begin_trainer_timer(call.facts)
+
+
 def log_metrics(call: Call[LoggedStep | None, Progress]) -> object:
     """End the step in the record, and add its summary to the trainer's metrics."""
     step = call.facts
@@ -212,6 +217,9 @@ PATCH = Patch(
         "wait_s": Option(1.0, "the longest the driver waits for a step's summary"),
         "short_step_s": Option(3.0, "a shorter step does not wait, and logs the summary of the step before"),
         "diagnose": Option(True, "warn of faults during training"),
+        "hang_s": Option(120.0, "the least time after which a step is called a hang; 0 never does"),
+        "hang_factor": Option(3.0, "a hang also takes this many times the longest recent step", minimum=1),
+        "hang_pause_s": Option(7200.0, "the limit for start-up, the first step, a validation or a save"),
     },
     wraps={**seams.JOIN_GROUP.to(join_group), **seams.LOG_METRICS.to(log_metrics)},
     around={
@@ -227,6 +235,7 @@ PATCH = Patch(
         **seams.OFFLOAD.to(phase(Activity("offload"))),
         **seams.CHECKPOINT.to(phase(Activity("checkpoint"))),
         **seams.ROLLOUT.to(rollout),
+        **seams.TRAINER_TIMER.to(trainer_timer),
         **seams.BEGIN_LOOP.to(after(begin_loop)),
         **seams.END_LOOP_STEP.to(after(lambda call: end_loop_step(call.live, seams.END_LOOP_STEP))),
     },

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from rlpatch.core.messages import warn_once
 from rlpatch.telemetry.gauges import Gauges
+from rlpatch.telemetry.hangs.protocol import CheckIn, Request
+from rlpatch.telemetry.hangs.watchdog import Limits, Watchdog
 from rlpatch.telemetry.record import RecordWriter
 from rlpatch.telemetry.rows import Destination, Row
 from rlpatch.telemetry.run import MOST_AWAITING_A_STEP, Run, Step
@@ -25,6 +27,7 @@ class Delivery:
     host: str
     sent: float
     entries: list[Row]
+    check_in: CheckIn | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Reply:
     problem: str | None = None  # with writing the record
     has_work: bool = False  # whether any process has measured anything yet
     budgets: tuple[str, ...] = ()  # autotune's overrides, from rank 0 of each group of workers
+    request: Request | None = None  # the watchdog's, if the job has one
 
 
 def _is_work(entry: Row) -> bool:
@@ -45,11 +49,18 @@ def _is_work(entry: Row) -> bool:
 class Collector:
     """Writes one job's record. It is a Ray actor under Ray, and otherwise a plain object in each process."""
 
-    def __init__(self, destination: Destination, watch: Watch | None = None, under_ray: bool = False) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        watch: Watch | None = None,
+        under_ray: bool = False,
+        hang_limits: Limits | None = None,
+    ) -> None:
         self._writer = RecordWriter(destination)
         self._run = Run(keep_steps=2, most_awaiting=MOST_AWAITING_A_STEP if under_ray else MOST_AWAITING_WITHOUT_RAY)
         self._watcher = watch(str(destination.path)) if watch else None
         self._gauges = Gauges(destination.run) if under_ray else None
+        self._watchdog = Watchdog(hang_limits, self._run.processes) if hang_limits else None
         self._host = socket.gethostname()
         self._delays: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=32))
         self._has_work = False
@@ -72,10 +83,21 @@ class Collector:
                 self._publish(summary)
             elif entry["kind"] == "process":
                 self._keep_budgets(entry["process"])
-        if entries:
-            self._write(entries)
+        request, hang_entries = self._watch_for_hangs(delivery.check_in, entries)
+        if entries or hang_entries:
+            self._write(entries + hang_entries)
         self._has_work = self._has_work or any(map(_is_work, entries))
-        return Reply(summary, self._problem, self._has_work, tuple(self._budgets.values()))
+        return Reply(summary, self._problem, self._has_work, tuple(self._budgets.values()), request)
+
+    def _watch_for_hangs(self, check_in: CheckIn | None, entries: list[Row]) -> tuple[Request | None, list[Row]]:
+        """Return the watchdog's reply and its entries. If it fails, it is turned off, and recording goes on."""
+        try:
+            if self._watchdog and check_in:
+                return self._watchdog.receive(check_in, entries)
+        except Exception as error:
+            self._watchdog = None
+            warn_once("watchdog", f"the watch for hangs has stopped ({error!r}). Training and the record go on.")
+        return None, []
 
     def _keep_budgets(self, name: str) -> None:
         process = self._run.processes[name]

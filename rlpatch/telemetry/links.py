@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from rlpatch.core.messages import tell
 from rlpatch.telemetry.collector import Collector, Delivery, Reply, Watch
+from rlpatch.telemetry.hangs.watchdog import Limits
 from rlpatch.telemetry.rows import Destination
 
 
@@ -42,8 +43,10 @@ class FileLink:
 class RayLink:
     """Finds the job's collector actor by name. Given a destination, it starts one if there is none."""
 
-    def __init__(self, destination: Destination | None = None, watch: Watch | None = None) -> None:
-        self._destination, self._watch = destination, watch
+    def __init__(
+        self, destination: Destination | None = None, watch: Watch | None = None, hang_limits: Limits | None = None
+    ) -> None:
+        self._destination, self._watch, self._hang_limits = destination, watch, hang_limits
         self._actor: Any = None
         self._lock = threading.Lock()
         self._closed = False
@@ -62,7 +65,7 @@ class RayLink:
         this_node = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
         actor_class: Any = ray.remote(Collector)
         options = actor_class.options(name=name, get_if_exists=True, num_cpus=0, scheduling_strategy=this_node)
-        self._actor = options.remote(self._destination, self._watch, under_ray=True)
+        self._actor = options.remote(self._destination, self._watch, under_ray=True, hang_limits=self._hang_limits)
 
     def send(self, delivery: Delivery) -> Future[Reply]:
         """Call the actor without waiting, and return the future of its reply."""

@@ -8,15 +8,17 @@ import numbers
 import os
 import secrets
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 from rlpatch.core.outcome import Outcome
-from rlpatch.seams import LoggedStep
+from rlpatch.seams import LoggedStep, TrainerTimer
 from rlpatch.telemetry import device
 from rlpatch.telemetry.collector import Reply
+from rlpatch.telemetry.hangs.responder import Responder
 from rlpatch.telemetry.links import Link
 from rlpatch.telemetry.pauses import Collections
 from rlpatch.telemetry.reporter import CHECK_IN_S, MOST_QUEUED, Reporter
@@ -42,6 +44,7 @@ class Recorder:
         self.speaks_once_driving = False  # whether it warns about the collector once it has ended a step
         self._running = self._device_events = False
         self._name = secrets.token_hex(4)
+        self._responder = Responder(self._name, lambda: self.timeline, self.timers)
         self._identity: Row = {}
         self.collections = Collections(self.event)
         self._events: deque[Row] = deque(maxlen=MOST_QUEUED)
@@ -79,7 +82,7 @@ class Recorder:
         self.disconnect()
         self._outcomes, self._link_for_forks = outcomes, link_for_forks
         self._last_description, self._described_at = {}, 0.0
-        self._reporter = Reporter(link, self._gather, speaks)
+        self._reporter = Reporter(link, self._gather, speaks, self._responder)
         if self.timers or self._identity:
             self._begin_reporting()
 
@@ -126,6 +129,14 @@ class Recorder:
                 self._identity, self._described_at = identity, 0.0
         self._begin_reporting()
 
+    def begin_trainer_timer(self, timer: TrainerTimer) -> None:
+        """Note that one of the trainer's own timers starts. The process that times a step is the driver."""
+        self._responder.begin_timer(timer)
+        if timer.is_step:
+            self.identify_by_default("driver")
+        elif timer.is_pause:
+            self._begin_reporting()
+
     def end_step(self, step: LoggedStep, wait_s: float, short_step_s: float = 0.0) -> dict[str, float]:
         """Record the driver's view of a step, and return the newest summary of the ranks.
 
@@ -141,6 +152,8 @@ class Recorder:
         entry |= {"phases": _finite(step.phases), "timers": self._gc_timer(), "metrics": _finite(step.metrics)}
         if not_finite := [str(name) for name, value in step.metrics.items() if _is_not_finite(value)]:
             entry["not_finite"] = not_finite  # JSON has no NaN
+        if sys.exc_info()[1]:  # SkyRL logs the step that it dies in
+            entry["failed"] = True
         self._reporter.speaks |= self.speaks_once_driving
         if step.seconds < short_step_s and self._reporter.summary:
             self._reporter.send(entry)  # the round trip would be a measurable part of the step
@@ -171,6 +184,7 @@ class Recorder:
     def _begin_reporting(self) -> None:
         if self._reporter is None:
             return
+        self.timeline.note.share(self._name)
         self._reporter.start()
         self.collections.watch()
         if not self._finishes_at_exit:

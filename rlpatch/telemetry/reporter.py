@@ -11,6 +11,7 @@ from concurrent import futures
 
 from rlpatch.core.messages import warn_once
 from rlpatch.telemetry.collector import Delivery, Reply
+from rlpatch.telemetry.hangs.responder import Responder
 from rlpatch.telemetry.links import Link
 from rlpatch.telemetry.rows import Row
 
@@ -24,14 +25,17 @@ class Reporter:
     """Sends queued entries from a background thread, one delivery at a time.
 
     `gather(asked, has_entries)` returns the entries that are polled for and not queued. Its arguments say whether a
-    caller is waiting for the reply, and whether a delivery is going out anyway.
+    caller is waiting for the reply, and whether a delivery is going out anyway. The `responder` checks in with
+    each delivery, and may ask for an empty one.
     """
 
-    def __init__(self, link: Link, gather: Callable[[bool, bool], list[Row]], speaks: bool) -> None:
+    def __init__(
+        self, link: Link, gather: Callable[[bool, bool], list[Row]], speaks: bool, responder: Responder | None = None
+    ) -> None:
         self.speaks = speaks  # one process of a job warns about the collector, not all of them
         self.dropped = 0
         self.summary: dict[str, float] = {}  # of the last step that the collector has answered
-        self._link, self._gather = link, gather
+        self._link, self._gather, self._responder = link, gather, responder
         self._queue: deque[Row | futures.Future[Reply]] = deque(maxlen=MOST_QUEUED)
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._host = socket.gethostname()
@@ -101,16 +105,20 @@ class Reporter:
         """Send one delivery and wait for its reply. A process that warns also sends empty ones, to notice a failure."""
         entries = self._gather(asked, bool(entries)) + entries
         checking_in = self.speaks and (asked or time.monotonic() - self._last_sent > CHECK_IN_S)
-        if not entries and not checking_in:
+        responder = self._responder
+        if not (entries or checking_in or (responder and responder.is_due())):
             return Reply()
         self._last_sent = time.monotonic()
-        pending = self._link.send(Delivery(self._host, time.time(), entries))
+        check_in = responder.check_in() if responder else None
+        pending = self._link.send(Delivery(self._host, time.time(), entries, check_in))
         while not (pending.done() or futures.wait([pending], POLL_S).done):
             if self._stopped:
                 return Reply()
             if time.monotonic() - self._last_sent > SILENCE_S:
                 self._warn(f"the collector has not answered for {SILENCE_S:.0f} s; the record may have a gap")
         reply = pending.result()
+        if responder:
+            responder.hear(reply.request)
         self.summary = reply.summary or self.summary
         if reply.problem:
             self._warn(reply.problem)

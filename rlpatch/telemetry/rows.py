@@ -1,5 +1,6 @@
 """Entries, the unit of the run record and of every message, and the names of runs. docs/record.md has the fields."""
 
+import math
 import secrets
 import time
 from dataclasses import dataclass
@@ -36,6 +37,13 @@ def new_run_name() -> str:
 def run_name(began: float, tag: str) -> str:
     """Return `run-DATE-TIME-TAG` for a Unix time, in UTC."""
     return f"run-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(began))}-{tag}"
+
+
+def finite_number(value: object) -> float:
+    """Return a field of an entry, or raise `ValueError` if it is not a finite number."""
+    if isinstance(value, (float, int)) and type(value) is not bool and math.isfinite(value):
+        return value
+    raise ValueError(f"{value!r} is not a finite number")
 
 
 def printable(value: object) -> str:

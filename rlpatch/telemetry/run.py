@@ -10,19 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlpatch.core.outcome import TROUBLE, Outcome, State, most_telling
-from rlpatch.telemetry.rows import Row
+from rlpatch.telemetry.hangs.hang import Hang
+from rlpatch.telemetry.rows import Row, finite_number
 
 MOST_AWAITING_A_STEP = 200_000  # entries
-
-
-def _number(value: object) -> float:
-    if isinstance(value, (float, int)) and type(value) is not bool and math.isfinite(value):
-        return value
-    raise ValueError(f"{value!r} is not a finite number")
+MOST_HANGS = 20
 
 
 def _numbers(entry: Row, key: str) -> dict[str, float]:
-    return {name: _number(value) for name, value in entry[key].items()} if key in entry else {}
+    return {name: finite_number(value) for name, value in entry[key].items()} if key in entry else {}
 
 
 @dataclass
@@ -83,7 +79,9 @@ class Process:
     def update(self, entry: Row) -> None:
         """Apply a `process` entry, which holds only the fields that changed."""
         patches = {name: self._changed(name, fields) for name, fields in entry.get("patches", {}).items()}
-        integers: dict[str, int] = {key: int(_number(entry[key])) for key in ("pid", "rank", "dropped") if key in entry}
+        integers: dict[str, int] = {
+            key: int(finite_number(entry[key])) for key in ("pid", "rank", "dropped") if key in entry
+        }
         position = {axis: int(index) for axis, index in _numbers(entry, "position").items()}
         vars(self).update(integers, **{key: str(entry[key]) for key in ("role", "host") if key in entry})
         self.position.update(position)
@@ -91,7 +89,7 @@ class Process:
 
     def _changed(self, name: str, fields: Mapping[str, Any]) -> Outcome:
         merged = self.patches.get(name, Outcome(State.PENDING, "")).as_dict() | dict(fields)
-        return Outcome.from_dict(merged | {"calls": _number(merged["calls"])})
+        return Outcome.from_dict(merged | {"calls": finite_number(merged["calls"])})
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ class Event:
     @classmethod
     def of(cls, entry: Row) -> Event:
         """Read an `event` entry."""
-        times = _number(entry["began"]), _number(entry["ended"])
+        times = finite_number(entry["began"]), finite_number(entry["ended"])
         return cls(
             str(entry["name"]), str(entry["process"]), *times, str(entry.get("label", "")), _numbers(entry, "figures")
         )
@@ -141,6 +139,7 @@ class Run:
         self.processes: dict[str, Process] = {}
         self.steps: list[Step] = []
         self.events: deque[Event] = deque(maxlen=0 if keep_steps else None)  # a step also holds its own
+        self.hangs: deque[Hang] = deque(maxlen=MOST_HANGS)
         self.damaged_lines = self.unknown_rows = 0
         self._keep_steps = keep_steps
         self._awaiting_step: deque[tuple[float, str, Usage | Event]] = deque(maxlen=most_awaiting)
@@ -156,7 +155,7 @@ class Run:
             process.update(entry)
             self.processes[name] = process
         elif kind == "work":
-            middle = (_number(entry["began"]) + _number(entry["ended"])) / 2
+            middle = (finite_number(entry["began"]) + finite_number(entry["ended"])) / 2
             self._add_work(middle, str(entry["process"]), Usage.of(entry))
         elif kind == "step":
             self._add_step(entry)
@@ -164,6 +163,12 @@ class Run:
             event = Event.of(entry)
             self.events.append(event)
             self._file_under_step((event.began + event.ended) / 2, event.process, event)
+        elif kind == "hang":
+            self.hangs.append(Hang.of(entry))
+        elif kind == "hang_over":
+            lasted_s = finite_number(entry["ended"]) - finite_number(entry["began"])
+            if self.hangs and not self.hangs[-1].is_over:
+                self.hangs[-1] = replace(self.hangs[-1], is_over=True, lasted_s=lasted_s)
         else:
             self.unknown_rows += 1
 
@@ -187,8 +192,8 @@ class Run:
             (usage.get(process) or usage.setdefault(process, Usage())).add(item)
 
     def _add_step(self, entry: Row) -> None:
-        began, ended, seconds = (_number(entry[key]) for key in ("began", "ended", "seconds"))
-        step = Step(int(_number(entry["step"])), began, ended, seconds, _numbers(entry, "metrics"))
+        began, ended, seconds = (finite_number(entry[key]) for key in ("began", "ended", "seconds"))
+        step = Step(int(finite_number(entry["step"])), began, ended, seconds, _numbers(entry, "metrics"))
         step.metrics |= dict.fromkeys(map(str, entry.get("not_finite", ())), math.nan)
         driver, usage = str(entry["process"]), Usage.of(entry)
         step.driver, step.phases = driver, dict(usage.phases)

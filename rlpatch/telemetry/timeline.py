@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, SupportsInt
 
 from rlpatch.telemetry import device
 from rlpatch.telemetry.clocks import EventClock, HostClock
+from rlpatch.telemetry.hangs import phase_note, stacks
 from rlpatch.telemetry.rows import Row
 
 if TYPE_CHECKING:
@@ -30,13 +31,15 @@ class Span:
     It is reusable and re-entrant, and takes no lock: the list of open spans is only changed in atomic steps.
     """
 
-    __slots__ = ("_open", "_timeline", "activity")
+    __slots__ = ("_note", "_noted_phase", "_open", "_timeline", "activity")
 
     def __init__(self, timeline: Timeline, activity: Activity) -> None:
         self._timeline, self._open, self.activity = timeline, timeline.open, activity
+        self._note, self._noted_phase = timeline.note, phase_note.encode(activity.phase)
 
     def __enter__(self) -> None:
         self._open.append(self)
+        self._note.buffer[:] = self._noted_phase
         if len(self._open) == 1:
             self._timeline.begin(self)
         else:
@@ -49,8 +52,11 @@ class Span:
         else:  # coroutines and threads interleave
             open_spans.remove(self)
         if open_spans:
-            self._timeline.clock.switch(open_spans[-1])
+            outer = open_spans[-1]
+            self._note.buffer[:] = outer._noted_phase
+            self._timeline.clock.switch(outer)
         else:
+            self._note.buffer[:] = phase_note.BLANK
             self._timeline.finish()
 
 
@@ -59,6 +65,8 @@ class Timeline:
 
     def __init__(self, deliver: Callable[[Row], None], device_events: bool = True) -> None:
         self.open: list[Span] = []
+        self.note = phase_note.PhaseNote()
+        self.caller: stacks.Caller | None = None  # of the outermost span
         self.span = functools.cache(functools.partial(Span, self))
         self.clock: HostClock[Span] | EventClock[Span] = HostClock(self.span(Activity("")))
         self._deliver, self._device_events = deliver, device_events
@@ -79,7 +87,7 @@ class Timeline:
     def begin(self, span: Span) -> None:
         """Start a clock, as the outermost span opens."""
         cuda = device.cuda_in_use() if self._device_events else None
-        self._began, self._counts = time.time(), []
+        self._began, self._counts, self.caller = time.time(), [], stacks.current_caller()
         if cuda and not cuda.is_current_stream_capturing():
             self.clock = EventClock(span, cuda, self._spare_events)
         else:
@@ -87,6 +95,7 @@ class Timeline:
 
     def finish(self) -> None:
         """Deliver the call's entry, as the outermost span closes."""
+        self.caller = None  # a finished task holds its result
         self._deliver(self._entry())
 
     def _entry(self) -> Row:

@@ -25,6 +25,11 @@ class Timer:
             self.ended = now = perf_counter()
             self._total += now - began
 
+    @property
+    def is_open(self) -> bool:
+        """Return whether any block is open."""
+        return self._open > 0
+
     def take(self) -> float:
         """Return the seconds counted since the last call."""
         total = self._total

@@ -10,12 +10,12 @@ from rlpatch.trainers.skyrl.sites import SKYRL
 from rlpatch.trainers.torch import TORCH
 from rlpatch.trainers.transformers import TRANSFORMERS
 from rlpatch.trainers.verl.job import VerlJob
-from rlpatch.trainers.verl.sites import VERL
+from rlpatch.trainers.verl.sites import CODETIMING, VERL
 
 # Patches name these packages' functions directly, so they have no seams.
 HYDRA = Upstream("hydra-core", "hydra")
 BRIDGE = Upstream("megatron-bridge", "megatron.bridge")
 
 TRAINERS = (VERL, SKYRL)
-UPSTREAMS = (RAY, HYDRA, TORCH, MEGATRON, BRIDGE, TRANSFORMERS, *TRAINERS)
+UPSTREAMS = (RAY, HYDRA, TORCH, MEGATRON, BRIDGE, TRANSFORMERS, CODETIMING, *TRAINERS)
 JOBS: dict[str, type[Job]] = {"verl": VerlJob, "skyrl": SkyrlJob, "megatron": MegatronLMJob, "nemo": NemoJob}

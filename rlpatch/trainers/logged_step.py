@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rlpatch.core import UpstreamCall
-from rlpatch.seams import LoggedStep
+from rlpatch.seams import LoggedStep, TrainerTimer
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,11 @@ class TimerNames:
     prefix: str
     rollout: str
     validation: str  # runs after the step's own timer has stopped
+    other_pauses: tuple[str, ...]  # saves, and other long work that only some steps have
+
+    def starting(self, name: object, owner: object) -> TrainerTimer:
+        """Return the facts about a timer of this name that is about to start."""
+        return TrainerTimer(str(name), name == "step", name == self.validation or name in self.other_pauses, owner)
 
 
 def step_reader(names: TimerNames) -> Callable[[UpstreamCall], LoggedStep | None]:

@@ -28,6 +28,7 @@ class Finding:
     steps_left: int | None = None
     at: Sequence[int] = ()  # the steps in which it happened
     share: float | None = None  # of the run, for a finding that is about one of its parts
+    listing: Sequence[str] = ()  # lines that are shown as they are, such as stacks
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlpatch.core.outcome import Outcome
+from rlpatch.telemetry.hangs.hang import Hang
 from rlpatch.telemetry.run import Event, Process
 from rlpatch.tools.diagnose.crash import Crash, Error
 
@@ -97,6 +98,7 @@ class Steps:
     last_error: Error | None = None  # that the job may have survived
     interruptions: list[Crash] = field(default_factory=list)  # starts that Slurm or the user ended, before the last
     setbacks: list[Setback] = field(default_factory=list)
+    hangs: list[Hang] = field(default_factory=list)  # that the job itself named
     may_skip: bool = False  # the log says that `skip` or `prefix` is on
 
     def setting(self, name: str) -> float | None:

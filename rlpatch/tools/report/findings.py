@@ -38,9 +38,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def verdict_text(diagnosis: Plain) -> str:
-    """Return the verdict in a word or two: "Died", "2 faults", "Cannot tell" or "Healthy"."""
-    if any(finding["kind"] == "crash" for finding in diagnosis["findings"]):
-        return "Died"
+    """Return the verdict in a word or two: "Died", "Hung", "2 faults", "Cannot tell" or "Healthy"."""
+    if crashes := [finding for finding in diagnosis["findings"] if finding["kind"] == "crash"]:
+        return "Died" if any("error" in crash["evidence"] for crash in crashes) else "Hung"  # it may still be running
     if diagnosis["verdict"] == "faults":
         return counted(sum(finding["fault"] for finding in diagnosis["findings"]), "fault")
     return "Healthy" if diagnosis["verdict"] == "healthy" else "Cannot tell"
@@ -175,6 +175,8 @@ def _show_finding(out: Console, finding: Plain, *, with_fix: bool) -> None:
     for label, text in parts.items():
         for index, line in enumerate(textwrap.wrap(printable(text), width - 12, break_on_hyphens=False)):
             out.print(plain(f"  {'' if index else label:9}", "dim"), plain(line), soft_wrap=True)
+    for line in finding.get("listing", ()):
+        out.print(plain(f"{'':12}{line}"), soft_wrap=True)
 
 
 def _figures(diagnosis: Plain) -> list[str]:

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rlpatch.core.errors import RecordError
+from rlpatch.telemetry.hangs import text
 from rlpatch.telemetry.record import read_into
 from rlpatch.telemetry.rows import Row, printable
 from rlpatch.telemetry.run import Process, Run, Step, Usage
@@ -57,8 +58,10 @@ class Follower(Run):
 
 
 def view(run: Follower, most_ranks: int, width: int) -> Group:
-    """Return one screen: the last step and its busiest rank, any advice, and a table of at most `most_ranks` ranks."""
+    """Return one screen: any hang, the last step and its busiest rank, advice, and at most `most_ranks` ranks."""
     now = time.time()
+    hang = run.hangs[-1] if run.hangs and not run.hangs[-1].is_over else None
+    hang_lines = [plain(text.headline(hang), "bold red"), *map(plain, text.details(hang))] if hang else []
     settled = [step for step in run.steps if step.ended < now - SETTLING_S] or run.steps
     step = settled[-1] if settled else None
     usage = step.usage if step else {name: process.total for name, process in run.processes.items()}
@@ -72,7 +75,7 @@ def view(run: Follower, most_ranks: int, width: int) -> Group:
         busiest = max(excess, key=excess.__getitem__)
         answer += f" The busiest rank, {_name(ranks[busiest])}, worked {excess[busiest]:.0%} above its role's median."
     advice = _advice(run, step, now, has_busy_rank=any(above > BUSIER for above in excess.values()))
-    parts: list[RenderableType] = [plain(answer, "bold"), *map(plain, advice)]
+    parts: list[RenderableType] = [*hang_lines, plain(answer, "bold"), *map(plain, [] if hang else advice)]
 
     shown = sorted(ranks, key=lambda name: (ranks[name].role, ranks[name].rank))
     if len(shown) > most_ranks:  # those that have gone quiet, then the busiest
@@ -83,7 +86,7 @@ def view(run: Follower, most_ranks: int, width: int) -> Group:
         last_report = run.last_report.get(name)
         cells["last report"] = "never" if last_report is None else f"{span(max(now - last_report, 0))} ago"
         style = "red" if excess.get(name, 0) > BUSIER else ""
-        rows.append({column: plain(text, style) for column, text in cells.items()})
+        rows.append({column: plain(cell, style) for column, cell in cells.items()})
     if rows:
         columns = _columns_that_fit(rows, width)
         title = f"Seconds {'in that step' if step else 'so far'} (waiting: blocked on other ranks)"

@@ -29,6 +29,9 @@ MODEL = f"{BACKEND}.workers.megatron.megatron_model_wrapper:MegatronModelWrapper
 STRATEGY = f"{BACKEND}.distributed.megatron.megatron_strategy:MegatronStrategy"
 CLIENT = f"{BACKEND}.inference_servers.remote_inference_client:RemoteInferenceClient"
 SENDERS = ("broadcast_strategy:BroadcastWeightTransferSender", "cuda_ipc_strategy:CudaIpcWeightTransferSender")
+TIMERS = TimerNames(
+    "timing/", "generate", "eval", ("save_checkpoints", "save_checkpoint", "save_hf_model", "update_ref_with_policy")
+)
 
 
 def _policy(call: UpstreamCall) -> Rank:
@@ -138,11 +141,19 @@ SKYRL = Upstream(
         ),
         **OLD_LOG_PROB_SITES,
         **SETUP_SITES,
+        # Not `__enter__`, which logs its caller's name and line, and would log the wrapper's.
+        **seams.TRAINER_TIMER.at(
+            Site(
+                "skyrl.train.utils.utils:Timer.__init__",
+                takes="message",
+                read=lambda call: TIMERS.starting(call.argument("message"), call.args[0]),
+            )
+        ),
         **seams.LOG_METRICS.at(
             Site(
                 "skyrl.train.utils.tracking:Tracking.log",
                 takes="data step",
-                read=step_reader(TimerNames("timing/", "generate", "eval")),
+                read=step_reader(TIMERS),
             )
         ),
     },

@@ -35,6 +35,7 @@ TRAINING_WORKER = "verl.workers.engine_workers:TrainingWorker"
 MEGATRON_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngine"
 FSDP_ENGINE = "verl.workers.engine.fsdp.transformer_impl:FSDPEngine"
 ENGINE_PASS = "data loss_function forward_only"
+TIMERS = TimerNames("timing_s/", "gen", "testing", ("save_checkpoint", "stop_profile"))
 
 
 def _rank(worker: Worker, position: Callable[[], Position], policy: Callable[[], Any]) -> Rank:
@@ -180,11 +181,7 @@ SITES = {
         Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint"),
         Site("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint"),
     ),
-    **seams.LOG_METRICS.at(
-        Site(
-            "verl.utils.tracking:Tracking.log", "", "data step", step_reader(TimerNames("timing_s/", "gen", "testing"))
-        )
-    ),
+    **seams.LOG_METRICS.at(Site("verl.utils.tracking:Tracking.log", "", "data step", step_reader(TIMERS))),
 }
 
 VERL = Upstream(
@@ -193,4 +190,12 @@ VERL = Upstream(
     ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SETUP_SITES | SITES,
     version_file="version/version",
     bypass=is_compiling,
+)
+# verl's `marked_timer` is a generator, which cannot be wrapped. It starts one of this package's timers for each block.
+CODETIMING = Upstream(
+    "codetiming",
+    "codetiming",
+    seams.TRAINER_TIMER.at(
+        Site("codetiming._timer:Timer.start", read=lambda call: TIMERS.starting(call.args[0].name, call.args[0]))
+    ),
 )

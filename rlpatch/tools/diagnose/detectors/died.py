@@ -7,6 +7,7 @@ import numpy as np
 
 from rlpatch.tools.diagnose import phases
 from rlpatch.tools.diagnose.crash import CANCELLED, Crash, Error
+from rlpatch.tools.diagnose.detectors import named_hang
 from rlpatch.tools.diagnose.finding import Doubt, Finding, span
 from rlpatch.tools.diagnose.hang import Hang, hang_before
 from rlpatch.tools.diagnose.table import Steps
@@ -90,6 +91,32 @@ PHASE_OF_TIMER = {
 
 
 def detect(steps: Steps) -> Iterator[Finding | Doubt]:
+    """Yield the hangs that the job named, and the crash that ended it. A crash that a hang led to is part of that."""
+    named = [named_hang.finding_of(hang) for hang in steps.hangs]
+    for ending in _ending(steps):
+        index = next((index for index, hang in enumerate(named) if _leads_to(hang, ending)), None)
+        if index is None or isinstance(ending, Doubt):
+            yield ending
+        else:
+            named[index] = _ended_by(named[index], ending)
+    yield from named
+
+
+def _leads_to(hang: Finding, ending: Finding | Doubt) -> bool:
+    """Return whether the job ended in the step that hung, and of nothing that would explain the hang."""
+    if isinstance(ending, Doubt) or not hang.fault or ending.cause not in ("hang", "collective_timeout", "error"):
+        return False
+    return ending.evidence["after_step"] in (None, hang.evidence["after_step"])  # SkyRL's steps have no number
+
+
+def _ended_by(hang: Finding, crash: Finding) -> Finding:
+    """Return the finding on a named hang, with the error that ended it and the time that it cost."""
+    quote = "".join(crash.message.partition(QUOTE_INTRO)[1:])
+    evidence = {**hang.evidence, **crash.evidence, "after_step": hang.evidence["after_step"]}
+    return replace(hang, message=hang.message + quote, evidence=evidence, lost_s=crash.lost_s, share=crash.share)
+
+
+def _ending(steps: Steps) -> Iterator[Finding | Doubt]:
     """Yield the crash that ended the job, or a doubt if the log ends on an error that the job may have survived.
 
     A job that Slurm ended and that then went on has no crash, unless it had hung.

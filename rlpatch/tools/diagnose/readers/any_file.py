@@ -12,6 +12,7 @@ from rlpatch.telemetry.rows import printable
 from rlpatch.telemetry.saved import STANDARD_INPUT, SavedFile, encoding_of
 from rlpatch.tools.diagnose.readers.deepspeed import DeepSpeedThroughput, DeepSpeedTimers
 from rlpatch.tools.diagnose.readers.errors import ErrorLines
+from rlpatch.tools.diagnose.readers.hang_lines import HangLines
 from rlpatch.tools.diagnose.readers.jsonl import JsonLines
 from rlpatch.tools.diagnose.readers.megatron import Megatron
 from rlpatch.tools.diagnose.readers.nemo import Nemo
@@ -52,7 +53,7 @@ def read_steps(path: str | os.PathLike[str], run: str | None = None) -> Steps:
         steps = _read_text(file, run)
     if run is not None and steps.format != "wandb-csv":
         raise RecordError(f"--run chooses among the runs of a CSV file, and {file.name} is not one")
-    if not (len(steps) or steps.crash) and steps.format != "rlpatch-record":
+    if not (len(steps) or steps.crash or steps.hangs) and steps.format != "rlpatch-record":
         raise _refusal(file, "has no training steps (a log needs one, and a CSV a column such as timing_s/step)")
     if others:
         steps.source = str(first.parent)
@@ -108,13 +109,14 @@ def _plain(text: Iterable[str]) -> Iterator[str]:
 def _read_log(text: Iterable[str]) -> Steps:
     """Feed a console log to every reader, and return the table of the most informative one that found steps."""
     readers: list[LogReader] = [kind() for kind in LOG_READERS]
-    errors, settings, resumes = ErrorLines(), PrintedSettings(), Resumes()
+    errors, settings, resumes, hangs = ErrorLines(), PrintedSettings(), Resumes(), HangLines()
     warned = may_skip = False
     for piece in text:
         warned = warned or _LEAK_WARNING in piece
         may_skip = may_skip or any(announcement in piece for announcement in _LESS_WORK)
         errors.feed(piece)
         settings.feed(piece)
+        hangs.feed(piece)
         for part, resume in resumes.split(piece):
             for reader in readers:
                 reader.feed(part)
@@ -129,7 +131,7 @@ def _read_log(text: Iterable[str]) -> Steps:
     steps = (enough or tables)[0]
     steps.leak_warning, steps.may_skip, steps.settings = warned, may_skip, settings.values
     steps.crash, steps.last_error = errors.crash(), errors.last_unexplained()
-    steps.interruptions = errors.interruptions
+    steps.interruptions, steps.hangs = errors.interruptions, list(hangs.hangs)
     steps.format = steps.format if len(steps) else "log"
     return steps
 

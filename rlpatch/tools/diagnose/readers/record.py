@@ -56,6 +56,7 @@ def read_run(text: Iterable[str], name: str) -> Steps:
     read_into(run, text, name)
     steps = table_of(run.packed, run.places, run.processes, run.patches())
     steps.unused_lines = run.damaged_lines + run.unknown_rows
+    steps.hangs = list(run.hangs)
     steps.gains = {"verify": savings.verdict_of(run.verified), "saved": run.ledger.priced()}
     if dropped := sum(process.dropped for process in run.processes.values()):
         steps.notes.append(f"Ranks dropped {dropped:,} reports while the collector was slow.")

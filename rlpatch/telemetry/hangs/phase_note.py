@@ -1,0 +1,54 @@
+"""A process's current phase, in memory that others on its host can read while it is frozen."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import psutil
+
+from rlpatch.telemetry.hangs.protocol import NoteAddress, Whereabouts
+
+SIZE = 32  # bytes
+
+
+def encode(phase: str) -> bytes:
+    """Return the bytes that stand for this phase in a note."""
+    return phase.encode()[:SIZE].ljust(SIZE)
+
+
+BLANK = encode("")
+
+
+class PhaseNote:
+    """A buffer that the timeline overwrites at each change of phase, which takes no system call."""
+
+    def __init__(self) -> None:
+        self.buffer: bytearray | mmap.mmap = bytearray(BLANK)
+        self.address: NoteAddress | None = None
+
+    def share(self, process: str) -> None:
+        """Move the buffer into an anonymous file, which goes when the process does. Without Linux it stays private."""
+        if self.address is None:
+            with contextlib.suppress(OSError, AttributeError):
+                descriptor = os.memfd_create(_file_name(process))
+                weakref.finalize(self, os.close, descriptor)
+                os.write(descriptor, self.buffer)
+                self.buffer, self.address = mmap.mmap(descriptor, SIZE), NoteAddress(os.getpid(), descriptor)
+
+
+def read(process: str, address: NoteAddress) -> Whereabouts | None:
+    """Return what can be seen of a process on this host from outside, or None if it is gone or out of reach."""
+    link = Path(f"/proc/{address.pid}/fd/{address.descriptor}")
+    try:
+        if _file_name(process) not in os.readlink(link):  # the pid may be another process's by now
+            return None
+        is_stopped = psutil.Process(address.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return Whereabouts("stopped" if is_stopped else "silent", link.read_bytes().decode(errors="replace").strip())
+    except (OSError, psutil.Error):
+        return None
+
+
+def _file_name(process: str) -> str:
+    return f"rlpatch-{process}"
