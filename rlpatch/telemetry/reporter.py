@@ -103,10 +103,11 @@ class Reporter:
 
     def _deliver(self, entries: list[Row], asked: bool) -> Reply:
         """Send one delivery and wait for its reply. A process that warns also sends empty ones, to notice a failure."""
-        entries = self._gather(asked, bool(entries)) + entries
-        checking_in = self.speaks and (asked or time.monotonic() - self._last_sent > CHECK_IN_S)
         responder = self._responder
-        if not (entries or checking_in or (responder and responder.is_due())):
+        is_due = responder is not None and responder.is_due()
+        entries = self._gather(asked, bool(entries) or is_due) + entries
+        checking_in = self.speaks and (asked or time.monotonic() - self._last_sent > CHECK_IN_S)
+        if not (entries or checking_in or is_due):
             return Reply()
         self._last_sent = time.monotonic()
         check_in = responder.check_in() if responder else None

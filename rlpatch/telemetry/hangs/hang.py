@@ -41,6 +41,7 @@ class Hang:
     groups: tuple[Group, ...]  # the odd ones out first
     is_over: bool = False
     lasted_s: float | None = None  # if it is over, and the record or log says when
+    was_restarted: bool = False  # a console log goes on with another start of the job
 
     @classmethod
     def of(cls, entry: Row) -> Hang:

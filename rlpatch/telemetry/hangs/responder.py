@@ -21,7 +21,7 @@ class Responder:
         self._driver: stacks.Caller | None = None
         self._reported_stage = Stage.OUTSIDE
         self._request: Request | None = None
-        self._due_at = math.inf
+        self._due_at = -math.inf  # the watchdog can only miss a process that it has heard from
 
     def begin_timer(self, timer: TrainerTimer) -> None:
         """Count one of the trainer's own timers as running, from now until the trainer lets go of it."""
@@ -34,9 +34,8 @@ class Responder:
 
     def is_due(self) -> bool:
         """Return whether a delivery must go out, even an empty one."""
-        if self._request is None:
-            return False
-        return time.monotonic() >= self._due_at or self._stage() is not self._reported_stage
+        has_moved = self._request is not None and self._stage() is not self._reported_stage
+        return has_moved or time.monotonic() >= self._due_at
 
     def check_in(self) -> CheckIn:
         """Return what goes with the next delivery."""

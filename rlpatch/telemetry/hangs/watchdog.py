@@ -32,6 +32,7 @@ class _RollCall:
     """The answers that have come since the step became overdue."""
 
     closes_at: float
+    notes_by_host: dict[str, dict[str, NoteAddress]]
     answers: dict[str, Whereabouts] = field(default_factory=dict)
     seen_by_neighbours: dict[str, Whereabouts] = field(default_factory=dict)
 
@@ -76,7 +77,8 @@ class Watchdog:
             added += self._name_hang(self._roll_call, now)
             self._roll_call = None
         elif now >= self._deadline:
-            self._roll_call, self._has_asked = _RollCall(now + min(ANSWER_S, self._limits.least_s)), True
+            self._roll_call = _RollCall(now + min(ANSWER_S, self._limits.least_s), self._notes_by_host())
+            self._has_asked = True
         return self._request(check_in.process, now), added
 
     @property
@@ -134,13 +136,16 @@ class Watchdog:
             return Request(min(self._deadline - now, self._limits.least_s))
         if name in roll_call.answers:
             return Request(roll_call.closes_at - now)
-        host = self._process(name).host
-        neighbours = {
-            other: note
-            for other, note in self._notes.items()
-            if note and other != name and other not in roll_call.answers and self._process(other).host == host
-        }
+        notes = roll_call.notes_by_host.get(self._process(name).host, {})
+        neighbours = {other: note for other, note in notes.items() if other != name and other not in roll_call.answers}
         return Request(0.0, wants_answer=True, neighbours=neighbours)
+
+    def _notes_by_host(self) -> dict[str, dict[str, NoteAddress]]:
+        by_host: dict[str, dict[str, NoteAddress]] = {}
+        for name, note in self._notes.items():
+            if note:
+                by_host.setdefault(self._process(name).host, {})[name] = note
+        return by_host
 
     def _process(self, name: str) -> Process:
         return self._processes.get(name) or Process()

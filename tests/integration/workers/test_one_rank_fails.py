@@ -28,7 +28,7 @@ OVERLAP = (ddp("overlap_grad_reduce=true"), ddp("overlap_param_gather=true"))
 ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 # Only a whole job under Ray, another backend or another training loop comes to these.
 OUT_OF_REACH = {
-    *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT"),
+    *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT", "TRAINER_TIMER"),
     *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
     *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
 }

@@ -106,7 +106,8 @@ def _leads_to(hang: Finding, ending: Finding | Doubt) -> bool:
     """Return whether the job ended in the step that hung, and of nothing that would explain the hang."""
     if isinstance(ending, Doubt) or not hang.fault or ending.cause not in ("hang", "collective_timeout", "error"):
         return False
-    return ending.evidence["after_step"] in (None, hang.evidence["after_step"])  # SkyRL's steps have no number
+    key = "restarted" if ending.evidence["after_step"] is None else "after_step"  # SkyRL's steps have no number
+    return ending.evidence[key] == hang.evidence[key]
 
 
 def _ended_by(hang: Finding, crash: Finding) -> Finding:

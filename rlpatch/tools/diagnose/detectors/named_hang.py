@@ -22,6 +22,7 @@ def finding_of(hang: Hang) -> Finding:
     if lead:
         message += f" Found {'; '.join(map(text.describe, hang.groups[:MOST_NAMED]))}."
     evidence = {"after_step": hang.after_step, "silent_s": seconds, "groups": list(map(asdict, hang.groups))}
+    evidence["restarted"] = hang.was_restarted
     return Finding(
         "hang" if hang.is_over else "crash",
         fault=not hang.is_over,

@@ -46,13 +46,15 @@ class HangLines:
             self._is_open = True
         elif self._is_open:
             self.hangs[-1] = _continued(self.hangs[-1], line)
-            self._is_open = not (self.hangs[-1].is_over or _STARTS in line)
+            self._is_open = not (self.hangs[-1].is_over or self.hangs[-1].was_restarted)
 
 
 def _continued(hang: Hang, line: str) -> Hang:
     """Return the hang with what a later line adds to it."""
     if over := _OVER.search(line):
         return replace(hang, is_over=True, lasted_s=float(over[1]))
+    if _STARTS in line:
+        return replace(hang, was_restarted=True)
     if FINISHED.search(line):  # Ray may drop the collector's last lines as the job ends
         return replace(hang, is_over=True)
     if (group := _GROUP.search(line)) and len(hang.groups) <= MOST_GROUPS:
