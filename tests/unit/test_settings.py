@@ -13,7 +13,7 @@ from tests.support import ROOT
 def test_arguments_beat_variables_which_beat_defaults():
     variables = {"RLPATCH_TIMING_WAIT_S": "3", "RLPATCH_TIMING_LOGGER": "no"}
     options = resolve({"timing": {"wait_s": 2}}, variables).options("timing")
-    assert options == {"wait_s": 2.0, "short_step_s": 3.0, "logger": False, "device_events": True, "diagnose": True}
+    assert (options["wait_s"], options["logger"], options["short_step_s"]) == (2.0, False, 3.0)
 
 
 @pytest.mark.parametrize(

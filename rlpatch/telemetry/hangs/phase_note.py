@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import tempfile
 import weakref
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import psutil
 from rlpatch.telemetry.hangs.protocol import NoteAddress, Whereabouts
 
 SIZE = 32  # bytes
+SHARED_MEMORY = "/dev/shm"
 
 
 def encode(phase: str) -> bytes:
@@ -27,15 +29,20 @@ class PhaseNote:
     def __init__(self) -> None:
         self.buffer: bytearray | mmap.mmap = bytearray(BLANK)
         self.address: NoteAddress | None = None
+        self._has_tried_sharing = False
 
     def share(self, process: str) -> None:
-        """Move the buffer into an anonymous file, which goes when the process does. Without Linux it stays private."""
-        if self.address is None:
-            with contextlib.suppress(OSError, AttributeError):
-                descriptor = os.memfd_create(_file_name(process))
-                weakref.finalize(self, os.close, descriptor)
-                os.write(descriptor, self.buffer)
-                self.buffer, self.address = mmap.mmap(descriptor, SIZE), NoteAddress(os.getpid(), descriptor)
+        """Move the buffer into an unlinked file, which goes when the process does. If that fails, it stays private."""
+        if self._has_tried_sharing:
+            return
+        self._has_tried_sharing = True
+        with contextlib.suppress(OSError, ValueError):
+            # conda's Python has no `os.memfd_create`.
+            descriptor, path = tempfile.mkstemp(prefix=_file_name(process), dir=SHARED_MEMORY)
+            weakref.finalize(self, os.close, descriptor)
+            os.unlink(path)
+            os.write(descriptor, self.buffer)  # on a full disk this raises, where a store to the map would kill
+            self.buffer, self.address = mmap.mmap(descriptor, SIZE), NoteAddress(os.getpid(), descriptor)
 
 
 def read(process: str, address: NoteAddress) -> Whereabouts | None:
@@ -51,4 +58,4 @@ def read(process: str, address: NoteAddress) -> Whereabouts | None:
 
 
 def _file_name(process: str) -> str:
-    return f"rlpatch-{process}"
+    return f"rlpatch-{process}-"

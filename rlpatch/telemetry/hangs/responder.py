@@ -11,6 +11,9 @@ from rlpatch.telemetry.hangs.protocol import Answer, CheckIn, Request, Stage, Wh
 from rlpatch.telemetry.timeline import Timeline
 from rlpatch.telemetry.timers import Timer
 
+# The modules of blocking collectives, only some of which the timeline marks as waiting, and of `ray.get`.
+WAITS_FOR_OTHERS = ("torch.distributed.distributed_c10d:", "ray._private.worker:")
+
 
 class Responder:
     """Checks in when the watchdog has asked for that or the driver's stage has changed, and answers its questions."""
@@ -68,7 +71,6 @@ class Responder:
         else:
             names = [*self._running_timers(), *(name for name, timer in list(self._timers.items()) if timer.is_open)]
             phase, stack = names[-1] if names else "", stacks.stack_of(self._driver)
-        # The timeline marks only some collectives as waiting.
-        if (activity and activity.waiting) or (stack and stack[0].startswith("torch.distributed.")):
+        if (activity and activity.waiting) or (stack and stack[0].startswith(WAITS_FOR_OTHERS)):
             return Whereabouts("waiting", phase, stack)
         return Whereabouts("working" if phase or stack else "idle", phase, stack)

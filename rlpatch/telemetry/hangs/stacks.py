@@ -16,7 +16,11 @@ if TYPE_CHECKING:
     from asyncio import Task
 
 MOST_FRAMES = 40
-WRAPPERS = ("rlpatch.core.hook", "rlpatch.core.call", "contextlib")  # their frames would crowd out the others
+# Their frames would crowd out the others.
+WRAPPERS = (
+    *("rlpatch.core.hook", "rlpatch.core.call", "contextlib"),
+    *("ray._private.client_mode_hook", "ray._private.auto_init_hook"),
+)
 RAY_WORKER_SCRIPT = "/workers/default_worker.py"  # its module is `__main__`
 
 
