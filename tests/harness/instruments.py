@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlpatch.core.imports import after_import
 from rlpatch.tools.rehearsal import platform
-from tests.harness import probe
+from tests.harness import probe, stalls
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -18,12 +18,19 @@ def install():
     platform.install()
     after_import("verl.utils.logger.aggregate_logger", lambda module: _record_metrics_of(module.LocalLogger))
     after_import("skyrl.train.utils.tracking", lambda module: _record_metrics_of(module.ConsoleLogger))
+    if stalls.PAUSE_VARIABLE in os.environ:
+        stalls.install(_steps_logged)
 
 
 def install_in_driver():
     """Do as `install` does, and make `ray.init` start a local cluster whose workers do the same."""
     install()
     after_import("ray", _start_ray_locally)
+
+
+def _steps_logged(folder):
+    file = folder / METRICS_FILE
+    return file.read_text().count("\n") if file.exists() else 0
 
 
 def _start_ray_locally(ray):
