@@ -25,6 +25,7 @@ BENCHMARKS = {
     "flat_memory": ("verl-0.9.1",),
     "gc_stalls": ("verl-0.9.1+deepspeed", "40"),
     "gc_time": ("verl-0.7.1",),
+    "kills": ("verl-0.9.1", "2"),
     "less_work": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "logits": ("verl-0.9.1", "32"),
     "memory_estimate": ("verl-0.9.1",),
@@ -149,6 +150,14 @@ def slow_workers(session, release):
 def all_jobs(session, release):
     """Whole jobs, stock beside patched, and with faults injected."""
     pytest(session, release, "tests/e2e/jobs")
+
+
+@nox.session(tags=["all"])
+def async_saves(session):
+    """SkyRL's asynchronous saves, which need nvidia-resiliency-ext."""
+    tests = ("tests/integration/workers/test_checkpoint.py", "tests/e2e/jobs/test_resume.py")
+    for file in tests:
+        pytest(session, "skyrl-0.5.0+resiliency", file, "-k", "asynchronous")
 
 
 @nox.session(tags=["all"])

@@ -85,6 +85,10 @@ class AutotuneOptions(TypedDict, total=False):
     force: bool
 
 
+class CheckpointOptions(TypedDict, total=False):
+    """`checkpoint` has no options."""
+
+
 class TimingOptions(TypedDict, total=False):
     """How `timing` measures a step, and where it reports."""
 

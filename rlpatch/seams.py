@@ -297,6 +297,36 @@ class LaunchConfig:
 
 
 @dataclass(frozen=True)
+class Load:
+    """A worker is about to load a trained model's weights from a checkpoint."""
+
+    optimizer: Any  # Megatron's
+    has_optimizer_state: bool  # that is loaded too
+
+
+class AsyncSave(Protocol):
+    """A checkpoint that the driver asks for, and that the workers write while the job goes on."""
+
+    @property
+    def reads_live_state(self) -> bool:
+        """Return whether the write must end before the optimizer's next step, which would change what it reads."""
+
+    def holding_back(self) -> AbstractContextManager[None]:
+        """Return a context in which the save is started, but not named the latest, and no older one is deleted."""
+
+    def finalize(self, *, wait: bool) -> bool:
+        """Have the workers finalize what they have written, and return whether the checkpoint is now whole."""
+
+    def publish(self) -> None:
+        """Do what was held back."""
+
+
+Write = Callable[[], object]  # runs upstream's call, and sees to it that the save gets finalized
+# Once the trainer is built, gives its loop's site and its class. None if it does not save asynchronously.
+Loop = Callable[[], tuple[Site[None], object] | None]
+
+
+@dataclass(frozen=True)
 class LoggedStep:
     """The metrics with which a trainer ends a step."""
 
@@ -325,6 +355,8 @@ OPTIMIZER: Seam[Callable[[], None] | None] = Seam("optimizer")  # gives what rea
 WEIGHT_SYNC: Seam[None] = Seam("weight_sync")
 OFFLOAD: Seam[None] = Seam("offload")
 CHECKPOINT: Seam[None] = Seam("checkpoint")
+WRITE_CHECKPOINT: Seam[Write | None] = Seam("write_checkpoint")  # None if it needs no finalizing
+LOAD_CHECKPOINT: Seam[Load | None] = Seam("load_checkpoint")  # None without a Megatron optimizer
 SWAP_WEIGHTS: Seam[None] = Seam("swap_weights")  # any other reader or replacer of the weights
 END_STEP: Seam[Hashable] = Seam("end_step")  # a call that a worker gets once in each step; gives which worker
 # These two give a function that runs the call with rlpatch's log-prob code in place of the trainer's.
@@ -345,6 +377,9 @@ ROLLOUT: Seam[str] = Seam("rollout")  # gives the phase: rollout_wake, rollout_s
 # The driver
 CONFIGURE: Seam[Setup | None] = Seam("configure")  # None for a config that has been here before
 READ_CONFIG: Seam[LaunchConfig | None] = Seam("read_config")  # likewise
+BUILD_TRAINER: Seam[Loop] = Seam("build_trainer")
+TRAINING_LOOP: Seam[None] = Seam("training_loop")  # its site comes from `BUILD_TRAINER`
+REQUEST_SAVE: Seam[AsyncSave | None] = Seam("request_save")  # None for a synchronous save
 BEGIN_BATCH: Seam[Driver] = Seam("begin_batch")
 PARTITION: Seam[Partition] = Seam("partition")
 REQUEST_LOG_PROBS: Seam[LogProbRequest] = Seam("request_log_probs")  # the policy's or the reference model's
@@ -360,6 +395,7 @@ END_LOOP_STEP: Seam[None] = Seam("end_loop_step")
 NESTING: tuple[Seam[Any], ...] = (
     *(UPDATE, LOG_PROB, PASS, BATCH_PASS, END_STEP),  # a step ends once its work has been timed
     WEIGHT_SYNC,
+    *(WRITE_CHECKPOINT, CHECKPOINT, LOAD_CHECKPOINT, SWAP_WEIGHTS),
     *(MICRO_BATCH, LOGITS),
     *(SCHEDULE, MICRO_BATCHES, WHOLE_SCHEDULE),
     *(PARTITION, BEGIN_BATCH, REQUEST_LOG_PROBS, OLD_LOG_PROBS),

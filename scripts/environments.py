@@ -52,6 +52,8 @@ OVERLAYS = {
 EXTRAS = {
     "triton": ["triton==3.7.1"],
     "vision": ["torchvision==0.28.0", "qwen-vl-utils==0.0.14"],
+    # For SkyRL's asynchronous saves. Its wheel asks for a new glibc, which the part that saves does not need.
+    "resiliency": ["--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1"],
     "deepspeed": ["deepspeed==0.20.3", "hjson", "msgpack", "ninja", "py-cpuinfo"],
 }
 RELEASES = {

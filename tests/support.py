@@ -1,5 +1,6 @@
 """The release under test, and what `support.json` claims for it. Tests are chosen by those claims."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -14,6 +15,8 @@ ROOT = Path(__file__).parents[1]
 RELEASE = find_release(SKYRL) or find_release(VERL)
 TRAINER = RELEASE and RELEASE.upstream.distribution
 NEWEST = str(RELEASE) in ("verl 0.9.1", "skyrl 0.5.0")
+# SkyRL's asynchronous saves need this package, whose version here suits only the newest release.
+SAVES_ASYNC = TRAINER == "verl" or (NEWEST and bool(importlib.util.find_spec("nvidia_resiliency_ext")))
 slow_unless_newest = (lambda test: test) if NEWEST else pytest.mark.slow
 
 

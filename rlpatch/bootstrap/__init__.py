@@ -28,6 +28,7 @@ def apply(
     gc: bool | options.GcOptions | None = None,
     allocator: bool | options.AllocatorOptions | None = None,
     autotune: bool | options.AutotuneOptions | None = None,
+    checkpoint: bool | options.CheckpointOptions | None = None,
     timing: bool | options.TimingOptions | None = None,
     strict: bool | None = None,
     dir: str | os.PathLike[str] | None = None,  # noqa: A002 (it is the flag's name)
@@ -53,6 +54,7 @@ def apply(
         gc: Run Python's garbage collector on the same step on every rank.
         allocator: Return cached device memory and freed host memory periodically.
         autotune: Fit the token budgets to the measured memory.
+        checkpoint: Resume where the job stopped, and name an asynchronous save the latest only once it is whole.
         timing: Write each rank's phase times to the run record and to the trainer's logger.
         strict: Stop at start-up on a problem that would otherwise be a warning.
         dir: The folder for run records.
@@ -77,6 +79,7 @@ def apply(
         "gc": gc,
         "allocator": allocator,
         "autotune": autotune,
+        "checkpoint": checkpoint,
         "timing": timing,
         "strict": strict,
         "dir": dir,

@@ -1,8 +1,9 @@
 """Point every reference to a function at its replacement. To undo that, swap the two and do it again."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, FunctionType, ModuleType
 
 _module_globals = vars(ModuleType)["__dict__"].__get__  # lazy modules import on any attribute access
@@ -10,9 +11,14 @@ _module_globals = vars(ModuleType)["__dict__"].__get__  # lazy modules import on
 
 @contextlib.contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute for the duration of the block. This also works on a frozen config."""
+    """Set an attribute for the duration of the block. This also works on a frozen config, and on a class."""
     original = getattr(owner, name)
-    assign = vars(owner).__setitem__ if name in vars(owner) else owner.__setattr__
+    assign: Callable[[str, object], None]
+    if isinstance(owner, type):
+        owner = next(base for base in owner.__mro__ if name in vars(base))
+        original, assign = vars(owner)[name], functools.partial(setattr, owner)
+    else:
+        assign = vars(owner).__setitem__ if name in vars(owner) else owner.__setattr__
     assign(name, value)
     try:
         yield

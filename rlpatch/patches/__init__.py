@@ -8,6 +8,7 @@ from rlpatch.patches import (
     autograd_leak,
     autotune,
     balance,
+    checkpoint,
     gc,
     logits,
     overlap,
@@ -21,5 +22,8 @@ from rlpatch.patches import (
 # Where they share a seam or a site, the last one is outermost, so `timing` also measures the others.
 PATCHES: tuple[Patch[Any], ...] = tuple(
     module.PATCH
-    for module in (autograd_leak, overlap, verify, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
+    for module in (
+        *(autograd_leak, overlap, verify, prefix, skip, balance, pack, logits),
+        *(gc, allocator, autotune, checkpoint, timing),
+    )
 )

@@ -1,6 +1,7 @@
 """Train a shrunk copy of a launch on this machine's CPU, stock and patched, and compare the gradients and metrics.
 
 The script is only read, as `check` reads it. The Python entry point and the reward function that it names are run.
+If the launch saves, the patched job is also restarted from its checkpoint, and compared with the unbroken run.
 Exits with 0 if the two runs are equal, with 1 if rlpatch is at fault, and otherwise with 2.
 """
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise RlpatchError(f"this launch needs {command.trainer}, which is not installed: run rehearse where it is")
     folder = make_folder(arguments.dir, "rehearsal")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
-    result = rehearse(command, plan.Plan(command.trainer, command.arguments, str(folder), **options))
+    result = rehearse(command, plan.Plan(command.trainer, command.arguments, str(folder), tries_resume=True, **options))
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
@@ -75,7 +76,7 @@ def make_folder(parent: str, kind: str) -> Path:
 
 def rehearse(command: "Command", plan: "Plan") -> dict[str, Any]:
     """Train the command stock and patched, showing progress. Return the result, and save it as `result.json`."""
-    from rlpatch.tools.rehearsal.launch import host, runs
+    from rlpatch.tools.rehearsal.launch import host, resume, runs
     from rlpatch.tools.rehearsal.launch.result import result_of
     from rlpatch.tools.report.rehearsal import progress
 
@@ -88,16 +89,21 @@ def rehearse(command: "Command", plan: "Plan") -> dict[str, Any]:
 
         show(f"importing {command.trainer}")
         variables = command.variables | {"PYTHONPATH": path}
-        with host.start(command.trainer, Path(plan.folder, "server"), variables) as server:
-            result = result_of(command, runs.run_both(server, command, plan, show_step))
+        with (
+            host.start(command.trainer, Path(plan.folder, "server"), variables) as server,
+            runs.both_runs(server, command, plan, show_step) as attempts,
+        ):
+            result = result_of(command, attempts)
+            if result["verdict"] == "equal":
+                result["resume"] = resume.try_resume(server, command, attempts[-1], show_step)
     Path(plan.folder, "result.json").write_text(json.dumps(result, indent=2))
     return result
 
 
 def exit_status(result: dict[str, Any]) -> int:
-    """Return 0 if the runs were equal, 1 if rlpatch was at fault, and 2 if the stock trainer was."""
-    from rlpatch.tools.report.rehearsal import failed_patches
+    """Return 0 if the runs were equal, 1 if rlpatch was at fault, and 2 if the stock trainer or a resume was."""
+    from rlpatch.tools.report.rehearsal import failed_patches, resume_has_failed
 
     if failed_patches(result):
         return STATUS[result["verdict"]] or 1
-    return 2 if result["corrects"] else STATUS[result["verdict"]]
+    return 2 if result["corrects"] or resume_has_failed(result) else STATUS[result["verdict"]]

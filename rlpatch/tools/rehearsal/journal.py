@@ -25,7 +25,7 @@ def left_out(what: str) -> None:
     write("left_out", what=what)
 
 
-def read(file: Path, kind: str) -> list[dict[str, Any]]:
-    """Return the entries of one kind, ignoring a last line that is still being written."""
+def read(file: Path, *kinds: str) -> list[dict[str, Any]]:
+    """Return the entries of these kinds, ignoring a last line that is still being written."""
     lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-    return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+    return [entry for entry in map(json.loads, lines) if entry["kind"] in kinds]

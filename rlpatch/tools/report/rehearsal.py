@@ -38,7 +38,7 @@ def progress() -> Iterator[Callable[[str], object]]:
 
 def show_rehearsal(result: Result) -> None:
     """Print the verdict and the next step, then the tables, with the most important first."""
-    _print_paragraphs(_answer(result), _next_step(result))
+    _print_paragraphs(f"{_answer(result)}\n{_resume(result)}", _next_step(result))
     out = console()
     if result["metrics"]:
         values = ((name, *map(_shortened, pair)) for name, pair in result["metrics"].items())
@@ -100,6 +100,20 @@ def failed_patches(result: Result) -> list[str]:
     return [name for name, outcome in result["patches"].items() if outcome["state"] == "failed"]
 
 
+def resume_has_failed(result: Result) -> bool:
+    """Return whether the job was restarted from its checkpoint, and did not go on as the unbroken run did."""
+    return bool(result["resume"]) and result["resume"]["verdict"] in ("differs", "fails")
+
+
+def _resume(result: Result) -> str:
+    if not (resume := result["resume"]):
+        return ""
+    if resume["verdict"] == "not_run":
+        return f"A resume was not tried: {resume['reason']}."
+    outcome = "THE JOB DOES NOT RESUME" if resume_has_failed(result) else "The job resumes"
+    return f"{outcome} from its checkpoint of step {resume['step']}: {resume['reason'].rstrip('.')}."
+
+
 def _gap(result: Result) -> str:
     return (
         f"In {result['optimizer_steps']} optimizer steps, the gradients differed by at most {result['gap']:.1e} of "
@@ -135,6 +149,11 @@ def _next_step(result: Result) -> str:
         return f"Report this as a bug in rlpatch, and set {switches} until it is fixed.\n{log}"
     if result["corrects"]:
         return f"Train with rlpatch: the fault is in the stock trainer. {result['corrects']}"
+    if resume_has_failed(result):
+        return (
+            "A restart would lose training. See what `rlpatch check` says of the checkpoint settings, and leave the "
+            f"`checkpoint` patch on.\nThe log is {result['resume']['log'] or result['log']}"
+        )
     if verdict == "equal":
         return "Next, check one batch on your GPUs: rlpatch verify -- YOUR COMMAND"
     return (

@@ -16,6 +16,7 @@ from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.logits import hook_logits
 from rlpatch.trainers.megatron.model import MegatronModel
 from rlpatch.trainers.skyrl import logits
+from rlpatch.trainers.skyrl.checkpoints import CHECKPOINT_SITES
 from rlpatch.trainers.skyrl.job import SkyrlJob, live_job
 from rlpatch.trainers.skyrl.micro_batches import Dicts
 from rlpatch.trainers.skyrl.old_log_probs import OLD_LOG_PROB_SITES, WHOLE_WINDOW
@@ -136,6 +137,7 @@ SKYRL = Upstream(
             Site(f"{STRATEGY}.load_checkpoint"),
             Site(f"{POLICY}.swap_to_adapter"),
         ),
+        **CHECKPOINT_SITES,
         **OLD_LOG_PROB_SITES,
         **SETUP_SITES,
         **seams.LOG_METRICS.at(

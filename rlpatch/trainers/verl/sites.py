@@ -13,6 +13,7 @@ from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.logits import hook_logits
 from rlpatch.trainers.torch import data_parallel_position, is_compiling
 from rlpatch.trainers.verl import logits, passes
+from rlpatch.trainers.verl.checkpoints import CHECKPOINT_SITES, MANAGER
 from rlpatch.trainers.verl.old_log_probs import OLD_LOG_PROB_SITES
 from rlpatch.trainers.verl.presplit import PLANNING_SITES
 from rlpatch.trainers.verl.rollout import ROLLOUT_SITES
@@ -174,10 +175,10 @@ SITES = {
         # The async trainers put older weights in for the log-prob pass.
         Site("verl.utils.megatron_utils:copy_megatron_model_to_cpu", ">=0.7.1", "models"),
         Site("verl.utils.megatron_utils:restore_megatron_model_from_cpu", ">=0.7.1", "models"),
-        Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.load_checkpoint"),
+        Site(f"{MANAGER}.load_checkpoint"),
     ),
     **seams.CHECKPOINT.at(
-        Site("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint"),
+        Site(f"{MANAGER}.save_checkpoint"),
         Site("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint"),
     ),
     **seams.LOG_METRICS.at(
@@ -190,7 +191,7 @@ SITES = {
 VERL = Upstream(
     "verl",
     "verl",
-    ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SETUP_SITES | SITES,
+    CHECKPOINT_SITES | ROLLOUT_SITES | PLANNING_SITES | OLD_LOG_PROB_SITES | SETUP_SITES | SITES,
     version_file="version/version",
     bypass=is_compiling,
 )

@@ -92,6 +92,18 @@ SKYRL = {  # its Megatron backend has no critic
 }
 if not IS_LEGACY:
     VERL["adapters"] = VERL_LORA
+if TRAINER == "verl":
+    PLAIN_LAUNCH = [
+        *VERL_BASE,
+        "algorithm.adv_estimator=grpo",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
+    ]
+    SAVES_EACH_STEP = ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
+    SAVES_ASYNC = f"{ACTOR}.checkpoint.async_save=True"
+else:
+    PLAIN_LAUNCH = [*SKYRL_BASE, *under("trainer.algorithm", "use_kl_loss=false", "policy_loss_type=regular")]
+    SAVES_EACH_STEP = ["trainer.ckpt_interval=1", "trainer.max_ckpts_to_keep=1"]
+    SAVES_ASYNC = f"{POLICY}.async_dist_ckpt_save=true"
 FEATURES = list((SKYRL if TRAINER == "skyrl" else VERL).values())
 
 

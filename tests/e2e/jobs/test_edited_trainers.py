@@ -5,16 +5,12 @@ import json
 import pytest
 
 from tests.e2e.jobs import matrix
-from tests.e2e.jobs.edits import EDITS, by_trainer
+from tests.e2e.jobs.edits import EDITS
 from tests.integration.workers.test_changed_trainer import fork_trainer
 from tests.support import NEWEST, TRAINER
 
 pytestmark = pytest.mark.skipif(not NEWEST, reason="the edits are written for the newest release of each trainer")
 IN_CI = "a language-model term on every token"
-LAUNCH = by_trainer(
-    [*matrix.VERL_BASE, "algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.tensor_model_parallel_size=1"],
-    [*matrix.SKYRL_BASE, *matrix.under("trainer.algorithm", "use_kl_loss=false", "policy_loss_type=regular")],
-)
 
 
 def shortcuts_taken(patches):
@@ -32,7 +28,7 @@ def shortcuts_taken(patches):
     "name", [pytest.param(name, marks=() if name == IN_CI else pytest.mark.slow) for name in EDITS]
 )
 def test_it_learns_and_logs_what_stock_does_and_loses_only_the_shortcuts_that_it_must(shell, name):
-    edit, (_, module, *launch) = EDITS[name], LAUNCH
+    edit, (_, module, *launch) = EDITS[name], matrix.PLAIN_LAUNCH
     root = fork_trainer(shell) if edit.lines else None
     for lines in edit.lines:
         lines.add_to(root)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ from skyrl.backends.skyrl_train.workers.worker_dispatch import WorkerDispatch
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils import validate_cfg
+from skyrl.train.utils.trainer_utils import ResumeMode
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from rlpatch.tools.rehearsal.task import GROUP_SIZE, Task
 from tests.harness import lockstep
@@ -90,9 +93,21 @@ class Trainer:
         """Save a checkpoint of the policy."""
         self.driver.dispatch.save_checkpoint("policy", str(folder))
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, **options: bool) -> None:
         """Load a checkpoint of the policy."""
-        self.driver.dispatch.load_checkpoint("policy", str(folder))
+        self.driver.dispatch.load_checkpoint("policy", str(folder), **options)
+
+    def save_step(self, step: int) -> None:
+        """Save as the trainer does after a step, into the job's own folder."""
+        vars(self.driver).update(global_step=step, train_dataloader=StatefulDataLoader(range(99)), tokenizer=None)
+        self.driver._node_ids = ["this one"]
+        vars(sys.modules[RayPPOTrainer.__module__])["run_on_each_node"] = lambda _, work, *args: work(*args)
+        self.driver.save_checkpoints()
+
+    def resume(self) -> int:
+        """Load the latest checkpoint in the job's own folder, and return its step, or 0 if there is none."""
+        vars(self.driver).update(resume_mode=ResumeMode.LATEST, train_dataloader=StatefulDataLoader(range(99)))
+        return self.driver.load_checkpoints()[0]
 
 
 async def _yes() -> bool:

@@ -14,6 +14,7 @@ import hydra
 import numpy
 import torch
 import verl
+from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.single_controller.base import WorkerGroup
 from verl.single_controller.ray.base import RayWorkerGroup, func_generator
 from verl.trainer.ppo.core_algos import agg_loss
@@ -166,6 +167,17 @@ class Trainer:
     def load(self, folder: Path) -> None:
         """Load a checkpoint of the actor."""
         self.driver.actor_rollout_wg.load_checkpoint(str(folder), del_local_after_load=False)
+
+    def save_step(self, step: int) -> None:
+        """Save as the trainer does after a step, into the job's own folder."""
+        vars(self.driver).update(global_steps=step, train_dataloader=StatefulDataLoader(range(99)))
+        self.driver._save_checkpoint()
+
+    def resume(self) -> int:
+        """Load the latest checkpoint in the job's own folder, and return its step, or 0 if there is none."""
+        vars(self.driver).update(global_steps=0, train_dataloader=StatefulDataLoader(range(99)))
+        self.driver._load_checkpoint()
+        return self.driver.global_steps
 
 
 def _group_of(worker: Any, by_megatron_rank: bool) -> Any:

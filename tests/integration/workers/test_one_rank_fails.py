@@ -29,12 +29,13 @@ ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 # Only a whole job under Ray, another backend or another training loop comes to these.
 OUT_OF_REACH = {
     *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT"),
+    *("BUILD_TRAINER", "TRAINING_LOOP", "REQUEST_SAVE"),
     *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
     *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
 }
 if TRAINER == "skyrl":
     OUT_OF_REACH |= {"register_training_hooks", "plan_on_plain_numbers", "make_tokens_ragged"}
-    OUT_OF_REACH |= {"BEGIN_BATCH", "SPLIT", "PARTITION", "REQUEST_LOG_PROBS"}
+    OUT_OF_REACH |= {"BEGIN_BATCH", "SPLIT", "PARTITION", "REQUEST_LOG_PROBS", "WRITE_CHECKPOINT"}
 
 
 @dataclass

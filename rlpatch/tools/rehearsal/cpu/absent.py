@@ -5,12 +5,15 @@ so that it takes its plain paths.
 """
 
 import builtins
+import importlib.util
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 KERNELS = {"flash_attn", "flashinfer", "mamba_ssm"}
 EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip", "qwen_vl_utils", "mistral_common"}
+# SkyRL's asynchronous saves need this, and it runs on a CPU.
+REAL_FOR_SKYRL = set(filter(importlib.util.find_spec, ["nvidia_resiliency_ext"]))
 HOLLOW_FOR = {
     "megatron.bridge": KERNELS | EXTRAS | {"torchvision", "triton", "vllm", "megatron.energon", "webdataset", "av"},
     "megatron.core.inference.contexts.attention_context.triton": {"triton"},
@@ -20,7 +23,7 @@ HOLLOW_FOR = {
     "megatron.core.transformer.moe.paged_stash": {"triton"},
     "verl.experimental.reward.reward_model": {"openai"},  # 0.6 counts on vLLM to bring it
     "verl.models.llama.megatron": {"flash_attn", "apex"},  # a critic's value head lives there
-    "skyrl.": KERNELS | EXTRAS | {"torchvision", "vllm_router"},
+    "skyrl.": KERNELS | EXTRAS - REAL_FOR_SKYRL | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
 }

@@ -65,6 +65,7 @@ def _offload_optimizer_state(hybrid: Any) -> None:
             del torch.Tensor.is_cuda
 
     hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups = sort_as_on_a_gpu
+    hybrid.HybridDeviceOptimizer._move_new_state_to_right_device = lambda _: None
 
 
 def _scan_without_triton(mixer: Any) -> None:
@@ -99,6 +100,11 @@ def _detach_fp32_shards(optimizer: Any) -> None:
         return built
 
     optimizer.DistributedOptimizer._build_model_and_main_param_groups = classmethod(build_then_detach)
+
+
+def _fork_for_each_save(core: Any) -> None:
+    """Write each save from a fork. The lasting writer copies only GPU tensors, so here it would see later steps."""
+    core.AsyncCallsQueue._get_async_caller = lambda _: core.TemporalAsyncCaller()
 
 
 def _restore_numpy_product(_: object) -> None:
@@ -139,6 +145,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "megatron.core.optimizer.distrib_optimizer": _detach_fp32_shards,
     "megatron.core.dist_checkpointing.validation": _restore_numpy_product,
     "megatron.core.packed_seq_params": _add_packed_group,
+    "nvidia_resiliency_ext.checkpointing.async_ckpt.core": _fork_for_each_save,
     "mbridge.core.util": _restore_model_type,
     # Its own reader undoes FP8, with Triton and only into bf16.
     "mbridge.models.deepseek_v3": lambda module: setattr(

@@ -15,7 +15,7 @@ import rlpatch
 from rlpatch.core.bindings import swapped
 from rlpatch.tools.rehearsal import journal, metrics
 from rlpatch.tools.rehearsal.cpu import memory
-from rlpatch.tools.rehearsal.launch import plan
+from rlpatch.tools.rehearsal.launch import plan, weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -88,7 +88,9 @@ def _at_step(optimizer: object, shards: dict[str, Shard], group: "ProcessGroup |
 
     _steps[id(optimizer)] += 1
     first_rank = min(dist.get_process_group_ranks(group)) if group else dist.get_rank()
-    step, folder = f"{list(_steps).index(id(optimizer))}-{_steps[id(optimizer)]}", plan.current().shared
+    index, folder = str(list(_steps).index(id(optimizer))), plan.current().shared
+    step = f"{index}-{(plan.current().resumed_steps or {}).get(index, 0) + _steps[id(optimizer)]}"
+    weights.begin_step(optimizer, step)
     entry = {"step": step, "rank": dist.get_rank(), "peak": memory.counter().training_peak}
     entry["trial_peak"] = memory.counter().trial_peak
     with _disable_current_modes(), torch.no_grad():  # the rehearsed device must not count these copies
@@ -142,7 +144,7 @@ def _watch_megatron(module: Any) -> None:
     """Read Megatron's gradients before they are clipped, since clipping would hide a wrong scale."""
 
     def watch(cls: Any) -> None:
-        prepare = cls.prepare_grads
+        prepare, step = cls.prepare_grads, cls.step_with_ready_grads
 
         def watch_then_prepare(self: Any) -> Any:
             if _is_fully_sharded(self):
@@ -151,7 +153,12 @@ def _watch_megatron(module: Any) -> None:
                 _at_step(self, dict(_megatron_shards(self)), getattr(self, "data_parallel_group", None))
             return prepare(self)
 
-        cls.prepare_grads = watch_then_prepare
+        def step_then_watch(self: Any) -> Any:
+            succeeded = step(self)
+            weights.end_step(self)
+            return succeeded
+
+        cls.prepare_grads, cls.step_with_ready_grads = watch_then_prepare, step_then_watch
 
     watch(module.MixedPrecisionOptimizer)
     watch(module.FP32Optimizer)
@@ -164,6 +171,7 @@ def _watch_fsdp(module: Any) -> None:
             _at_step(optimizer, _local_shards(optimizer), None)
 
     module.register_optimizer_step_pre_hook(before_step)
+    module.register_optimizer_step_post_hook(lambda optimizer, *_: weights.end_step(optimizer))
 
 
 def _note_after(cls: type, name: str) -> None:

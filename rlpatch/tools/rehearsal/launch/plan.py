@@ -26,6 +26,8 @@ class Plan:
     python: str = ""  # the fork server's client
     ray_folder: str = ""  # Ray's temporary folder
     only_shrink: bool = False  # stop once the config has been shrunk
+    tries_resume: bool = False  # if the launch saves, it does so before its last step too
+    resumed_steps: dict[str, int] | None = None  # in the resumed run: how many each optimizer took before the save
 
     @property
     def shared(self) -> Path:
@@ -34,8 +36,15 @@ class Plan:
 
     @property
     def own(self) -> Path:
-        """Return this run's folder, `stock` or `patched`."""
+        """Return this run's folder, `stock`, `patched` or `resumed`."""
+        if self.resumed_steps is not None:
+            return Path(self.folder, "resumed")
         return Path(self.folder, "patched" if self.patched else "stock")
+
+    @property
+    def save_interval(self) -> int:
+        """Return the most steps between the saves of a launch that saves."""
+        return max(self.steps - 1, 1) if self.tries_resume else self.steps
 
     def as_variables(self) -> dict[str, str]:
         """Return the environment variable that carries this plan to the run's processes."""

@@ -24,6 +24,7 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "gap": None,
         "metrics": {},
         "corrects": None,
+        "resume": None,
         "tolerance": TOLERANCE[stock.plan.bf16],
         "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
         "patches": patches_in(last),

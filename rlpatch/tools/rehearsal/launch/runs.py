@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,16 @@ class Attempt:
 
 def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress) -> list[Attempt]:
     """Run the command stock and then patched, and return both runs. If the stock run fails, return only that."""
+    with both_runs(server, command, plan, progress) as attempts:
+        return attempts
+
+
+@contextlib.contextmanager
+def both_runs(server: host.Host, command: Command, plan: Plan, progress: Progress) -> Iterator[list[Attempt]]:
+    """Do as `run_both`, and keep the runs' checkpoints and gradients until the block ends."""
     try:
         stock = run(server, command, plan, progress)
-        return [stock] if stock.error else [stock, run(server, command, replace(plan, patched=True), progress)]
+        yield [stock] if stock.error else [stock, run(server, command, replace(plan, patched=True), progress)]
     finally:
         remove_bulk(plan)
 
@@ -59,7 +66,7 @@ def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress
 def remove_bulk(plan: Plan) -> None:
     """Delete the saved gradients, batches, checkpoints and scratch folders. Logs, journals and the record stay."""
     for bulky in Path(plan.folder).glob("*/*"):
-        if bulky.name.startswith(("gradients-", "batch-", "samples-")):
+        if bulky.name.startswith(("gradients-", "weights-", "batch-", "samples-")):
             bulky.unlink()
         elif bulky.name in ("checkpoints", "exports", "work", "tmp", "home"):
             shutil.rmtree(bulky, ignore_errors=True)

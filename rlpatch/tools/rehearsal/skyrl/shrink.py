@@ -30,6 +30,17 @@ def keep_to_this_machine(settings: Settings) -> None:
     if settings["trainer.resume_mode"] == "from_path":
         settings.set({"trainer.resume_mode": "none", "trainer.resume_path": None})
         journal.left_out("The checkpoint that the launch resumes from is not loaded.")
+    if plan.current().tries_resume and settings["trainer.ckpt_interval"] > 0:
+        _prepare_to_resume(settings)
+
+
+def _prepare_to_resume(settings: Settings) -> None:
+    """Keep the checkpoint before the last one, and have the resumed run load it."""
+    journal.write("saves", optimizer=True)
+    if settings["trainer.max_ckpts_to_keep"] in (0, 1):
+        settings.set({"trainer.max_ckpts_to_keep": 2})
+    if plan.current().resumed_steps is not None:
+        settings.set({"trainer.resume_mode": "latest"})
 
 
 def shrink(settings: Settings) -> None:
@@ -84,8 +95,9 @@ def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model)
     )
     for key in (*settings.ending("_batch_size_per_gpu"), "trainer.update_epochs_per_batch"):
         settings.lower(key, sizes.MICRO_BATCH)
-    for key in ("trainer.ckpt_interval", "trainer.hf_save_interval", "trainer.eval_interval"):
+    for key in ("trainer.hf_save_interval", "trainer.eval_interval"):
         settings.lower(key, steps)
+    settings.lower("trainer.ckpt_interval", plan.current().save_interval)
     if settings["trainer.fully_async.enabled"]:
         stale = settings.lower("trainer.fully_async.max_staleness_steps", 1)
         settings.set({"trainer.fully_async.num_parallel_generation_workers": batch.mini * (stale + 1)})

@@ -111,8 +111,9 @@ def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model)
         )
         settings.set({"data.train_batch_size": batch.whole, "data.gen_batch_size": generated})
         settings.set({"trainer.total_training_steps": steps})
-    for key in ("trainer.save_freq", "trainer.test_freq", "rollout.test_freq"):
+    for key in ("trainer.test_freq", "rollout.test_freq"):
         settings.lower(key, steps)
+    settings.lower("trainer.save_freq", plan.current().save_interval)
     settings.set({"trainer.val_before_train": False, "trainer.val_only": False, "trainer.critic_warmup": 0})
     # The weights must move enough for a stale copy of them to show.
     optimizer = {"lr": 1e-5 if trained.is_real else 1e-3, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.0}
@@ -215,6 +216,17 @@ def _run_fsdp_on_cpu(settings: Settings, role: str, dtype: str) -> None:
     settings.set({f"{role}.grad_clip": 1e9, f"{role}.optim.clip_grad": 1e9})
 
 
+def _prepare_to_resume(settings: Settings) -> None:
+    """Keep the checkpoint before the last one, and have the resumed run load it."""
+    loaded = settings[f"{ACTOR}.checkpoint.load_contents"] or settings[f"{ACTOR}.checkpoint.save_contents"]
+    journal.write("saves", optimizer=loaded is None or "optimizer" in loaded)
+    settings.set({key: 2 for key in settings.ending("_ckpt_to_keep") if settings[key] == 1})
+    if settings["trainer.remove_previous_ckpt_in_save"]:
+        settings.set({"trainer.remove_previous_ckpt_in_save": False})
+    if plan.current().resumed_steps is not None:
+        settings.add("trainer.resume_mode", "auto")
+
+
 def _keep_to_the_folder(settings: Settings) -> None:
     folder = plan.current().own
     places = {"default_local_dir": str(folder / "checkpoints"), "default_hdfs_dir": None, "resume_from_path": None}
@@ -226,6 +238,8 @@ def _keep_to_the_folder(settings: Settings) -> None:
     if settings["trainer.resume_mode"] == "resume_path":
         settings.add("trainer.resume_mode", "disable")
         journal.left_out("The checkpoint that the launch resumes from is not loaded.")
+    if plan.current().tries_resume and (settings["trainer.save_freq"] or 0) > 0:
+        _prepare_to_resume(settings)
     off = settings.ending("profiler.enable", "prometheus.enable", "skip_rollout")
     settings.set(dict.fromkeys(filter(settings.__getitem__, off), False))
     settings.set(

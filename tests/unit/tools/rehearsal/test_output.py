@@ -17,6 +17,7 @@ EQUAL = {
     "parameter": "0.embedding",
     "optimizer_steps": 4,
     "corrects": None,
+    "resume": None,
     "metrics": {},
     "left_out": ["The reward model is not run."],
     "changed": {"trainer.nnodes": [4, 1]},
@@ -24,6 +25,7 @@ EQUAL = {
     "log": "patched/job.log",
 }
 FAILED_PATCH = {"skip": Outcome(State.FAILED, "it raised").as_dict()}
+LOST_WEIGHTS = {"verdict": "differs", "step": 1, "reason": "it has other weights", "log": "resumed/job.log"}
 # How the result differs from EQUAL, then the answer, the next step and the exit status.
 CASES = {
     "equal": ({}, "are equal with and without rlpatch.", "rlpatch verify --", 0),
@@ -31,6 +33,7 @@ CASES = {
     "gradients": ({"verdict": "differs", "gap": 0.1}, "GRADIENTS DIFFER", "Do not train", 1),
     "metrics": ({"verdict": "differs", "metrics": {"kl": [1, 2]}}, "METRICS DIFFER", "Do not train", 1),
     "corrected": ({"verdict": "differs", "gap": 0.1, "corrects": "Hooks."}, "GRADIENTS DIFFER", "Train with", 2),
+    "resume": ({"resume": LOST_WEIGHTS}, "are equal with and without rlpatch.", "A restart would lose training", 2),
     "stock": ({"verdict": "stock_fails", "gap": None, "error": "KeyError"}, "even without", "Correct the launch", 2),
     "patched": ({"verdict": "patched_fails", "gap": None, "error": "KeyError"}, "fails with it", "Do not train", 1),
 }
