@@ -20,7 +20,7 @@ SHAPES = ["dp", pytest.param("pp", marks=slow)]
 SAVED = 3  # steps before the save
 IS_VERL = TRAINER == "verl"
 ON, OFF = STRICT, STRICT | {"checkpoint": False}
-PLAIN = (*BF16, *(["actor_rollout_ref.actor.use_kl_loss=False"] if IS_VERL else []))
+PLAIN = (*BF16, *(["actor_rollout_ref.actor.use_kl_loss=False"] if IS_VERL else ["trainer.ckpt_interval=1"]))
 WEIGHTS_ONLY = [
     f"++actor_rollout_ref.actor.checkpoint.{key}_contents=[model,extra]" for key in ("save", "load") if IS_VERL
 ]
@@ -204,12 +204,14 @@ def test_writes_that_end_out_of_order_keep_their_own_results(job, monkeypatch, h
         return write(transforms, use_msc, rank, buckets, results)
 
     monkeypatch.setattr(FileSystemWriterAsync, "write_preloaded_data_multiproc", staticmethod(optimizer_is_slow))
-    if not has_own_queues:
-        monkeypatch.setattr("rlpatch.trainers.megatron.async_saves.WRITERS", ())
-    _, *expected = job("dp", [ASYNC], ON, unbroken).extra
+
+    def save_and_resume():
+        _, *expected = job("dp", [ASYNC], ON, unbroken).extra
+        torch.testing.assert_close(job("dp", [], None, resumed).extra, expected, rtol=0, atol=0)
 
     if has_own_queues:
-        torch.testing.assert_close(job("dp", [], None, resumed).extra, expected, rtol=0, atol=0)
+        save_and_resume()
     else:
-        with pytest.raises(RankFailedError):
-            job("dp", [], None, resumed)
+        monkeypatch.setattr("rlpatch.trainers.megatron.async_saves.WRITERS", ())
+        with pytest.raises(RankFailedError, match="CheckpointException"):
+            save_and_resume()
