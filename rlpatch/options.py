@@ -27,6 +27,10 @@ class AutogradLeakOptions(TypedDict, total=False):
     remove: bool
 
 
+class BackportsOptions(TypedDict, total=False):
+    """The options of `backports`, which has none."""
+
+
 class OverlapOptions(TypedDict, total=False):
     """Which communication `overlap` runs alongside computation."""
 

@@ -83,6 +83,7 @@ class Pass:
     modules: Sequence[Module]
     # Inside this context, models whose `forward` is no site of `LOGITS` have their logits taken by a module hook.
     hook_logits: Callable[[Sequence[Module], LogitsOps], AbstractContextManager[None]] = lambda *_: nullcontext()
+    is_whole_step: bool = False  # no other pass adds to its gradients, and no other DP rank holds its samples
 
 
 class Replicas(Protocol):

@@ -20,6 +20,7 @@ def apply(
     skip: bool | options.SkipOptions | None = None,
     prefix: bool | options.PrefixOptions | None = None,
     autograd_leak: bool | options.AutogradLeakOptions | None = None,
+    backports: bool | options.BackportsOptions | None = None,
     overlap: bool | options.OverlapOptions | None = None,
     balance: bool | options.BalanceOptions | None = None,
     pack: bool | options.PackOptions | None = None,
@@ -45,6 +46,7 @@ def apply(
         skip: Leave out passes that cannot change the gradient, such as a zero-advantage sample's backward pass.
         prefix: Compute once the tokens that samples share, such as their prompt.
         autograd_leak: Keep backward time from growing with every weight sync.
+        backports: Give an older trainer the fixes of later releases.
         overlap: Overlap gradient reduction with the backward pass, where that is safe.
         balance: Give every data-parallel rank the same amount of work.
         pack: Use as few micro-batches as the token budget allows.
@@ -69,6 +71,7 @@ def apply(
         "skip": skip,
         "prefix": prefix,
         "autograd_leak": autograd_leak,
+        "backports": backports,
         "overlap": overlap,
         "balance": balance,
         "pack": pack,

@@ -7,6 +7,7 @@ from rlpatch.patches import (
     allocator,
     autograd_leak,
     autotune,
+    backports,
     balance,
     gc,
     logits,
@@ -21,5 +22,19 @@ from rlpatch.patches import (
 # Where they share a seam or a site, the last one is outermost, so `timing` also measures the others.
 PATCHES: tuple[Patch[Any], ...] = tuple(
     module.PATCH
-    for module in (autograd_leak, overlap, verify, prefix, skip, balance, pack, logits, gc, allocator, autotune, timing)
+    for module in (
+        autograd_leak,
+        overlap,
+        verify,
+        prefix,
+        skip,
+        balance,
+        pack,
+        logits,
+        gc,
+        allocator,
+        autotune,
+        backports,
+        timing,
+    )
 )

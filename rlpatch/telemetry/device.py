@@ -69,6 +69,11 @@ def host() -> int:
     return _process(os.getpid()).memory_info().rss
 
 
+def host_available() -> int:
+    """Return the node's available memory, in bytes."""
+    return psutil.virtual_memory().available
+
+
 def memory() -> dict[str, int]:
     """Return the host's and the device's memory figures in bytes, without what is unmapped."""
     figures = {"host": host(), "host_available": _available(time.monotonic() // AVAILABLE_EVERY_S)} | counted()
@@ -87,7 +92,7 @@ def memory() -> dict[str, int]:
 @functools.lru_cache(maxsize=1)
 def _available(_period: float) -> int:
     """Return the node's available memory. `_period` is only the key of the cache."""
-    return psutil.virtual_memory().available
+    return host_available()
 
 
 def start_copy(amount: Any) -> SupportsInt:

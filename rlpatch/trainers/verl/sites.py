@@ -82,13 +82,14 @@ def _tokens(batch: TensorDict) -> int | Tensor:
 
 
 def _engine_pass(call: UpstreamCall) -> Pass:
-    chunks = megatron.chunks_of(call.args[0].module)
-    return Pass(not call.argument("forward_only"), _tokens(call.argument("data")), chunks, hook_logits)
+    engine, training = call.args[0], not call.argument("forward_only")
+    is_whole_step = not getattr(engine.engine_config, "dynamic_context_parallel", False)
+    return Pass(training, _tokens(call.argument("data")), megatron.chunks_of(engine.module), hook_logits, is_whole_step)
 
 
 def _megatron_actor_pass(call: UpstreamCall) -> Pass:
-    tokens = _tokens(call.argument("data").batch)
-    return Pass(not call.argument("forward_only"), tokens, megatron.chunks_of(call.args[0].actor_module), hook_logits)
+    tokens, chunks = _tokens(call.argument("data").batch), megatron.chunks_of(call.args[0].actor_module)
+    return Pass(not call.argument("forward_only"), tokens, chunks, hook_logits, is_whole_step=True)
 
 
 def _fsdp_actor_training(call: UpstreamCall) -> Pass:

@@ -31,6 +31,7 @@ OUT_OF_REACH = {
     *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT"),
     *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
     *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
+    *("detach_probabilities",),  # an MoE model
 }
 if TRAINER == "skyrl":
     OUT_OF_REACH |= {"register_training_hooks", "plan_on_plain_numbers", "make_tokens_ragged"}

@@ -28,6 +28,10 @@ def _storage(tensor: "Tensor") -> "UntypedStorage":
     return getattr(tensor, "_local_tensor", tensor).untyped_storage()
 
 
+def _is_on_host(tensor: "Tensor") -> bool:
+    return id(_storage(tensor)) in _on_host
+
+
 @contextlib.contextmanager
 def _moving(to_host: bool) -> Iterator[None]:
     """Make each `.to()` or `.cpu()` in the block copy a tensor that is not yet on the side that it is sent to."""
@@ -37,7 +41,7 @@ def _moving(to_host: bool) -> Iterator[None]:
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = function(*args, **(kwargs or {}))
             skipped = getattr(function, "__name__", "") in ("to", "cpu") and result is args[0]
-            if skipped and (id(_storage(result)) in _on_host) != to_host:
+            if skipped and _is_on_host(result) != to_host:
                 result = result.clone()
                 if to_host:
                     _on_host[id(_storage(result))] = _storage(result)
@@ -89,8 +93,16 @@ def _keep_random_state_on_host(saved_state: Any) -> None:
     saved_state._save_random_state = lambda: memory.on_host()(save())
 
 
+def _move_master_weights(master_weights: Any) -> None:
+    """Let the backport tell which side a tensor is on, and make its moves copy."""
+    move = master_weights.moved_beside
+    master_weights.are_apart = lambda tensor, other: _is_on_host(tensor) != _is_on_host(other)
+    master_weights.moved_beside = lambda tensor, other: _moving(to_host=_is_on_host(other))(move)(tensor, other)
+
+
 ADAPTERS: dict[str, Callable[[Any], object]] = {
     "rlpatch.batching.pipeline": _keep_samples_on_host,
+    "rlpatch.patches.backports.master_weights": _move_master_weights,
     "rlpatch.patches.verify.trials": _move_micro_batches_as_stock_does,
     "rlpatch.trainers.megatron.saved_state": _keep_random_state_on_host,
     "verl.utils.device": _name_verls_device,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from rlpatch.core.outcome import Outcome, most_telling
+from rlpatch.patches.backports import per_token_loss
 from rlpatch.tools.rehearsal import metrics
 from rlpatch.tools.rehearsal.launch.reading import Command
 from rlpatch.tools.rehearsal.launch.runs import Attempt
@@ -12,6 +13,10 @@ from rlpatch.tools.rehearsal.launch.runs import Attempt
 TOLERANCE = {False: 1e-5, True: 5e-2}  # by whether the model is in bf16
 ONLY_ROUNDING = 1e-7  # of the run's largest gradient: what a KL term leaves in a step with only zero advantages
 LOST_HOOKS = "Only parameters whose gradient hooks stock has lost differ. `autograd_leak` keeps those hooks."
+NO_TOKEN_COUNT = (
+    "`backports` corrects its gradient under `calculate_per_token_loss`. That hides any other difference, so rehearse "
+    "again with RLPATCH_BACKPORTS=0 to check the other patches."
+)
 
 
 def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
@@ -40,6 +45,8 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
             result["metrics"] = differing
             if result["verdict"] == "equal":
                 result["verdict"] = "differs"
+        if result["verdict"] == "differs" and result["gap"] is not None and _has_corrected_gradient(last):
+            result["corrects"] = NO_TOKEN_COUNT
         if not stock.reported("batch"):
             left_out.append("This training loop's batches could not be replayed. Each run drew its own.")
     return result | {"left_out": list(dict.fromkeys(left_out))}
@@ -72,6 +79,12 @@ def _comparison(stock: Attempt, patched: Attempt) -> dict[str, Any]:
         "parameter": parameter,
         "optimizer_steps": len({step.partition("-")[2] for step in steps}),
     }
+
+
+def _has_corrected_gradient(patched: Attempt) -> bool:
+    """Return whether `backports` gave Megatron a token count in any process. Only the last pipeline stage does."""
+    outcomes = (entry["outcomes"].get("backports", {}) for entry in patched.reported("patches"))
+    return any(per_token_loss.DONE in outcome.get("reason", "") for outcome in outcomes)
 
 
 def _differing_metrics(stock: Attempt, patched: Attempt) -> metrics.Differences:
