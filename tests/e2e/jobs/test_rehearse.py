@@ -6,7 +6,7 @@ import pytest
 
 from rlpatch.tools.rehearsal.task import Task
 from tests.e2e.jobs import matrix
-from tests.support import TRAINER, claimed
+from tests.support import RELEASE, TRAINER, claimed
 
 pytestmark = claimed("Pairwise matrix of features")
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="the launch is in verl's words")
@@ -116,3 +116,16 @@ def test_bf16_is_rehearsed_with_its_own_tolerance(shell):
     write_launch(shell)
     _, result = rehearse(shell, "--bf16", status=0)
     assert 1e-5 < result["gap"] < result["tolerance"]
+
+
+@pytest.mark.skipif(TRAINER != "verl" or RELEASE.version.release >= (0, 9), reason="this release has no such fault")
+@pytest.mark.slow
+def test_a_gradient_that_backports_corrects_is_put_down_to_the_trainer(shell):
+    write_launch(shell, "++actor_rollout_ref.actor.megatron.override_transformer_config.calculate_per_token_loss=True")
+
+    _, result = rehearse(shell, status=2)
+
+    assert result["verdict"] == "differs"
+    assert "calculate_per_token_loss" in result["corrects"]
+    stock, patched = result["metrics"]["actor/grad_norm"]
+    assert stock == pytest.approx(2 * patched, rel=1e-3)
