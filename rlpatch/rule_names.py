@@ -9,6 +9,6 @@ RULES = (
     *("logits-memory", "entropy-chunking", "expandable-segments", "max-connections", "fsdp-fusion"),
     *("autograd-leak", "budget-overrun", "offload-host-peak", "moe-recompute", "micro-batch-hang"),
     *("async-save", "weights-only-resume", "cpu-optimizer-resume", "gathered-save"),
-    *("per-token-loss", "partial-offload", "debug-variable"),
+    *("per-token-loss", "partial-offload", "debug-variable", "fixed-later"),
     *("masked-by-pipe", "masked-by-trailing-command", "broken-continuation"),
 )

@@ -13,16 +13,21 @@ from rlpatch.tools.check.megatron import rules as megatron
 from rlpatch.tools.check.releases import is_confirmed
 from rlpatch.tools.check.rules import common, hardware, keys, unread
 from rlpatch.tools.check.skyrl import checkpoint_rules as skyrl_checkpoints
+from rlpatch.tools.check.skyrl import later_fixes as skyrl_fixes
 from rlpatch.tools.check.skyrl import rules as skyrl
 from rlpatch.tools.check.verl import checkpoint_rules as verl_checkpoints
+from rlpatch.tools.check.verl import later_fixes as verl_fixes
 from rlpatch.tools.check.verl import rules as verl
 from rlpatch.tools.check.verl import size_rules, unread_rules
 from rlpatch.trainers import JOBS
 
 _FOR_BOTH = (*keys.CHECKS, *common.CHECKS, *hardware.CHECKS, *unread.CHECKS)
 CHECKS: dict[str | None, Sequence[Callable[[Any], Iterator[Finding]]]] = {
-    "verl": (*_FOR_BOTH, *size_rules.CHECKS, *unread_rules.CHECKS, *verl.CHECKS, *verl_checkpoints.CHECKS),
-    "skyrl": (*_FOR_BOTH, *skyrl.CHECKS, *skyrl_checkpoints.CHECKS),
+    "verl": (
+        *(*_FOR_BOTH, *size_rules.CHECKS, *unread_rules.CHECKS),
+        *(*verl.CHECKS, *verl_checkpoints.CHECKS, *verl_fixes.CHECKS),
+    ),
+    "skyrl": (*_FOR_BOTH, *skyrl.CHECKS, *skyrl_checkpoints.CHECKS, *skyrl_fixes.CHECKS),
     "megatron": (*common.LAYOUT_CHECKS, common.debug_variables, *megatron.CHECKS),
     "nemo": (megatron.nemo_batch,),
 }

@@ -206,13 +206,14 @@ def offload_host_peak(job: VerlJob) -> Iterator[Finding]:
 
 
 def moe_recompute(job: VerlJob) -> Iterator[Finding]:
-    """Flag full recomputation of an MoE model on verl 0.7, which leaks device memory."""
+    """Flag full recomputation of an MoE model before verl 0.8, which leaks device memory."""
     key = f"{TRANSFORMER}.recompute_granularity"
-    if not (job.is_release(">=0.7,<0.8") and job.megatron and job.get(key) == "full"):
+    if not (job.is_release("<0.8") and job.megatron and job.get(key) == "full"):
         return
     if job.size(f"{MEGATRON}.expert_model_parallel_size") > 1 or job.model.is_named_as_moe or job.model.has_experts:
-        message = "An MoE model under full recompute keeps device memory after backward. rlpatch does not fix this."
-        yield Finding("moe-recompute", "warning", (key,), message, "Use verl 0.8 or later.", f"{_PULL}5251")
+        message = "An MoE model under full recompute keeps device memory after backward."
+        patch = "backports" if job.get(f"{TRANSFORMER}.moe_token_dispatcher_type", "alltoall") == "alltoall" else None
+        yield Finding("moe-recompute", "warning", (key,), message, "Use verl 0.8 or later.", f"{_PULL}5251", patch)
 
 
 CHECKS = (

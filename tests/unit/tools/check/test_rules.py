@@ -215,6 +215,7 @@ CASES = [
     Case("budget-overrun", "note", "fsdp verl==0.8.0", BY_TOKENS, "on verl==0.9.1"),
     Case("offload-host-peak", "note", "megatron verl==0.7.1", f"{MEGATRON}.param_offload=True", "on verl==0.8.0"),
     Case("moe-recompute", "warning", "megatron verl==0.7.1", f"{FULL_RECOMPUTE} {EP}=2", "on verl==0.8.0"),
+    Case("fixed-later", "warning", "megatron verl==0.5.0", f"{ROLLOUT}.temperature=0.7", "on verl==0.6.1"),
     Case("micro-batch-hang", "warning", "fsdp verl==0.7.1", BY_TOKENS, "trainer.use_legacy_worker_impl=disable"),
     *(
         Case("unread-setting", "warning", f"megatron verl=={release}", BETAS, f"only {OPTIM}.weight_decay=0.2")
