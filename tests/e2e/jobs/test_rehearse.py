@@ -127,5 +127,4 @@ def test_a_gradient_that_backports_corrects_is_put_down_to_the_trainer(shell):
 
     assert result["verdict"] == "differs"
     assert "calculate_per_token_loss" in result["corrects"]
-    stock, patched = result["metrics"]["actor/grad_norm"]
-    assert stock == pytest.approx(2 * patched, rel=1e-3)
+    assert result["gap"] == pytest.approx(0.5, rel=1e-3)  # on two ranks, stock's gradient is twice too large

@@ -41,6 +41,7 @@ from tests.support import RELEASE, TRAINER
 VERSION = RELEASE.version.release
 LACKS_FIXES_OF_0_9 = TRAINER == "verl" and VERSION < (0, 9)
 LEAVES_MASTER_WEIGHTS = LACKS_FIXES_OF_0_9 or TRAINER == "skyrl"
+KEEPS_ROUTER_GRAPH = TRAINER == "verl" or VERSION < (0, 5)  # verl's own fix is only for CUDA
 ONLY_BACKPORTS, WITHOUT_BACKPORTS = STRICT, STRICT | {"backports": False}
 PER_TOKEN = transformer_settings("calculate_per_token_loss=True")
 PRECISION_AWARE = setting(
@@ -81,7 +82,7 @@ def test_the_routers_loss_keeps_its_weight_under_a_per_token_loss(train, capfd, 
     assert (grad_norm(stock) > 100 * grad_norm(expected)) == LACKS_FIXES_OF_0_9
     assert grad_norm(patched) == pytest.approx(grad_norm(expected), rel=TOLERANCE)
     assert gradient_gap(expected, patched) < TOLERANCE
-    assert patched.ranks[0].patches["verify"].state == "applied"
+    assert patched.report["verify"]["verdict"] == "equal"
     assert has_acted(patched, per_token_loss) == LACKS_FIXES_OF_0_9
     assert capfd.readouterr().err.count(per_token_loss.WARNING) == LACKS_FIXES_OF_0_9
     print(f"gradient norm: {grad_norm(expected):.4g} without the setting, {grad_norm(stock):.4g} with it")
@@ -100,6 +101,7 @@ def test_the_policy_gradient_keeps_its_scale_when_samples_are_dropped_and_repack
     assert grad_norm(patched) == pytest.approx(grad_norm(expected), rel=TOLERANCE)
     assert gradient_gap(expected, patched) < TOLERANCE
     assert fraction_computed(stock, patched, "training") < 0.6
+    assert patched.report["verify"]["verdict"] == "equal"
 
 
 @pytest.mark.skipif(not LACKS_FIXES_OF_0_9, reason="this release has no such fault")
@@ -176,15 +178,29 @@ def test_recomputed_moe_layers_keep_no_hidden_states(train):
     layout = Layout(overrides=(NO_KL, *RECOMPUTE, *by_rows(16)))
     options = {"experts": 4, "batches": [equally_long()], "device": DEVICE, "after": held_after_a_step}
     stock, patched = train(layout, WITHOUT_BACKPORTS, **options), train(layout, ONLY_BACKPORTS, **options)
-    has_fault = not (TRAINER == "skyrl" and VERSION >= (0, 5))
     layers, micro_batch, width = 4, 16 * 24, 64
     inputs_and_gradients = 2 * layers * micro_batch * width * (2 if OLDEST else 4)
     freed = stock.ranks[0].extra - patched.ranks[0].extra
 
     print(f"bytes on the device: {stock.ranks[0].extra} without the patch, {patched.ranks[0].extra} with it")
-    assert freed >= inputs_and_gradients if has_fault else freed == 0
-    assert has_acted(patched, router_graph) == has_fault
+    assert freed >= inputs_and_gradients if KEEPS_ROUTER_GRAPH else freed == 0
+    assert has_acted(patched, router_graph) == KEEPS_ROUTER_GRAPH
     assert_identical(stock, patched)
+
+
+@pytest.mark.skipif(OLDEST, reason="0.5.0 cannot turn that optimizer on")
+@pytest.mark.slow
+def test_the_fixes_of_memory_work_with_every_other_patch(train):
+    layout = Layout(offload=True, overrides=(*BF16, NO_KL, PRECISION_AWARE, *RECOMPUTE))
+    without, patched = (
+        train(layout, {"backports": on}, experts=4, batches=HALF_ZERO_ADVANTAGE) for on in (False, True)
+    )
+
+    # In bf16, rounding changes a small model's routes, so `verify` may be unable to tell.
+    assert patched.report["verify"]["verdict"] == without.report["verify"]["verdict"] != "differs"
+    assert has_acted(patched, master_weights) == LEAVES_MASTER_WEIGHTS
+    assert has_acted(patched, router_graph) == KEEPS_ROUTER_GRAPH
+    assert [step.grad_norm for step in patched.ranks[0].steps] == [step.grad_norm for step in without.ranks[0].steps]
 
 
 @only_verl

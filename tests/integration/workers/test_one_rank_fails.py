@@ -31,10 +31,15 @@ OUT_OF_REACH = {
     *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT"),
     *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
     *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
-    *("detach_probabilities",),  # an MoE model
+    "detach_probabilities",  # an MoE model
 }
 if TRAINER == "skyrl":
-    OUT_OF_REACH |= {"register_training_hooks", "plan_on_plain_numbers", "make_tokens_ragged"}
+    OUT_OF_REACH |= {
+        "register_training_hooks",
+        "plan_on_plain_numbers",
+        "make_tokens_ragged",
+        "estimate_without_suffix",
+    }
     OUT_OF_REACH |= {"BEGIN_BATCH", "SPLIT", "PARTITION", "REQUEST_LOG_PROBS"}
 
 
