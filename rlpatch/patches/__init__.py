@@ -7,6 +7,7 @@ from rlpatch.patches import (
     allocator,
     autograd_leak,
     autotune,
+    backports,
     balance,
     checkpoint,
     gc,
@@ -24,6 +25,6 @@ PATCHES: tuple[Patch[Any], ...] = tuple(
     module.PATCH
     for module in (
         *(autograd_leak, overlap, verify, prefix, skip, balance, pack, logits),
-        *(gc, allocator, autotune, checkpoint, timing),
+        *(gc, allocator, autotune, backports, checkpoint, timing),
     )
 )

@@ -32,10 +32,12 @@ OUT_OF_REACH = {
     *("BUILD_TRAINER", "TRAINING_LOOP", "REQUEST_SAVE"),
     *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
     *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
+    "detach_probabilities",  # an MoE model
 }
 if TRAINER == "skyrl":
     OUT_OF_REACH |= {"register_training_hooks", "plan_on_plain_numbers", "make_tokens_ragged"}
     OUT_OF_REACH |= {"BEGIN_BATCH", "SPLIT", "PARTITION", "REQUEST_LOG_PROBS", "WRITE_CHECKPOINT"}
+    OUT_OF_REACH |= {"estimate_without_suffix"}
 
 
 @dataclass
