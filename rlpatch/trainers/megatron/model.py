@@ -16,7 +16,7 @@ from rlpatch.core import Cause, Incompatible, origins
 from rlpatch.core.bindings import swapped
 from rlpatch.seams import LogitsOps
 from rlpatch.trainers.megatron import saved_state, sharing
-from rlpatch.trainers.megatron.checkpoints import MARK
+from rlpatch.seams import OWN_BUCKETS
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import language_model
 from rlpatch.trainers.megatron.settings import DROPOUT
@@ -156,7 +156,7 @@ class MegatronModel:
         def finalize_later(*args: Any, **kwargs: Any) -> None:
             deferred.append(functools.partial(finalize, *args, **kwargs))
 
-        has_stock_settings = not vars(self.chunks[0]).get(MARK)
+        has_stock_settings = not vars(self.chunks[0]).get(OWN_BUCKETS)
         with self._reducing_by(
             finalize if self.reduces_in_schedule else finalize_later, overlapped=overlapped or has_stock_settings
         ):
