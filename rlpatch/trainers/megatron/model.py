@@ -14,9 +14,8 @@ from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Cause, Incompatible, origins
 from rlpatch.core.bindings import swapped
-from rlpatch.seams import LogitsOps
+from rlpatch.seams import OWN_BUCKETS, LogitsOps
 from rlpatch.trainers.megatron import saved_state, sharing
-from rlpatch.seams import OWN_BUCKETS
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import language_model
 from rlpatch.trainers.megatron.settings import DROPOUT
