@@ -84,6 +84,7 @@ class Pass:
     # Inside this context, models whose `forward` is no site of `LOGITS` have their logits taken by a module hook.
     hook_logits: Callable[[Sequence[Module], LogitsOps], AbstractContextManager[None]] = lambda *_: nullcontext()
     is_whole_step: bool = False  # no other pass adds to its gradients, and no other DP rank holds its samples
+    edited_loss: Callable[[], str | None] = lambda: None  # names a function that may scale the loss its own way
 
 
 class Replicas(Protocol):

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the fingerprints of the trainers' functions that `skip` and `prefix` trust, for every supported release.
+"""Write the fingerprints of the trainers' functions that the patches trust, for every supported release.
 
 Usage: fingerprints.py
 
@@ -43,28 +43,37 @@ TRUSTED = {
     },
 }
 
+# `backports` corrects the gradient's scale only if these are unedited.
+LOSS_PATH = {
+    "workers/engine/megatron/transformer_impl.py": "postprocess_micro_batch_func",
+    "workers/actor/megatron_actor.py": "forward_backward_batch",
+    "workers/utils/losses.py": "ppo_loss value_loss sft_loss",
+    "trainer/ppo/core_algos.py": "agg_loss",
+}
 
-def functions_in(code: CodeType) -> Iterator[CodeType]:
-    """Yield the code of every function and class in a module, however deeply nested."""
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from functions_in(constant)
+
+def listed_in(folder: Path, table: dict[str, str]) -> Iterator[CodeType]:
+    """Yield the code of the table's functions that the release in this folder has."""
+    from rlpatch.core.fingerprints import functions_in
+
+    for name, functions in table.items():
+        if (file := folder / name).exists():
+            module = compile(file.read_bytes(), str(file), "exec")
+            yield from (code for code in functions_in(module) if code.co_name in functions.split())
 
 
 def of_installed_release() -> tuple[str, list[str]]:
     """Return the name of the trainer's release in this environment, and its fingerprints."""
-    from rlpatch.core.fingerprints import fingerprint
+    from rlpatch.core.fingerprints import fingerprint, functions_in
     from rlpatch.core.source import find_release
     from rlpatch.trainers import SKYRL, VERL, known_code
 
     release, fingerprints = find_release(VERL) or find_release(SKYRL), set()
-    for name, functions in TRUSTED[release.upstream.package].items():
-        if (file := release.folder / name).exists():
-            for code in functions_in(compile(file.read_bytes(), str(file), "exec")):
-                if code.co_name in functions.split():
-                    subject = known_code.LOGITS if code.co_name == "loss_func" else known_code.OLD_LOG_PROBS
-                    fingerprints.add(fingerprint(code, subject))
+    for code in listed_in(release.folder, TRUSTED[release.upstream.package]):
+        subject = known_code.LOGITS if code.co_name == "loss_func" else known_code.OLD_LOG_PROBS
+        fingerprints.add(fingerprint(code, subject))
+    for code in listed_in(release.folder, LOSS_PATH):
+        fingerprints.update(fingerprint(nested, known_code.LOSS) for nested in functions_in(code))
     return str(release), sorted(fingerprints)
 
 

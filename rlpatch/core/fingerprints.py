@@ -59,6 +59,14 @@ def window(code: CodeType, subject: Subject) -> range | None:
     return range(min(opening), max(closing) + 1) if opening and closing and min(opening) < max(closing) else None
 
 
+def functions_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield this code, and that of every named function and class in it, however deeply nested."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType) and constant.co_name.isidentifier():
+            yield from functions_in(constant)
+
+
 def _definition(code: CodeType) -> Function | None:
     """Return the syntax tree of the function that this code was compiled from, if its source can be read."""
     tree = _parsed("".join(linecache.getlines(code.co_filename)))

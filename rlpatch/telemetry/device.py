@@ -70,8 +70,9 @@ def host() -> int:
 
 
 def host_available() -> int:
-    """Return the node's available memory, in bytes."""
-    return psutil.virtual_memory().available
+    """Return the bytes that the node has available, or its container if Ray has found that to have fewer."""
+    within_container = getattr(sys.modules.get("ray._private.utils"), "estimate_available_memory", None)
+    return min(psutil.virtual_memory().available, within_container() if within_container else sys.maxsize)
 
 
 def memory() -> dict[str, int]:
@@ -92,7 +93,7 @@ def memory() -> dict[str, int]:
 @functools.lru_cache(maxsize=1)
 def _available(_period: float) -> int:
     """Return the node's available memory. `_period` is only the key of the cache."""
-    return host_available()
+    return psutil.virtual_memory().available
 
 
 def start_copy(amount: Any) -> SupportsInt:

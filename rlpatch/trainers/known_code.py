@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from rlpatch.core import fingerprints, origins
@@ -44,6 +44,8 @@ OLD_LOG_PROBS = Subject(
 )
 # The logits, inside SkyRL's loss.
 LOGITS = Subject(frozenset({"logits", "action_logits", "action_hidden", "lm_head_weight"}), whole_function=False)
+# The loss, on its way from verl's aggregation to Megatron.
+LOSS = Subject(frozenset({"loss", "scaled_loss", "policy_loss", "pg_loss", "vf_loss"}), whole_function=False)
 
 
 @functools.cache
@@ -63,11 +65,23 @@ def _only_passes_on(code: CodeType, package: str) -> bool:
 
 def unknown_among(targets: Iterable[Any]) -> str | None:
     """Return the first function behind these callables that is not known."""
-    for function in itertools.chain.from_iterable(map(origins.functions_behind, targets)):
-        only_forwards = origins.is_library(function) or _only_passes_on(function.__code__, origins.package_of(function))
-        if not (only_forwards or is_known(function.__code__)):
+    unknown = (function for function in _functions_behind(targets) if not is_known(function.__code__))
+    return next(map(origins.name_of, unknown), None)
+
+
+def edited_loss_among(targets: Iterable[Any]) -> str | None:
+    """Return the first function behind these callables that treats the loss otherwise than a known release does."""
+    for function in _functions_behind(targets):
+        if not all(is_known(code, LOSS) for code in fingerprints.functions_in(function.__code__)):
             return origins.name_of(function)
     return None
+
+
+def _functions_behind(targets: Iterable[Any]) -> Iterator[FunctionType]:
+    """Yield the trainer's and the job's own functions that these callables go through."""
+    for function in itertools.chain.from_iterable(map(origins.functions_behind, targets)):
+        if not (origins.is_library(function) or _only_passes_on(function.__code__, origins.package_of(function))):
+            yield function
 
 
 def callers() -> Iterator[FrameType]:

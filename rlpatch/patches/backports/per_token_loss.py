@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from rlpatch import seams
 from rlpatch.core import Call
 from rlpatch.core.messages import warn_once
-from rlpatch.core.votes import Sum
+from rlpatch.core.votes import Max, Sum
 from rlpatch.patches.backports.state import Backports
 
 if TYPE_CHECKING:
@@ -31,6 +31,10 @@ WARNING = (
     "this verl gives Megatron no token count under calculate_per_token_loss, which inflates the gradient (verl#6609). "
     "backports gives it one, so gradients differ from stock's"
 )
+NOT_CORRECTED = (
+    "this verl gives Megatron no token count under calculate_per_token_loss, which inflates the gradient (verl#6609). "
+    "backports leaves that as it is, since {} is edited and may already allow for it"
+)
 
 
 @dataclass
@@ -41,6 +45,7 @@ class TokenCount:
     scale: float
     unreported: int  # Megatron adds up the counts of all micro-batches on all DP and CP ranks, so one has them all
     warns: bool
+    edited_loss: str | None
 
     def added_to(self, loss: Loss) -> Loss:
         """Return a loss that gives the count too. One that already gives a count keeps its result."""
@@ -48,6 +53,10 @@ class TokenCount:
         def loss_with_count(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
             result = loss(*args, **kwargs)
             if len(result) != 2:
+                return result
+            if self.edited_loss:
+                if self.warns:
+                    warn_once("backports per-token loss", NOT_CORRECTED.format(self.edited_loss))
                 return result
             self.state.done.add(DONE)
             if self.warns:
@@ -87,8 +96,10 @@ def count_tokens(schedule: Call[seams.Schedule, Backports]) -> object:
     is_first = layout.get_data_parallel_rank(with_context_parallel=True) == 0
     warns = is_first and layout.get_tensor_model_parallel_rank() == 0  # only the last stage calls the loss
     forward_step, micro_batches = schedule.argument("forward_step_func"), schedule.facts.micro_batches
-    tokens = schedule.agree(patient=True, tokens=Sum(int(current.tokens)))["tokens"] // ranks_per_replica
-    count = TokenCount(schedule.state, tokens / (dp_size * micro_batches), tokens if is_first else 0, warns)
+    agreed = schedule.agree(patient=True, tokens=Sum(int(current.tokens)), edited=Max(current.edited_loss()))
+    tokens = agreed["tokens"] // ranks_per_replica
+    scale = tokens / (dp_size * micro_batches)
+    count = TokenCount(schedule.state, scale, tokens if is_first else 0, warns, agreed["edited"])
 
     def counting_step(*args: Any, **kwargs: Any) -> tuple[Any, Loss | None]:
         output, loss = forward_step(*args, **kwargs)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rlpatch import seams
 from rlpatch.core import Site, Upstream, UpstreamCall
 from rlpatch.seams import Pass, Position, Rank
+from rlpatch.trainers import known_code
 from rlpatch.trainers.logged_step import TimerNames, step_reader
 from rlpatch.trainers.megatron import sites as megatron
 from rlpatch.trainers.megatron.logits import hook_logits
@@ -86,12 +89,19 @@ def _tokens(batch: TensorDict) -> int | Tensor:
 def _engine_pass(call: UpstreamCall) -> Pass:
     engine, training = call.args[0], not call.argument("forward_only")
     is_whole_step = not getattr(engine.engine_config, "dynamic_context_parallel", False)
-    return Pass(training, _tokens(call.argument("data")), megatron.chunks_of(engine.module), hook_logits, is_whole_step)
+    tokens, chunks = _tokens(call.argument("data")), megatron.chunks_of(engine.module)
+    edited_loss = functools.partial(_edited_loss, engine.postprocess_micro_batch_func, call.argument("loss_function"))
+    return Pass(training, tokens, chunks, hook_logits, is_whole_step, edited_loss)
 
 
 def _megatron_actor_pass(call: UpstreamCall) -> Pass:
     tokens, chunks = _tokens(call.argument("data").batch), megatron.chunks_of(call.args[0].actor_module)
-    return Pass(not call.argument("forward_only"), tokens, chunks, hook_logits, is_whole_step=True)
+    edited_loss = functools.partial(_edited_loss, call.args[0].forward_backward_batch)
+    return Pass(not call.argument("forward_only"), tokens, chunks, hook_logits, True, edited_loss)
+
+
+def _edited_loss(*functions: object) -> str | None:
+    return known_code.edited_loss_among([*functions, sys.modules["verl.trainer.ppo.core_algos"].agg_loss])
 
 
 def _fsdp_actor_training(call: UpstreamCall) -> Pass:

@@ -105,6 +105,26 @@ def test_the_policy_gradient_keeps_its_scale_when_samples_are_dropped_and_repack
 
 
 @pytest.mark.skipif(not LACKS_FIXES_OF_0_9, reason="this release has no such fault")
+def test_a_fork_that_already_scales_its_loss_is_not_corrected_twice(train, capfd):
+    def halve_the_loss():
+        from verl.trainer.ppo import core_algos
+
+        stock = core_algos.agg_loss
+
+        def halved(*args, **kwargs):
+            return stock(*args, **kwargs) / 2
+
+        core_algos.agg_loss = halved
+
+    plain = Layout(dp=2, overrides=(NO_KL,))
+    forked = train(with_settings(plain, *PER_TOKEN), ONLY_BACKPORTS, steps=1, before=halve_the_loss)
+
+    assert grad_norm(forked) == pytest.approx(grad_norm(train(plain, steps=1)), rel=TOLERANCE)
+    assert not has_acted(forked, per_token_loss)
+    assert capfd.readouterr().err.count("halved is edited") == 1
+
+
+@pytest.mark.skipif(not LACKS_FIXES_OF_0_9, reason="this release has no such fault")
 @pytest.mark.slow
 def test_a_fault_on_one_rank_leaves_every_rank_with_stocks_per_token_loss(train):
     def break_the_second_rank():
