@@ -7,7 +7,7 @@ from rlpatch.tools.rehearsal.ranks import RankFailedError
 from tests.harness.layout import Layout
 from tests.harness.rollouts import make_rollouts
 from tests.integration.workers.checks import OLDEST, ONLY_LOGITS, TOLERANCE, setting
-from tests.support import TRAINER
+from tests.support import RELEASE, TRAINER
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRAINER != "verl", reason="the faults are verl's")]
 
@@ -28,3 +28,10 @@ def test_an_entropy_bonus_trains_only_with_the_logits_patch(train):
         one_step(train, "actor.entropy_coeff=100")
     with_bonus, without = (one_step(train, f"actor.entropy_coeff={value}", ONLY_LOGITS) for value in (100, 0))
     assert with_bonus.grad_norm > (1 + TOLERANCE) * without.grad_norm
+
+
+@pytest.mark.skipif(RELEASE.version.release[:2] != (0, 8), reason="the rule is for verl 0.8")
+def test_a_save_without_the_distributed_optimizer_raises(train):
+    layout = Layout(overrides=(setting("actor.megatron.use_distributed_optimizer=False", ""),))
+    with pytest.raises(RankFailedError, match="'NoneType' object has no attribute 'storage'"):
+        train(layout, None, steps=1, after=lambda trainer, folder: trainer.save(folder / "saved"))

@@ -100,7 +100,33 @@ def fp8_weights(job: VerlJob) -> Iterator[Finding]:
         yield _fixed_in("0.9", 6952, "note", keys, message, "Leave the engine a byte less for each parameter")
 
 
+def length_normalized_loss(job: VerlJob) -> Iterator[Finding]:
+    """Flag Dr. GRPO's aggregation before verl 0.7.1, which takes no mean over the samples."""
+    key = f"{ACTOR}.loss_agg_mode"
+    if job.is_release("<0.7.1") and job.get(key) == "seq-mean-token-sum-norm":
+        message = "It adds up a micro-batch's samples and takes no mean, so the gradient grows with their number."
+        yield _fixed_in("0.7.1", 5417, "warning", (key,), message, "Keep the micro-batches' size fixed")
+
+
+def latent_attention_with_context_ranks(job: VerlJob) -> Iterator[Finding]:
+    """Flag MLA with CP before verl 0.7, where verl builds the model itself."""
+    key = f"{MEGATRON}.context_parallel_size"
+    has_verls_attention = job.is_release("<0.7") and job.megatron and not job.get(f"{MEGATRON}.use_mbridge")
+    if has_verls_attention and job.size(key) > 1 and job.model.config.get("kv_lora_rank"):
+        message = "verl's MLA cuts the rotary embedding to one CP rank's tokens, which is too short for a long sample."
+        yield _fixed_in("0.7", 4611, "warning", (key,), message, "Set it to 1")
+
+
+def plain_optimizer_save(job: VerlJob) -> Iterator[Finding]:
+    """Flag saves without the distributed optimizer on verl 0.8."""
+    keys = (f"{MEGATRON}.use_distributed_optimizer", "trainer.save_freq")
+    if job.is_release(">=0.8,<0.9") and job.megatron and job.get(keys[0]) is False and job.is_positive(keys[1]):
+        message = "The first save looks for the distributed optimizer's buffer, and raises AttributeError."
+        yield _fixed_in("0.9", 5782, "error", keys, message, "Remove it")
+
+
 CHECKS = (
     *(temperature, entropy_bonus, kl_estimator, vectorized_grpo, returns_across_turns, value_loss),
     *(mtp_with_context_ranks, plain_optimizer, gradient_precision, fp8_weights),
+    *(length_normalized_loss, latent_attention_with_context_ranks, plain_optimizer_save),
 )

@@ -25,6 +25,8 @@ FIXES = {
     ),
     4392: ("0.6.1", f"{PLAIN_OPTIMIZER}=False", f"{PLAIN_OPTIMIZER}=True", "0.8.0"),
     5775: ("0.7.1", f"{PLAIN_OPTIMIZER}=False {MEGATRON}.use_mbridge=True", f"{MEGATRON}.use_mbridge=False", "0.8.0"),
+    5417: ("0.6.1", f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", f"{ACTOR}.loss_agg_mode=token-mean", "0.7.1"),
+    5782: ("0.8.0", f"{PLAIN_OPTIMIZER}=False trainer.save_freq=5", "trainer.save_freq=-1", "0.9.1"),
     7485: (
         *("0.8.0", f"{MEGATRON}.use_mbridge=True {MEGATRON}.vanilla_mbridge=False"),
         *(f"+{MEGATRON}.override_ddp_config.grad_reduce_in_fp32=True", "0.9.1"),
@@ -56,6 +58,13 @@ def test_a_crash_that_backports_cures_is_no_error_under_it(check):
     text, pin = script("megatron", settings), f"--trainer=verl=={release}"
     findings = (check(text, pin, *options).found("fixed-later")[0] for options in ((), ("--patched",)))
     assert [finding["severity"] for finding in findings] == ["error", "note"]
+
+
+@pytest.mark.parametrize(("release", "ranks", "named"), [("0.6.1", 2, [4611]), ("0.6.1", 1, []), ("0.7.1", 2, [])])
+def test_latent_attention_is_named_only_with_context_ranks(check, tmp_path, release, ranks, named):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "kv_lora_rank": 512}))
+    text = script("megatron", f"{MEGATRON}.use_mbridge=False {MEGATRON}.context_parallel_size={ranks}")
+    assert pulls(check(text, f"--trainer=verl=={release}", f"--model={tmp_path}")) == named
 
 
 @pytest.mark.parametrize(
