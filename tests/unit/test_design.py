@@ -34,7 +34,8 @@ def test_seams_that_share_a_function_have_a_written_order():
 def test_every_seam_has_a_handler_and_a_site():
     declared = {value for value in vars(seams).values() if isinstance(value, Seam)}
     assert declared == {point for patch in EVERY_PATCH for point in patch.hook_points if isinstance(point, Seam)}
-    assert declared == {seam for upstream in UPSTREAMS for seam in upstream.sites}
+    found_at_run_time = {seams.TRAINING_LOOP}  # it is a method of whichever subclass the job builds
+    assert declared - found_at_run_time == {seam for upstream in UPSTREAMS for seam in upstream.sites}
 
 
 def test_every_site_that_a_patch_names_is_in_one_known_package():

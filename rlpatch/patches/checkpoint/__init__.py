@@ -44,7 +44,7 @@ def load(call: Call[seams.Load | None, Checkpoints]) -> object:
     """Load the checkpoint, and then bring every copy of the weights and the step count in line with it."""
     if call.facts is None:
         return call.proceed()
-    with optimizer_state.loading_fp32_weights():
+    with optimizer_state.loading_fp32_weights(), optimizer_state.loading_reshardable_state():
         result = call.proceed()
     if stale := optimizer_state.restore(call.facts.optimizer, has_loaded_state=call.facts.has_optimizer_state):
         call.state.corrected.update(stale)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 HYBRID = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer"
+DISTRIBUTED = "megatron.core.optimizer.distrib_optimizer"
 MASTER = "master_param"
 
 
@@ -31,6 +32,24 @@ def loading_fp32_weights() -> AbstractContextManager[None]:
     if HYBRID not in sys.modules:
         return contextlib.nullcontext()
     return swapped(sys.modules[HYBRID].HybridDeviceOptimizer, "_update_fp32_params_by_new_state", _take_loaded_masters)
+
+
+def loading_reshardable_state() -> AbstractContextManager[None]:
+    """Return a context in which a CPU optimizer that is not precision-aware can load a fully reshardable checkpoint.
+
+    Before megatron-core 0.21 that raises a `KeyError`, since the format has no step count and only one master.
+    """
+    if HYBRID not in sys.modules or DISTRIBUTED not in sys.modules:
+        return contextlib.nullcontext()
+    owner = sys.modules[DISTRIBUTED].DistributedOptimizer
+    set_state = owner._set_main_param_and_optimizer_states
+
+    def set_whole_state(part: Any, weight: Tensor, loaded: dict[str, Tensor]) -> None:
+        if _is_hybrid(part.optimizer) and not part.config.use_precision_aware_optimizer:
+            loaded = part._get_main_param_and_optimizer_states(weight) | {MASTER: loaded["param"]} | loaded
+        set_state(part, weight, loaded)
+
+    return swapped(owner, "_set_main_param_and_optimizer_states", set_whole_state)
 
 
 def restore(optimizer: MegatronOptimizer, *, has_loaded_state: bool) -> list[str]:

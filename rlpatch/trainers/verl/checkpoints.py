@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class _Unpublished:
     queues: list[AsyncCallsQueue] = field(default_factory=list)
     namings: list[Callable[[], object]] = field(default_factory=list)
     deletions: list[Callable[[], object]] = field(default_factory=list)
+    newest: set[str] = field(default_factory=set)  # the folders being written; a step may be saved twice
 
 
 _unpublished = _Unpublished()
@@ -59,10 +61,13 @@ def _load(call: UpstreamCall) -> seams.Load | None:
 
 def _write(call: UpstreamCall) -> seams.Write | None:
     is_async = getattr(call.args[0].checkpoint_config, "async_save", False)
-    return functools.partial(_save, call) if is_async or _unpublished.is_held_back else None
+    deletes_first = not hasattr(call.args[0], "register_checkpoint")  # before 0.7.1 (verl PR 4873)
+    is_needed = is_async or _unpublished.is_held_back or (deletes_first and call.argument("max_ckpt_to_keep") == 1)
+    return functools.partial(_save, call) if is_needed else None
 
 
 def _save(call: UpstreamCall) -> object:
+    _unpublished.newest.add(os.path.abspath(call.argument("local_path")))
     with _noting_requests() as requests, async_saves.noting_queues() as queues, _holding_back_deletions():
         result = call.proceed()
     for request, megatrons_own in requests:
@@ -100,8 +105,10 @@ def _holding_back_deletions() -> Iterator[None]:
     base = sys.modules["verl.utils.checkpoint.checkpoint_manager"].BaseCheckpointManager
     delete = base.remove_previous_save_local_path
 
-    def delete_later(*args: Any, **kwargs: Any) -> None:
-        _unpublished.deletions.append(functools.partial(delete, *args, **kwargs))
+    def delete_later(manager: object, path: str | list[str]) -> None:
+        paths = [path] if isinstance(path, str) else path
+        older = [folder for folder in paths if os.path.abspath(folder) not in _unpublished.newest]
+        _unpublished.deletions.append(functools.partial(delete, manager, older))
 
     with swapped(base, "remove_previous_save_local_path", delete_later):
         yield
@@ -124,6 +131,7 @@ def _name_latest(_: object) -> None:
 
 def _delete_older(_: object) -> None:
     _unpublished.is_held_back = False
+    _unpublished.newest.clear()
     while _unpublished.deletions:
         _unpublished.deletions.pop(0)()
 
@@ -181,7 +189,7 @@ def _loop(call: UpstreamCall) -> seams.Loop:
 
 CHECKPOINT_SITES = {
     **seams.LOAD_CHECKPOINT.at(Site(f"{MANAGER}.load_checkpoint", read=_load)),
-    **seams.WRITE_CHECKPOINT.at(Site(f"{MANAGER}.save_checkpoint", read=_write)),
+    **seams.WRITE_CHECKPOINT.at(Site(f"{MANAGER}.save_checkpoint", takes="local_path max_ckpt_to_keep", read=_write)),
     **seams.BUILD_TRAINER.at(*(Site(f"{name}.__init__", releases, read=_loop) for name, releases in TRAINERS)),
     **seams.REQUEST_SAVE.at(
         *(Site(f"{name}._save_checkpoint", releases, read=_request) for name, releases in TRAINERS)

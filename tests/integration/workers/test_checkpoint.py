@@ -36,9 +36,9 @@ def optimizer_settings(*settings):
     return [setting(f"{verls}.{text}", f"{skyrls}.{text}") for text in settings]
 
 
-def cpu_adam(fraction):
+def cpu_adam(fraction, is_precision_aware=True):
     offload = ("optimizer_cpu_offload=true", f"optimizer_offload_fraction={fraction}")
-    return optimizer_settings(*offload, "use_precision_aware_optimizer=true")
+    return optimizer_settings(*offload, f"use_precision_aware_optimizer={str(is_precision_aware).lower()}")
 
 
 def exported(trainer):
@@ -142,6 +142,18 @@ def test_a_job_with_the_cpu_optimizer_goes_on_as_the_unbroken_one(job, shape, fr
 
 
 @slow
+@pytest.mark.skipif(IS_VERL and RELEASE.version.release < (0, 7, 1), reason="this release has no such setting")
+@pytest.mark.parametrize("is_precision_aware", [True, False])
+def test_the_cpu_optimizer_resumes_from_a_fully_reshardable_checkpoint(job, is_precision_aware):
+    key = "dist_ckpt_optim_fully_reshardable"
+    reshardable = setting(f"actor.megatron.{key}=True", f"policy.megatron_config.{key}=true")
+    settings = [*cpu_adam(1.0, is_precision_aware), reshardable]
+    _, *expected = job("dp", settings, OFF, unbroken).extra
+
+    torch.testing.assert_close(job("dp", settings, ON, resumed).extra, expected, rtol=0, atol=0)
+
+
+@slow
 @pytest.mark.parametrize(("saver", "loader"), [(None, ON), (ON, None)], ids=["from stock", "into stock"])
 @pytest.mark.parametrize("shape", ["dp", "pp"])
 def test_a_whole_checkpoint_goes_on_as_the_unbroken_job_and_needs_no_correction(job, shape, saver, loader):
@@ -186,6 +198,39 @@ def test_stock_leaves_nothing_to_resume_from_after_asynchronous_saves(job, tmp_p
             job(shape, [], None, resumed)
     else:
         assert job(shape, [], None, lambda trainer: trainer.resume()).extra == 0
+
+
+@slow
+@pytest.mark.skipif(not IS_VERL, reason="the fault is verl's")
+@pytest.mark.parametrize("flags", [OFF, ON], ids=["off", "on"])
+def test_the_only_checkpoint_outlives_a_save_that_fails(job, tmp_path, flags):
+    def disk_is_full(*_, **__):
+        raise OSError("No space left on device")
+
+    def second_save_fails(trainer):
+        from megatron.core import dist_checkpointing
+
+        trainer.step(make_rollouts(0))
+        trainer.save_step(1)
+        dist_checkpointing.save = disk_is_full
+        trainer.save_step(2)
+
+    with pytest.raises(RankFailedError, match="No space left"):
+        job("dp", [KEEP_ONE], flags, second_save_fails)
+    is_lost = flags is OFF and RELEASE.version.release < (0, 7, 1)
+    assert whole_steps(tmp_path) == (set() if is_lost else {"global_step_1"})
+
+
+@slow
+@pytest.mark.skipif(not IS_VERL or RELEASE.version.release >= (0, 7, 1), reason="only then are deletions put off")
+def test_a_step_that_is_saved_twice_is_kept_and_the_one_before_is_deleted(job, tmp_path):
+    def save_again(trainer):
+        trainer.step(make_rollouts(0))
+        for step in (1, 2, 2):
+            trainer.save_step(step)
+
+    job("dp", [KEEP_ONE], ON, save_again)
+    assert whole_steps(tmp_path) == {"global_step_2"}
 
 
 @slow

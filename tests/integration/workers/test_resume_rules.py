@@ -8,7 +8,7 @@ from rlpatch.tools.rehearsal.ranks import RankFailedError
 from tests.harness.layout import Layout
 from tests.integration.workers.checks import BF16
 from tests.integration.workers.launching import arguments_of
-from tests.integration.workers.test_launch_rules import ACTOR, VERSION, findings_of, only, rules_of
+from tests.integration.workers.test_launch_rules import ACTOR, findings_of, only, rules_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workers")]
 OVERRIDES = f"{ACTOR}.optim.override_optimizer_config"
@@ -31,7 +31,6 @@ def resume(train, tmp_path):
     """
     import torch
 
-    from rlpatch.tools.rehearsal.cpu.kernels.optimizers import FusedAdam
     from tests.harness.rollouts import make_rollouts
 
     def weights(trainer):
@@ -50,8 +49,6 @@ def resume(train, tmp_path):
         return base, *one_more_step(trainer)
 
     def resumed(trainer, _):
-        if VERSION < (0, 9):  # these releases allow the same classes first, but by a path that only the real one has
-            torch.serialization.add_safe_globals([torch.optim.AdamW, FusedAdam])
         trainer.load(tmp_path / "saved")
         return one_more_step(trainer)
 

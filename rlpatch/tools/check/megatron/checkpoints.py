@@ -49,6 +49,5 @@ def unloadable_cpu_optimizer(job: Job, layout: str, optimizer: str) -> Iterator[
     precision_aware = f"{optimizer}.use_precision_aware_optimizer"
     if all(map(job.get, keys)) and not job.get(precision_aware):
         message = "The CPU optimizer cannot load a fully reshardable checkpoint, so a resume stops with a KeyError."
-        yield Finding(
-            "cpu-optimizer-resume", "warning", keys, message, f"Set {precision_aware}=true.", CPU_OPTIMIZER_REPORT
-        )
+        fix = f"Set {precision_aware}=true."
+        yield Finding("cpu-optimizer-resume", "warning", keys, message, fix, CPU_OPTIMIZER_REPORT, "checkpoint")

@@ -123,13 +123,6 @@ def cpu_optimizer_resume(job: VerlJob) -> Iterator[Finding]:
         fix = f"If the optimizer fits the GPUs for the update, use {MEGATRON}.optimizer_offload=True in its place."
         source = checkpoints.CPU_OPTIMIZER_REPORT
         yield Finding("cpu-optimizer-resume", "warning", (key,), message, fix, source, fixed_by="checkpoint")
-    elif job.is_release(">=0.9"):
-        message = (
-            f"{job.release} reads a fully reshardable checkpoint before it allows the CPU optimizer's classes in it, "
-            "so with megatron-core 0.16 a resume stops with an UnpicklingError."
-        )
-        fix, source = f"Set {reshardable}=False.", f"{_MANAGER}, _load_content_metadata"
-        yield Finding("cpu-optimizer-resume", "warning", (key, reshardable), message, fix, source)
     else:
         yield from checkpoints.unloadable_cpu_optimizer(job, MEGATRON, OPTIMIZER)
 

@@ -23,7 +23,7 @@ KERNELS = {
     **dict.fromkeys(("DotProductAttention", "thd_get_partitioned_indices"), "attention"),
     "FusedAdam": "optimizers",
 }
-SUBMODULES = ("pytorch", "common", "distributed", "fp8", "module", "base", "optimizers", "ops")
+SUBMODULES = ("pytorch", "common", "distributed", "fp8", "module", "base", "optimizers", "fused_adam", "ops")
 # Megatron has plain torch for these, which it uses if they cannot be imported.
 MISSING = ("multi_tensor_applier", "_SplitAlongDim", "general_gemm", "get_cpu_offload_context", "get_dummy_wgrad")
 MISSING_MODULES = ("dot_product_attention",)  # SkyRL patches its choice of backend, if it is there
