@@ -125,8 +125,25 @@ def plain_optimizer_save(job: VerlJob) -> Iterator[Finding]:
         yield _fixed_in("0.9", 5782, "error", keys, message, "Remove it")
 
 
+def mtp_on_a_masked_context_rank(job: VerlJob) -> Iterator[Finding]:
+    """Flag the training of MTP with CP on verl 0.8."""
+    keys = (f"{MODEL}.mtp.enable", f"{MODEL}.mtp.enable_train", f"{MEGATRON}.context_parallel_size")
+    if job.is_release(">=0.8,<0.9") and job.megatron and all(map(job.get, keys[:2])) and job.size(keys[2]) > 1:
+        message = "The MTP loss is NaN where a CP rank holds only prompt tokens."
+        yield _fixed_in("0.9", 6464, "warning", keys, message, "Turn one of them off")
+
+
+def resume_with_mbridge(job: VerlJob) -> Iterator[Finding]:
+    """Flag saves with mbridge before verl 0.6.1, which cannot load their optimizer."""
+    keys = (f"{MEGATRON}.use_mbridge", "trainer.save_freq")
+    if job.is_release("<0.6.1") and job.megatron and job.get(keys[0]) and job.is_positive(keys[1]):
+        message = f"{job.release} asks Megatron for the optimizer's state before there is any, so a resume may raise."
+        yield _fixed_in("0.6.1", 3850, "warning", keys, message, "Try a resume early")
+
+
 CHECKS = (
     *(temperature, entropy_bonus, kl_estimator, vectorized_grpo, returns_across_turns, value_loss),
     *(mtp_with_context_ranks, plain_optimizer, gradient_precision, fp8_weights),
     *(length_normalized_loss, latent_attention_with_context_ranks, plain_optimizer_save),
+    *(mtp_on_a_masked_context_rank, resume_with_mbridge),
 )

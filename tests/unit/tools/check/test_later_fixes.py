@@ -27,6 +27,11 @@ FIXES = {
     5775: ("0.7.1", f"{PLAIN_OPTIMIZER}=False {MEGATRON}.use_mbridge=True", f"{MEGATRON}.use_mbridge=False", "0.8.0"),
     5417: ("0.6.1", f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", f"{ACTOR}.loss_agg_mode=token-mean", "0.7.1"),
     5782: ("0.8.0", f"{PLAIN_OPTIMIZER}=False trainer.save_freq=5", "trainer.save_freq=-1", "0.9.1"),
+    6464: (
+        *("0.8.0", f"{MODEL}.mtp.enable=True {MODEL}.mtp.enable_train=True {MEGATRON}.context_parallel_size=2"),
+        *(f"{MODEL}.mtp.enable_train=False", "0.9.1"),
+    ),
+    3850: ("0.5.0", f"{MEGATRON}.use_mbridge=True trainer.save_freq=5", "trainer.save_freq=-1", "0.6.1"),
     7485: (
         *("0.8.0", f"{MEGATRON}.use_mbridge=True {MEGATRON}.vanilla_mbridge=False"),
         *(f"+{MEGATRON}.override_ddp_config.grad_reduce_in_fp32=True", "0.9.1"),
