@@ -7,7 +7,7 @@ from typing import Any
 
 from rlpatch.core.imports import after_import
 from rlpatch.tools.rehearsal import journal
-from rlpatch.tools.rehearsal.cpu import absent, cuda, megatron, offload, packages
+from rlpatch.tools.rehearsal.cpu import absent, cuda, megatron, offload, packages, transformer_engine
 from rlpatch.tools.rehearsal.skyrl import platform as skyrl
 from rlpatch.tools.rehearsal.verl import platform as verl
 
@@ -29,9 +29,10 @@ def install() -> None:
     contexts["spawn"] = contexts["fork"]
     packages.install()
     absent.install()
+    transformer_engine.install()
     after_import("datasets.arrow_dataset", _filter_in_one_process)
     after_import("ray.exceptions", _record_task_errors)
-    for part in (cuda, megatron, verl, skyrl, offload):
+    for part in (cuda, transformer_engine, megatron, verl, skyrl, offload):
         for module, adapt in part.ADAPTERS.items():
             after_import(module, adapt)
 

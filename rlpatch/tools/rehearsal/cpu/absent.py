@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from rlpatch.tools.rehearsal.cpu import transformer_engine
+
 KERNELS = {"flash_attn", "flashinfer", "mamba_ssm"}
 EXTRAS = {"modelopt", "nvidia_resiliency_ext", "diffusers", "timm", "open_clip", "qwen_vl_utils", "mistral_common"}
 # SkyRL's asynchronous saves need this, and it runs on a CPU.
@@ -23,6 +25,7 @@ HOLLOW_FOR = {
     "megatron.core.transformer.moe.paged_stash": {"triton"},
     "verl.experimental.reward.reward_model": {"openai"},  # 0.6 counts on vLLM to bring it
     "verl.models.llama.megatron": {"flash_attn", "apex"},  # a critic's value head lives there
+    f"{transformer_engine.PACKAGE}.": {"triton", "onnx", "onnxscript"},
     "skyrl.": KERNELS | EXTRAS - REAL_FOR_SKYRL | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
@@ -63,7 +66,10 @@ class HollowModule(ModuleType):
 
 
 def install() -> None:
-    """Replace `__import__` with one that gives a hollow module to the importers in `HOLLOW_FOR`."""
+    """Replace `__import__` with one that gives a hollow module to the importers in `HOLLOW_FOR`.
+
+    It also gives Transformer Engine its own view of torch and FlashAttention.
+    """
     true_import = builtins.__import__
 
     def import_or_hollow(
@@ -73,9 +79,12 @@ def install() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
+        importer = (globals or {}).get("__name__") or ""
+        is_for_te = level == 0 and importer.startswith(f"{transformer_engine.PACKAGE}.")
+        if is_for_te and (module := transformer_engine.substitute(name, fromlist)):
+            return module
         if level == 0 and name.startswith(_CANDIDATES):
             package = ".".join(name.split(".")[: 2 if name.startswith("megatron.") else 1])
-            importer = (globals or {}).get("__name__") or ""
             if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):
                 return HollowModule(name)
         return true_import(name, globals, locals, fromlist or (), level)

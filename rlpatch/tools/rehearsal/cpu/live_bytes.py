@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 
 MIB = 1 << 20
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -29,6 +30,7 @@ class LiveBytes(TorchDispatchMode):
         self.foreign = 0  # held by other processes
         self.unmapped = 0  # counted as allocated, but with no pages behind them, as a sleeping vLLM's are
         self.making_host_copies = False
+        self.scratch: set[int] | None = None  # inside a kernel: the storages that it has made, by id
         # By id: its bytes, or None on the host, and what watches for its end.
         self._storages: dict[int, tuple[int | None, object]] = {}
 
@@ -65,6 +67,9 @@ class LiveBytes(TorchDispatchMode):
     def count(self, storage: torch.UntypedStorage) -> None:
         """Count a storage that is new or has been resized, or raise `torch.OutOfMemoryError` if it does not fit."""
         key, size = id(storage), storage.nbytes()
+        if key not in self._storages and self.scratch is not None:
+            self.scratch.add(key)
+            return
         if key not in self._storages:
             watcher = weakref.ref(storage, lambda _: self._forget(key))
             self._storages[key] = None if self.making_host_copies else 0, watcher
@@ -79,6 +84,13 @@ class LiveBytes(TorchDispatchMode):
             )
         self._storages[key] = size, finalizer
         self._add(size - counted)
+
+    def keep(self, result: object) -> None:
+        """End a kernel, and count those of its results that it has made."""
+        made, self.scratch = self.scratch or (), None
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) in made:
+                self.count(storage)
 
     def _add(self, size: int) -> None:
         self.allocated += size

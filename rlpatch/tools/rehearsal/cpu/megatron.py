@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from rlpatch.core.bindings import swapped
 from rlpatch.tools.rehearsal import journal
 
 # Settings that choose a GPU kernel, with the value that chooses plain torch.
 PLAIN_KERNELS: dict[str, object] = {
     **dict.fromkeys(("apply_rope_fusion", "fused_single_qkv_rope", "masked_softmax_fusion"), False),
-    **dict.fromkeys(("gradient_accumulation_fusion", "cross_entropy_loss_fusion", "persist_layer_norm"), False),
+    **dict.fromkeys(("cross_entropy_loss_fusion", "persist_layer_norm"), False),
     **dict.fromkeys(("moe_permute_fusion", "moe_router_fusion", "moe_enable_deepep", "use_te_rng_tracker"), False),
     **dict.fromkeys(("fp8_param", "use_transformer_engine_op_fuser", "use_te_activation_func"), False),
     **dict.fromkeys(("fp8", "fp4"), None),
@@ -58,11 +59,8 @@ def _offload_optimizer_state(hybrid: Any) -> None:
     sort = hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups
 
     def sort_as_on_a_gpu(*args: Any) -> Any:
-        torch.Tensor.is_cuda = property(lambda _: not sys._getframe(1).f_locals.get("cpu_copy"))
-        try:
+        with swapped(torch.Tensor, "is_cuda", property(lambda _: not sys._getframe(1).f_locals.get("cpu_copy"))):
             return sort(*args)
-        finally:
-            del torch.Tensor.is_cuda
 
     hybrid.HybridDeviceOptimizer._get_sub_optimizer_param_groups = sort_as_on_a_gpu
     hybrid.HybridDeviceOptimizer._move_new_state_to_right_device = lambda _: None

@@ -1,4 +1,4 @@
-"""Offer `kernels` under the names of the GPU packages that they replace, ahead of any that are installed.
+"""Offer `kernels` under the names of the compiled packages that they replace, ahead of any that are installed.
 
 Any other name in those packages can be imported, but raises an error that names it if it is ever called.
 """
@@ -13,24 +13,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-VERSIONS = {"transformer_engine": "2.10.0", "transformer_engine_torch": "2.10.0", "fla": "0.4.2"}
-# The file in `kernels` that has each name.
-KERNELS = {
-    **dict.fromkeys(("Linear", "LayerNormLinear", "GroupedLinear", "RMSNorm", "LayerNorm"), "linear"),
-    **dict.fromkeys(("TransformerEngineBaseModule", "_dummy_wgrads"), "linear"),
-    **dict.fromkeys(("FP8GlobalStateManager", "fp8_autocast", "activation_recompute_forward"), "fp8"),
-    **dict.fromkeys(("causal_conv1d", "l2norm", "chunk_gated_delta_rule"), "recurrent"),
-    **dict.fromkeys(("DotProductAttention", "thd_get_partitioned_indices"), "attention"),
-    "FusedAdam": "optimizers",
+from rlpatch.tools.rehearsal.cpu.kernels import NoSubstituteError
+
+EXTENSION = "transformer_engine_torch"
+# The files in `kernels` that make up each package.
+PACKAGES = {
+    EXTENSION: ("gemm", "norms", "optimizers", "packed", "extension"),
+    "fused_weight_gradient_mlp_cuda": ("gemm",),  # Apex's
+    "fla": ("recurrent",),
 }
-SUBMODULES = ("pytorch", "common", "distributed", "fp8", "module", "base", "optimizers", "fused_adam", "ops")
-# Megatron has plain torch for these, which it uses if they cannot be imported.
-MISSING = ("multi_tensor_applier", "_SplitAlongDim", "general_gemm", "get_cpu_offload_context", "get_dummy_wgrad")
-MISSING_MODULES = ("dot_product_attention",)  # SkyRL patches its choice of backend, if it is there
-
-
-class NoSubstituteError(NotImplementedError):
-    """The job called a GPU kernel that has no CPU implementation here."""
+VERSIONS = {"fla": "0.4.2"}
 
 
 class _NeedsGpu(type):
@@ -48,14 +40,18 @@ def _needs_gpu(name: str) -> type:
     return _NeedsGpu(name, (), {})
 
 
-def _attribute(module: str, name: str) -> object:
-    if name in KERNELS:
-        return getattr(importlib.import_module(f"rlpatch.tools.rehearsal.cpu.kernels.{KERNELS[name]}"), name)
-    if name in SUBMODULES:
-        return importlib.import_module(f"{module}.{name}")
-    if name in MISSING or name.startswith("__"):
+def _attribute(module: ModuleType, files: tuple[str, ...], name: str) -> object:
+    if name.startswith("__"):
         raise AttributeError(name)
-    return _needs_gpu(f"{module}.{name}")
+    kernels = (vars(importlib.import_module(f"rlpatch.tools.rehearsal.cpu.kernels.{file}")) for file in files)
+    found = next((names[name] for names in kernels if name in names), None) or _needs_gpu(f"{module.__name__}.{name}")
+    return vars(module).setdefault(name, found)
+
+
+def fill(module: ModuleType, *files: str) -> ModuleType:
+    """Have the module look up its names in these files of `kernels`, on demand, and return it."""
+    vars(module)["__getattr__"] = functools.partial(_attribute, module, files)
+    return module
 
 
 class _Installed(importlib.metadata.Distribution):
@@ -72,23 +68,23 @@ class _Installed(importlib.metadata.Distribution):
 
 
 class _SubstituteFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Makes the packages in `VERSIONS` importable, and makes them look installed."""
+    """Makes the `PACKAGES` importable, and makes those in `VERSIONS` look installed."""
 
     def find_distributions(self, context: Any) -> list[_Installed]:
         """Return the metadata of the package that is asked for, if it is substituted."""
-        name = (context.name or "").replace("-", "_")
-        return [_Installed(name)] if name in VERSIONS else []
+        return [_Installed(context.name)] if context.name in VERSIONS else []
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        """Return a spec for any module of a substituted package, except those that must seem missing."""
-        parts = name.split(".")
-        is_ours = parts[0] in VERSIONS and parts[-1] not in (*MISSING, *MISSING_MODULES)
+        """Return a spec for any module of a substituted package."""
+        is_ours = name.partition(".")[0] in PACKAGES
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_ours else None
 
     def exec_module(self, module: ModuleType) -> None:
-        """Give the module a version, and have it look up its names on demand."""
-        version = VERSIONS[module.__name__.partition(".")[0]]
-        vars(module).update(__getattr__=functools.partial(_attribute, module.__name__), __version__=version)
+        """Give the module its kernels, and its version if it has one."""
+        package = module.__name__.partition(".")[0]
+        fill(module, *PACKAGES[package])
+        if package in VERSIONS:
+            vars(module)["__version__"] = VERSIONS[package]
 
 
 def install() -> None:

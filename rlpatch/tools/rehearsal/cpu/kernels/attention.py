@@ -1,105 +1,125 @@
-"""Transformer Engine's attention: packed or padded sequences, whole or split over context-parallel ranks."""
+"""Attention within each of several sequences, on torch's CPU kernel. `flash` and `cudnn` are its two interfaces.
 
+Tensors are [token, head, channel], and the log-sum-exp of each query's scores is [head, token].
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from rlpatch.tools.rehearsal.cpu.kernels.linear import TransformerEngineBaseModule
+from rlpatch.tools.rehearsal.cpu.kernels import NoSubstituteError, without_scratch_space
+
+FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+UNLIMITED = -1
 
 
-class _GatherShards(torch.autograd.Function):
-    """An all-gather that autograd can differentiate."""
+def spans(bounds: Tensor, starts: Tensor | None = None) -> list[slice]:
+    """Return each sequence's tokens, given their cumulative lengths. With `starts`, there may be gaps between them."""
+    if bounds.dtype != torch.int32:
+        raise TypeError(f"cu_seqlens must be int32, not {bounds.dtype}")
+    firsts = (bounds if starts is None else starts)[:-1].tolist()
+    return [slice(first, first + length) for first, length in zip(firsts, bounds.diff().tolist(), strict=True)]
+
+
+def rows_of(batch: Tensor) -> list[slice]:
+    """Return the tokens of each row, once a tensor of [row, token, ...] has been flattened."""
+    return [slice(row * batch.shape[1], (row + 1) * batch.shape[1]) for row in range(len(batch))]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which keys each query sees."""
+
+    queries: list[slice]
+    keys: list[slice]
+    before: int  # how many keys before and after its own place, or UNLIMITED
+    after: int
+    aligns_ends: bool  # a sequence's last query is at its last key; otherwise the first is at the first
+    scale: float | None
+
+    def sequences(self, dtype: torch.dtype) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+        """Yield each sequence's queries and keys, and the arguments that mask them in torch's kernels."""
+        for queries, keys in zip(self.queries, self.keys, strict=True):
+            rows, columns = queries.stop - queries.start, keys.stop - keys.start
+            offset = columns - rows if self.aligns_ends else 0
+            if not (rows and columns):
+                continue
+            if self.before == UNLIMITED and (self.after == UNLIMITED or self.after == offset == 0):
+                yield queries, keys, {"is_causal": self.after == 0}
+                continue
+            ahead = torch.arange(columns) - torch.arange(rows)[:, None] - offset
+            hidden = (ahead > self.after) & (self.after >= 0) | (-ahead > self.before) & (self.before >= 0)
+            if hidden.all(-1).any():
+                raise NoSubstituteError("the rehearsal's attention does not implement a query that sees no key")
+            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            yield queries, keys, {"is_causal": False, "attn_mask": mask}
+
+
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    """Return the tensors in fp32 as [1, head, token, channel], with the same number of channels, as torch needs."""
+    width = max(tensor.shape[-1] for tensor in tensors)
+    padded = (functional.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in tensors)
+    return [tensor.float().transpose(0, 1)[None] for tensor in padded]
+
+
+def _by_token(tensor: Tensor, like: Tensor, width: int) -> Tensor:
+    result = like.new_empty((tensor.shape[2], tensor.shape[1], width))
+    return result.copy_(tensor[0, :, :, :width].transpose(0, 1))
+
+
+@without_scratch_space
+def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """Return the output and the log-sum-exp. Both are zero for tokens that belong to no sequence."""
+    (q, k, v), scale = _by_head(query, key, value), pattern.scale or query.shape[-1] ** -0.5
+    output, log_sum = torch.zeros_like(q), q.new_zeros(q.shape[:-1])
+    for rows, columns, mask in pattern.sequences(q.dtype):
+        inputs = q[:, :, rows], k[:, :, columns], v[:, :, columns]
+        output[:, :, rows], log_sum[:, :, rows] = FORWARD(*inputs, scale=scale, **mask)
+    return _by_token(output, query, value.shape[-1]), log_sum[0].clone()
+
+
+@without_scratch_space
+def backward(gradient: Tensor, inputs: list[Tensor], output: Tensor, log_sum: Tensor, pattern: Pattern) -> list[Tensor]:
+    """Return the gradients of the query, key and value. Under CP, the output and log-sum-exp are over all keys."""
+    g, q, k, v, o = _by_head(gradient, *inputs, output)
+    gradients, scale = [torch.zeros_like(tensor) for tensor in (q, k, v)], pattern.scale or inputs[0].shape[-1] ** -0.5
+    for rows, columns, mask in pattern.sequences(q.dtype):
+        saved = q[:, :, rows], k[:, :, columns], v[:, :, columns], o[:, :, rows], log_sum[None, :, rows].float()
+        parts = BACKWARD(g[:, :, rows], *saved, dropout_p=0.0, scale=scale, **mask)
+        for whole, tokens, part in zip(gradients, (rows, columns, columns), parts, strict=True):
+            whole[:, :, tokens] = part
+    return [_by_token(whole, like, like.shape[-1]) for whole, like in zip(gradients, inputs, strict=True)]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+        """Return the output, and keep what FlashAttention keeps."""
+        ctx.pattern, (output, log_sum) = pattern, forward(query, key, value, pattern)
+        ctx.save_for_backward(query, key, value, output, log_sum)
+        return output
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, group: dist.ProcessGroup) -> Tensor:
-        """Return every rank's tensor, stacked."""
-        ctx.group, shards = group, shard.new_empty((group.size(), *shard.shape))
-        dist.all_gather(list(shards), shard.contiguous(), group=group)
-        return shards
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        """Return this rank's part of the gradient, summed over the ranks."""
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
-        return total[ctx.group.rank()], None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the query, key and value."""
+        *inputs, output, log_sum = ctx.saved_tensors
+        return *backward(gradient, inputs, output, log_sum, ctx.pattern), None
 
 
-def _positions(length: int, ranks: int) -> Tensor:
-    """Return each rank's token positions. Of twice as many parts as ranks, each rank takes one from either end."""
-    if ranks == 1:
-        return torch.arange(length)[None]
-    parts = torch.arange(length * ranks).view(2 * ranks, -1)
-    return torch.cat([parts[:ranks], parts[ranks:].flip(0)], dim=1)
-
-
-def thd_get_partitioned_indices(bounds: Tensor, total: int, ranks: int, rank: int) -> Tensor:
-    """Return the indices of one context-parallel rank's tokens among packed sequences."""
-    if total % (2 * ranks):
-        raise RuntimeError(f"{total} tokens cannot be cut into {2 * ranks} parts")
-    spans = zip(bounds[:-1].tolist(), bounds.diff().tolist(), strict=True)
-    return torch.cat([start + _positions(length // ranks, ranks)[rank] for start, length in spans]).int()
-
-
-class DotProductAttention(TransformerEngineBaseModule):
-    """Attention through torch's `scaled_dot_product_attention`, with grouped queries and a sliding window."""
-
-    def __init__(self, num_attention_heads: int, kv_channels: object, **options: Any) -> None:
-        super().__init__()
-        self.attention_dropout, self.softmax_scale = options.get("attention_dropout", 0.0), options.get("softmax_scale")
-        self.attn_mask_type, self.window_size = options.get("attn_mask_type", "causal"), options.get("window_size")
-        self.cp_group: Any = options.get("cp_group")
-        self.cp_comm_type = options.get("cp_comm_type", "p2p")
-        if options.get("softmax_type", "vanilla") != "vanilla":
-            raise NotImplementedError("the rehearsal's attention has no sinks")
-
-    def set_context_parallel_group(self, cp_group: dist.ProcessGroup, *_: object, **__: object) -> None:
-        """Set the ranks over which each sequence is split."""
-        self.cp_group = cp_group
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
-    ) -> Tensor:
-        """Return the attention output. Inputs are [token, batch, head, dim], without the batch if they are packed."""
-        mask_type, packed = options.get("attn_mask_type") or self.attn_mask_type, query.dim() == 3
-        is_split = self.cp_group is not None and self.cp_group.size() > 1
-        key, value = (
-            _GatherShards.apply(tensor, self.cp_group) if is_split else tensor[None] for tensor in (key, value)
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+    """Return the output, which autograd can differentiate."""
+    if not dropout:
+        return _Attention.apply(query, key, value, pattern)
+    q, k, v = _by_head(query, key, value)
+    output = torch.zeros_like(q)
+    for rows, columns, mask in pattern.sequences(q.dtype):
+        inputs, options = (q[:, :, rows], k[:, :, columns], v[:, :, columns]), {"enable_gqa": True, **mask}
+        output[:, :, rows] = functional.scaled_dot_product_attention(
+            *inputs, dropout_p=dropout, scale=pattern.scale, **options
         )
-        if not packed:  # Transformer Engine reads the mask only for the types that say so
-            is_masked = "padding" in mask_type or mask_type == "arbitrary"
-            return self._attend(
-                query, key, value, causal="causal" in mask_type, masked=attention_mask if is_masked else None
-            )
-        bounds = options.get("cu_seqlens_q_padded")
-        lengths = ((options["cu_seqlens_q"] if bounds is None else bounds).diff() // len(key)).tolist()
-        lengths.append(len(query) - sum(lengths))  # padding after the last sequence
-        queries, keys, values = query.split(lengths), key.split(lengths, 1), value.split(lengths, 1)
-        outputs = [
-            self._attend(q[:, None], k[:, :, None], v[:, :, None], causal="causal" in mask_type, masked=None)
-            for q, k, v in zip(queries, keys, values, strict=True)
-            if len(q)
-        ]
-        return torch.cat(outputs).squeeze(1)
-
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, *, causal: bool, masked: Tensor | None) -> Tensor:
-        """Attend within unpacked sequences. `keys` and `values` have a shard for each context-parallel rank."""
-        ranks, window = len(keys), (self.window_size or (-1, 0))[0]
-        visible = None if masked is None else ~masked
-        if causal and (ranks > 1 or window >= 0 or visible is not None):
-            positions = _positions(len(query), ranks)
-            distance = positions[self.cp_group.rank() if ranks > 1 else 0, :, None] - positions.flatten()
-            allowed = (distance >= 0) & (distance <= window if window >= 0 else True)
-            visible = allowed if visible is None else visible & allowed
-        mixed = functional.scaled_dot_product_attention(
-            *(tensor.permute(1, 2, 0, 3) for tensor in (query, keys.flatten(0, 1), values.flatten(0, 1))),
-            attn_mask=visible,
-            dropout_p=self.attention_dropout if self.training else 0.0,
-            is_causal=causal and visible is None,
-            scale=self.softmax_scale,
-            enable_gqa=True,
-        )
-        return mixed.permute(2, 0, 1, 3).flatten(2)
+    return _by_token(output, query, value.shape[-1])

@@ -1,66 +1,77 @@
-"""Transformer Engine's Adam. Unlike torch's, it counts steps for each group, and that shapes Megatron's checkpoints."""
+"""Transformer Engine's kernels on lists of tensors: Adam's step, and the gradient's norm and clipping."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from rlpatch.tools.rehearsal.cpu.kernels import without_scratch_space
 
-class FusedAdam(torch.optim.Optimizer):
-    """Adam or AdamW with fp32 state, and optional fp32 master weights."""
+Lists = Sequence[Sequence[Tensor]]
+HALF_A_STEP = 1 << 15  # of bf16, in the bits of an fp32 number
 
-    def __init__(
-        self,
-        params: Any,
-        *,
-        use_decoupled_grad: bool = False,
-        master_weight_dtype: object = None,  # Megatron looks for these three by name. All state stays in fp32.
-        exp_avg_dtype: object = None,
-        exp_avg_sq_dtype: object = None,
-        **options: Any,
-    ) -> None:
-        defaults = {"lr": 1e-3, "bias_correction": True, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
-        super().__init__(params, {name: options.get(name, default) for name, default in defaults.items()})
-        self.adam_w_mode, self.master_weights = options.get("adam_w_mode", True), options.get("master_weights", False)
-        self.use_decoupled_grad, self.store_param_remainders = use_decoupled_grad, False
 
-    def initialize_state(self, parameter: Tensor, *_: object) -> None:
-        """Create a parameter's moments, and its master copy if those are kept."""
-        state = self.state[parameter]
-        state |= {name: torch.zeros_like(parameter, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")}
-        if self.master_weights:
-            state["master_param"] = parameter.detach().to(torch.float32, copy=True)
+@without_scratch_space
+@torch.no_grad()
+def multi_tensor_adam(
+    _chunk_size: int,
+    _overflow: Tensor,
+    tensors: Lists,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: int,
+    is_adamw: int,
+    corrects_bias: int,
+    weight_decay: float,
+) -> None:
+    """Take one step. `tensors` lists the gradients, the weights, both moments, and any fp32 master weights."""
+    first, second = (1 - beta ** float(step) if corrects_bias else 1 for beta in (beta1, beta2))
+    for given, weight, kept_mean, kept_variance, *master in zip(*tensors, strict=True):
+        exact = (master[0] if master else weight).float()
+        gradient = given.float() if is_adamw else given + weight_decay * exact
+        mean = kept_mean.float().lerp_(gradient, 1 - beta1)
+        variance = kept_variance.float().mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        if is_adamw:
+            exact.mul_(1 - lr * weight_decay)
+        exact.addcdiv_(mean, (variance / second).sqrt_().add_(eps), value=-lr / first)
+        for kept, computed in ((weight, exact), (kept_mean, mean), (kept_variance, variance)):
+            kept.copy_(computed)
 
-    def get_unscaled_state(self, parameter: Tensor, name: str) -> Tensor:
-        """Return one of a parameter's state tensors, which are never scaled here."""
-        return self.state[parameter][name]
 
-    def set_scaled_state(self, parameter: Tensor, name: str, value: Tensor) -> None:
-        """Store one of a parameter's state tensors, in fp32."""
-        self.state[parameter][name] = value.float()
+@without_scratch_space
+@torch.no_grad()
+def multi_tensor_adam_param_remainder(chunk_size: int, overflow: Tensor, tensors: Lists, *settings: float) -> None:
+    """Take one step, where each master is kept as its bf16 weight plus the 16 bits that rounding took off."""
+    *others, remainders = tensors
+    pairs = list(zip(tensors[1], remainders, strict=True))
+    masters = [(weight.float().view(torch.int32) + remainder).view(torch.float32) for weight, remainder in pairs]
+    multi_tensor_adam(chunk_size, overflow, [*others, masters], *settings)  # type: ignore[arg-type]
+    for (weight, remainder), master in zip(pairs, masters, strict=True):
+        bits = master.view(torch.int32)
+        rounded = (bits + HALF_A_STEP) >> 16 << 16
+        weight.copy_(rounded.view(torch.float32))
+        remainder.copy_(bits - rounded)
 
-    @torch.no_grad()
-    def step(self, closure: object = None) -> None:
-        """Update every parameter that has a gradient."""
-        for group in filter(lambda group: group["params"], self.param_groups):
-            group["step"] = group.get("step", 0) + 1
-            for parameter in group["params"]:
-                gradient = getattr(parameter, "decoupled_grad", None) if self.use_decoupled_grad else parameter.grad
-                if not self.state[parameter]:
-                    self.initialize_state(parameter)
-                if gradient is not None:
-                    self._update(parameter, gradient.float(), group)
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, (beta1, beta2), step = self.state[parameter], group["betas"], float(group["step"])
-        weight = state.get("master_param", parameter)
-        if self.adam_w_mode:
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-        else:
-            gradient = gradient.add(weight, alpha=group["weight_decay"])
-        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
-        variance = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        scale = variance.div(1 - beta2**step).sqrt_().add_(group["eps"])
-        weight.addcdiv_(mean, scale, value=-group["lr"] / (1 - beta1**step))
-        if weight is not parameter:
-            parameter.copy_(weight)
+@without_scratch_space
+def multi_tensor_l2norm(
+    _chunk_size: int, _overflow: Tensor, tensors: Lists, per_tensor: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return the norm of all the tensors together, and that of each if it is asked for."""
+    norms = torch.stack([torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors[0]])
+    return torch.linalg.vector_norm(norms, dim=0, keepdim=True), norms if per_tensor else norms[:0]
+
+
+@without_scratch_space
+@torch.no_grad()
+def multi_tensor_scale(_chunk_size: int, overflow: Tensor, tensors: Lists, scale: float | Tensor) -> None:
+    """Write each tensor of the first list, times `scale`, into the second. Set `overflow` if one is not finite."""
+    for source, target in zip(*tensors, strict=True):
+        if not source.isfinite().all():
+            overflow.fill_(1)
+        target.copy_(source.float() * (scale.squeeze() if isinstance(scale, Tensor) else scale))
+
+
+multi_tensor_scale_tensor = multi_tensor_scale

@@ -1,0 +1,44 @@
+"""What Transformer Engine's compiled extension has besides kernels: enumerations, and facts about the libraries."""
+
+from typing import Any
+
+from rlpatch.tools.rehearsal.cpu.kernels import cudnn
+
+
+class _OpenEnumeration(type):
+    """An enumeration that gains each member as it is first named. Every release expects exactly its own."""
+
+    __members__: dict[str, Any]
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in cls.__members__:
+            cls.__members__[name] = cls(len(cls.__members__))
+            cls.__members__[name].name = name
+        return cls.__members__[name]
+
+
+ENUMERATIONS = {
+    name: _OpenEnumeration(name, (int,), {"__members__": {}, "__module__": __name__})
+    for name in (
+        *("DType", "FP8FwdTensors", "FP8BwdTensors", "NVTE_Fused_Attn_Backend", "NVTE_QKV_Format", "NVTE_QKV_Layout"),
+        *("NVTE_Bias_Type", "NVTE_Mask_Type", "NVTE_Softmax_Type"),
+    )
+}
+globals().update(ENUMERATIONS)
+
+
+def get_fused_attn_backend(*_: object) -> object:
+    """Say that cuDNN has a kernel. Its half of the choice is compiled, and here refuses nothing until it is called."""
+    return ENUMERATIONS["NVTE_Fused_Attn_Backend"].NVTE_F16_arbitrary_seqlen
+
+
+def get_cudnn_version() -> int:
+    """Return the version of cuDNN whose layouts the kernels follow."""
+    return cudnn.VERSION
+
+
+def get_num_cublas_streams() -> int:
+    """Return 1, since the experts' products run one after another."""
+    return 1

@@ -1,0 +1,124 @@
+"""Run Transformer Engine's own Python layer on the CPU, over `kernels`. It takes the machine for an H100."""
+
+import functools
+import importlib.metadata
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from rlpatch.tools.rehearsal.cpu import cuda, packages
+
+PACKAGE = "transformer_engine"
+FLASH_ATTENTION = "2.7.3"  # every release since 2.2 accepts it
+H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132)
+ATTENTION = f"{PACKAGE}.pytorch.attention.dot_product_attention"
+VARIABLES = {
+    "NVTE_PROJECT_BUILDING": "1",  # so it loads no compiled library
+    "NVTE_TORCH_COMPILE": "0",
+    "NVTE_MASKED_SOFTMAX_FUSION": "0",  # its unfused attention then uses torch's softmax
+}
+
+
+def _like(module: Any, **changes: object) -> ModuleType:
+    """Return a view of a module, with some names changed."""
+    view = ModuleType(module.__name__)
+    vars(view).update(changes, __getattr__=functools.partial(getattr, module), __path__=[])
+    return view
+
+
+@functools.cache
+def _torch(*, accepts_fp32: bool = False) -> ModuleType:
+    """Return torch as Transformer Engine sees it. Everything else must go on finding no GPU."""
+    torch = sys.modules["torch"]
+    facts = {"is_available": True, "get_device_properties": H100, "get_device_capability": (H100.major, H100.minor)}
+    device = _like(torch.cuda, **{name: cuda.returning(fact) for name, fact in facts.items()})
+    return _like(torch, cuda=device, device=_CpuDevice, **({"float16": torch.float32} if accepts_fp32 else {}))
+
+
+class _AlwaysCpu(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, sys.modules["torch"].device)
+
+    def __call__(cls, kind: object, *_: object) -> object:
+        return sys.modules["torch"].device("meta" if str(kind) == "meta" else "cpu")
+
+
+class _CpuDevice(metaclass=_AlwaysCpu):
+    """`torch.device`, but every real device is the CPU."""
+
+
+def _version(distribution: str) -> str:
+    if distribution == "flash-attn":
+        return FLASH_ATTENTION
+    if distribution.startswith("flash"):  # versions 3 and 4, which a GPU machine may have
+        raise importlib.metadata.PackageNotFoundError(distribution)
+    return importlib.metadata.version(distribution)
+
+
+def substitute(name: str, names: object) -> ModuleType | None:
+    """Return what Transformer Engine gets for an import, or None for the real module. `names` are those it takes."""
+    if name == "torch" or (name.startswith("torch.") and not names):
+        importlib.import_module(name)
+        return _torch()
+    if name == "importlib.metadata" and names:
+        return _like(importlib.metadata, version=_version)
+    if name.startswith("flash_attn"):
+        return packages.fill(ModuleType(name), "flash")
+    return None
+
+
+def _load_no_extension(common: Any) -> None:
+    common.load_framework_extension = cuda.returning(None)
+    sys.modules[f"{PACKAGE}.jax"] = None  # type: ignore[assignment]
+    torch = importlib.import_module("torch")
+    importlib.import_module("torch._dynamo")  # it must see the real `is_cuda`, and CUDA's real streams
+    torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals.get("__name__", "").startswith(PACKAGE))
+    move = torch.Tensor.to
+
+    def move_within_cpu(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return move(tensor, *args, **kwargs | {"device": "cpu"} if kwargs.get("device") == "cuda" else kwargs)
+
+    torch.Tensor.to = move_within_cpu
+
+
+def _allow_fp32(module: Any) -> None:
+    """Let fp32 take fp16's place in attention's checks, since exact comparisons need it."""
+    module.torch = _torch(accepts_fp32=True)
+
+
+def _use_plain_fused_attention(module: Any) -> None:
+    from rlpatch.tools.rehearsal.cpu.kernels import cudnn
+
+    def by_name(kernel: Callable[..., Any], signature: inspect.Signature, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return kernel(**bound.arguments)
+
+    for kernel in (cudnn.fused_attn_fwd, cudnn.fused_attn_bwd):
+        signature = inspect.signature(getattr(module, kernel.__name__))
+        setattr(module, kernel.__name__, functools.partial(by_name, kernel, signature))
+
+
+def _use_no_workspace(module: Any) -> None:
+    """Keep cuBLAS's 32 MiB out of the memory count, where they would hide a small model."""
+    if hasattr(module, "get_cublas_workspace_size_bytes"):
+        module.get_cublas_workspace_size_bytes = cuda.returning(1)
+
+
+def install() -> None:
+    """Set the variables that Transformer Engine reads as it is imported."""
+    os.environ.update(VARIABLES)
+    os.environ.pop("NVTE_RELEASE_BUILD", None)
+
+
+ADAPTERS: dict[str, Callable[[Any], object]] = {
+    f"{PACKAGE}.common": _load_no_extension,
+    # It takes all the extension's names with `import *`.
+    f"{PACKAGE}.pytorch.cpp_extensions": lambda module: packages.fill(module, *packages.PACKAGES[packages.EXTENSION]),
+    f"{PACKAGE}.pytorch.cpp_extensions.fused_attn": _use_plain_fused_attention,
+    **dict.fromkeys((f"{PACKAGE}.pytorch.cpp_extensions.gemm", f"{PACKAGE}.pytorch.module.base"), _use_no_workspace),
+    **dict.fromkeys((f"{ATTENTION}.utils", f"{ATTENTION}.backends"), _allow_fp32),
+}
