@@ -34,6 +34,9 @@ class _NeedsGpu(type):
             raise AttributeError(name)
         return _needs_gpu(f"{cls.__qualname__}.{name}")
 
+    def __int__(cls) -> int:
+        return id(cls)  # it may be a member of an enumeration
+
 
 @functools.cache
 def _needs_gpu(name: str) -> type:

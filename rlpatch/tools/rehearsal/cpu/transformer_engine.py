@@ -2,10 +2,11 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -50,6 +51,17 @@ class _CpuDevice(metaclass=_AlwaysCpu):
     """`torch.device`, but every real device is the CPU."""
 
 
+class _AnyFolder:
+    """A folder that has whichever file is looked for."""
+
+    def __truediv__(self, _: str) -> "_AnyFolder":
+        return self
+
+    def glob(self, pattern: str) -> Iterator[str]:
+        """Yield the pattern itself."""
+        yield pattern
+
+
 def _version(distribution: str) -> str:
     if distribution == "flash-attn":
         return FLASH_ATTENTION
@@ -65,6 +77,9 @@ def substitute(name: str, names: object) -> ModuleType | None:
         return _torch()
     if name == "importlib.metadata" and names:
         return _like(importlib.metadata, version=_version)
+    if name == "importlib.util" and not names:
+        by_name = _like(importlib.util, spec_from_file_location=lambda module, _: importlib.util.find_spec(module))
+        return _like(importlib, util=by_name)
     if name.startswith("flash_attn"):
         return packages.fill(ModuleType(name), "flash")
     return None
@@ -72,6 +87,9 @@ def substitute(name: str, names: object) -> ModuleType | None:
 
 def _load_no_extension(common: Any) -> None:
     common.load_framework_extension = cuda.returning(None)
+    if hasattr(common, "get_te_path"):  # before 2.4 it looks there for the extension, and loads that by its path
+        common.get_te_path, common.is_package_installed = _AnyFolder, cuda.returning(False)
+    vars(sys.modules[PACKAGE])["TE_DEVICE_TYPE"] = "cpu"
     sys.modules[f"{PACKAGE}.jax"] = None  # type: ignore[assignment]
     torch = importlib.import_module("torch")
     importlib.import_module("torch._dynamo")  # it must see the real `is_cuda`, and CUDA's real streams
@@ -121,4 +139,5 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     f"{PACKAGE}.pytorch.cpp_extensions.fused_attn": _use_plain_fused_attention,
     **dict.fromkeys((f"{PACKAGE}.pytorch.cpp_extensions.gemm", f"{PACKAGE}.pytorch.module.base"), _use_no_workspace),
     **dict.fromkeys((f"{ATTENTION}.utils", f"{ATTENTION}.backends"), _allow_fp32),
+    **dict.fromkeys((f"{PACKAGE}.pytorch.dot_product_attention.utils", f"{PACKAGE}.pytorch.attention"), _allow_fp32),  # 2.2
 }

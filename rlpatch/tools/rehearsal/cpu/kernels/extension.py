@@ -19,19 +19,17 @@ class _OpenEnumeration(type):
         return cls.__members__[name]
 
 
-ENUMERATIONS = {
-    name: _OpenEnumeration(name, (int,), {"__members__": {}, "__module__": __name__})
-    for name in (
-        *("DType", "FP8FwdTensors", "FP8BwdTensors", "NVTE_Fused_Attn_Backend", "NVTE_QKV_Format", "NVTE_QKV_Layout"),
-        *("NVTE_Bias_Type", "NVTE_Mask_Type", "NVTE_Softmax_Type"),
-    )
-}
-globals().update(ENUMERATIONS)
+DType, NVTE_Fused_Attn_Backend = (
+    _OpenEnumeration(name, (int,), {"__members__": {}, "__module__": __name__})
+    for name in ("DType", "NVTE_Fused_Attn_Backend")
+)
+_num_cublas_streams = 1  # the experts' products run one after another
 
 
-def get_fused_attn_backend(*_: object) -> object:
+def get_fused_attn_backend(*arguments: object) -> object:
     """Say that cuDNN has a kernel. Its half of the choice is compiled, and here refuses nothing until it is called."""
-    return ENUMERATIONS["NVTE_Fused_Attn_Backend"].NVTE_F16_arbitrary_seqlen
+    backend = NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen
+    return (backend, "") if len(arguments) == 1 else backend  # later releases pass one object, and get a reason too
 
 
 def get_cudnn_version() -> int:
@@ -40,5 +38,5 @@ def get_cudnn_version() -> int:
 
 
 def get_num_cublas_streams() -> int:
-    """Return 1, since the experts' products run one after another."""
-    return 1
+    """Return how many streams a grouped product uses."""
+    return _num_cublas_streams
