@@ -23,6 +23,7 @@ from tests.integration.workers.checks import (
     by_rows,
     for_actor_and_ref,
     gradient_gap,
+    own_code,
     setting,
 )
 from tests.integration.workers.grpo_groups import (
@@ -106,18 +107,16 @@ def test_the_policy_gradient_keeps_its_scale_when_samples_are_dropped_and_repack
 
 @pytest.mark.skipif(not LACKS_FIXES_OF_0_9, reason="this release has no such fault")
 def test_a_fork_that_already_scales_its_loss_is_not_corrected_twice(train, capfd):
-    def halve_the_loss():
+    source = """
         from verl.trainer.ppo import core_algos
 
-        stock = core_algos.agg_loss
-
-        def halved(*args, **kwargs):
+        def halved(*args, stock=core_algos.agg_loss, **kwargs):
             return stock(*args, **kwargs) / 2
 
         core_algos.agg_loss = halved
-
+    """
     plain = Layout(dp=2, overrides=(NO_KL,))
-    forked = train(with_settings(plain, *PER_TOKEN), ONLY_BACKPORTS, steps=1, before=halve_the_loss)
+    forked = train(with_settings(plain, *PER_TOKEN), ONLY_BACKPORTS, steps=1, before=lambda: own_code(source))
 
     assert grad_norm(forked) == pytest.approx(grad_norm(train(plain, steps=1)), rel=TOLERANCE)
     assert not has_acted(forked, per_token_loss)
