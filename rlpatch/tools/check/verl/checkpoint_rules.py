@@ -113,8 +113,9 @@ def cpu_optimizer_resume(job: VerlJob) -> Iterator[Finding]:
         return
     if "optimizer" not in _contents(job, ACTOR, "load"):
         return
-    reshardable = f"{MEGATRON}.{checkpoints.RESHARDABLE}"
-    if not job.get(reshardable, True):
+    if crashes := list(checkpoints.unloadable_cpu_optimizer(job, MEGATRON, OPTIMIZER)):
+        yield from crashes
+    elif job.is_release(">=0.9") or not job.get(f"{MEGATRON}.{checkpoints.RESHARDABLE}", True):
         message = (
             "After a resume with the CPU optimizer, Adam's step count starts again, which changes the updates' size."
         )
@@ -123,8 +124,6 @@ def cpu_optimizer_resume(job: VerlJob) -> Iterator[Finding]:
         fix = f"If the optimizer fits the GPUs for the update, use {MEGATRON}.optimizer_offload=True in its place."
         source = checkpoints.CPU_OPTIMIZER_REPORT
         yield Finding("cpu-optimizer-resume", "warning", (key,), message, fix, source, fixed_by="checkpoint")
-    else:
-        yield from checkpoints.unloadable_cpu_optimizer(job, MEGATRON, OPTIMIZER)
 
 
 def gathered_save(job: VerlJob) -> Iterator[Finding]:

@@ -288,8 +288,8 @@ CASES = [
         "cpu-optimizer-resume",
         "warning",
         "megatron",
-        f"{SAVES} {CPU_ADAM} {RESHARDABLE}=True",
-        PRECISION_AWARE,
+        f"{SAVES} {CPU_ADAM} {PRECISION_AWARE} {RESHARDABLE}=True",
+        "on verl==0.8.0",
     ),
     Case("cpu-optimizer-resume", "warning", "megatron verl==0.7.1", f"{SAVES} {CPU_ADAM}", PRECISION_AWARE),
     Case(
