@@ -6,6 +6,7 @@ Exits with 0 if the two runs are equal, with 1 if rlpatch is at fault, and other
 """
 
 import argparse
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from rlpatch.tools.rehearsal.launch.reading import Command
 
 STATUS = {"equal": 0, "differs": 1, "patched_fails": 1, "stock_fails": 2}
+HOW_TO_GET_VLLM = (
+    "Run it where your jobs' vLLM is installed, or in a clone of rlpatch under "
+    "`scripts/environments.py verl-0.9.1+vllm` or `scripts/environments.py skyrl-0.5.0+vllm`"
+)
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +37,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="DIR", help="a folder with the model's config.json; weights are optional")
     parser.add_argument("--steps", type=count, default=2, metavar="N", help="training steps in each run (default: 2)")
     parser.add_argument("--bf16", action="store_true", help="train in bf16, where only large differences show")
+    parser.add_argument(
+        "--engine",
+        choices=("transformers", "vllm"),
+        default="transformers",
+        help="generate with a quick substitute (the default), or with the installed vLLM through the trainer's own server",
+    )
     parser.add_argument("--dir", default="rlpatch-runs", metavar="D", help="where to make the rehearsal's folder")
     check.describe_script(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -52,8 +63,12 @@ def run(arguments: argparse.Namespace) -> int:
     release = find_release(next(upstream for upstream in TRAINERS if upstream.distribution == command.trainer))
     if release is None and not (command.root / command.trainer).is_dir():
         raise RlpatchError(f"this launch needs {command.trainer}, which is not installed: run rehearse where it is")
+    _require("transformer_engine", "Transformer Engine's Python package: pip install --no-deps transformer-engine")
+    if arguments.engine == plan.VLLM:
+        _require("vllm", f"vLLM for --engine vllm. {HOW_TO_GET_VLLM}")
     folder = make_folder(arguments.dir, "rehearsal")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
+    options["engine"] = arguments.engine
     result = rehearse(command, plan.Plan(command.trainer, command.arguments, str(folder), tries_resume=True, **options))
     if arguments.json:
         print(json.dumps(result, indent=2))
@@ -62,6 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
 
         show_rehearsal(result)
     return exit_status(result)
+
+
+def _require(package: str, what: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise RlpatchError(f"a rehearsal needs {what}")
 
 
 def make_folder(parent: str, kind: str) -> Path:
@@ -76,7 +96,7 @@ def make_folder(parent: str, kind: str) -> Path:
 
 def rehearse(command: "Command", plan: "Plan") -> dict[str, Any]:
     """Train the command stock and patched, showing progress. Return the result, and save it as `result.json`."""
-    from rlpatch.tools.rehearsal.launch import host, resume, runs
+    from rlpatch.tools.rehearsal.launch import engine, host, resume, runs
     from rlpatch.tools.rehearsal.launch.result import result_of
     from rlpatch.tools.report.rehearsal import progress
 
@@ -90,20 +110,24 @@ def rehearse(command: "Command", plan: "Plan") -> dict[str, Any]:
         show(f"importing {command.trainer}")
         variables = command.variables | {"PYTHONPATH": path}
         with (
-            host.start(command.trainer, Path(plan.folder, "server"), variables) as server,
+            host.start(command.trainer, Path(plan.folder, "server"), variables, plan.engine) as server,
             runs.both_runs(server, command, plan, show_step) as attempts,
         ):
             result = result_of(command, attempts)
             if result["verdict"] == "equal":
                 result["resume"] = resume.try_resume(server, command, attempts[-1], show_step)
+            if plan.engine == "vllm" and not attempts[-1].error:
+                result["engine"] = engine.check_engine(server, command, attempts[0], show_step)
     Path(plan.folder, "result.json").write_text(json.dumps(result, indent=2))
     return result
 
 
 def exit_status(result: dict[str, Any]) -> int:
     """Return 0 if the runs were equal, 1 if rlpatch was at fault, and 2 if the stock trainer or a resume was."""
-    from rlpatch.tools.report.rehearsal import failed_patches, resume_has_failed
+    from rlpatch.tools.report.rehearsal import engine_differs, engine_has_failed, failed_patches, resume_has_failed
 
     if failed_patches(result):
         return STATUS[result["verdict"]] or 1
+    if engine_has_failed(result):
+        return 2 if engine_differs(result, "stock") else 1
     return 2 if result["corrects"] or resume_has_failed(result) else STATUS[result["verdict"]]

@@ -38,7 +38,7 @@ def progress() -> Iterator[Callable[[str], object]]:
 
 def show_rehearsal(result: Result) -> None:
     """Print the verdict and the next step, then the tables, with the most important first."""
-    _print_paragraphs(f"{_answer(result)}\n{_resume(result)}", _next_step(result))
+    _print_paragraphs("\n".join(filter(None, (_answer(result), _resume(result), _engine(result)))), _next_step(result))
     out = console()
     if result["metrics"]:
         values = ((name, *map(_shortened, pair)) for name, pair in result["metrics"].items())
@@ -105,6 +105,33 @@ def resume_has_failed(result: Result) -> bool:
     return bool(result["resume"]) and result["resume"]["verdict"] in ("differs", "fails")
 
 
+def engine_has_failed(result: Result) -> bool:
+    """Return whether the patched job's real rollout engine failed, or did not have the trainer's probabilities."""
+    return bool(result["engine"]) and result["engine"]["verdict"] in ("differs", "fails")
+
+
+def engine_differs(result: Result, run: str) -> bool:
+    """Return whether the engine's probabilities were not the trainer's in this run, "stock" or "patched"."""
+    return any(gap is None or gap > result["engine"]["tolerance"] for gap in result["engine"]["gaps"][run])
+
+
+def _engine(result: Result) -> str:
+    if not (engine := result["engine"]):
+        return ""
+    if engine["verdict"] == "fails":
+        return f"THE PATCHED JOB FAILS on its own batches from vLLM: {engine['error']}"
+    if engine["verdict"] == "not_run":
+        return "vLLM's probabilities were not compared with the trainer's, since this launch has no old log-prob pass."
+    stock, patched = (
+        "NaN" if None in gaps else f"{max(gaps, default=0):.1e}" for gaps in map(engine["gaps"].get, ("stock", "patched"))
+    )
+    outcome = "VLLM DOES NOT HAVE THE TRAINER'S" if engine["verdict"] == "differs" else "vLLM has the trainer's"
+    return (
+        f"{outcome} probabilities after each weight sync: they differ by at most {patched} with rlpatch, "
+        f"and {stock} without. Up to {engine['tolerance']:.0e} counts as rounding."
+    )
+
+
 def _resume(result: Result) -> str:
     if not (resume := result["resume"]):
         return ""
@@ -154,6 +181,10 @@ def _next_step(result: Result) -> str:
             "A restart would lose training. See what `rlpatch check` says of the checkpoint settings, and leave the "
             f"`checkpoint` patch on.\nThe log is {result['resume']['log'] or result['log']}"
         )
+    if engine_has_failed(result):
+        advice = "See what `rlpatch check` says, and leave the `overlap` patch on"
+        advice = advice if engine_differs(result, "stock") else "Report this as a bug in rlpatch"
+        return f"The job would train on another policy's samples. {advice}.\nThe log is {result['engine']['log']}"
     if verdict == "equal":
         return "Next, check one batch on your GPUs: rlpatch verify -- YOUR COMMAND"
     return (

@@ -65,12 +65,12 @@ class HollowModule(ModuleType):
     __getattr__ = _hollow_attribute
 
 
-def install() -> None:
+def install(*, with_vllm: bool) -> None:
     """Replace `__import__` with one that gives a hollow module to the importers in `HOLLOW_FOR`.
 
     It also gives Transformer Engine its own view of torch and FlashAttention.
     """
-    true_import = builtins.__import__
+    true_import, real = builtins.__import__, ("vllm",) if with_vllm else ()
 
     def import_or_hollow(
         name: str,
@@ -83,7 +83,7 @@ def install() -> None:
         is_for_te = level == 0 and importer.startswith(f"{transformer_engine.PACKAGE}.")
         if is_for_te and (module := transformer_engine.substitute(name, fromlist)):
             return module
-        if level == 0 and name.startswith(_CANDIDATES):
+        if level == 0 and name.startswith(_CANDIDATES) and not name.startswith(real):
             package = ".".join(name.split(".")[: 2 if name.startswith("megatron.") else 1])
             if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):
                 return HollowModule(name)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from rlpatch.tools.rehearsal.cpu import memory
@@ -15,6 +16,13 @@ def returning(value: object) -> AnyFunction:
     """Return a function that ignores its arguments and returns `value`."""
     # A new function for each name: torch._dynamo rejects one object under two names.
     return lambda *_, **__: value
+
+
+def like(module: Any, **changes: object) -> ModuleType:
+    """Return a view of a module with some names changed, for code that alone should see them so."""
+    view = ModuleType(module.__name__)
+    vars(view).update(changes, __getattr__=functools.partial(getattr, module), __path__=[])
+    return view
 
 
 class Stream:
@@ -149,16 +157,9 @@ def _import_without_cuda(extension: Any) -> None:
         )
 
 
-class _TorchWithOneDevice:
-    """`torch`, but every device is the CPU. Some modules join "cuda" to the current device, which here is no number."""
-
-    def __getattr__(self, name: str) -> Any:
-        torch = sys.modules["torch"]
-        return returning(torch.device("cpu")) if name == "device" else getattr(torch, name)
-
-
 def _show_one_device(module: Any) -> None:
-    module.torch = _TorchWithOneDevice()
+    """Make every device the CPU. The module joins "cuda" to the current device, which here is no number."""
+    module.torch = like(module.torch, device=returning(module.torch.device("cpu")))
 
 
 def _mesh_on_cpu(module: Any) -> None:

@@ -23,20 +23,13 @@ VARIABLES = {
 }
 
 
-def _like(module: Any, **changes: object) -> ModuleType:
-    """Return a view of a module, with some names changed."""
-    view = ModuleType(module.__name__)
-    vars(view).update(changes, __getattr__=functools.partial(getattr, module), __path__=[])
-    return view
-
-
 @functools.cache
 def _torch(*, accepts_fp32: bool = False) -> ModuleType:
     """Return torch as Transformer Engine sees it. Everything else must go on finding no GPU."""
     torch = sys.modules["torch"]
     facts = {"is_available": True, "get_device_properties": H100, "get_device_capability": (H100.major, H100.minor)}
-    device = _like(torch.cuda, **{name: cuda.returning(fact) for name, fact in facts.items()})
-    return _like(torch, cuda=device, device=_CpuDevice, **({"float16": torch.float32} if accepts_fp32 else {}))
+    device = cuda.like(torch.cuda, **{name: cuda.returning(fact) for name, fact in facts.items()})
+    return cuda.like(torch, cuda=device, device=_CpuDevice, **({"float16": torch.float32} if accepts_fp32 else {}))
 
 
 class _AlwaysCpu(type):
@@ -76,10 +69,10 @@ def substitute(name: str, names: object) -> ModuleType | None:
         importlib.import_module(name)
         return _torch()
     if name == "importlib.metadata" and names:
-        return _like(importlib.metadata, version=_version)
+        return cuda.like(importlib.metadata, version=_version)
     if name == "importlib.util" and not names:
-        by_name = _like(importlib.util, spec_from_file_location=lambda module, _: importlib.util.find_spec(module))
-        return _like(importlib, util=by_name)
+        by_name = cuda.like(importlib.util, spec_from_file_location=lambda module, _: importlib.util.find_spec(module))
+        return cuda.like(importlib, util=by_name)
     if name.startswith("flash_attn"):
         return packages.fill(ModuleType(name), "flash")
     return None

@@ -17,7 +17,7 @@ def as_in_stock(place: str, batch: Callable[[], Batch]) -> Batch:
 
     Calls are matched by `place`, which names the call site, and by their order.
     """
-    if plan.current().resumed_steps is not None:  # it steps with stock's gradient, whatever its batch
+    if plan.current().is_alone or plan.current().resumed_steps is not None:  # the latter takes stock's gradient anyway
         return batch()
     _seen[place] += 1
     file = plan.current().shared / f"batch-{place}-{_seen[place]}.pickle"

@@ -94,7 +94,9 @@ def _at_step(optimizer: object, shards: dict[str, Shard], group: "ProcessGroup |
     entry = {"step": step, "rank": dist.get_rank(), "peak": memory.counter().training_peak}
     entry["trial_peak"] = memory.counter().trial_peak
     with _disable_current_modes(), torch.no_grad():  # the rehearsed device must not count these copies
-        if plan.current().patched:
+        if plan.current().is_alone:
+            pass
+        elif plan.current().patched:
             stock_files = [torch.load(file, mmap=True) for file in folder.glob(f"gradients-{step}-{first_rank}-*.pt")]
             entry |= _compare_and_replace(shards, stock_files)
         else:

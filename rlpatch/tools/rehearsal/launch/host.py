@@ -14,9 +14,11 @@ import psutil
 
 from rlpatch.core.errors import RlpatchError
 from rlpatch.tools.rehearsal import loopback
+from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
+from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 # Where libraries would otherwise write, whatever the home folder is.
-CACHES = ("HF_", "XDG_", "TORCH_HOME", "TRITON_", "TORCHINDUCTOR_", "TRANSFORMERS_CACHE", "WANDB_", "MLFLOW_")
+CACHES = ("HF_", "XDG_", "TORCH_HOME", "TRITON_", "TORCHINDUCTOR_", "TRANSFORMERS_CACHE", "WANDB_", "MLFLOW_", "VLLM_")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def environment(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         "TORCHDYNAMO_DISABLE": "1",
         "PYTHONWARNINGS": "ignore",
+        **vllm.VARIABLES,
     }
 
 
@@ -81,11 +84,11 @@ def short_name(folder: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def start(trainer: str, folder: Path, variables: Mapping[str, str]) -> Iterator[Host]:
+def start(trainer: str, folder: Path, variables: Mapping[str, str], engine: str = QUICK_ENGINE) -> Iterator[Host]:
     """Start a fork server that has the trainer imported, yield it once it listens, and kill it when the block ends."""
     folder.mkdir(mode=0o700, parents=True)  # whoever can reach the socket can run code
     with short_name(folder) as name, (folder / "server.log").open("wb") as log:
-        command = [sys.executable, "-m", "rlpatch.tools.rehearsal.launch.server", trainer, f"{name}/socket"]
+        command = [sys.executable, "-m", "rlpatch.tools.rehearsal.launch.server", trainer, engine, f"{name}/socket"]
         pipes = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
         client = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("client.py")), command[-1]])
         (folder / "python").write_text(f'#!/bin/sh\nexec {client} "$@"\n')

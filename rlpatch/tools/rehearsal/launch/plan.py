@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 VARIABLE = "_RLPATCH_REHEARSAL"
+QUICK_ENGINE, VLLM = "transformers", "vllm"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Plan:
     hub_cache: str = ""
     python: str = ""  # the fork server's client
     ray_folder: str = ""  # Ray's temporary folder
+    engine: str = QUICK_ENGINE
+    is_alone: bool = False  # it trains on its own batches with its own gradients, and is compared with no other run
     only_shrink: bool = False  # stop once the config has been shrunk
     tries_resume: bool = False  # if the launch saves, it does so before its last step too
     resumed_steps: dict[str, int] | None = None  # in the resumed run: how many each optimizer took before the save
@@ -36,10 +39,10 @@ class Plan:
 
     @property
     def own(self) -> Path:
-        """Return this run's folder, `stock`, `patched` or `resumed`."""
+        """Return this run's folder, `stock`, `patched` or `resumed`, or one such as `patched-alone`."""
         if self.resumed_steps is not None:
             return Path(self.folder, "resumed")
-        return Path(self.folder, "patched" if self.patched else "stock")
+        return Path(self.folder, ("patched" if self.patched else "stock") + "-alone" * self.is_alone)
 
     @property
     def save_interval(self) -> int:

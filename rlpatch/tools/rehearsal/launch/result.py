@@ -30,6 +30,7 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "metrics": {},
         "corrects": None,
         "resume": None,
+        "engine": None,
         "tolerance": TOLERANCE[stock.plan.bf16],
         "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
         "patches": patches_in(last),

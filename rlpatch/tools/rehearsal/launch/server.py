@@ -1,7 +1,7 @@
 """Import the trainer once, then fork every Python process of a rehearsal from that, Ray's own included.
 
 A job has a dozen processes or more, and each would spend many seconds and a gigabyte on the same imports.
-Usage: python -m rlpatch.tools.rehearsal.launch.server TRAINER SOCKET
+Usage: python -m rlpatch.tools.rehearsal.launch.server TRAINER ENGINE SOCKET
 """
 
 import atexit
@@ -21,7 +21,8 @@ from typing import NoReturn
 
 from rlpatch.core.imports import after_import
 from rlpatch.tools.rehearsal import platform, ranks
-from rlpatch.tools.rehearsal.launch import gradients, guard, shortcuts
+from rlpatch.tools.rehearsal.launch import gradients, guard, plan, shortcuts
+from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 FIRST_JOB = "01000000"  # each run has a cluster of its own
 IDS_FOR_A_FORK = 200
@@ -38,16 +39,17 @@ LATER_IMPORTS = (
 )
 
 
-def main(trainer: str, path: str) -> None:
+def main(trainer: str, engine: str, path: str) -> None:
     """Import the trainer on the CPU platform, then serve requests on the Unix socket at `path`."""
     # Ray 2.57 reads a worker's job, and the process that it must not outlive, only as it is imported.
     os.environ.update(RAY_JOB_ID=FIRST_JOB, RAY_RAYLET_PID=str(os.getpid()))
     ranks.share_cores()
-    platform.install()
+    with_vllm = engine == plan.VLLM
+    platform.install(with_vllm=with_vllm)
     hooks = importlib.import_module(f"rlpatch.tools.rehearsal.{trainer}.hooks")
     for module, adapt in (*gradients.ADAPTERS.items(), *hooks.ADAPTERS.items()):
         after_import(module, adapt)
-    for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS):
+    for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS, *(vllm.LATER_IMPORTS if with_vllm else ())):
         with contextlib.suppress(Exception):  # if the job needs it, the job will say what is wrong
             importlib.import_module(module)
     shortcuts.install()

@@ -150,6 +150,9 @@ def _write(folder: Path, source: Path | None, config: Config, layers: int, tp: i
     small = architecture.shrunk(
         config, layers, tp, {token: tokenizer.convert_tokens_to_ids(token) for token in special_tokens}
     )
+    if plan.current().engine == plan.VLLM:  # verl's server leaves out rows without a token, and its trainer does not
+        spare = (f"<|spare{index}|>" for index in range(text_part(small)["vocab_size"] - len(tokenizer)))
+        write_tokenizer(folder, CHAT, [*special_tokens, *spare])
     if small["model_type"] in transformers.CONFIG_MAPPING:  # a model's own code often needs GPU packages
         small.pop("auto_map", None)
     for file in source.glob("*.py") if source and "auto_map" in small else ():

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from rlpatch.tools.rehearsal.launch import plan
 from rlpatch.tools.rehearsal.launch.batches import as_in_stock
 from rlpatch.tools.rehearsal.shrink.data import bonus
 from rlpatch.tools.rehearsal.shrink.settings import Settings
@@ -47,7 +48,8 @@ def _serve_rollouts(setup: Any) -> None:
         from rlpatch.tools.rehearsal.skyrl.server import Server
 
         engine = config.generator.inference_engine
-        engine.external_proxy_url, engine.external_server_urls = Server(config.trainer.policy.model.path).url, None
+        if plan.current().engine == plan.QUICK_ENGINE:
+            engine.external_proxy_url, engine.external_server_urls = Server(config.trainer.policy.model.path).url, None
         return build(config, *args, **kwargs)
 
     setup.build_new_inference_client = build_on_our_server

@@ -58,8 +58,10 @@ def _register_task(gym: Any) -> None:
     gym.register(id="letters", entry_point="rlpatch.tools.rehearsal.skyrl.letters:Letters")
 
 
-ADAPTERS: dict[str, Callable[[Any], object]] = {
+WITHOUT_VLLM: dict[str, Callable[[Any], object]] = {
     "skyrl.backends.skyrl_train.workers.worker": _send_weights_over_http,
+}
+ADAPTERS: dict[str, Callable[[Any], object]] = {
     "skyrl.train.utils.utils": lambda module: vars(module).update(peer_access_supported=returning(False)),
     "skyrl_gym": _register_task,
 }

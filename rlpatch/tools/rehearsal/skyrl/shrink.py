@@ -7,6 +7,7 @@ from rlpatch.tools.rehearsal.launch import plan
 from rlpatch.tools.rehearsal.shrink import data, model, sizes
 from rlpatch.tools.rehearsal.shrink.settings import Settings
 from rlpatch.tools.rehearsal.shrink.sizes import Batch, Parallelism
+from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 ENGINE, PLACEMENT, POLICY = "generator.inference_engine.", "trainer.placement.", "trainer.policy."
 
@@ -61,6 +62,8 @@ def shrink(settings: Settings) -> None:
         settings.set({"environment.env_class": "letters"})
     _shrink_lengths(settings, prompts)
     _run_on_cpu(settings)
+    if plan.current().engine == plan.VLLM:
+        _use_vllm(settings, layout, prompts)
     journal.write("shape", shape=asdict(layout) | {"dp": layout.dp})
 
 
@@ -132,3 +135,17 @@ def _run_on_cpu(settings: Settings) -> None:
         settings.set({f"{ENGINE}weight_sync_backend": "nccl"})
     if settings[f"{POLICY}model.fake_int4_qat.enabled"]:
         settings.set({f"{POLICY}model.fake_int4_qat.bf16_base_path": settings.changes.get(f"{POLICY}model.path")})
+
+
+def _use_vllm(settings: Settings, layout: Parallelism, prompts: data.Data) -> None:
+    """Give each rank an engine, which samples from the whole distribution and reports its log-probs."""
+    if not settings[f"{PLACEMENT}colocate_all"]:
+        raise ValueError(vllm.ONLY_COLOCATED)
+    engines = {"num_engines": layout.ranks, "tensor_parallel_size": 1, "distributed_executor_backend": "mp"}
+    engines |= {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
+    sizes_of_engine = {"max_num_seqs": vllm.MOST_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
+    settings.set(engines | sizes_of_engine | {"speculative_config": None, "enforce_eager": True}, ENGINE)
+    longest = settings.changes.get("generator.max_input_length", prompts.longest) + sizes.RESPONSE_TOKENS
+    settings.add(f"{ENGINE}engine_init_kwargs.max_model_len", longest)
+    settings.add(f"{ENGINE}router_init_kwargs.prometheus_host", "127.0.0.1")
+    settings.set({"top_p": 1.0, "top_k": -1, "min_p": 0.0, "logprobs": 1}, "generator.sampling_params.")

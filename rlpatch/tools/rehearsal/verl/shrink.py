@@ -11,6 +11,7 @@ from rlpatch.tools.rehearsal.shrink import data, model, sizes
 from rlpatch.tools.rehearsal.shrink.settings import Settings
 from rlpatch.tools.rehearsal.shrink.sizes import Batch, Parallelism
 from rlpatch.tools.rehearsal.verl.platform import ROLLOUT as ENGINE
+from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 WORKERS = "actor_rollout_ref."
 ACTOR, REF, ROLLOUT, MODEL = (f"{WORKERS}{part}" for part in ("actor", "ref", "rollout", "model"))
@@ -53,8 +54,14 @@ def shrink(settings: Settings) -> None:
     _shrink_lengths(settings, prompts, (full.cp, layout.cp))
     _use_reward(settings, prompts)
     _run_on_cpu(settings, trained)
+    if plan.current().engine == plan.VLLM:
+        _use_vllm(settings, prompts)
     _keep_to_the_folder(settings)
     journal.write("shape", shape=asdict(layout) | {"dp": layout.dp})
+
+
+def _engine_is_apart(settings: Settings) -> bool:
+    return settings[f"{WORKERS}hybrid_engine"] is False or bool(settings[f"{ROLLOUT}.nnodes"])
 
 
 def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model) -> None:
@@ -68,7 +75,7 @@ def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model
     if not trained.is_real:
         sizes.shrink_stages(settings, trained.layers)
     # One rollout engine, on all the ranks, or on one of its own.
-    is_apart = settings[f"{WORKERS}hybrid_engine"] is False or bool(settings[f"{ROLLOUT}.nnodes"])
+    is_apart = _engine_is_apart(settings)
     engine = dict.fromkeys(("data_parallel_size", "expert_parallel_size", "pipeline_model_parallel_size"), 1)
     # Before the checkpoint engines, even an engine's own workers set up the actor's Megatron layout.
     gpus = 1 if is_apart and f"{ROLLOUT}.checkpoint_engine.backend" in settings else layout.ranks
@@ -204,6 +211,17 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
         journal.left_out("Megatron-FSDP saves checkpoints only of a 16-bit model. --bf16 rehearses them.")
     if not trained.is_real:
         settings.set({f"{MODEL}.lora_adapter_path": None, f"{MODEL}.lora.adapter_path": None})
+
+
+def _use_vllm(settings: Settings, prompts: data.Data) -> None:
+    """Give each rank an engine, which samples from the whole distribution and reports its log-probs."""
+    if _engine_is_apart(settings):
+        raise ValueError(vllm.ONLY_COLOCATED)
+    engine = {"name": "vllm", "tensor_model_parallel_size": 1, "dtype": "bfloat16" if plan.current().bf16 else "float32"}
+    engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
+    engine |= {"checkpoint_engine.update_weights_bucket_megabytes": vllm.BUFFER_MEGABYTES, "enforce_eager": True}
+    settings.set(engine | {"top_p": 1.0, "top_k": -1, "calculate_log_probs": True, "quantization": None}, f"{ROLLOUT}.")
+    settings.set({f"{MODEL}.mtp.enable_rollout": False})
 
 
 def _run_fsdp_on_cpu(settings: Settings, role: str, dtype: str) -> None:

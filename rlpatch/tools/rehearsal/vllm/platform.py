@@ -1,0 +1,28 @@
+"""vLLM's CPU platform, without its compiled library."""
+
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.platforms.cpu import CpuPlatform
+
+from rlpatch.tools.rehearsal.cpu.cuda import returning
+
+WORKER = "rlpatch.tools.rehearsal.vllm.worker.Worker"
+CACHE_BYTES = 128 << 20
+
+
+class Platform(CpuPlatform):
+    """The CPU, as far as possible with the settings that a GPU would get."""
+
+    import_kernels = classmethod(returning(None))
+    is_sleep_mode_available = returning(True)
+
+    @classmethod
+    def check_and_update_config(cls, config: VllmConfig) -> None:
+        """Choose plain torch for every layer. The executor and the asynchronous scheduler stay as they are."""
+        config.parallel_config.worker_cls = WORKER
+        config.cache_config.kv_cache_memory_bytes = CACHE_BYTES
+        if config.model_config is not None:
+            config.model_config.disable_cascade_attn = True
+        compilation = config.compilation_config
+        compilation.mode, compilation.custom_ops = CompilationMode.NONE, ["none"]
+        compilation.cudagraph_mode, compilation.cudagraph_capture_sizes = CUDAGraphMode.NONE, []
