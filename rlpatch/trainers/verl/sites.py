@@ -90,7 +90,8 @@ def _engine_pass(call: UpstreamCall) -> Pass:
     engine, training = call.args[0], not call.argument("forward_only")
     is_whole_step = not getattr(engine.engine_config, "dynamic_context_parallel", False)
     tokens, chunks = _tokens(call.argument("data")), megatron.chunks_of(engine.module)
-    edited_loss = functools.partial(_edited_loss, engine.postprocess_micro_batch_func, call.argument("loss_function"))
+    scales_loss = getattr(engine, "postprocess_micro_batch_func", None)  # only Megatron's engine has it
+    edited_loss = functools.partial(_edited_loss, scales_loss, call.argument("loss_function"))
     return Pass(training, tokens, chunks, hook_logits, is_whole_step, edited_loss)
 
 

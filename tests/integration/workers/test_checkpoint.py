@@ -19,6 +19,7 @@ slow = pytest.mark.slow
 SHAPES = ["dp", pytest.param("pp", marks=slow)]
 SAVED = 3  # steps before the save
 IS_VERL = TRAINER == "verl"
+HAS_NEWEST_MEGATRON = Version(version("megatron-core")) >= Version("0.21")
 ON, OFF = STRICT, STRICT | {"checkpoint": False}
 PLAIN = (*BF16, *(["actor_rollout_ref.actor.use_kl_loss=False"] if IS_VERL else ["trainer.ckpt_interval=1"]))
 WEIGHTS_ONLY = [
@@ -136,14 +137,14 @@ def test_a_job_with_the_cpu_optimizer_goes_on_as_the_unbroken_one(job, shape, fr
     _, *expected = job(shape, cpu_adam(fraction), OFF, unbroken).extra
 
     torch.testing.assert_close(job(shape, cpu_adam(fraction), ON, resumed).extra, expected, rtol=0, atol=0)
-    if Version(version("megatron-core")) < Version("0.21"):
-        stock = job(shape, cpu_adam(fraction), OFF, resumed).extra
-        assert not all(map(torch.equal, stock, expected))
+    stock = job(shape, cpu_adam(fraction), OFF, resumed).extra
+    has_older_format = IS_VERL and RELEASE.version.release < (0, 7)
+    assert all(map(torch.equal, stock, expected)) == (HAS_NEWEST_MEGATRON or has_older_format)
 
 
 @slow
 @pytest.mark.skipif(IS_VERL and RELEASE.version.release < (0, 7, 1), reason="this release has no such setting")
-@pytest.mark.parametrize("is_precision_aware", [True, False])
+@pytest.mark.parametrize("is_precision_aware", [True] if HAS_NEWEST_MEGATRON else [True, False])  # it refuses False
 def test_the_cpu_optimizer_resumes_from_a_fully_reshardable_checkpoint(job, is_precision_aware):
     key = "dist_ckpt_optim_fully_reshardable"
     reshardable = setting(f"actor.megatron.{key}=True", f"policy.megatron_config.{key}=true")
