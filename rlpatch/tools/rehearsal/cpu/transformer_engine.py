@@ -89,6 +89,7 @@ def _load_no_extension(common: Any) -> None:
     torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals.get("__name__", "").startswith(PACKAGE))
     move = torch.Tensor.to
 
+    @functools.wraps(move)
     def move_within_cpu(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return move(tensor, *args, **kwargs | {"device": "cpu"} if kwargs.get("device") == "cuda" else kwargs)
 
