@@ -63,6 +63,12 @@ class Model:
         """Return the number of layers in the language model."""
         return int(text_part(self.config)["num_hidden_layers"])
 
+    def engine_ranks(self, layout: Parallelism) -> int:
+        """Return the ranks of one rollout engine. vLLM really splits the heads, and a real model's may not divide."""
+        if plan.current().engine == plan.QUICK_ENGINE:
+            return layout.ranks
+        return 1 if self.is_real else min(layout.ranks, 2)
+
     @property
     def sees_images(self) -> bool:
         """Return whether the model has a vision tower."""

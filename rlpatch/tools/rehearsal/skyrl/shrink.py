@@ -63,7 +63,7 @@ def shrink(settings: Settings) -> None:
     _shrink_lengths(settings, prompts)
     _run_on_cpu(settings)
     if plan.current().engine == plan.VLLM:
-        _use_vllm(settings, layout, prompts)
+        _use_vllm(settings, prompts)
     journal.write("shape", shape=asdict(layout) | {"dp": layout.dp})
 
 
@@ -79,7 +79,8 @@ def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model
     if not trained.is_real:
         sizes.shrink_stages(settings, trained.layers)
     engines = dict.fromkeys((f"{kind}_parallel_size" for kind in ("pipeline", "data", "expert")), 1)
-    settings.set(engines | {"num_engines": 1, "tensor_parallel_size": layout.ranks}, ENGINE)
+    ranks = trained.engine_ranks(layout)
+    settings.set(engines | {"num_engines": layout.ranks // ranks, "tensor_parallel_size": ranks}, ENGINE)
 
 
 def _shrink_batch(settings: Settings, layout: Parallelism, trained: model.Model) -> Batch:
@@ -137,14 +138,13 @@ def _run_on_cpu(settings: Settings) -> None:
         settings.set({f"{POLICY}model.fake_int4_qat.bf16_base_path": settings.changes.get(f"{POLICY}model.path")})
 
 
-def _use_vllm(settings: Settings, layout: Parallelism, prompts: data.Data) -> None:
-    """Give each rank an engine, which samples from the whole distribution and reports its log-probs."""
+def _use_vllm(settings: Settings, prompts: data.Data) -> None:
+    """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if not settings[f"{PLACEMENT}colocate_all"]:
         raise ValueError(vllm.ONLY_COLOCATED)
-    engines = {"num_engines": layout.ranks, "tensor_parallel_size": 1, "distributed_executor_backend": "mp"}
-    engines |= {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
-    sizes_of_engine = {"max_num_seqs": vllm.MOST_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
-    settings.set(engines | sizes_of_engine | {"speculative_config": None, "enforce_eager": True}, ENGINE)
+    engine = {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
+    engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
+    settings.set(engine | {"distributed_executor_backend": "mp", "speculative_config": None}, ENGINE)
     longest = settings.changes.get("generator.max_input_length", prompts.longest) + sizes.RESPONSE_TOKENS
     settings.add(f"{ENGINE}engine_init_kwargs.max_model_len", longest)
     settings.add(f"{ENGINE}router_init_kwargs.prometheus_host", "127.0.0.1")

@@ -7,8 +7,9 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rlpatch.tools.rehearsal.cpu import cuda
+from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
 
-ROLLOUT = "transformers"
+ROLLOUT = QUICK_ENGINE
 
 
 def _offer_cpu_device(device: Any) -> None:

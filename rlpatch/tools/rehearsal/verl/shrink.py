@@ -74,11 +74,11 @@ def _shrink_layout(settings: Settings, layout: Parallelism, trained: model.Model
         settings.lower(key, layout.ranks)
     if not trained.is_real:
         sizes.shrink_stages(settings, trained.layers)
-    # One rollout engine, on all the ranks, or on one of its own.
+    # The rollout engines share the ranks, or there is one on a rank of its own.
     is_apart = _engine_is_apart(settings)
     engine = dict.fromkeys(("data_parallel_size", "expert_parallel_size", "pipeline_model_parallel_size"), 1)
     # Before the checkpoint engines, even an engine's own workers set up the actor's Megatron layout.
-    gpus = 1 if is_apart and f"{ROLLOUT}.checkpoint_engine.backend" in settings else layout.ranks
+    gpus = 1 if is_apart and f"{ROLLOUT}.checkpoint_engine.backend" in settings else trained.engine_ranks(layout)
     settings.set(engine | {"tensor_model_parallel_size": gpus}, f"{ROLLOUT}.")
     for section in ("rollout.", f"{ROLLOUT}.") if is_apart else ():
         settings.set({"nnodes": 1, "n_gpus_per_node": gpus}, section)
@@ -187,7 +187,7 @@ def _use_reward(settings: Settings, prompts: data.Data) -> None:
 
 def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
     dtype = "bfloat16" if plan.current().bf16 else "float32"
-    settings.set({f"{ROLLOUT}.name": ENGINE, "trainer.device": "cpu" if "trainer.use_v1" in settings else "cuda"})
+    settings.set({f"{ROLLOUT}.name": plan.current().engine, "trainer.device": "cpu" if "trainer.use_v1" in settings else "cuda"})
     if settings[f"{ROLLOUT}.name"] == "trtllm":  # verl refuses this for every other engine
         settings.lower(f"{ROLLOUT}.moe_tensor_parallel_size", 1)
     if settings[f"{ROLLOUT}.checkpoint_engine.backend"] not in (None, "naive"):
@@ -214,10 +214,10 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
 
 
 def _use_vllm(settings: Settings, prompts: data.Data) -> None:
-    """Give each rank an engine, which samples from the whole distribution and reports its log-probs."""
+    """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if _engine_is_apart(settings):
         raise ValueError(vllm.ONLY_COLOCATED)
-    engine = {"name": "vllm", "tensor_model_parallel_size": 1, "dtype": "bfloat16" if plan.current().bf16 else "float32"}
+    engine = {"dtype": "bfloat16" if plan.current().bf16 else "float32"}
     engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
     engine |= {"checkpoint_engine.update_weights_bucket_megabytes": vllm.BUFFER_MEGABYTES, "enforce_eager": True}
     settings.set(engine | {"top_p": 1.0, "top_k": -1, "calculate_log_probs": True, "quantization": None}, f"{ROLLOUT}.")

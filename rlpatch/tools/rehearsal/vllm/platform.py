@@ -1,10 +1,14 @@
 """vLLM's CPU platform, without its compiled library."""
 
 
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from typing import TYPE_CHECKING
+
 from vllm.platforms.cpu import CpuPlatform
 
 from rlpatch.tools.rehearsal.cpu.cuda import returning
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 WORKER = "rlpatch.tools.rehearsal.vllm.worker.Worker"
 CACHE_BYTES = 128 << 20
@@ -17,8 +21,10 @@ class Platform(CpuPlatform):
     is_sleep_mode_available = returning(True)
 
     @classmethod
-    def check_and_update_config(cls, config: VllmConfig) -> None:
+    def check_and_update_config(cls, config: "VllmConfig") -> None:
         """Choose plain torch for every layer. The executor and the asynchronous scheduler stay as they are."""
+        from vllm.config import CompilationMode, CUDAGraphMode  # that module imports this one
+
         config.parallel_config.worker_cls = WORKER
         config.cache_config.kv_cache_memory_bytes = CACHE_BYTES
         if config.model_config is not None:

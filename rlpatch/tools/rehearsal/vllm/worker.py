@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops
+from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rlpatch.tools.rehearsal import journal
@@ -13,6 +14,8 @@ from rlpatch.tools.rehearsal.cpu.kernels import paged
 vars(_custom_ops).update({name: kernel for name, kernel in vars(paged).items() if name.startswith("cpu_att")})
 torch.ops._C.compute_slot_mapping_kernel_impl = paged.compute_slot_mapping_kernel_impl
 torch.ops._C.init_cpu_memory_env = returning(None)
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
 
 
 class Worker(CPUWorker):

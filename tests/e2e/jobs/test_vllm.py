@@ -1,0 +1,47 @@
+"""Whole jobs that generate with real vLLM, through the trainer's own server, weight sync, sleep and wake."""
+
+import importlib.util
+import json
+
+import pytest
+
+from rlpatch.tools.rehearsal import journal
+from tests.e2e.jobs import matrix
+from tests.support import TRAINER
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="it needs an environment with +vllm")
+DDP = f"++{matrix.ACTOR}.megatron.override_ddp_config" if TRAINER == "verl" else f"{matrix.POLICY}.ddp_config"
+GATHERS_LATE = matrix.under(DDP, "overlap_grad_reduce=true", "overlap_param_gather=true")
+TOLERANCE = 1e-4
+
+
+def rehearse(shell, *settings, status, **variables):
+    shell.write("train.sh", f"python3 {' '.join((*matrix.PLAIN_LAUNCH, *matrix.on_ranks(2), *settings))}\n")
+    done = shell.rlpatch("rehearse", "train.sh", "--engine", "vllm", status=status, timeout=900, **variables)
+    (saved,) = shell.folder.glob("rlpatch-runs/*/result.json")
+    return done.stdout, json.loads(saved.read_text())
+
+
+def test_the_job_is_as_stock_and_the_engine_has_the_trainers_probabilities(shell):
+    output, result = rehearse(shell, status=0)
+
+    assert (result["verdict"], result["engine"]["verdict"]) == ("equal", "equal")
+    for gaps in result["engine"]["gaps"].values():
+        assert len(gaps) == 2
+        assert max(gaps) < TOLERANCE
+    assert "vLLM has the trainer's probabilities" in output
+    (file,) = shell.folder.glob("rlpatch-runs/*/patched-alone/journal.jsonl")
+    assert 2 in {entry["level"] for entry in journal.read(file, "sleep")}  # so every weight came from a sync
+    print(result["gap"], result["engine"]["gaps"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_overlap_param_gather_sends_stale_weights_unless_it_is_repaired(shell, is_repaired):
+    output, result = rehearse(shell, *GATHERS_LATE, status=0 if is_repaired else 2, RLPATCH_OVERLAP=f"{is_repaired:d}")
+
+    gaps = result["engine"]["gaps"]
+    assert gaps["stock"][0] < TOLERANCE < gaps["stock"][1]
+    assert (max(gaps["patched"]) < TOLERANCE) == is_repaired
+    assert ("VLLM DOES NOT HAVE THE TRAINER'S" in output) != is_repaired
+    print(gaps)
