@@ -30,23 +30,32 @@ VERL_NEEDS = [  # beyond SkyRL's
     *("mbridge==0.15.1", "TransferQueue==0.1.11", "tensordict==0.10.0"),
     *("cachetools", "codetiming", "msgspec", "nvtx", "pylatexenc", "pyvers", "pyzmq", "tensorboard", "absl-py"),
 ]
+VLLM_NEEDS = [  # what its engine and its server import
+    *("apache-tvm-ffi==0.1.11", "cbor2==6.4.0", "compressed-tensors==0.17.0", "fastapi==0.136.3", "httpcore2==2.18.4"),
+    *("httpx2==2.18.4", "jiter==0.21.0", "jmespath==1.1.0", "llguidance==1.7.6", "llvmlite==0.47.0", "loguru==0.7.3"),
+    *("model-hosting-container-standards==0.1.16", "numba==0.65.0", "openai==3.77.0", "openai-harmony==0.0.8"),
+    *("partial-json-parser==0.2.1.1.post7", "prometheus-fastapi-instrumentator==8.1.1", "py-cpuinfo==9.0.0"),
+    *("pybase64==1.6.0", "python-multipart==0.0.37", "truststore==0.10.5", "uvloop==0.24.0", "watchfiles==1.3.0"),
+    *("xgrammar==0.2.8", "--only-binary=:all:"),
+]
+# Transformer Engine is at the release that the trainer pins, or that its Docker image has. Its wheel is pure Python.
 OVERLAYS = {
-    "verl-0.8.0": ["verl==0.8.0"],
-    "verl-0.7.1": ["verl==0.7.1"],
-    "verl-0.6.1": ["verl==0.6.1", "megatron-core==0.14.0"],
-    "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1"],
+    "verl-0.8.0": ["verl==0.8.0", "transformer-engine==2.15.0"],
+    "verl-0.7.1": ["verl==0.7.1", "transformer-engine==2.12.0"],
+    "verl-0.6.1": ["verl==0.6.1", "megatron-core==0.14.0", "transformer-engine==2.8.0"],
+    "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1", "transformer-engine==2.2.0"],
     "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
     "megatron-bridge": ["megatron-bridge==0.3.1"],
     "megatron-bridge-0.6": ["megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "megatron-bridge-0.5": ["megatron-core==0.18.2", "megatron-bridge==0.5.0"],
-    "verl-0.9.0": ["verl==0.9.0", *VERL_NEEDS],
-    "verl-0.9.1-alone": ["verl==0.9.1", *VERL_NEEDS],
-    "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
+    "verl-0.9.0": ["verl==0.9.0", "transformer-engine==2.16.1", *VERL_NEEDS],
+    "verl-0.9.1-alone": ["verl==0.9.1", "transformer-engine==2.16.1", *VERL_NEEDS],
+    "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2", "transformer-engine==2.16.0"],
     "skyrl-0.5.0": [
-        *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"),
+        *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0", "transformer-engine==2.19.0"),
         *("transformers==5.21.1", "tokenizers==0.23.3", "zstandard"),
     ],
-    "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
+    "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0", "transformer-engine==2.11.0"],
 }
 # Left out of the rest, because the trainers take other paths when they find these.
 EXTRAS = {
@@ -54,6 +63,9 @@ EXTRAS = {
     "vision": ["torchvision==0.28.0", "qwen-vl-utils==0.0.14"],
     # For SkyRL's asynchronous saves. Its wheel asks for a new glibc, which the part that saves does not need.
     "resiliency": ["--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1"],
+    # `+vllm` chooses by the release. These are the official CUDA wheels, whose compiled parts are never loaded.
+    "vllm-for-verl-0.9.1": ["vllm==0.24.0", *VLLM_NEEDS],
+    "vllm-for-skyrl-0.5.0": ["vllm==0.33.0", "vllm-router==0.1.14", "cachetools", "msgspec", "pyzmq", *VLLM_NEEDS],
     "deepspeed": ["deepspeed==0.20.3", "hjson", "msgpack", "ninja", "py-cpuinfo"],
 }
 RELEASES = {
@@ -75,9 +87,15 @@ WITH_A_NEWER_BRIDGE = {
 ENVIRONMENTS = RELEASES | WITH_A_NEWER_BRIDGE
 
 
+def parts_of(wanted: str) -> list[str]:
+    """Return the release and the extras of a name such as `verl-0.9.1+vllm`."""
+    release, *extras = wanted.split("+")
+    return [release, *(f"vllm-for-{release}" if name == "vllm" else name for name in extras)]
+
+
 def prepare(wanted: str) -> dict[str, str]:
     """Build what is missing, and return the variables that select it."""
-    release, *extras = wanted.split("+")
+    release, *extras = parts_of(wanted)
     trainer = "skyrl" if release in WITH_A_NEWER_BRIDGE else release.partition("-")[0]
     recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
     base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
@@ -158,8 +176,9 @@ def _run(*command: str) -> None:
 
 
 if __name__ == "__main__":
-    release, *extras = sys.argv[1].split("+") if len(sys.argv) > 2 else [""]
+    release, *extras = parts_of(sys.argv[1]) if len(sys.argv) > 2 else [""]
     if release not in ENVIRONMENTS or set(extras) - set(EXTRAS):
-        sys.exit(f"Usage: environments.py {'|'.join(ENVIRONMENTS)}[+{'|+'.join(EXTRAS)}] COMMAND...")
+        known = "|+".join(name.replace("-for-", " with ") for name in EXTRAS)
+        sys.exit(f"Usage: environments.py {'|'.join(ENVIRONMENTS)}[+{known}] COMMAND...")
     os.environ.update(prepare(sys.argv[1]))
     os.execvp(sys.argv[2], sys.argv[2:])

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from statistics import median
@@ -24,6 +25,7 @@ from tests.harness.rollouts import make_groups
 
 Figures = dict[str, Any]
 GIB = 1 << 30
+LONG_ROWS = 16_384  # more than 2^31 logits
 ALL: dict[str, dict[str, Any]] = {"logits": {}, "skip": {}, "prefix": {}, "pack": {}}
 
 
@@ -123,14 +125,22 @@ def kernel(bench: Bench) -> Figures:
     if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
         paths["liger"] = benchmark.liger
     rows, refusal = 16 * bench.size.response, backend.refusal(device) if device.type == "cuda" else None
-    results = benchmark.measure(paths, rows, torch.bfloat16, device, bench.size.repeats)
-    passed = not refusal and results["rlpatch"].error <= 1e-5 and results["rlpatch"].extra < results["megatron"].extra
-    return {
-        "passed": passed,
-        "rows": rows,
-        "refusal": refusal,
-        **{name: asdict(result) for name, result in results.items()},
-    }
+
+    def measured(name: str, rows: int) -> Figures:
+        """Each on its own, so that one that raises costs only its figures. Liger does without a C compiler."""
+        try:
+            return asdict(
+                benchmark.measure({name: paths[name]}, rows, torch.bfloat16, device, bench.size.repeats)[name]
+            )
+        except Exception:
+            return {"raised": traceback.format_exc(), "error": None}
+
+    results = {name: measured(name, rows) for name in paths}
+    results["rlpatch on long rows"] = measured("rlpatch", LONG_ROWS if device.type == "cuda" else 2 * rows)
+    errors = [results[name]["error"] for name in ("rlpatch", "rlpatch on long rows")]
+    is_right = not refusal and all(error is not None and error <= 1e-5 for error in errors)
+    passed = is_right and results["rlpatch"]["extra"] < results["megatron"].get("extra", 0)
+    return {"passed": passed, "rows": rows, "refusal": refusal, **results}
 
 
 def in_fp32(bench: Bench) -> Figures:

@@ -1,5 +1,6 @@
-"""A megatron-core GPT model that needs no Transformer Engine."""
+"""A megatron-core GPT model, with Transformer Engine's layers where that is installed."""
 
+import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,10 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
@@ -38,6 +42,11 @@ class PackedAttention(torch.nn.Module):
         return torch.cat([output[0].transpose(0, 1) for output in mixed])
 
 
+def uses_transformer_engine(dtype: torch.dtype) -> bool:
+    """Not in fp32, where its products are TF32 and its attention takes no packed rows."""
+    return dtype is torch.bfloat16 and importlib.util.find_spec("transformer_engine") is not None
+
+
 def join_group() -> None:
     torch.distributed.init_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
@@ -60,8 +69,11 @@ def build(size: Size, dtype: torch.dtype) -> DistributedDataParallel:
         bf16=dtype is torch.bfloat16,
         params_dtype=dtype,
     )
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
-    layer.submodules.self_attention.submodules.core_attention = PackedAttention
+    if uses_transformer_engine(dtype):
+        layer = get_gpt_layer_with_transformer_engine_spec()
+    else:
+        layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+        layer.submodules.self_attention.submodules.core_attention = PackedAttention
     model = GPTModel(config, layer, size.vocabulary, 8 * size.response, position_embedding_type="rope").cuda()
     settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     return DistributedDataParallel(config, settings, Float16Module(config, model) if config.bf16 else model)

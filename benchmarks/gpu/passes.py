@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.gpu.model import uses_transformer_engine
 from rlpatch import seams
 from rlpatch.batching.interfaces import LOG_PROBS, BudgetSetting, PassContext, Sample, SampleInfo
 from rlpatch.core import LivePatch, Site, Upstream, UpstreamCall
@@ -52,6 +53,8 @@ def _forward(iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
     lengths = Lists().output_lengths(micro_batch)
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
     tokens = torch.cat([sample.fields["tokens"] for sample in micro_batch])[None].cuda()
+    if uses_transformer_engine(model.config.params_dtype):  # torch's attention reads them on the host
+        bounds = bounds.cuda()
     packed = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=max(lengths), max_seqlen_kv=max(lengths))
     logits = model(tokens, None, None, packed_seq_params=packed)
     return log_probs(logits, tokens.roll(-1, 1))[0], functools.partial(_loss, data=micro_batch)

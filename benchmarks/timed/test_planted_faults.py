@@ -19,7 +19,7 @@ TWO_RANKS = Layout(dp=2, overrides=(FROZEN,))
 
 
 def make_rank_1_slow():
-    from rlpatch.tools.rehearsal.cpu.kernels.attention import DotProductAttention
+    from transformer_engine.pytorch import DotProductAttention
 
     attend = DotProductAttention.forward
     if os.environ["RANK"] == "1":

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 VOCABULARY = 151_936  # Qwen's
-CHECKED_ROWS = 16
+CHECKED_ROWS = 16  # the last ones, where a 32-bit offset would overflow first
 Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
@@ -49,7 +49,7 @@ def measure(
     source = torch.empty(1, rows, VOCABULARY, dtype=dtype, device=device).normal_(0, 3, generator=generator)
     labels, likely = torch.randint(VOCABULARY, (2, 1, rows), generator=generator, device=device)
     source.scatter_(-1, likely[..., None], 18).requires_grad_()  # a trained model favours one token
-    exact = unfused(source.detach()[:, :CHECKED_ROWS].double(), labels[:, :CHECKED_ROWS])
+    exact = unfused(source.detach()[:, -CHECKED_ROWS:].double(), labels[:, -CHECKED_ROWS:])
 
     def run(compute: Score) -> tuple[float, float]:
         logits = source.clone()  # as a model's head would make them
@@ -59,7 +59,7 @@ def measure(
         torch.autograd.grad(sum(output.sum() for output in outputs), edge)
         seconds = _now(device) - began
         errors = (
-            actual.detach().flatten()[:CHECKED_ROWS] - expected[0]
+            actual.detach().flatten()[-CHECKED_ROWS:] - expected[0]
             for actual, expected in zip(outputs, exact, strict=False)
         )
         return seconds, torch.cat(list(errors)).abs().max().item()

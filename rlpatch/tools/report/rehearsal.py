@@ -123,7 +123,8 @@ def _engine(result: Result) -> str:
     if engine["verdict"] == "not_run":
         return "vLLM's probabilities were not compared with the trainer's, since this launch has no old log-prob pass."
     stock, patched = (
-        "NaN" if None in gaps else f"{max(gaps, default=0):.1e}" for gaps in map(engine["gaps"].get, ("stock", "patched"))
+        "NaN" if None in gaps else f"{max(gaps, default=0):.1e}"
+        for gaps in map(engine["gaps"].get, ("stock", "patched"))
     )
     outcome = "VLLM DOES NOT HAVE THE TRAINER'S" if engine["verdict"] == "differs" else "vLLM has the trainer's"
     return (

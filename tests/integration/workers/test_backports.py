@@ -50,6 +50,7 @@ PRECISION_AWARE = setting(
     "policy.megatron_config.optimizer_config_kwargs.use_precision_aware_optimizer=true",
 )
 DEVICE = 1 << 40
+MASTER_BYTES = 2  # Transformer Engine keeps only the half of each master weight that the bf16 weight lacks
 only_verl = pytest.mark.skipif(TRAINER != "verl", reason="the fix is verl's")
 
 
@@ -174,7 +175,9 @@ def test_master_weights_leave_the_device_with_the_rest_of_the_optimizer(train):
     before, after = stock.ranks[0].extra, patched.ranks[0].extra
 
     print(f"bytes after an offload: {before.offloaded} without the patch, {after.offloaded} with it")
-    assert before.offloaded - after.offloaded == pytest.approx(4 * before.parameters * LEAVES_MASTER_WEIGHTS, rel=0.02)
+    assert before.offloaded - after.offloaded == pytest.approx(
+        MASTER_BYTES * before.parameters * LEAVES_MASTER_WEIGHTS, rel=0.02
+    )
     assert after.in_step == before.in_step
     assert has_acted(patched, master_weights) == LEAVES_MASTER_WEIGHTS
     assert [step.grad_norm for step in patched.ranks[0].steps] == [step.grad_norm for step in stock.ranks[0].steps]
@@ -188,7 +191,7 @@ def test_master_weights_stay_on_the_device_if_the_host_is_full(train, capfd):
 
     training = offloading(train, ONLY_BACKPORTS, fill_the_host)
 
-    assert training.ranks[0].extra.offloaded >= 4 * training.ranks[0].extra.parameters
+    assert training.ranks[0].extra.offloaded >= MASTER_BYTES * training.ranks[0].extra.parameters
     assert not has_acted(training, master_weights)
     assert capfd.readouterr().err.count(master_weights.NO_ROOM) == 1
 

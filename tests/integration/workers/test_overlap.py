@@ -21,6 +21,7 @@ from tests.integration.workers.checks import (
     setting,
     token_budget,
 )
+from tests.integration.workers.grpo_groups import transformer_settings
 from tests.support import RELEASE, TRAINER, claimed
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
@@ -221,40 +222,31 @@ def test_it_stays_off_under_a_per_token_loss(train):
 
 
 def delay_weight_gradients(is_marked):
-    """As Transformer Engine does: autograd gets a placeholder, and `main_grad` gets the real one after backward."""
+    """Have Transformer Engine put off one layer's weight gradients, as a schedule that overlaps MoE's transfers does."""
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.transformer.mlp import MLP
+    from transformer_engine.pytorch import Linear
 
-    delayed, init, backward_step = [], MLP.__init__, schedules.backward_step
-
-    class Linear(torch.autograd.Function):
-        @staticmethod
-        def forward(context, hidden, weight):
-            context.hidden, context.weight = hidden.detach(), weight
-            return hidden @ weight.T
-
-        @staticmethod
-        def backward(context, gradient):
-            delayed.append((context.weight, gradient.flatten(0, 1).T @ context.hidden.flatten(0, 1)))
-            return gradient @ context.weight, torch.zeros_like(context.weight)
+    layers, init, backward_step = [], MLP.__init__, schedules.backward_step
 
     def init_with_delay(self, *args, **kwargs):
         init(self, *args, **kwargs)
-        layer = self.linear_fc2
+        layers.append(layer := self.linear_fc2)
+        layer.wgrad_store, layer.fuse_wgrad_accumulation = type(layer.wgrad_store)(True), True
         layer.weight.skip_backward_post_hook = is_marked
-        layer.forward = lambda hidden: (Linear.apply(hidden, layer.weight), None)
 
     @functools.wraps(backward_step)
     def backward_then_weights(*args, **kwargs):
         result = backward_step(*args, **kwargs)
-        while delayed:
-            weight, gradient = delayed.pop()
-            weight.main_grad += gradient
+        for layer in layers:
+            if not layer.wgrad_store.context.empty():
+                Linear.backward_dw(layer)
         return result
 
     MLP.__init__, schedules.backward_step = init_with_delay, backward_then_weights
 
 
+@pytest.mark.skipif(OLDEST, reason="its Transformer Engine cannot delay them")
 def test_overlap_stops_for_a_model_that_delays_its_weight_gradients(train):
     def run(flags, is_marked=True):
         shape = layout(FROZEN, *BASE, dp=2)
@@ -263,3 +255,13 @@ def test_overlap_stops_for_a_model_that_delays_its_weight_gradients(train):
     stock, patched, unwarned = run(None), run(ONLY), run(ONLY, is_marked=False)
     assert gradient_gap(stock, patched) < TOLERANCE < 0.05 < gradient_gap(stock, unwarned)
     assert "delays weight gradients" in patched.ranks[0].patches["overlap"].reason
+
+
+@pytest.mark.skipif(str(RELEASE) != "skyrl 0.5.0", reason="the setting came with megatron-core 0.18")
+def test_experts_whose_weight_gradients_megatron_delays_get_stocks_with_every_patch(train):
+    delayed = ("overlap_dispatch_backward_with_experts_wgrad=true", "gradient_accumulation_fusion=true")
+    shape = layout(FROZEN, *BASE, *transformer_settings(*delayed), dp=2)
+    stock, patched = (train(shape, flags, experts=4) for flags in (None, {"overlap": {"bucket_size": 10_000}}))
+
+    assert gradient_gap(stock, patched) < TOLERANCE
+    assert patched.ranks[0].patches["overlap"].state == "unsupported"

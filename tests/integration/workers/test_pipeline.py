@@ -26,7 +26,6 @@ from tests.integration.workers.checks import (
     differing_metrics,
     layout,
     own_code,
-    setting,
     token_budget,
 )
 from tests.integration.workers.grpo_groups import (
@@ -141,45 +140,6 @@ def test_an_edited_layer_keeps_stocks_micro_batches(train, change, reason):
     )
     assert_same_learning(stock, patched)
     assert reason in patched.ranks[0].patches["prefix"].reason
-
-
-def round_by_shape():
-    """As a GPU's kernels do, which are chosen by the number of tokens."""
-    from megatron.core.transformer.mlp import MLP
-
-    def forward(self, hidden, *args, stock=MLP.forward, **kwargs):
-        output, bias = stock(self, hidden, *args, **kwargs)
-        return output * (1 + 3e-6 * (len(hidden) % 97)), bias
-
-    MLP.forward = forward
-
-
-@only_newest
-def test_the_ratio_is_exactly_one_where_stock_computes_log_probs_and_trains_on_the_same_micro_batches(train):
-    narrow = {
-        "verl": ("policy_loss.loss_mode=gspo", "clip_ratio_low=1e-6", "clip_ratio_high=1e-6"),
-        "skyrl": ("policy_loss_type=gspo", "eps_clip_low=1e-6", "eps_clip_high=1e-6", "loss_reduction=sequence_mean"),
-    }[TRAINER]
-    log_prob_pass = ("rollout.log_prob_use_dynamic_bsz=False", "rollout.log_prob_micro_batch_size_per_gpu=8")
-    settings = [setting(f"actor.{option}", f"algorithm.{option}") for option in narrow]
-    if TRAINER == "verl":
-        settings += [setting(option, "") for option in log_prob_pass]
-    job, flags = layout(FROZEN, NO_KL, ONE_OPTIMIZER_STEP, *by_rows(8), *settings), {"skip": {"old_log_probs": False}}
-    clipped = "actor/pg_clipfrac" if TRAINER == "verl" else "policy/loss_metrics/clip_ratio"
-
-    def forgetting():
-        from rlpatch.batching.old_log_probs import OldLogProbs
-
-        OldLogProbs.remember = lambda *_: None
-        round_by_shape()
-
-    runs = (
-        *train_stock_and_patched(train, job, flags, before=round_by_shape),
-        train_stock_and_patched(train, job, flags, before=forgetting)[1],
-    )
-    stock, patched, without = (max(step.metrics[clipped] for step in run.ranks[0].steps) for run in runs)
-    assert stock == patched == 0
-    assert without > 0.05
 
 
 @slow

@@ -133,5 +133,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     f"{PACKAGE}.pytorch.cpp_extensions.fused_attn": _use_plain_fused_attention,
     **dict.fromkeys((f"{PACKAGE}.pytorch.cpp_extensions.gemm", f"{PACKAGE}.pytorch.module.base"), _use_no_workspace),
     **dict.fromkeys((f"{ATTENTION}.utils", f"{ATTENTION}.backends"), _allow_fp32),
-    **dict.fromkeys((f"{PACKAGE}.pytorch.dot_product_attention.utils", f"{PACKAGE}.pytorch.attention"), _allow_fp32),  # 2.2
+    **dict.fromkeys(
+        (f"{PACKAGE}.pytorch.dot_product_attention.utils", f"{PACKAGE}.pytorch.attention"), _allow_fp32
+    ),  # 2.2
 }

@@ -187,7 +187,9 @@ def _use_reward(settings: Settings, prompts: data.Data) -> None:
 
 def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
     dtype = "bfloat16" if plan.current().bf16 else "float32"
-    settings.set({f"{ROLLOUT}.name": plan.current().engine, "trainer.device": "cpu" if "trainer.use_v1" in settings else "cuda"})
+    settings.set(
+        {f"{ROLLOUT}.name": plan.current().engine, "trainer.device": "cpu" if "trainer.use_v1" in settings else "cuda"}
+    )
     if settings[f"{ROLLOUT}.name"] == "trtllm":  # verl refuses this for every other engine
         settings.lower(f"{ROLLOUT}.moe_tensor_parallel_size", 1)
     if settings[f"{ROLLOUT}.checkpoint_engine.backend"] not in (None, "naive"):

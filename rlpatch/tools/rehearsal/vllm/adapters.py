@@ -52,12 +52,22 @@ def _share_buffer_as_a_file(packed: Any) -> None:
     packed.reduce_tensor, packed.DEFAULT_PACKED_BUFFER_SIZE_BYTES = share, BUFFER_MEGABYTES << 20
     sys.modules["torch.multiprocessing.reductions"].rebuild_cuda_tensor = rebuild
     device = cuda.like(torch.cuda, get_device_properties=cuda.returning(SimpleNamespace(uuid="cpu")))
-    streams = {"current_stream": cuda.Stream, "current_device_index": cuda.returning(0), "synchronize": cuda.returning(None)}
+    streams = {
+        "current_stream": cuda.Stream,
+        "current_device_index": cuda.returning(0),
+        "synchronize": cuda.returning(None),
+    }
     packed.torch = cuda.like(torch, cuda=device, accelerator=cuda.like(torch.accelerator, **streams))
 
 
 def _share_torch_view(engine: Any) -> None:
     engine.torch = sys.modules["vllm.distributed.weight_transfer.packed_tensor"].torch
+
+
+def _allow_an_empty_response(utils: Any) -> None:
+    """Let SkyRL's first token be the last. Forbidding that moves the engine's log-probs, and not the trainer's."""
+    given = utils.get_vllm_sampling_params
+    utils.get_vllm_sampling_params = lambda *args, **kwargs: given(*args, **kwargs) | {"min_tokens": 0}
 
 
 def _keep_sockets_in_the_folder(transfer: Any) -> None:
@@ -81,7 +91,12 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     "vllm.distributed.weight_transfer.ipc_engine": _share_torch_view,
     "verl.workers.rollout.vllm_rollout.bucketed_weight_transfer": _keep_sockets_in_the_folder,
     # verl then sends the weights through shared memory, as it does on an NPU.
-    "verl.workers.rollout.vllm_rollout.vllm_rollout": lambda module: vars(module).update(is_support_ipc=cuda.returning(False)),
+    "verl.workers.rollout.vllm_rollout.vllm_rollout": lambda module: vars(module).update(
+        is_support_ipc=cuda.returning(False)
+    ),
+    "skyrl.backends.skyrl_train.inference_servers.engine_utils": _allow_an_empty_response,
     # SkyRL would listen on every interface, with routes that unpickle what they are sent.
-    "skyrl.backends.skyrl_train.inference_servers.common": lambda module: vars(module).update(default_bind_host=cuda.returning("127.0.0.1")),
+    "skyrl.backends.skyrl_train.inference_servers.common": lambda module: vars(module).update(
+        default_bind_host=cuda.returning("127.0.0.1")
+    ),
 }

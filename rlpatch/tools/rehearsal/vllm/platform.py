@@ -1,6 +1,5 @@
 """vLLM's CPU platform, without its compiled library."""
 
-
 from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform

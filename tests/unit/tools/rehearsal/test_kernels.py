@@ -6,7 +6,18 @@ import torch.distributed as dist
 from torch.nn import functional
 from torch.testing import assert_close
 
-from rlpatch.tools.rehearsal.cpu.kernels import attention, head, mamba, optimizers, recurrent
+from rlpatch.tools.rehearsal.cpu import memory
+from rlpatch.tools.rehearsal.cpu.kernels import (
+    NoSubstituteError,
+    extension,
+    flash,
+    gemm,
+    head,
+    mamba,
+    norms,
+    paged,
+    recurrent,
+)
 from rlpatch.tools.rehearsal.cpu.live_bytes import LiveBytes
 from rlpatch.tools.rehearsal.ranks import fork_ranks
 
@@ -17,42 +28,6 @@ def random(*shape, seed=0):
 
 def on_two_ranks(work):
     return fork_ranks(2, lambda: (dist.init_process_group("gloo"), work(dist.group.WORLD))[1])
-
-
-def causal_attention(query, key, value):
-    """[token, head, dim], where two heads shard tensor key."""
-    key, value = (tensor.repeat_interleave(2, 1) for tensor in (key, value))
-    outputs = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
-    later = torch.ones(len(query), len(query)).triu(1).bool()
-    return torch.einsum("hqk,khd->qhd", outputs.masked_fill(later, -torch.inf).softmax(-1), value).flatten(1)
-
-
-def packed_inputs():
-    return [random(12, heads, 8, seed=seed).requires_grad_() for seed, heads in enumerate((4, 2, 2))]
-
-
-def expected_attention():
-    inputs = packed_inputs()
-    output = torch.cat([causal_attention(*parts) for parts in zip(*(x.split([4, 8]) for x in inputs), strict=True)])
-    return output.detach(), torch.autograd.grad(output.square().sum(), inputs)
-
-
-def test_packed_sequences_do_not_see_each_other():
-    output = attention.DotProductAttention(4, 8)(*packed_inputs(), cu_seqlens_q=torch.tensor([0, 4, 12]))
-    assert_close(output, expected_attention()[0])
-
-
-def test_context_parallel_ranks_each_get_their_part_of_the_whole_attention():
-    positions = [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]  # of each sequence, a quarter from either end
-
-    def attend(group):
-        inputs = [tensor.detach()[positions[group.rank()]].requires_grad_() for tensor in packed_inputs()]
-        output = attention.DotProductAttention(4, 8, cp_group=group)(*inputs, cu_seqlens_q=torch.tensor([0, 4, 12]))
-        return output.detach(), torch.autograd.grad(output.square().sum(), inputs)
-
-    whole, gradients = expected_attention()
-    for shard, actual in zip(positions, on_two_ranks(attend), strict=True):
-        assert_close(actual, (whole[shard], tuple(tensor[shard] for tensor in gradients)))
 
 
 def test_the_delta_rule_in_chunks_equals_its_recurrence():
@@ -110,13 +85,55 @@ def test_the_fused_head_never_holds_as_much_as_its_logits():
     assert counted.peak < 256 * 1024 * 4
 
 
-@pytest.mark.parametrize(("kind", "decoupled"), [(torch.optim.AdamW, True), (torch.optim.Adam, False)])
-def test_adam_steps_as_torchs_does(kind, decoupled):
-    ours, torchs = (random(7).requires_grad_() for _ in range(2))
-    options = {"lr": 0.1, "weight_decay": 0.2}
-    both = [optimizers.FusedAdam([ours], adam_w_mode=decoupled, **options), kind([torchs], **options)]
-    for step in range(3):
-        ours.grad, torchs.grad = random(7, seed=step + 1), random(7, seed=step + 1)
-        for optimizer in both:
-            optimizer.step()
-    assert_close(ours, torchs)
+def test_a_token_is_rounded_by_the_shape_of_its_batch_only_in_that_mode(monkeypatch):
+    weight, tokens = random(32, 256).bfloat16(), random(8, 256, seed=1).bfloat16()
+
+    def first_token(count):
+        others = (None, None, None, None, None, False, None, False, None, 0, False, False)
+        return gemm.generic_gemm(weight, True, tokens[:count], False, *others)[0][0]
+
+    assert torch.equal(first_token(7), first_token(8))
+    monkeypatch.setenv(gemm.ROUNDS_BY_SHAPE_VARIABLE, "1")
+    assert torch.equal(first_token(7), first_token(7))
+    assert 0 < (first_token(7) - first_token(8)).abs().max() < 0.02 * first_token(8).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("softcap", lambda x: flash.flash_attn_func(x, x, x, softcap=30.0)),
+        ("alibi_slopes", lambda x: flash.flash_attn_func(x, x, x, alibi_slopes=x)),
+        ("quantizer", lambda x: norms.rmsnorm_fwd(x, x, 1e-5, None, object(), None, 0, False)),
+        ("initial_state", lambda x: recurrent.chunk_gated_delta_rule(x, x, x, x, x, initial_state=x)),
+        ("reduction", lambda x: head.linear_cross_entropy(x, x, x, 1.0, "mean")),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_an_error_that_names_it(name, call):
+    with pytest.raises(NoSubstituteError, match=f"does not implement `{name}`"):
+        call(random(1, 2, 2, 4))
+
+
+def test_a_kernels_scratch_space_is_not_counted_and_its_result_is(monkeypatch):
+    counted = LiveBytes(1 << 30)
+    monkeypatch.setattr(memory, "counter", lambda: counted)
+    hidden, weight = random(64, 32).bfloat16(), torch.ones(32)
+    with counted:
+        kept = norms.rmsnorm_fwd(hidden, weight, 1e-5, None, None, extension.DType.kBFloat16, 0, False)
+    assert counted.peak == sum(tensor.nbytes for tensor in kept if tensor is not None)
+
+
+def test_paged_attention_finds_each_requests_own_keys():
+    bounds, lengths = torch.tensor([0, 6, 7]), torch.tensor([6, 5])  # a whole prompt, and one token after four others
+    blocks, caches = torch.tensor([[3, 0], [2, 1]]), torch.zeros(2, 4, 2, 4, 8)
+    query, keys, values = random(7, 4, 8), random(11, 2, 8, seed=1), random(11, 2, 8, seed=2)
+    slots, positions = torch.empty(11, dtype=torch.long), torch.tensor([*range(6), *range(5)])
+    paged.compute_slot_mapping_kernel_impl(torch.tensor([0, 6, 11]), positions, blocks, slots, 4)
+    paged.cpu_attn_reshape_and_cache(keys, values, *caches, slots, "any")
+    output = torch.empty_like(query)
+    paged.cpu_attention_with_kv_cache(
+        **dict(zip(("key_cache", "value_cache"), caches, strict=True)),
+        query=query, output=output, query_start_loc=bounds, seq_lens=lengths, block_table=blocks,
+        scale=0.3, causal=True, sliding_window=-1, scheduler_metadata=None,
+    )
+    layout = (bounds.int(), torch.tensor([0, 6, 11]).int(), 6, 6)
+    assert_close(output, flash.flash_attn_varlen_func(query, keys, values, *layout, softmax_scale=0.3, causal=True))

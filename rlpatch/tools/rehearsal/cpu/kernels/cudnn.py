@@ -49,7 +49,11 @@ class _Call:
 
     def flat(self, tensor: Tensor) -> Tensor:
         """Return a tensor in the call's format with one row's tokens after another's."""
-        return tensor if self.format == "thd" else (tensor if self.format == "bshd" else tensor.transpose(0, 1)).flatten(0, 1)
+        return (
+            tensor
+            if self.format == "thd"
+            else (tensor if self.format == "bshd" else tensor.transpose(0, 1)).flatten(0, 1)
+        )
 
     def shaped(self, flat: Tensor, like: Tensor) -> Tensor:
         """Undo `flat`."""

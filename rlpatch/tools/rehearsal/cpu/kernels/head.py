@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rlpatch.tools.rehearsal.cpu.kernels import refuse
+
 SPLITS = 16  # verl's backward pass holds 9,504 columns at a time, a sixteenth of Qwen's vocabulary
 
 
@@ -30,13 +32,14 @@ def linear_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     temperature: float = 1.0,
-    _: str = "none",
+    reduction: str = "none",
     group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the labels' log-probs and the entropy, given this rank's shard of the head's weight.
 
     As in verl's kernel, the logits are never whole, and `hidden` gets only this rank's part of its gradient.
     """
+    refuse("linear_cross_entropy", reduction=reduction != "none")
     hidden, columns = hidden.flatten(0, -2), torch.arange(len(weight)) + (group.rank() * len(weight) if group else 0)
 
     def logits(weight_rows: Tensor) -> Tensor:

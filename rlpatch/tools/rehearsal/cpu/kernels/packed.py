@@ -12,7 +12,9 @@ from rlpatch.tools.rehearsal.cpu.kernels.attention import spans
 
 def _parts(bounds: Tensor, count: int, *chosen: int) -> Tensor:
     """Return the tokens in the chosen parts of each sequence, which is cut into `count`."""
-    sequences = (torch.arange(span.start, span.stop).view(count, (span.stop - span.start) // count) for span in spans(bounds))
+    sequences = (
+        torch.arange(span.start, span.stop).view(count, (span.stop - span.start) // count) for span in spans(bounds)
+    )
     return torch.cat([parts[list(chosen)].flatten() for parts in sequences])
 
 

@@ -13,7 +13,9 @@ def _refuse_quantized(kernel: str, k_scale: float = 1.0, v_scale: float = 1.0, k
     refuse(kernel, k_scale=k_scale != 1, v_scale=v_scale != 1, kv_cache_dtype=kv_cache_dtype != "auto")
 
 
-def compute_slot_mapping_kernel_impl(bounds: Tensor, positions: Tensor, blocks: Tensor, slots: Tensor, size: int) -> None:
+def compute_slot_mapping_kernel_impl(
+    bounds: Tensor, positions: Tensor, blocks: Tensor, slots: Tensor, size: int
+) -> None:
     """Write each new token's place in the cache. `blocks` has a row for each request, and `size` is a block's."""
     count = int(bounds[-1])
     request, position = torch.bucketize(torch.arange(count), bounds[1:], right=True), positions[:count]
@@ -21,7 +23,13 @@ def compute_slot_mapping_kernel_impl(bounds: Tensor, positions: Tensor, blocks: 
 
 
 def cpu_attn_reshape_and_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, _instruction_set: str, **scales: Any
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    _instruction_set: str,
+    **scales: Any,
 ) -> None:
     """Put the new keys and values in their slots. Padding has a negative one."""
     _refuse_quantized("vLLM's cache", **scales)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlpatch.tools.rehearsal.cpu.kernels import refuse
+
 CHUNK = 32
 
 
@@ -19,30 +21,41 @@ def by_sequence(work: Callable[..., Tensor], bounds: Tensor | None, *inputs: Ten
     return torch.cat([work(*parts) for parts in sequences if parts[0].shape[1]], 1)
 
 
-def l2norm(x: Tensor, eps: float = 1e-6, **_: object) -> Tensor:
-    """Return `x` scaled to unit length along its last dimension."""
-    return (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + eps)).to(x.dtype)
+def l2norm(x: Tensor, eps: float = 1e-6, dim: int = -1) -> Tensor:
+    """Return `x` scaled to unit length along a dimension."""
+    return (x.float() * torch.rsqrt(x.float().square().sum(dim, keepdim=True) + eps)).to(x.dtype)
 
 
-def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, None]:
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
     """Return a depthwise convolution over each token and those before it, and no final state."""
+    refuse("causal_conv1d", activation=activation not in (None, "silu", "swish"), **others)
 
     def convolve(x: Tensor) -> Tensor:
         padded = functional.pad(x.mT, (weight.shape[-1] - 1, 0))
         return functional.conv1d(padded, weight[:, None], bias, groups=len(weight)).mT
 
-    output = by_sequence(convolve, options.get("cu_seqlens"), x)
-    return functional.silu(output) if options.get("activation") else output, None
+    output = by_sequence(convolve, cu_seqlens, x)
+    return functional.silu(output) if activation else output, None
 
 
 def chunk_gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     """Return the output of gated linear attention, and no final state."""
-    if options.get("use_qk_l2norm_in_kernel"):
+    bounds, scale, normalizes = (options.pop(name, None) for name in ("cu_seqlens", "scale", "use_qk_l2norm_in_kernel"))
+    refuse("chunk_gated_delta_rule", **{name: value for name, value in options.items() if name != "chunk_size"})
+    if normalizes:
         q, k = l2norm(q), l2norm(k)
-    inputs = (tensor.float() for tensor in (q * (options.get("scale") or q.shape[-1] ** -0.5), k, v, g, beta))
-    return by_sequence(_delta_rule, options.get("cu_seqlens"), *inputs).to(v.dtype), None
+    inputs = (tensor.float() for tensor in (q * (scale or q.shape[-1] ** -0.5), k, v, g, beta))
+    return by_sequence(_delta_rule, bounds, *inputs).to(v.dtype), None
 
 
 def _delta_rule(*inputs: Tensor) -> Tensor:
