@@ -41,7 +41,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--engine",
         choices=("transformers", "vllm"),
         default="transformers",
-        help="generate with a quick substitute (the default), or with the installed vLLM through the trainer's own server",
+        help="generate with a quick substitute (the default), or with the installed vLLM",
     )
     parser.add_argument("--dir", default="rlpatch-runs", metavar="D", help="where to make the rehearsal's folder")
     check.describe_script(parser)

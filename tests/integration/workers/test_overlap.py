@@ -222,7 +222,7 @@ def test_it_stays_off_under_a_per_token_loss(train):
 
 
 def delay_weight_gradients(is_marked):
-    """Have Transformer Engine put off one layer's weight gradients, as a schedule that overlaps MoE's transfers does."""
+    """Have Transformer Engine put off one layer's weight gradients, as some of Megatron's MoE schedules do."""
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.transformer.mlp import MLP
     from transformer_engine.pytorch import Linear

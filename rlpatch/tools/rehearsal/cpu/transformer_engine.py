@@ -114,6 +114,24 @@ def _use_plain_fused_attention(module: Any) -> None:
         setattr(module, kernel.__name__, functools.partial(by_name, kernel, signature))
 
 
+def _finish_each_exchange(ring: Any) -> None:
+    """Wait for each of the ring's transfers at once. It would wait twice for some, and gloo's second wait never ends."""
+    start = ring.flash_attn_p2p_communicate
+
+    def exchange(*args: Any, **kwargs: Any) -> list[object]:
+        for transfer in start(*args, **kwargs):
+            transfer.wait()
+        return []
+
+    ring.flash_attn_p2p_communicate = exchange
+
+
+def _adapt_attention_of_2_2(module: Any) -> None:
+    if not hasattr(module, "__path__"):  # later it became a package
+        _allow_fp32(module)
+        _finish_each_exchange(module)
+
+
 def _use_no_workspace(module: Any) -> None:
     """Keep cuBLAS's 32 MiB out of the memory count, where they would hide a small model."""
     if hasattr(module, "get_cublas_workspace_size_bytes"):
@@ -133,7 +151,7 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     f"{PACKAGE}.pytorch.cpp_extensions.fused_attn": _use_plain_fused_attention,
     **dict.fromkeys((f"{PACKAGE}.pytorch.cpp_extensions.gemm", f"{PACKAGE}.pytorch.module.base"), _use_no_workspace),
     **dict.fromkeys((f"{ATTENTION}.utils", f"{ATTENTION}.backends"), _allow_fp32),
-    **dict.fromkeys(
-        (f"{PACKAGE}.pytorch.dot_product_attention.utils", f"{PACKAGE}.pytorch.attention"), _allow_fp32
-    ),  # 2.2
+    f"{ATTENTION}.context_parallel": _finish_each_exchange,
+    f"{PACKAGE}.pytorch.dot_product_attention.utils": _allow_fp32,  # in 2.2
+    f"{PACKAGE}.pytorch.attention": _adapt_attention_of_2_2,
 }

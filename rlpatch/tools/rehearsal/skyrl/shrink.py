@@ -142,10 +142,10 @@ def _use_vllm(settings: Settings, prompts: data.Data) -> None:
     """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if not settings[f"{PLACEMENT}colocate_all"]:
         raise ValueError(vllm.ONLY_COLOCATED)
-    engine = {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
+    engine: dict[str, object] = {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
     engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
     settings.set(engine | {"distributed_executor_backend": "mp", "speculative_config": None}, ENGINE)
-    longest = settings.changes.get("generator.max_input_length", prompts.longest) + sizes.RESPONSE_TOKENS
+    longest = 2 * (prompts.longest + sizes.RESPONSE_TOKENS)  # for two turns
     settings.add(f"{ENGINE}engine_init_kwargs.max_model_len", longest)
     settings.add(f"{ENGINE}router_init_kwargs.prometheus_host", "127.0.0.1")
     settings.set({"top_p": 1.0, "top_k": -1, "min_p": 0.0, "logprobs": 1}, "generator.sampling_params.")

@@ -219,7 +219,7 @@ def _use_vllm(settings: Settings, prompts: data.Data) -> None:
     """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if _engine_is_apart(settings):
         raise ValueError(vllm.ONLY_COLOCATED)
-    engine = {"dtype": "bfloat16" if plan.current().bf16 else "float32"}
+    engine: dict[str, object] = {"dtype": "bfloat16" if plan.current().bf16 else "float32"}
     engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
     engine |= {"checkpoint_engine.update_weights_bucket_megabytes": vllm.BUFFER_MEGABYTES, "enforce_eager": True}
     settings.set(engine | {"top_p": 1.0, "top_k": -1, "calculate_log_probs": True, "quantization": None}, f"{ROLLOUT}.")

@@ -50,7 +50,7 @@ def _share_buffer_as_a_file(packed: Any) -> None:
         return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
 
     packed.reduce_tensor, packed.DEFAULT_PACKED_BUFFER_SIZE_BYTES = share, BUFFER_MEGABYTES << 20
-    sys.modules["torch.multiprocessing.reductions"].rebuild_cuda_tensor = rebuild
+    torch.multiprocessing.reductions.rebuild_cuda_tensor = rebuild
     device = cuda.like(torch.cuda, get_device_properties=cuda.returning(SimpleNamespace(uuid="cpu")))
     streams = {
         "current_stream": cuda.Stream,

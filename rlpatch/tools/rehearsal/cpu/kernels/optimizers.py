@@ -47,7 +47,7 @@ def multi_tensor_adam_param_remainder(chunk_size: int, overflow: Tensor, tensors
     *others, remainders = tensors
     pairs = list(zip(tensors[1], remainders, strict=True))
     masters = [(weight.float().view(torch.int32) + remainder).view(torch.float32) for weight, remainder in pairs]
-    multi_tensor_adam(chunk_size, overflow, [*others, masters], *settings)  # type: ignore[arg-type]
+    multi_tensor_adam(chunk_size, overflow, [*others, masters], *settings)
     for (weight, remainder), master in zip(pairs, masters, strict=True):
         bits = master.view(torch.int32)
         rounded = (bits + HALF_A_STEP) >> 16 << 16
