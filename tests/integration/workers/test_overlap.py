@@ -240,7 +240,7 @@ def delay_weight_gradients(is_marked):
         result = backward_step(*args, **kwargs)
         for layer in layers:
             if not layer.wgrad_store.context.empty():
-                Linear.backward_dw(layer)
+                torch.no_grad()(Linear.backward_dw)(layer)
         return result
 
     MLP.__init__, schedules.backward_step = init_with_delay, backward_then_weights
