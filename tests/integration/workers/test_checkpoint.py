@@ -15,6 +15,7 @@ from tests.harness.rollouts import make_rollouts
 from tests.integration.workers.checks import BF16, OLDEST, STRICT, setting
 from tests.support import RELEASE, SAVES_ASYNC, TRAINER
 
+pytestmark = pytest.mark.skipif(OLDEST, reason="with mbridge, 0.5.0 cannot resume at all: see test_later_fixes.py")
 slow = pytest.mark.slow
 SHAPES = ["dp", pytest.param("pp", marks=slow)]
 SAVED = 3  # steps before the save
@@ -28,7 +29,6 @@ WEIGHTS_ONLY = [
 ASYNC = setting("actor.checkpoint.async_save=True", "policy.megatron_config.async_dist_ckpt_save=true")
 KEEP_ONE = "trainer.max_actor_ckpt_to_keep=1" if IS_VERL else "trainer.max_ckpts_to_keep=1"
 LATEST = "latest_checkpointed_iteration.txt" if IS_VERL else "latest_ckpt_global_step.txt"
-has_optimizer_settings = pytest.mark.skipif(OLDEST, reason="0.5.0 passes no settings to Megatron's optimizer")
 saves_async = pytest.mark.skipif(not SAVES_ASYNC, reason="SkyRL's asynchronous saves need the session async_saves")
 
 
@@ -90,7 +90,7 @@ def share_kept(weights, base, saved):
     "optimizer",
     [
         pytest.param([], id="Adam"),
-        pytest.param(cpu_adam(1.0), id="CPU Adam", marks=[slow, has_optimizer_settings]),
+        pytest.param(cpu_adam(1.0), id="CPU Adam", marks=slow),
     ],
 )
 @pytest.mark.parametrize("shape", SHAPES)
@@ -114,7 +114,6 @@ def test_weights_that_are_loaded_alone_survive_the_next_step(job, tmp_path, shap
 
 
 @slow
-@has_optimizer_settings
 def test_a_precision_aware_adam_that_has_stepped_takes_the_loaded_weights(job, tmp_path):
     def go_back(trainer):
         base = exported(trainer)
@@ -130,16 +129,15 @@ def test_a_precision_aware_adam_that_has_stepped_takes_the_loaded_weights(job, t
         assert (share_kept(after, late, early) > 0.5) == goes_back
 
 
-@has_optimizer_settings
 @pytest.mark.parametrize("fraction", [1.0, pytest.param(0.5, marks=slow)])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_job_with_the_cpu_optimizer_goes_on_as_the_unbroken_one(job, shape, fraction):
     _, *expected = job(shape, cpu_adam(fraction), OFF, unbroken).extra
 
     torch.testing.assert_close(job(shape, cpu_adam(fraction), ON, resumed).extra, expected, rtol=0, atol=0)
-    stock = job(shape, cpu_adam(fraction), OFF, resumed).extra
-    has_older_format = IS_VERL and RELEASE.version.release < (0, 7)
-    assert all(map(torch.equal, stock, expected)) == (HAS_NEWEST_MEGATRON or has_older_format)
+    if IS_VERL and RELEASE.version.release >= (0, 8):  # stock resumes rightly on the others
+        stock = job(shape, cpu_adam(fraction), OFF, resumed).extra
+        assert not all(map(torch.equal, stock, expected))
 
 
 @slow

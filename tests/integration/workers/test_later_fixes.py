@@ -35,3 +35,13 @@ def test_a_save_without_the_distributed_optimizer_raises(train):
     layout = Layout(overrides=(setting("actor.megatron.use_distributed_optimizer=False", ""),))
     with pytest.raises(RankFailedError, match="'NoneType' object has no attribute 'storage'"):
         train(layout, None, steps=1, after=lambda trainer, folder: trainer.save(folder / "saved"))
+
+
+@pytest.mark.skipif(not OLDEST, reason="later releases have the fix")
+def test_a_checkpoint_that_mbridge_saved_cannot_be_loaded(train):
+    def save_and_load(trainer, folder):
+        trainer.save(folder / "saved")
+        trainer.load(folder / "saved")
+
+    with pytest.raises(RankFailedError, match="is not a distributed checkpoint"):
+        train(Layout(), None, steps=1, after=save_and_load)

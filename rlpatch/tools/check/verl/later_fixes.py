@@ -134,11 +134,17 @@ def mtp_on_a_masked_context_rank(job: VerlJob) -> Iterator[Finding]:
 
 
 def resume_with_mbridge(job: VerlJob) -> Iterator[Finding]:
-    """Flag saves with mbridge before verl 0.6.1, which cannot load their optimizer."""
-    keys = (f"{MEGATRON}.use_mbridge", "trainer.save_freq")
-    if job.is_release("<0.6.1") and job.megatron and job.get(keys[0]) and job.is_positive(keys[1]):
-        message = f"{job.release} asks Megatron for the optimizer's state before there is any, so a resume may raise."
-        yield _fixed_in("0.6.1", 3850, "warning", keys, message, "Try a resume early")
+    """Flag saves with mbridge on verl 0.5, which cannot be resumed."""
+    keys, switch = (f"{MEGATRON}.use_mbridge", "trainer.save_freq"), f"{MEGATRON}.use_dist_checkpointing"
+    if (
+        job.is_release("<0.6")
+        and job.megatron
+        and job.get(keys[0])
+        and job.is_positive(keys[1])
+        and not job.get(switch)
+    ):
+        message = f"{job.release} then saves no optimizer state, and a resume raises as it looks for that."
+        yield _fixed_in("0.6", 2519, "warning", keys, message, f"Set {switch}=True")
 
 
 CHECKS = (

@@ -31,7 +31,7 @@ FIXES = {
         *("0.8.0", f"{MODEL}.mtp.enable=True {MODEL}.mtp.enable_train=True {MEGATRON}.context_parallel_size=2"),
         *(f"{MODEL}.mtp.enable_train=False", "0.9.1"),
     ),
-    3850: ("0.5.0", f"{MEGATRON}.use_mbridge=True trainer.save_freq=5", "trainer.save_freq=-1", "0.6.1"),
+    2519: ("0.5.0", f"{MEGATRON}.use_mbridge=True trainer.save_freq=5", "trainer.save_freq=-1", "0.6.1"),
     7485: (
         *("0.8.0", f"{MEGATRON}.use_mbridge=True {MEGATRON}.vanilla_mbridge=False"),
         *(f"+{MEGATRON}.override_ddp_config.grad_reduce_in_fp32=True", "0.9.1"),
