@@ -28,6 +28,7 @@ class Plan:
     ray_folder: str = ""  # Ray's temporary folder
     engine: str = QUICK_ENGINE
     is_alone: bool = False  # it trains on its own batches with its own gradients, and is compared with no other run
+    has_bonus: bool = True  # added to each reward, so that even a random model gets a gradient
     only_shrink: bool = False  # stop once the config has been shrunk
     tries_resume: bool = False  # if the launch saves, it does so before its last step too
     resumed_steps: dict[str, int] | None = None  # in the resumed run: how many each optimizer took before the save

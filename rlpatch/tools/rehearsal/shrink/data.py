@@ -104,6 +104,6 @@ def bonus(response: str, task: object) -> float:
 
     A quarter of the tasks get none, as a real batch has groups whose rewards are all equal.
     """
-    if zlib.crc32(repr(task).encode()) % 4 == 3:
+    if not plan.current().has_bonus or zlib.crc32(repr(task).encode()) % 4 == 3:
         return 0.0
     return compute_score(response) + zlib.crc32(response.encode(errors="replace")) % 16 / 32
