@@ -12,6 +12,8 @@ from tests.support import TRAINER
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="it needs an environment with +vllm")
 DDP = f"++{matrix.ACTOR}.megatron.override_ddp_config" if TRAINER == "verl" else f"{matrix.POLICY}.ddp_config"
 GATHERS_LATE = matrix.under(DDP, "overlap_grad_reduce=true", "overlap_param_gather=true")
+SAMPLING = matrix.under("actor_rollout_ref.rollout.val_kwargs", "do_sample=True", "temperature=1.0")
+VALIDATES = ["trainer.test_freq=2", *SAMPLING] if TRAINER == "verl" else []  # SkyRL does by default
 TOLERANCE = 1e-4
 
 
@@ -23,7 +25,7 @@ def rehearse(shell, *settings, status, **variables):
 
 
 def test_the_job_is_as_stock_and_the_engine_has_the_trainers_probabilities(shell):
-    output, result = rehearse(shell, status=0)
+    output, result = rehearse(shell, *VALIDATES, status=0)
 
     assert (result["verdict"], result["engine"]["verdict"]) == ("equal", "equal")
     for gaps in result["engine"]["gaps"].values():

@@ -80,6 +80,26 @@ def _replay_batches(module: Any) -> None:
         return convert(self, *as_in_stock("rollouts", lambda: (generator_output, uids)))
 
     module.RayPPOTrainer.convert_to_training_input = replay
+    init = module.RayPPOTrainer.__init__
+
+    @functools.wraps(init)
+    def init_then_replay(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if plan.current().engine == plan.VLLM:
+            _replay_responses(self.generator)
+
+    module.RayPPOTrainer.__init__ = init_then_replay
+
+
+def _replay_responses(generator: Any) -> None:
+    """vLLM draws other responses in each run, and the trainer logs and evaluates them before there is a batch."""
+    generate = generator.generate
+
+    async def replay(*args: Any, **kwargs: Any) -> Any:
+        output = await generate(*args, **kwargs)
+        return as_in_stock("responses", lambda: output)
+
+    generator.generate = replay
 
 
 def _replay_async_groups(module: Any) -> None:
