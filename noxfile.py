@@ -141,14 +141,14 @@ def job(session, release):
 @nox.session(tags=["ranks"])
 def vllm_job(session):
     """One whole job that generates with real vLLM."""
-    pytest(session, f"{NEWEST[0]}+vllm", "tests/e2e/jobs/test_vllm.py", "-m", "not slow")
+    pytest(session, f"{NEWEST[0]}+vllm", "tests/e2e/jobs/test_real_engines.py", "-m", "not slow")
 
 
 @nox.session(tags=["all"])
 @releases(NEWEST)
 def vllm_jobs(session, release):
     """Whole jobs that generate with real vLLM, also from stale weights."""
-    pytest(session, f"{release}+vllm", "tests/e2e/jobs/test_vllm.py")
+    pytest(session, f"{release}+vllm", "tests/e2e/jobs/test_real_engines.py")
 
 
 @nox.session(tags=["all"])

@@ -20,7 +20,7 @@ from statistics import fmean, median
 
 from rlpatch.tools.rehearsal import task
 from rlpatch.tools.rehearsal.launch import engine, host, runs
-from rlpatch.tools.rehearsal.launch.plan import VLLM, Plan
+from rlpatch.tools.rehearsal.launch.plan import Plan
 from rlpatch.tools.rehearsal.launch.reading import Command
 from tests.e2e.jobs import matrix
 
@@ -75,10 +75,10 @@ def main():
     parser.add_argument("model", type=Path)
     parser.add_argument("--steps", type=int, default=16)
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, host.start("verl", Path(scratch, "server"), {}, VLLM) as server:
+    with tempfile.TemporaryDirectory() as scratch, host.start("verl", Path(scratch, "server"), {}, "vllm") as server:
         (root := Path(scratch, "inputs")).mkdir()
         command = Command("verl", launch(given.model.resolve(), root), {}, root)
-        options = {"engine": VLLM, "is_alone": True, "has_bonus": False, "counts_memory": False}
+        options = {"engine": "vllm", "is_alone": True, "has_bonus": False, "counts_memory": False}
         plan = Plan("verl", command.arguments, scratch, steps=given.steps, **options)
         learned = [report(runs.run(server, command, replace(plan, patched=on), lambda _: None)) for on in (False, True)]
     return int(not all(learned))

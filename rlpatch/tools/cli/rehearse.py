@@ -25,10 +25,8 @@ if TYPE_CHECKING:
     from rlpatch.tools.rehearsal.launch.reading import Command
 
 STATUS = {"equal": 0, "differs": 1, "patched_fails": 1, "stock_fails": 2}
-HOW_TO_GET_VLLM = (
-    "Run it where your jobs' vLLM is installed, or in a clone of rlpatch under "
-    "`scripts/environments.py verl-0.9.1+vllm` or `scripts/environments.py skyrl-0.5.0+vllm`"
-)
+# Each real rollout engine, and the environments of a clone that have it.
+ENGINES = {"vllm": {"verl": "verl-0.9.1+vllm", "skyrl": "skyrl-0.5.0+vllm"}, "sglang": {"verl": "verl-0.9.1+sglang"}}
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +37,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bf16", action="store_true", help="train in bf16, where only large differences show")
     parser.add_argument(
         "--engine",
-        choices=("transformers", "vllm"),
+        choices=("transformers", *ENGINES),
         default="transformers",
-        help="generate with a quick substitute (the default), or with the installed vLLM",
+        help="generate with a quick substitute (the default), or with the installed vLLM or SGLang",
     )
     parser.add_argument("--dir", default="rlpatch-runs", metavar="D", help="where to make the rehearsal's folder")
     check.describe_script(parser)
@@ -63,9 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     release = find_release(next(upstream for upstream in TRAINERS if upstream.distribution == command.trainer))
     if release is None and not (command.root / command.trainer).is_dir():
         raise RlpatchError(f"this launch needs {command.trainer}, which is not installed: run rehearse where it is")
-    _require("transformer_engine", "Transformer Engine's Python package: pip install --no-deps transformer-engine")
-    if arguments.engine == plan.VLLM:
-        _require("vllm", f"vLLM for --engine vllm. {HOW_TO_GET_VLLM}")
+    _require_packages(command.trainer, arguments.engine)
     folder = make_folder(arguments.dir, "rehearsal")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
     options["engine"] = arguments.engine
@@ -79,9 +75,16 @@ def run(arguments: argparse.Namespace) -> int:
     return exit_status(result)
 
 
-def _require(package: str, what: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise RlpatchError(f"a rehearsal needs {what}")
+def _require_packages(trainer: str, engine: str) -> None:
+    if not importlib.util.find_spec("transformer_engine"):
+        raise RlpatchError("a rehearsal needs Transformer Engine's Python: pip install --no-deps transformer-engine")
+    if engine in ENGINES and trainer not in ENGINES[engine]:
+        raise RlpatchError(f"{trainer} does not generate with {engine}")
+    if engine in ENGINES and not importlib.util.find_spec(engine):
+        raise RlpatchError(
+            f"--engine {engine} needs {engine}, which is not installed. Run it where your jobs run, or in a clone of "
+            f"rlpatch as `scripts/environments.py {ENGINES[engine][trainer]} rlpatch rehearse ...`"
+        )
 
 
 def make_folder(parent: str, kind: str) -> Path:
@@ -116,7 +119,7 @@ def rehearse(command: "Command", plan: "Plan") -> dict[str, Any]:
             result = result_of(command, attempts)
             if result["verdict"] == "equal":
                 result["resume"] = resume.try_resume(server, command, attempts[-1], show_step)
-            if plan.engine == "vllm" and not attempts[-1].error:
+            if plan.has_real_engine and not attempts[-1].error:
                 result["engine"] = engine.check_engine(server, command, attempts[0], show_step)
     Path(plan.folder, "result.json").write_text(json.dumps(result, indent=2))
     return result

@@ -6,11 +6,11 @@ import os
 from typing import Any
 
 from rlpatch.core.imports import after_import
-from rlpatch.tools.rehearsal import journal
+from rlpatch.tools.rehearsal import engines, journal
 from rlpatch.tools.rehearsal.cpu import absent, cuda, megatron, offload, packages, transformer_engine
 from rlpatch.tools.rehearsal.skyrl import platform as skyrl
 from rlpatch.tools.rehearsal.verl import platform as verl
-from rlpatch.tools.rehearsal.vllm import adapters as vllm
+from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
 
 RAY_CLUSTER = {
     "address": "local",  # never the user's cluster
@@ -22,19 +22,19 @@ RAY_CLUSTER = {
 
 
 @functools.cache
-def install(*, with_vllm: bool = False) -> None:
+def install(engine: str = QUICK_ENGINE) -> None:
     """Make the trainers and Megatron run on the CPU in this process. Call it before they are imported."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions, which takes minutes here
     # Megatron spawns helpers as it saves. Each would import everything again, and without this platform.
     contexts = vars(multiprocessing.context)["_concrete_contexts"]
     contexts["spawn"] = contexts["fork"]
     packages.install()
-    absent.install(with_vllm=with_vllm)
+    absent.install(engine)
     transformer_engine.install()
     after_import("datasets.arrow_dataset", _filter_in_one_process)
     after_import("ray.exceptions", _record_task_errors)
     parts = [part.ADAPTERS for part in (cuda, transformer_engine, megatron, verl, skyrl, offload)]
-    for adapters in (*parts, vllm.ADAPTERS if with_vllm else skyrl.WITHOUT_VLLM):
+    for adapters in (*parts, skyrl.WITHOUT_VLLM if engine == QUICK_ENGINE else engines.REAL[engine].ADAPTERS):
         for module, adapt in adapters.items():
             after_import(module, adapt)
 

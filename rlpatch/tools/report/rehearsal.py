@@ -118,18 +118,19 @@ def engine_differs(result: Result, run: str) -> bool:
 def _engine(result: Result) -> str:
     if not (engine := result["engine"]):
         return ""
+    name = {"vllm": "vLLM", "sglang": "SGLang"}[engine["name"]]
     if engine["verdict"] == "fails":
-        return f"THE PATCHED JOB FAILS on its own batches from vLLM: {engine['error']}"
+        return f"THE PATCHED JOB FAILS on its own batches from {name}: {engine['error']}"
     if engine["verdict"] == "not_run":
-        return "vLLM's probabilities were not compared with the trainer's, since this launch has no old log-prob pass."
+        return f"{name}'s probabilities were not compared with the trainer's, since there is no old log-prob pass."
     stock, patched = (
         "NaN" if None in gaps else f"{max(gaps, default=0):.1e}"
         for gaps in map(engine["gaps"].get, ("stock", "patched"))
     )
-    outcome = "VLLM DOES NOT HAVE THE TRAINER'S" if engine["verdict"] == "differs" else "vLLM has the trainer's"
+    outcome = "DOES NOT HAVE" if engine["verdict"] == "differs" else "has"
     return (
-        f"{outcome} probabilities after each weight sync: they differ by at most {patched} with rlpatch, "
-        f"and {stock} without. Up to {engine['tolerance']:.0e} counts as rounding."
+        f"{name} {outcome} the trainer's probabilities after each weight sync: they differ by at most {patched} "
+        f"with rlpatch, and {stock} without. Up to {engine['tolerance']:.0e} counts as rounding."
     )
 
 

@@ -26,6 +26,7 @@ HOLLOW_FOR = {
     "verl.experimental.reward.reward_model": {"openai"},  # 0.6 counts on vLLM to bring it
     "verl.models.llama.megatron": {"flash_attn", "apex"},  # a critic's value head lives there
     f"{transformer_engine.PACKAGE}.": {"triton", "onnx", "onnxscript"},
+    "sglang": KERNELS | {"sgl_kernel", "deep_gemm", "triton", "torchvision", "torchao", "IPython"},
     "skyrl.": KERNELS | EXTRAS - REAL_FOR_SKYRL | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
@@ -65,12 +66,12 @@ class HollowModule(ModuleType):
     __getattr__ = _hollow_attribute
 
 
-def install(*, with_vllm: bool) -> None:
+def install(engine: str) -> None:
     """Replace `__import__` with one that gives a hollow module to the importers in `HOLLOW_FOR`.
 
-    It also gives Transformer Engine its own view of torch and FlashAttention.
+    The rollout engine that the job runs is never hollow. It also gives Transformer Engine its own view of torch and FlashAttention.
     """
-    true_import, real = builtins.__import__, ("vllm",) if with_vllm else ()
+    true_import = builtins.__import__
 
     def import_or_hollow(
         name: str,
@@ -83,7 +84,7 @@ def install(*, with_vllm: bool) -> None:
         is_for_te = level == 0 and importer.startswith(f"{transformer_engine.PACKAGE}.")
         if is_for_te and (module := transformer_engine.substitute(name, fromlist)):
             return module
-        if level == 0 and name.startswith(_CANDIDATES) and not name.startswith(real):
+        if level == 0 and name.startswith(_CANDIDATES) and not name.startswith(engine):
             package = ".".join(name.split(".")[: 2 if name.startswith("megatron.") else 1])
             if any(importer.startswith(prefix) and package in hollow for prefix, hollow in HOLLOW_FOR.items()):
                 return HollowModule(name)

@@ -13,12 +13,11 @@ from pathlib import Path
 import psutil
 
 from rlpatch.core.errors import RlpatchError
-from rlpatch.tools.rehearsal import loopback
+from rlpatch.tools.rehearsal import engines, loopback
 from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
-from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 # Where libraries would otherwise write, whatever the home folder is.
-CACHES = ("HF_", "XDG_", "TORCH_HOME", "TRITON_", "TORCHINDUCTOR_", "TRANSFORMERS_CACHE", "WANDB_", "MLFLOW_", "VLLM_")
+CACHES = ("HF_", "XDG_", "TORCH_HOME", "TRITON_", "TORCHINDUCTOR_", "TRANSFORMERS_CACHE", "WANDB_", "MLFLOW_", "VLLM_", "SGLANG_")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def environment(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         "TORCHDYNAMO_DISABLE": "1",
         "PYTHONWARNINGS": "ignore",
-        **vllm.VARIABLES,
+        **{name: value for engine in engines.REAL.values() for name, value in engine.VARIABLES.items()},
     }
 
 

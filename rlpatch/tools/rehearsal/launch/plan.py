@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 VARIABLE = "_RLPATCH_REHEARSAL"
-QUICK_ENGINE, VLLM = "transformers", "vllm"
+QUICK_ENGINE = "transformers"
+ONLY_COLOCATED = "--engine rehearses only engines that share the trainer's GPUs, since the others need NCCL"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Plan:
         if self.resumed_steps is not None:
             return Path(self.folder, "resumed")
         return Path(self.folder, ("patched" if self.patched else "stock") + "-alone" * self.is_alone)
+
+    @property
+    def has_real_engine(self) -> bool:
+        """Return whether vLLM or SGLang generates, and not the quick substitute."""
+        return self.engine != QUICK_ENGINE
 
     @property
     def save_interval(self) -> int:

@@ -20,9 +20,8 @@ import traceback
 from typing import NoReturn
 
 from rlpatch.core.imports import after_import
-from rlpatch.tools.rehearsal import platform, ranks
-from rlpatch.tools.rehearsal.launch import gradients, guard, plan, shortcuts
-from rlpatch.tools.rehearsal.vllm import adapters as vllm
+from rlpatch.tools.rehearsal import engines, platform, ranks
+from rlpatch.tools.rehearsal.launch import gradients, guard, shortcuts
 
 FIRST_JOB = "01000000"  # each run has a cluster of its own
 IDS_FOR_A_FORK = 200
@@ -44,12 +43,12 @@ def main(trainer: str, engine: str, path: str) -> None:
     # Ray 2.57 reads a worker's job, and the process that it must not outlive, only as it is imported.
     os.environ.update(RAY_JOB_ID=FIRST_JOB, RAY_RAYLET_PID=str(os.getpid()))
     ranks.share_cores()
-    with_vllm = engine == plan.VLLM
-    platform.install(with_vllm=with_vllm)
+    of_engine = engines.REAL[engine].LATER_IMPORTS if engine in engines.REAL else ()
+    platform.install(engine)
     hooks = importlib.import_module(f"rlpatch.tools.rehearsal.{trainer}.hooks")
     for module, adapt in (*gradients.ADAPTERS.items(), *hooks.ADAPTERS.items()):
         after_import(module, adapt)
-    for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS, *(vllm.LATER_IMPORTS if with_vllm else ())):
+    for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS, *of_engine):
         with contextlib.suppress(Exception):  # if the job needs it, the job will say what is wrong
             importlib.import_module(module)
     shortcuts.install()

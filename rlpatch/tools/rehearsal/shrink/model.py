@@ -64,8 +64,8 @@ class Model:
         return int(text_part(self.config)["num_hidden_layers"])
 
     def engine_ranks(self, layout: Parallelism) -> int:
-        """Return the ranks of one rollout engine. vLLM really splits the heads, and a real model's may not divide."""
-        if plan.current().engine == plan.QUICK_ENGINE:
+        """Return the ranks of one rollout engine. A real one splits the heads, and a real model's may not divide."""
+        if not plan.current().has_real_engine:
             return layout.ranks
         return 1 if self.is_real else min(layout.ranks, 2)
 
@@ -156,7 +156,7 @@ def _write(folder: Path, source: Path | None, config: Config, layers: int, tp: i
     small = architecture.shrunk(
         config, layers, tp, {token: tokenizer.convert_tokens_to_ids(token) for token in special_tokens}
     )
-    if plan.current().engine == plan.VLLM:  # verl's server leaves out rows without a token, and its trainer does not
+    if plan.current().has_real_engine:  # verl's server leaves out rows without a token, and its trainer does not
         spare = (f"<|spare{index}|>" for index in range(text_part(small)["vocab_size"] - len(tokenizer)))
         write_tokenizer(folder, CHAT, [*special_tokens, *spare])
     if small["model_type"] in transformers.CONFIG_MAPPING:  # a model's own code often needs GPU packages

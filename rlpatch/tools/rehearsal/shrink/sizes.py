@@ -7,6 +7,8 @@ from rlpatch.tools.rehearsal import journal
 from rlpatch.tools.rehearsal.shrink.settings import Settings
 
 RESPONSE_TOKENS = 24
+ENGINE_REQUESTS = 32  # at once, in a real rollout engine
+SYNC_MEGABYTES = 128  # the buffer of its weight syncs, which must hold the largest tensor
 GROUP_SIZE, MICRO_BATCH = 4, 2
 LONGEST_IN_A_BUDGET = 2.5  # sequences
 NAMES = {

@@ -48,7 +48,7 @@ def _serve_rollouts(setup: Any) -> None:
         from rlpatch.tools.rehearsal.skyrl.server import Server
 
         engine = config.generator.inference_engine
-        if plan.current().engine == plan.QUICK_ENGINE:
+        if not plan.current().has_real_engine:
             engine.external_proxy_url, engine.external_server_urls = Server(config.trainer.policy.model.path).url, None
         return build(config, *args, **kwargs)
 
@@ -85,7 +85,7 @@ def _replay_batches(module: Any) -> None:
     @functools.wraps(init)
     def init_then_replay(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        if plan.current().engine == plan.VLLM:
+        if plan.current().has_real_engine:
             _replay_responses(self.generator)
 
     module.RayPPOTrainer.__init__ = init_then_replay

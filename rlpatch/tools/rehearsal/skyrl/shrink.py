@@ -7,7 +7,6 @@ from rlpatch.tools.rehearsal.launch import plan
 from rlpatch.tools.rehearsal.shrink import data, model, sizes
 from rlpatch.tools.rehearsal.shrink.settings import Settings
 from rlpatch.tools.rehearsal.shrink.sizes import Batch, Parallelism
-from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 ENGINE, PLACEMENT, POLICY = "generator.inference_engine.", "trainer.placement.", "trainer.policy."
 
@@ -62,7 +61,7 @@ def shrink(settings: Settings) -> None:
         settings.set({"environment.env_class": "letters"})
     _shrink_lengths(settings, prompts)
     _run_on_cpu(settings)
-    if plan.current().engine == plan.VLLM:
+    if plan.current().has_real_engine:
         _use_vllm(settings, prompts)
     journal.write("shape", shape=asdict(layout) | {"dp": layout.dp})
 
@@ -141,9 +140,9 @@ def _run_on_cpu(settings: Settings) -> None:
 def _use_vllm(settings: Settings, prompts: data.Data) -> None:
     """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if not settings[f"{PLACEMENT}colocate_all"]:
-        raise ValueError(vllm.ONLY_COLOCATED)
+        raise ValueError(plan.ONLY_COLOCATED)
     engine: dict[str, object] = {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
-    engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
+    engine |= {"max_num_seqs": sizes.ENGINE_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
     settings.set(engine | {"distributed_executor_backend": "mp", "speculative_config": None}, ENGINE)
     longest = 2 * (prompts.longest + sizes.RESPONSE_TOKENS)  # for two turns
     settings.add(f"{ENGINE}engine_init_kwargs.max_model_len", longest)

@@ -127,7 +127,7 @@ def _replay_transfer_queue(module: Any) -> None:
         def replay(*args: Any, **kwargs: Any) -> Any:
             result = sample(*args, **kwargs)
             batch = result[0] if isinstance(result, tuple) else result
-            if batch.partition_id == "train" or plan.current().engine == plan.VLLM:  # whose validation varies too
+            if batch.partition_id == "train" or plan.current().has_real_engine:  # whose validation varies too
                 place = {"keys": batch.keys, "partition_id": batch.partition_id}
                 keys, tags, fields = as_in_stock("queue", lambda: (batch.keys, batch.tags, queue.kv_batch_get(**place)))
                 if keys != batch.keys:

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rlpatch.tools.rehearsal import journal
+from rlpatch.tools.rehearsal.engines import sglang
 from rlpatch.tools.rehearsal.launch import plan
 from rlpatch.tools.rehearsal.shrink import data, model, sizes
 from rlpatch.tools.rehearsal.shrink.settings import Settings
 from rlpatch.tools.rehearsal.shrink.sizes import Batch, Parallelism
 from rlpatch.tools.rehearsal.verl.platform import ROLLOUT as ENGINE
-from rlpatch.tools.rehearsal.vllm import adapters as vllm
 
 WORKERS = "actor_rollout_ref."
 ACTOR, REF, ROLLOUT, MODEL = (f"{WORKERS}{part}" for part in ("actor", "ref", "rollout", "model"))
@@ -54,8 +54,8 @@ def shrink(settings: Settings) -> None:
     _shrink_lengths(settings, prompts, (full.cp, layout.cp))
     _use_reward(settings, prompts)
     _run_on_cpu(settings, trained)
-    if plan.current().engine == plan.VLLM:
-        _use_vllm(settings, prompts)
+    if plan.current().has_real_engine:
+        _use_real_engine(settings, prompts)
     _keep_to_the_folder(settings)
     journal.write("shape", shape=asdict(layout) | {"dp": layout.dp})
 
@@ -215,15 +215,17 @@ def _run_on_cpu(settings: Settings, trained: model.Model) -> None:
         settings.set({f"{MODEL}.lora_adapter_path": None, f"{MODEL}.lora.adapter_path": None})
 
 
-def _use_vllm(settings: Settings, prompts: data.Data) -> None:
+def _use_real_engine(settings: Settings, prompts: data.Data) -> None:
     """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if _engine_is_apart(settings):
-        raise ValueError(vllm.ONLY_COLOCATED)
+        raise ValueError(plan.ONLY_COLOCATED)
     engine: dict[str, object] = {"dtype": "bfloat16" if plan.current().bf16 else "float32"}
-    engine |= {"max_num_seqs": vllm.MOST_REQUESTS, "max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
-    engine |= {"checkpoint_engine.update_weights_bucket_megabytes": vllm.BUFFER_MEGABYTES, "enforce_eager": True}
+    engine |= {"max_num_seqs": sizes.ENGINE_REQUESTS, "max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
+    engine |= {"checkpoint_engine.update_weights_bucket_megabytes": sizes.SYNC_MEGABYTES, "enforce_eager": True}
     settings.set(engine | {"top_p": 1.0, "top_k": -1, "calculate_log_probs": True, "quantization": None}, f"{ROLLOUT}.")
     settings.set({f"{MODEL}.mtp.enable_rollout": False})
+    for key, value in sglang.SETTINGS.items() if plan.current().engine == "sglang" else ():
+        settings.add(f"{ROLLOUT}.engine_kwargs.sglang.{key}", value)
 
 
 def _run_fsdp_on_cpu(settings: Settings, role: str, dtype: str) -> None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlpatch.tools.rehearsal.cpu import cuda
+from rlpatch.tools.rehearsal.shrink.sizes import SYNC_MEGABYTES
 
 VARIABLES = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1"),
@@ -16,12 +17,9 @@ VARIABLES = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_PLUGINS": "",  # those that are installed are for a GPU
 }
-ONLY_COLOCATED = "--engine vllm rehearses only engines that share the trainer's GPUs, since the others need NCCL"
-MOST_REQUESTS = 32
-BUFFER_MEGABYTES = 128  # for a weight sync; it must hold the largest tensor
 # The fork server imports these, so that no engine has to.
 LATER_IMPORTS = (
-    *("vllm.v1.engine.async_llm", "vllm.v1.executor.multiproc_executor", "rlpatch.tools.rehearsal.vllm.worker"),
+    *("vllm.v1.engine.async_llm", "vllm.v1.executor.multiproc_executor", "rlpatch.tools.rehearsal.engines.vllm_worker"),
     *("vllm.model_executor.models.llama", "vllm.model_executor.models.qwen3", "vllm.v1.attention.backends.cpu_attn"),
     *(f"verl.workers.rollout.vllm_rollout.{name}" for name in ("vllm_async_server", "vllm_rollout")),
     *(f"skyrl.backends.skyrl_train.inference_servers.{name}" for name in ("vllm_server_actor", "vllm_router")),
@@ -29,7 +27,7 @@ LATER_IMPORTS = (
 
 
 def _choose_platform(platforms: Any) -> None:
-    platforms.resolve_current_platform_cls_qualname = cuda.returning("rlpatch.tools.rehearsal.vllm.platform.Platform")
+    platforms.resolve_current_platform_cls_qualname = cuda.returning("rlpatch.tools.rehearsal.engines.vllm_platform.Platform")
 
 
 def _inspect_models_in_place(registry: Any) -> None:
@@ -49,7 +47,7 @@ def _share_buffer_as_a_file(packed: Any) -> None:
     def rebuild(path: str, size: int, *_: object) -> Any:
         return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
 
-    packed.reduce_tensor, packed.DEFAULT_PACKED_BUFFER_SIZE_BYTES = share, BUFFER_MEGABYTES << 20
+    packed.reduce_tensor, packed.DEFAULT_PACKED_BUFFER_SIZE_BYTES = share, SYNC_MEGABYTES << 20
     torch.multiprocessing.reductions.rebuild_cuda_tensor = rebuild
     device = cuda.like(torch.cuda, get_device_properties=cuda.returning(SimpleNamespace(uuid="cpu")))
     streams = {

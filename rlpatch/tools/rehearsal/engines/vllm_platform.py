@@ -9,7 +9,7 @@ from rlpatch.tools.rehearsal.cpu.cuda import returning
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-WORKER = "rlpatch.tools.rehearsal.vllm.worker.Worker"
+WORKER = "rlpatch.tools.rehearsal.engines.vllm_worker.Worker"
 CACHE_BYTES = 128 << 20
 
 
