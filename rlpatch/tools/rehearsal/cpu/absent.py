@@ -26,7 +26,7 @@ HOLLOW_FOR = {
     "verl.experimental.reward.reward_model": {"openai"},  # 0.6 counts on vLLM to bring it
     "verl.models.llama.megatron": {"flash_attn", "apex"},  # a critic's value head lives there
     f"{transformer_engine.PACKAGE}.": {"triton", "onnx", "onnxscript"},
-    "sglang": KERNELS | {"sgl_kernel", "deep_gemm", "triton", "torchvision", "torchao", "IPython"},
+    "sglang": KERNELS | {"sgl_kernel", "deep_gemm", "soundfile", "torchao", "IPython"},
     "skyrl.": KERNELS | EXTRAS - REAL_FOR_SKYRL | {"torchvision", "vllm_router"},
     "skyrl.backends.skyrl_train.weight_sync.sources": {"vllm"},
     "skyrl.backends.skyrl_train.weight_sync.weight_senders": {"vllm"},
