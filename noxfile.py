@@ -139,16 +139,17 @@ def job(session, release):
 
 
 @nox.session(tags=["ranks"])
-def vllm_job(session):
-    """One whole job that generates with real vLLM."""
-    pytest(session, f"{NEWEST[0]}+vllm", "tests/e2e/jobs/test_real_engines.py", "-m", "not slow")
+@releases([f"{NEWEST[1]}+vllm", f"{NEWEST[0]}+sglang"])
+def real_engine(session, release):
+    """One whole job on each real rollout engine."""
+    pytest(session, release, "tests/e2e/jobs/test_real_engines.py", "-m", "not slow")
 
 
 @nox.session(tags=["all"])
-@releases(NEWEST)
-def vllm_jobs(session, release):
-    """Whole jobs that generate with real vLLM, also from stale weights."""
-    pytest(session, f"{release}+vllm", "tests/e2e/jobs/test_real_engines.py")
+@releases([*(f"{release}+vllm" for release in NEWEST), f"{NEWEST[0]}+sglang"])
+def real_engines(session, release):
+    """Whole jobs that generate with real vLLM or SGLang, also from stale weights."""
+    pytest(session, release, "tests/e2e/jobs/test_real_engines.py")
 
 
 @nox.session(tags=["all"])

@@ -38,6 +38,12 @@ VLLM_NEEDS = [  # what its engine and its server import
     *("pybase64==1.6.0", "python-multipart==0.0.37", "truststore==0.10.5", "uvloop==0.24.0", "watchfiles==1.3.0"),
     *("xgrammar==0.2.8", "--only-binary=:all:"),
 ]
+SGLANG_NEEDS = [
+    *("apache-tvm-ffi==0.1.9", "compressed-tensors==0.17.0", "openai==2.6.1", "openai-harmony==0.0.4", "triton==3.7.1"),
+    *("torchvision==0.28.0", "xgrammar==0.2.0", "distro", "gguf", "interegular", "jiter", "loguru", "partial-json-parser"),
+    *("pybase64", "python-multipart", "sentencepiece", "setproctitle", "sniffio", "tiktoken", "uvloop", "watchfiles"),
+    "--only-binary=:all:",
+]
 # Transformer Engine is at the release that the trainer pins, or that its Docker image has. Its wheel is pure Python.
 OVERLAYS = {
     "verl-0.8.0": ["verl==0.8.0", "transformer-engine==2.15.0"],
@@ -63,9 +69,10 @@ EXTRAS = {
     "vision": ["torchvision==0.28.0", "qwen-vl-utils==0.0.14"],
     # For SkyRL's asynchronous saves. Its wheel asks for a new glibc, which the part that saves does not need.
     "resiliency": ["--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1"],
-    # `+vllm` chooses by the release. These are the official CUDA wheels, whose compiled parts are never loaded.
+    # `+vllm` and `+sglang` choose by the release. These are the official CUDA wheels, whose compiled parts are never loaded.
     "vllm-for-verl-0.9.1": ["vllm==0.24.0", *VLLM_NEEDS],
     "vllm-for-skyrl-0.5.0": ["vllm==0.33.0", "vllm-router==0.1.14", "cachetools", "msgspec", "pyzmq", *VLLM_NEEDS],
+    "sglang-for-verl-0.9.1": ["sglang==0.5.12", *SGLANG_NEEDS],
     "deepspeed": ["deepspeed==0.20.3", "hjson", "msgpack", "ninja", "py-cpuinfo"],
 }
 RELEASES = {
@@ -90,7 +97,7 @@ ENVIRONMENTS = RELEASES | WITH_A_NEWER_BRIDGE
 def parts_of(wanted: str) -> list[str]:
     """Return the release and the extras of a name such as `verl-0.9.1+vllm`."""
     release, *extras = wanted.split("+")
-    return [release, *(f"vllm-for-{release}" if name == "vllm" else name for name in extras)]
+    return [release, *(f"{name}-for-{release}" if name in ("vllm", "sglang") else name for name in extras)]
 
 
 def prepare(wanted: str) -> dict[str, str]:

@@ -32,8 +32,13 @@ def training_seconds(logged: Mapping[str, Any]) -> float:
 
 def differences(stock: Mapping[str, float], patched: Mapping[str, float], tolerance: float) -> Differences:
     """Return both values of each metric that rounding cannot account for. None stands for a missing one."""
-    pairs = {name: [stock.get(name), patched.get(name)] for name in {**stock, **patched}}
-    return {name: pair for name, pair in pairs.items() if not _agree(pair[0], pair[1], tolerance)}
+    pairs = {name: (stock.get(name), patched.get(name)) for name in {**stock, **patched}}
+    return {name: list(pair) for name, pair in pairs.items() if not (_agree(*pair, tolerance) or _is_rounded_deviation(name, *pair))}
+
+
+def _is_rounded_deviation(name: str, stock: float | None, patched: float | None) -> bool:
+    """verl takes a deviation as the root of E[x²] - E[x]². For weights near 1, one rounding step of that gives 3e-4."""
+    return name.endswith("_std") and stock is not None and patched is not None and abs(stock**2 - patched**2) < 5e-7
 
 
 def _is_scalar(value: object) -> bool:

@@ -184,7 +184,10 @@ def _next_step(result: Result) -> str:
             f"`checkpoint` patch on.\nThe log is {result['resume']['log'] or result['log']}"
         )
     if engine_has_failed(result):
-        advice = "See what `rlpatch check` says, and leave the `overlap` patch on"
+        advice = (
+            "So would stock. Leave the `overlap` patch on. If they differ from the first step, the trainer and the "
+            "engine build different models: check that your bridge suits your version of transformers"
+        )
         advice = advice if engine_differs(result, "stock") else "Report this as a bug in rlpatch"
         return f"The job would train on another policy's samples. {advice}.\nThe log is {result['engine']['log']}"
     if verdict == "equal":

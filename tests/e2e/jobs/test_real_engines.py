@@ -13,13 +13,16 @@ ENGINE = next(filter(importlib.util.find_spec, ("vllm", "sglang")), None)
 pytestmark = pytest.mark.skipif(not ENGINE, reason="it needs an environment with +vllm or +sglang")
 DDP = f"++{matrix.ACTOR}.megatron.override_ddp_config" if TRAINER == "verl" else f"{matrix.POLICY}.ddp_config"
 GATHERS_LATE = matrix.under(DDP, "overlap_grad_reduce=true", "overlap_param_gather=true")
+# The Megatron-Bridge of verl's environment is older than its transformers, and loses the model's `rope_theta`.
+EXPORTER = matrix.on_megatron(vanilla_mbridge=True) if TRAINER == "verl" else []
 SAMPLING = matrix.under("actor_rollout_ref.rollout.val_kwargs", "do_sample=True", "temperature=1.0")
 VALIDATES = ["trainer.test_freq=2", *SAMPLING] if TRAINER == "verl" else []  # SkyRL does by default
 TOLERANCE = 1e-4
 
 
 def rehearse(shell, *settings, status, **variables):
-    shell.write("train.sh", f"python3 {' '.join((*matrix.PLAIN_LAUNCH, *matrix.on_ranks(2), *settings))}\n")
+    launch = (*matrix.PLAIN_LAUNCH, *matrix.on_ranks(2), *EXPORTER, *settings)
+    shell.write("train.sh", f"python3 {' '.join(launch)}\n")
     done = shell.rlpatch("rehearse", "train.sh", "--engine", ENGINE, status=status, timeout=900, **variables)
     (saved,) = shell.folder.glob("rlpatch-runs/*/result.json")
     return done.stdout, json.loads(saved.read_text())
