@@ -40,7 +40,16 @@ VLLM_NEEDS = [  # what its engine and its server import
 ]
 SGLANG_NEEDS = [
     *("apache-tvm-ffi==0.1.9", "compressed-tensors==0.17.0", "openai==2.6.1", "openai-harmony==0.0.4", "triton==3.7.1"),
-    *("torchvision==0.28.0", "xgrammar==0.2.0", "distro", "gguf", "interegular", "jiter", "loguru", "partial-json-parser"),
+    *(
+        "torchvision==0.28.0",
+        "xgrammar==0.2.0",
+        "distro",
+        "gguf",
+        "interegular",
+        "jiter",
+        "loguru",
+        "partial-json-parser",
+    ),
     *("pybase64", "python-multipart", "sentencepiece", "setproctitle", "sniffio", "tiktoken", "uvloop", "watchfiles"),
     "--only-binary=:all:",
 ]

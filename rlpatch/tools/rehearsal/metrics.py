@@ -33,7 +33,11 @@ def training_seconds(logged: Mapping[str, Any]) -> float:
 def differences(stock: Mapping[str, float], patched: Mapping[str, float], tolerance: float) -> Differences:
     """Return both values of each metric that rounding cannot account for. None stands for a missing one."""
     pairs = {name: (stock.get(name), patched.get(name)) for name in {**stock, **patched}}
-    return {name: list(pair) for name, pair in pairs.items() if not (_agree(*pair, tolerance) or _is_rounded_deviation(name, *pair))}
+    return {
+        name: list(pair)
+        for name, pair in pairs.items()
+        if not (_agree(*pair, tolerance) or _is_rounded_deviation(name, *pair))
+    }
 
 
 def _is_rounded_deviation(name: str, stock: float | None, patched: float | None) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 from rlpatch.core.imports import after_import
 from rlpatch.tools.rehearsal import engines, journal
 from rlpatch.tools.rehearsal.cpu import absent, cuda, megatron, offload, packages, transformer_engine
+from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
 from rlpatch.tools.rehearsal.skyrl import platform as skyrl
 from rlpatch.tools.rehearsal.verl import platform as verl
-from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
 
 RAY_CLUSTER = {
     "address": "local",  # never the user's cluster

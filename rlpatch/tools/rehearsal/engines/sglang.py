@@ -43,7 +43,9 @@ ADAPTERS: dict[str, Callable[[Any], object]] = {
     # It would write a GPU's name into each tensor's handle. Those of a CPU go through shared memory as they are.
     "sglang.srt.utils.patch_torch": lambda module: vars(module).update(monkey_patch_torch_reductions=returning(None)),
     # It would want a NUMA node for each rank.
-    "sglang.srt.model_executor.model_runner": lambda module: setattr(module.ModelRunner, "init_threads_binding", returning(None)),
+    "sglang.srt.model_executor.model_runner": lambda module: setattr(
+        module.ModelRunner, "init_threads_binding", returning(None)
+    ),
     # Its kernels for Intel's matrix units are compiled.
     "sglang.srt.utils.common": lambda module: vars(module).update(cpu_has_amx_support=returning(False)),
 }

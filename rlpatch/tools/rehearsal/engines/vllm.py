@@ -27,7 +27,9 @@ LATER_IMPORTS = (
 
 
 def _choose_platform(platforms: Any) -> None:
-    platforms.resolve_current_platform_cls_qualname = cuda.returning("rlpatch.tools.rehearsal.engines.vllm_platform.Platform")
+    platforms.resolve_current_platform_cls_qualname = cuda.returning(
+        "rlpatch.tools.rehearsal.engines.vllm_platform.Platform"
+    )
 
 
 def _inspect_models_in_place(registry: Any) -> None:

@@ -26,7 +26,14 @@ def check_engine(server: host.Host, command: Command, stock: runs.Attempt, progr
     else:
         verdict = "equal" if all(gap is not None and gap <= tolerance for gap in patched) else "differs"
     gaps = {"stock": gaps_in(stock), "patched": patched}
-    return {"name": stock.plan.engine, "verdict": verdict, "error": alone.error, "gaps": gaps, "tolerance": tolerance, "log": str(alone.log)}
+    return {
+        "name": stock.plan.engine,
+        "verdict": verdict,
+        "error": alone.error,
+        "gaps": gaps,
+        "tolerance": tolerance,
+        "log": str(alone.log),
+    }
 
 
 def gaps_in(run: runs.Attempt) -> list[float | None]:

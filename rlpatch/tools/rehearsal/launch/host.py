@@ -17,7 +17,18 @@ from rlpatch.tools.rehearsal import engines, loopback
 from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
 
 # Where libraries would otherwise write, whatever the home folder is.
-CACHES = ("HF_", "XDG_", "TORCH_HOME", "TRITON_", "TORCHINDUCTOR_", "TRANSFORMERS_CACHE", "WANDB_", "MLFLOW_", "VLLM_", "SGLANG_")
+CACHES = (
+    "HF_",
+    "XDG_",
+    "TORCH_HOME",
+    "TRITON_",
+    "TORCHINDUCTOR_",
+    "TRANSFORMERS_CACHE",
+    "WANDB_",
+    "MLFLOW_",
+    "VLLM_",
+    "SGLANG_",
+)
 
 
 @dataclass(frozen=True)

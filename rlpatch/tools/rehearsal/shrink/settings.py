@@ -12,7 +12,7 @@ from rlpatch.config.launch import flatten
 from rlpatch.tools.rehearsal import journal
 from rlpatch.tools.rehearsal.launch import plan
 
-# Names, and settings of the rollout engine that its CPU substitute does not read.
+# Names, and settings of the rollout engine that a rehearsal's does not depend on.
 _WITHOUT_EFFECT = re.compile(
     r"(project|experiment|run)_name|epochs$(?<!ppo_epochs)|profil|engine_(init_)?kwargs|memory_utilization|enforce_eager"
     r"|chunked_prefill|max_num_(seqs|batched_tokens)|val_kwargs|eval_(sampling|batch)|to_keep|checkpointing_path"

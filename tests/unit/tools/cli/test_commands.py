@@ -43,6 +43,22 @@ def test_a_mistake_is_one_clear_line(capsys, arguments, message):
     assert message in err
 
 
+@pytest.mark.parametrize(
+    ("missing", "options", "message"),
+    [
+        ("vllm", ["--engine", "vllm"], "scripts/environments.py verl-0.9.1+vllm rlpatch rehearse"),
+        ("sglang", ["--engine", "sglang"], "scripts/environments.py verl-0.9.1+sglang rlpatch rehearse"),
+        ("transformer_engine", [], "pip install --no-deps transformer-engine"),
+    ],
+)
+def test_rehearse_says_how_to_get_a_missing_package(capsys, monkeypatch, tmp_path, missing, options, message):
+    monkeypatch.setitem(sys.modules, missing, None)
+    (tmp_path / "train.sh").write_text("python3 -m verl.trainer.main_ppo model_engine=megatron\n")
+    assert main(["rehearse", str(tmp_path / "train.sh"), "--dir", str(tmp_path / "runs"), *options]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
+
+
 def test_an_unset_variable_in_place_of_the_command_is_named(capsys):
     assert main(["run", "--", "", "train.py"]) == 2
     assert "name is empty" in capsys.readouterr().err

@@ -1,7 +1,12 @@
 """Diagnose real training logs that other people published.
 
 The logs are not in the repository, so these tests skip unless PUBLIC_LOGS is the absolute path of a folder that holds
-them. docs/benchmarks.md says where each is from. A missing file in that folder is a failure.
+them. A missing file in that folder is a failure. The expected results are model-labelled.
+
+    verl-megatron-pp2.log   diqiuzhuanzhuan/verldata, run_logs/qwen2-7b_math_megatron.log
+    verl-fsdp.log           the same, run_logs/qwen2-7b_math.log
+    verl-wandb-output.log   jianghoucheng/Agent_On_Policy_Distillation, wandb/
+    megatron-2021.log       bigscience-workshop/bigscience, experiments/gpt2-meg-ds-3d/
 """
 
 import os

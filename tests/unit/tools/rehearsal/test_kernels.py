@@ -132,8 +132,15 @@ def test_paged_attention_finds_each_requests_own_keys():
     output = torch.empty_like(query)
     paged.cpu_attention_with_kv_cache(
         **dict(zip(("key_cache", "value_cache"), caches, strict=True)),
-        query=query, output=output, query_start_loc=bounds, seq_lens=lengths, block_table=blocks,
-        scale=0.3, causal=True, sliding_window=-1, scheduler_metadata=None,
+        query=query,
+        output=output,
+        query_start_loc=bounds,
+        seq_lens=lengths,
+        block_table=blocks,
+        scale=0.3,
+        causal=True,
+        sliding_window=-1,
+        scheduler_metadata=None,
     )
     layout = (bounds.int(), torch.tensor([0, 6, 11]).int(), 6, 6)
     assert_close(output, flash.flash_attn_varlen_func(query, keys, values, *layout, softmax_scale=0.3, causal=True))
