@@ -78,7 +78,7 @@ EXTRAS = {
     "vision": ["torchvision==0.28.0", "qwen-vl-utils==0.0.14"],
     # For SkyRL's asynchronous saves. Its wheel asks for a new glibc, which the part that saves does not need.
     "resiliency": ["--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1"],
-    # `+vllm` and `+sglang` choose by the release. These are the official CUDA wheels, whose compiled parts are never loaded.
+    # `+vllm` and `+sglang` choose by the release. The wheels' compiled parts for CUDA are never loaded.
     "vllm-for-verl-0.9.1": ["vllm==0.24.0", *VLLM_NEEDS],
     "vllm-for-skyrl-0.5.0": ["vllm==0.33.0", "vllm-router==0.1.14", "cachetools", "msgspec", "pyzmq", *VLLM_NEEDS],
     "sglang-for-verl-0.9.1": ["sglang==0.5.12", *SGLANG_NEEDS],

@@ -1,13 +1,4 @@
-"""The supplied recipes: launch scripts that run by themselves, with a header that says what each is for.
-
-Each script's header gives one GPU's training memory, as the sum of these bytes:
-
-- Weights and gradients: 6 for each parameter on the GPU, and 2 more if the reference model stays there.
-- The optimizer: 12 for each parameter, divided by the number of GPUs.
-- Activations: 12 x hidden + 6 x ffn for each token and layer, divided by TP. With full recomputation, 2 x hidden, plus
-  one whole layer.
-- Logits: what `rlpatch check` gives.
-"""
+"""The supplied recipes: launch scripts that run by themselves, with a header that says what each is for."""
 
 import os
 import re

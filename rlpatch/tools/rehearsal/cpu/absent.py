@@ -69,7 +69,7 @@ class HollowModule(ModuleType):
 def install(engine: str) -> None:
     """Replace `__import__` with one that gives a hollow module to the importers in `HOLLOW_FOR`.
 
-    The rollout engine that the job runs is never hollow. It also gives Transformer Engine its own view of torch and FlashAttention.
+    The rollout engine that the job runs is never hollow. Transformer Engine gets its own torch and FlashAttention.
     """
     true_import = builtins.__import__
 

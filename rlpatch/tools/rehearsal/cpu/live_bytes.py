@@ -5,13 +5,17 @@ scratch space inside an operation, and "reserved" is only the most that was in u
 """
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
+from rlpatch.core.bindings import swapped
+
+Result = TypeVar("Result")
 MIB = 1 << 20
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 FRESH = torch.ops.aten.lift_fresh.default  # a view in name, but of a tensor that no operation made
@@ -26,11 +30,10 @@ class LiveBytes(TorchDispatchMode):
         self.allocated = self.peak = self.reserved = self.peak_reserved = 0
         self.training_peak = 0  # never reset, and without verify's trials, some of which are stock's
         self.trial_peak = 0
-        self.is_in_trial = False
+        self.is_in_trial = self.is_in_kernel = False
         self.foreign = 0  # held by other processes
         self.unmapped = 0  # counted as allocated, but with no pages behind them, as a sleeping vLLM's are
         self.making_host_copies = False
-        self.scratch: set[int] | None = None  # inside a kernel: the storages that it has made, by id
         # By id: its bytes, or None on the host, and what watches for its end.
         self._storages: dict[int, tuple[int | None, object]] = {}
 
@@ -64,12 +67,20 @@ class LiveBytes(TorchDispatchMode):
                 self.count(tensor.untyped_storage())
         return result
 
+    def run_kernel(self, kernel: Callable[[], Result]) -> Result:
+        """Run several torch operations as one, of which only the results are counted."""
+        if self not in _get_current_dispatch_mode_stack() or self.is_in_kernel:
+            return kernel()
+        with swapped(self, "is_in_kernel", True), no_dispatch():
+            result = kernel()
+        for tensor in result if isinstance(result, list | tuple) else (result,):
+            if isinstance(tensor, torch.Tensor):
+                self.count(tensor.untyped_storage())
+        return result
+
     def count(self, storage: torch.UntypedStorage) -> None:
         """Count a storage that is new or has been resized, or raise `torch.OutOfMemoryError` if it does not fit."""
         key, size = id(storage), storage.nbytes()
-        if key not in self._storages and self.scratch is not None:
-            self.scratch.add(key)
-            return
         if key not in self._storages:
             watcher = weakref.ref(storage, lambda _: self._forget(key))
             self._storages[key] = None if self.making_host_copies else 0, watcher
@@ -84,13 +95,6 @@ class LiveBytes(TorchDispatchMode):
             )
         self._storages[key] = size, finalizer
         self._add(size - counted)
-
-    def keep(self, result: object) -> None:
-        """End a kernel, and count those of its results that it has made."""
-        made, self.scratch = self.scratch or (), None
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) in made:
-                self.count(storage)
 
     def _add(self, size: int) -> None:
         self.allocated += size

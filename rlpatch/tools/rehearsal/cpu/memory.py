@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,17 +37,6 @@ def on_host() -> Iterator[None]:
     """Treat the tensors that are made inside the block as host memory, which is never counted."""
     with swapped(live, "making_host_copies", True) if (live := counter()) else contextlib.nullcontext():
         yield
-
-
-@contextlib.contextmanager
-def scratch_space() -> Iterator[Callable[[object], None]]:
-    """Count none of the tensors that are made in the block, but those given to the function that it yields."""
-    live = counter()
-    if live is None or live.scratch is not None:
-        yield lambda _: None
-        return
-    with swapped(live, "scratch", set()):
-        yield live.keep
 
 
 def free_and_total() -> tuple[int, int]:

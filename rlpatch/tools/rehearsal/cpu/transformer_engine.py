@@ -115,7 +115,7 @@ def _use_plain_fused_attention(module: Any) -> None:
 
 
 def _finish_each_exchange(ring: Any) -> None:
-    """Wait for each of the ring's transfers at once. It would wait twice for some, and gloo's second wait never ends."""
+    """Wait for the ring's transfers at once. It would wait twice for some, and gloo's second wait never ends."""
     start = ring.flash_attn_p2p_communicate
 
     def exchange(*args: Any, **kwargs: Any) -> list[object]:

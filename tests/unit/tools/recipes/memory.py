@@ -1,4 +1,11 @@
-"""The arithmetic of "Memory" in docs/recipes.md."""
+"""One GPU's training memory, as each recipe's header gives it. It is the sum of these bytes:
+
+- Weights and gradients: 6 for each parameter on the GPU, and 2 more if the reference model stays there.
+- The optimizer: 12 for each parameter, divided by the number of GPUs.
+- Activations: 12 x hidden + 6 x ffn for each token and layer, divided by TP. With full recomputation, 2 x hidden, plus
+  one whole layer.
+- Logits: what `rlpatch check` gives.
+"""
 
 import math
 from dataclasses import dataclass

@@ -30,9 +30,7 @@ def without_scratch_space(kernel: Callable[Parameters, Result]) -> Callable[Para
 
     @functools.wraps(kernel)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        with memory.scratch_space() as keep:
-            result = kernel(*args, **kwargs)
-            keep(result)
-        return result
+        call = functools.partial(kernel, *args, **kwargs)
+        return live.run_kernel(call) if (live := memory.counter()) else call()
 
     return run
