@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The mean change of a log-prob that another micro-batch shape may cause. A GPU's fp32 products may be in TF32.
 TOLERANCE_16_BIT, TOLERANCE_TF32, TOLERANCE_FP32 = 0.15, 0.02, 1e-3
+# Without `no_sync_func`, which the `overlap` patch sets, Megatron reduces after as many as it saw in the first step.
+COUNTS_MICRO_BATCHES = "with overlap_grad_reduce and without the overlap patch, the number of micro-batches must stay"
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class MegatronModel:
             objections |= Objections(
                 rerun=Incompatible("the weights are gathered through the gradients' buffer", cause=Cause.SETTINGS)
             )
+        elif training and self.chunks[0].ddp_config.overlap_grad_reduce and self._config.no_sync_func is None:
+            objections |= Objections(rerun=Incompatible(COUNTS_MICRO_BATCHES, cause=Cause.SETTINGS))
         if any(type(module).__name__ == "Dropout" and module.p > 0 for module in self._modules):
             objections |= Objections(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
         if blocker := sharing.sharing_blocker(self._language_models):

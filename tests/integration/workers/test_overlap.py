@@ -21,6 +21,7 @@ from tests.integration.workers.checks import (
     setting,
     token_budget,
 )
+from tests.integration.workers.grpo_groups import HALF_ZERO_ADVANTAGE, NO_KL
 from tests.support import RELEASE, TRAINER, claimed
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
@@ -263,3 +264,14 @@ def test_overlap_stops_for_a_model_that_delays_its_weight_gradients(train):
     stock, patched, unwarned = run(None), run(ONLY), run(ONLY, is_marked=False)
     assert gradient_gap(stock, patched) < TOLERANCE < 0.05 < gradient_gap(stock, unwarned)
     assert "delays weight gradients" in patched.ranks[0].patches["overlap"].reason
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_users_own_overlap_gets_stocks_gradients_with_the_other_patches(train, is_repaired):
+    shape = layout(FROZEN, NO_KL, ddp("overlap_grad_reduce=true"), *by_rows(2), *BASE, dp=2)
+    options = {"batches": [*HALF_ZERO_ADVANTAGE, make_rollouts(0)]}
+    stock, patched = train(shape, **options), train(shape, {"overlap": is_repaired}, **options)
+
+    assert gradient_gap(stock, patched) < TOLERANCE
+    counts_micro_batches = not is_repaired and (TRAINER == "skyrl" or OLDEST)
+    assert ("number of micro-batches must stay" in patched.ranks[0].patches["pack"].reason) == counts_micro_batches
