@@ -13,6 +13,7 @@ from tests.integration.workers.checks import (
     LEGACY,
     OLDEST,
     TOLERANCE,
+    by_rows,
     ddp,
     for_actor_and_ref,
     gradient_gap,
@@ -21,7 +22,7 @@ from tests.integration.workers.checks import (
     setting,
     token_budget,
 )
-from tests.integration.workers.grpo_groups import transformer_settings
+from tests.integration.workers.grpo_groups import HALF_ZERO_ADVANTAGE, NO_KL, transformer_settings
 from tests.support import RELEASE, TRAINER, claimed
 
 pytestmark = claimed("`balance`, `pack` and `overlap`")
@@ -265,3 +266,14 @@ def test_experts_whose_weight_gradients_megatron_delays_get_stocks_with_every_pa
 
     assert gradient_gap(stock, patched) < TOLERANCE
     assert patched.ranks[0].patches["overlap"].state == "unsupported"
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_users_own_overlap_gets_stocks_gradients_with_the_other_patches(train, is_repaired):
+    shape = layout(FROZEN, NO_KL, ddp("overlap_grad_reduce=true"), *by_rows(2), *BASE, dp=2)
+    options = {"batches": [*HALF_ZERO_ADVANTAGE, make_rollouts(0)]}
+    stock, patched = train(shape, **options), train(shape, {"overlap": is_repaired}, **options)
+
+    assert gradient_gap(stock, patched) < TOLERANCE
+    counts_micro_batches = not is_repaired and (TRAINER == "skyrl" or OLDEST)
+    assert ("number of micro-batches must stay" in patched.ranks[0].patches["pack"].reason) == counts_micro_batches
