@@ -73,7 +73,7 @@ def report(run):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, host.start("verl", Path(scratch, "server"), {}, "vllm") as server:
         (root := Path(scratch, "inputs")).mkdir()
