@@ -29,7 +29,9 @@ def _torch(*, accepts_fp32: bool = False) -> ModuleType:
     """Return torch as Transformer Engine sees it. Everything else must go on finding no GPU."""
     torch = sys.modules["torch"]
     facts = {"is_available": True, "get_device_properties": H100, "get_device_capability": (H100.major, H100.minor)}
-    device = cuda.like(torch.cuda, device=contextlib.nullcontext, **{name: cuda.returning(fact) for name, fact in facts.items()})
+    device = cuda.like(
+        torch.cuda, device=contextlib.nullcontext, **{name: cuda.returning(fact) for name, fact in facts.items()}
+    )
     return cuda.like(torch, cuda=device, device=_CpuDevice, **({"float16": torch.float32} if accepts_fp32 else {}))
 
 
