@@ -53,24 +53,28 @@ SGLANG_NEEDS = [
     *("pybase64", "python-multipart", "sentencepiece", "setproctitle", "sniffio", "tiktoken", "uvloop", "watchfiles"),
     "--only-binary=:all:",
 ]
-# Transformer Engine is at the release that the trainer pins, or that its Docker image has. Its wheel is pure Python.
+# The release of Transformer Engine that each trainer pins, or that its Docker image has.
+TRANSFORMER_ENGINES = {
+    "verl-0.5": "2.2.0", "verl-0.6": "2.8.0", "verl-0.7": "2.12.0", "verl-0.8": "2.15.0", "verl-0.9": "2.16.1",
+    "skyrl-0.3": "2.11.0", "skyrl-0.4": "2.16.0", "skyrl-0.5": "2.19.0",
+}
 OVERLAYS = {
-    "verl-0.8.0": ["verl==0.8.0", "transformer-engine==2.15.0"],
-    "verl-0.7.1": ["verl==0.7.1", "transformer-engine==2.12.0"],
-    "verl-0.6.1": ["verl==0.6.1", "megatron-core==0.14.0", "transformer-engine==2.8.0"],
-    "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1", "transformer-engine==2.2.0"],
+    "verl-0.8.0": ["verl==0.8.0"],
+    "verl-0.7.1": ["verl==0.7.1"],
+    "verl-0.6.1": ["verl==0.6.1", "megatron-core==0.14.0"],
+    "verl-0.5.0": ["verl==0.5.0", "megatron-core==0.13.1"],
     "transformers-4": ["transformers==4.57.6", "huggingface_hub==0.36.0", "datasets==4.4.1"],
     "megatron-bridge": ["megatron-bridge==0.3.1"],
     "megatron-bridge-0.6": ["megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "megatron-bridge-0.5": ["megatron-core==0.18.2", "megatron-bridge==0.5.0"],
-    "verl-0.9.0": ["verl==0.9.0", "transformer-engine==2.16.1", *VERL_NEEDS],
-    "verl-0.9.1-alone": ["verl==0.9.1", "transformer-engine==2.16.1", *VERL_NEEDS],
-    "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2", "transformer-engine==2.16.0"],
+    "verl-0.9.0": ["verl==0.9.0", *VERL_NEEDS],
+    "verl-0.9.1-alone": ["verl==0.9.1", *VERL_NEEDS],
+    "skyrl-0.4.0": ["skyrl==0.4.0", "megatron-core==0.19.2", "megatron-bridge==0.6.2"],
     "skyrl-0.5.0": [
-        *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0", "transformer-engine==2.19.0"),
+        *("skyrl==0.5.0", "megatron-core==0.21.0", "megatron-bridge==0.8.0"),
         *("transformers==5.21.1", "tokenizers==0.23.3", "zstandard"),
     ],
-    "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0", "transformer-engine==2.11.0"],
+    "skyrl-0.3.0": ["skyrl==0.3.0", "megatron-core==0.18.2", "megatron-bridge==0.5.0"],
 }
 # Left out of the rest, because the trainers take other paths when they find these.
 EXTRAS = {
@@ -115,8 +119,10 @@ def prepare(wanted: str) -> dict[str, str]:
     trainer = "skyrl" if release in WITH_A_NEWER_BRIDGE else release.partition("-")[0]
     recipe = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0] + repr((TORCH, SKYRL_NEEDS))
     base = _built(trainer, recipe, _build_verl if trainer == "verl" else _build_skyrl)
-    overlays = [_overlay(base, name) for name in (*ENVIRONMENTS[release], *extras)]
+    overlays = [_overlay(base, name, (OVERLAYS | EXTRAS)[name]) for name in (*ENVIRONMENTS[release], *extras)]
+    version = TRANSFORMER_ENGINES[".".join(release.split(".")[:2])]
     return {
+        "REHEARSAL_PACKAGES": str(_overlay(base, f"transformer-engine-{version}", [f"transformer-engine=={version}"])),
         "PATH": os.pathsep.join((str(base / "bin"), os.environ["PATH"])),
         # The root comes first, since verl's wheels have a package named `tests` too.
         "PYTHONPATH": os.pathsep.join(map(str, (ROOT, *overlays))),
@@ -139,8 +145,7 @@ def _built(name: str, recipe: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _overlay(base: Path, name: str) -> Path:
-    packages = (OVERLAYS | EXTRAS)[name]
+def _overlay(base: Path, name: str, packages: list[str]) -> Path:
     return _built(name, repr(packages), lambda folder: _pip(base, "--no-deps", "--target", str(folder), *packages))
 
 

@@ -9,7 +9,7 @@ from tests.support import ROOT
 # These are imported only beside a trainer, or on demand. Requiring them could move the versions that a trainer pins.
 FROM_THE_TRAINER = {
     *("verl", "skyrl", "skyrl_gym", "megatron", "ray", "torch", "triton", "tensordict", "transfer_queue"),
-    *("transformers", "tokenizers", "huggingface_hub", "safetensors", "pyarrow", "PIL", "tensorboard"),
+    *("transformers", "tokenizers", "huggingface_hub", "safetensors", "pyarrow", "PIL", "tensorboard", "vllm"),
 }
 IMPORT_NAMES = {"hydra-core": "hydra", "pyyaml": "yaml"}
 

@@ -15,8 +15,7 @@ from rlpatch.telemetry.record import find_record
 from rlpatch.tools.cli import rehearse
 from rlpatch.trainers import TRAINERS
 
-BOTH_NEED = ("megatron", "transformer_engine", "ray", "torch")
-NEEDS = {"verl": ("mbridge", *BOTH_NEED), "skyrl": ("skyrl_gym", *BOTH_NEED)}
+NEEDS = {"verl": ("megatron", "mbridge", "ray", "torch"), "skyrl": ("megatron", "skyrl_gym", "ray", "torch")}
 HOW_TO_GET = {
     "verl": "install rlpatch with its [demo] extra, or run scripts/demo in a checkout",
     "skyrl": "run `scripts/demo --trainer skyrl` in a checkout",

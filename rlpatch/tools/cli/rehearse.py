@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     release = find_release(next(upstream for upstream in TRAINERS if upstream.distribution == command.trainer))
     if release is None and not (command.root / command.trainer).is_dir():
         raise RlpatchError(f"this launch needs {command.trainer}, which is not installed: run rehearse where it is")
-    _require_packages(command.trainer, arguments.engine)
+    _require_engine(command.trainer, arguments.engine)
     folder = make_folder(arguments.dir, "rehearsal")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
     options["engine"] = arguments.engine
@@ -75,9 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     return exit_status(result)
 
 
-def _require_packages(trainer: str, engine: str) -> None:
-    if not importlib.util.find_spec("transformer_engine"):
-        raise RlpatchError("a rehearsal needs Transformer Engine's Python: pip install --no-deps transformer-engine")
+def _require_engine(trainer: str, engine: str) -> None:
     if engine in ENGINES and trainer not in ENGINES[engine]:
         raise RlpatchError(f"{trainer} does not generate with {engine}")
     if engine in ENGINES and not importlib.util.find_spec(engine):

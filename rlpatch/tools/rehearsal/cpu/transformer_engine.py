@@ -6,14 +6,20 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from rlpatch.core.errors import RlpatchError
+from rlpatch.core.messages import tell
 from rlpatch.tools.rehearsal.cpu import cuda, packages
 
-PACKAGE = "transformer_engine"
+PACKAGE, REQUIREMENT = "transformer_engine", "transformer-engine==2.16.1"
+FOLDER_VARIABLE = "REHEARSAL_PACKAGES"
 FLASH_ATTENTION = "2.7.3"  # every release since 2.2 accepts it
 H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132)
 ATTENTION = f"{PACKAGE}.pytorch.attention.dot_product_attention"
@@ -141,8 +147,37 @@ def _use_no_workspace(module: Any) -> None:
         module.get_cublas_workspace_size_bytes = cuda.returning(1)
 
 
+def provide() -> None:
+    """Make sure that a rehearsal will find Transformer Engine. If it is not installed, fetch it into the user's cache.
+
+    It never goes into the environment: without its compiled half, it makes `import peft` raise.
+    """
+    if importlib.util.find_spec(PACKAGE) or FOLDER_VARIABLE in os.environ:
+        return
+    folder = Path(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlpatch", REQUIREMENT.replace("==", "-")
+    ).expanduser()
+    if not (folder / PACKAGE).exists():
+        tell(f"Transformer Engine is not installed, so pip is fetching its Python half into {folder}")
+        command = [
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--only-binary=:all:",
+            "--target",
+            str(folder),
+            REQUIREMENT,
+        ]
+        if subprocess.run([sys.executable, "-m", *command], capture_output=True).returncode:
+            raise RlpatchError(f"a rehearsal needs Transformer Engine, and this failed: {shlex.join(command)}")
+    os.environ[FOLDER_VARIABLE] = str(folder)
+
+
 def install() -> None:
-    """Set the variables that Transformer Engine reads as it is imported."""
+    """Put Transformer Engine's folder on the path, and set the variables that it reads as it is imported."""
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        sys.path.append(folder)
     os.environ.update(VARIABLES)
     os.environ.pop("NVTE_RELEASE_BUILD", None)
 

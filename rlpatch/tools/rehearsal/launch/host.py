@@ -14,6 +14,7 @@ import psutil
 
 from rlpatch.core.errors import RlpatchError
 from rlpatch.tools.rehearsal import engines, loopback
+from rlpatch.tools.rehearsal.cpu import transformer_engine
 from rlpatch.tools.rehearsal.launch.plan import QUICK_ENGINE
 
 # Where libraries would otherwise write, whatever the home folder is.
@@ -96,6 +97,7 @@ def short_name(folder: Path) -> Iterator[str]:
 @contextlib.contextmanager
 def start(trainer: str, folder: Path, variables: Mapping[str, str], engine: str = QUICK_ENGINE) -> Iterator[Host]:
     """Start a fork server that has the trainer imported, yield it once it listens, and kill it when the block ends."""
+    transformer_engine.provide()
     folder.mkdir(mode=0o700, parents=True)  # whoever can reach the socket can run code
     with short_name(folder) as name, (folder / "server.log").open("wb") as log:
         command = [sys.executable, "-m", "rlpatch.tools.rehearsal.launch.server", trainer, engine, f"{name}/socket"]

@@ -48,7 +48,6 @@ def test_a_mistake_is_one_clear_line(capsys, arguments, message):
     [
         ("vllm", ["--engine", "vllm"], "scripts/environments.py verl-0.9.1+vllm rlpatch rehearse"),
         ("sglang", ["--engine", "sglang"], "scripts/environments.py verl-0.9.1+sglang rlpatch rehearse"),
-        ("transformer_engine", [], "pip install --no-deps transformer-engine"),
     ],
 )
 def test_rehearse_says_how_to_get_a_missing_package(capsys, monkeypatch, tmp_path, missing, options, message):

@@ -18,6 +18,7 @@ EQUAL = {
     "optimizer_steps": 4,
     "corrects": None,
     "resume": None,
+    "engine": None,
     "metrics": {},
     "left_out": ["The reward model is not run."],
     "changed": {"trainer.nnodes": [4, 1]},
@@ -26,6 +27,7 @@ EQUAL = {
 }
 FAILED_PATCH = {"skip": Outcome(State.FAILED, "it raised").as_dict()}
 LOST_WEIGHTS = {"verdict": "differs", "step": 1, "reason": "it has other weights", "log": "resumed/job.log"}
+STALE = {"name": "vllm", "verdict": "differs", "error": None, "tolerance": 1e-4, "log": "patched-alone/job.log"}
 # How the result differs from EQUAL, then the answer, the next step and the exit status.
 CASES = {
     "equal": ({}, "are equal with and without rlpatch.", "rlpatch verify --", 0),
@@ -34,6 +36,13 @@ CASES = {
     "metrics": ({"verdict": "differs", "metrics": {"kl": [1, 2]}}, "METRICS DIFFER", "Do not train", 1),
     "corrected": ({"verdict": "differs", "gap": 0.1, "corrects": "Hooks."}, "GRADIENTS DIFFER", "Train with", 2),
     "resume": ({"resume": LOST_WEIGHTS}, "are equal with and without rlpatch.", "A restart would lose training", 2),
+    "engine": ({"engine": STALE | {"gaps": {"stock": [0], "patched": [0.1]}}}, "are equal", "a bug in rlpatch", 1),
+    "both engines": (
+        {"engine": STALE | {"gaps": {"stock": [None], "patched": [0.1]}}},
+        "are equal",
+        "So would stock",
+        2,
+    ),
     "stock": ({"verdict": "stock_fails", "gap": None, "error": "KeyError"}, "even without", "Correct the launch", 2),
     "patched": ({"verdict": "patched_fails", "gap": None, "error": "KeyError"}, "fails with it", "Do not train", 1),
 }
