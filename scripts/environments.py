@@ -55,8 +55,14 @@ SGLANG_NEEDS = [
 ]
 # The release of Transformer Engine that each trainer pins, or that its Docker image has.
 TRANSFORMER_ENGINES = {
-    "verl-0.5": "2.2.0", "verl-0.6": "2.8.0", "verl-0.7": "2.12.0", "verl-0.8": "2.15.0", "verl-0.9": "2.16.1",
-    "skyrl-0.3": "2.11.0", "skyrl-0.4": "2.16.0", "skyrl-0.5": "2.19.0",
+    "verl-0.5": "2.2.0",
+    "verl-0.6": "2.8.0",
+    "verl-0.7": "2.12.0",
+    "verl-0.8": "2.15.0",
+    "verl-0.9": "2.16.1",
+    "skyrl-0.3": "2.11.0",
+    "skyrl-0.4": "2.16.0",
+    "skyrl-0.5": "2.19.0",
 }
 OVERLAYS = {
     "verl-0.8.0": ["verl==0.8.0"],
