@@ -90,7 +90,10 @@ EXTRAS = {
     "resiliency": ["--platform=manylinux_2_39_x86_64", "--only-binary=:all:", "nvidia-resiliency-ext==0.7.1"],
     # `+vllm` and `+sglang` choose by the release. The wheels' compiled parts for CUDA are never loaded.
     "vllm-for-verl-0.9.1": ["vllm==0.24.0", *VLLM_NEEDS],
-    "vllm-for-skyrl-0.5.0": ["vllm==0.33.0", "vllm-router==0.1.14", "cachetools", "msgspec", "pyzmq", *VLLM_NEEDS],
+    "vllm-for-skyrl-0.5.0": [
+        *("vllm==0.33.0", "vllm-router==0.1.14", "blake3", "cachetools", "ijson", "msgspec", "pyzmq", "setproctitle"),
+        *VLLM_NEEDS,
+    ],
     "sglang-for-verl-0.9.1": ["sglang==0.5.12", *SGLANG_NEEDS],
     "deepspeed": ["deepspeed==0.20.3", "hjson", "msgpack", "ninja", "py-cpuinfo"],
 }
