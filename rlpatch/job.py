@@ -182,6 +182,12 @@ class Job(Config):
         return self.megatron
 
     @property
+    def recompute_granularity(self) -> str | None:
+        """Return the `recompute_granularity` that Megatron gets."""
+        granularity: str | None = self.get(f"{self.transformer_key}.recompute_granularity")
+        return granularity
+
+    @property
     def longest(self) -> int:
         """Return the most tokens that a sample may have, in its prompt and response together."""
         raise NotImplementedError

@@ -21,6 +21,10 @@ class PrefixOptions(TypedDict, total=False):
     regroup: bool
 
 
+class RecomputeOptions(TypedDict, total=False):
+    """`recompute` has no options."""
+
+
 class AutogradLeakOptions(TypedDict, total=False):
     """Whether `autograd_leak` also removes hooks that leaked anyway."""
 

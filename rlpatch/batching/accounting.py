@@ -1,11 +1,11 @@
-"""Count what the pipeline did, for the five flags' status and for the run record."""
+"""Count what the pipeline did, for its flags' status and for the run record."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from rlpatch.batching import prefix_tree
-from rlpatch.batching.interfaces import SampleInfo
+from rlpatch.batching.interfaces import LayerKeeper, SampleInfo
 from rlpatch.batching.objections import Objections
 from rlpatch.batching.planner import Layout, Plan, PlanOptions
 from rlpatch.planning import cost
@@ -30,6 +30,11 @@ class History:
     # The slowest rank's work over the mean in the latest pass: in stock, and as it ran.
     imbalance: tuple[float, float] | None = None
     bytes_sent: int = 0
+    most_growth: float = 0.0  # the largest micro-batch over stock's largest
+    recomputes_layers: bool = False
+    checkpoints: int = 0  # see `LayerKeeper`
+    avoided_checkpoints: int = 0
+    most_kept: int = 0  # bytes
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class PassReport:
     rank: int
     token_budget: int | None
     shared_tokens: int  # that this rank did not compute again
+    keeper: LayerKeeper | None
     seconds: float
     overhead_seconds: float  # planning, and passing samples around
 
@@ -69,6 +75,12 @@ class PassReport:
             else:
                 history.stock_micro_batches += len(plan.stock.ranks[0])
                 history.micro_batches += sum(len(layout.ranks[0]) for layout in plan.layouts)
+        growth = max(max(map(max, layout.sizes)) for layout in plan.layouts) / max(map(max, plan.stock.sizes))
+        history.most_growth = max(history.most_growth, growth)
+        if keeper := self.keeper:
+            history.checkpoints += keeper.checkpoints
+            history.avoided_checkpoints += keeper.avoided
+            history.most_kept = max([history.most_kept, *(kept.in_flight for kept in keeper.kept.values())])
         if self.options.rebalance:
             before, after = plan.stock.loads(), plan.loads()
             history.imbalance = max(before) / fmean(before), max(after) / fmean(after)
@@ -113,7 +125,9 @@ class PassReport:
         without_prefix = unshared + cost.PER_MICRO_BATCH * count_unshared
         without_skip = unshared / kept + cost.PER_MICRO_BATCH * min(count_unshared / kept, stock_count)
         before, after = plan.stock.loads(), plan.loads()
+        avoided = self.keeper.avoided / max(self.keeper.checkpoints, 1) if self.keeper else 0
         factors = {
+            "recompute": 1 + avoided * main / max((passes + 1 - avoided) * main + forward_only, 1),
             "prefix": without_prefix / (computed + cost.PER_MICRO_BATCH * count),
             "balance": max(before) / fmean(before) * fmean(after) / max(after) if self.options.rebalance else 1.0,
             "skip": max(without_skip / without_prefix, 1.0) if kept < 1 else 1.0,

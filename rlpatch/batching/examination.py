@@ -15,7 +15,8 @@ from rlpatch.core.bindings import swapped
 from rlpatch.core.hook import running
 from rlpatch.core.votes import All, AnyRank, Max, Min
 
-FLAGS = ("balance", "pack", "skip", "prefix", "autotune")
+REPACKING = ("balance", "pack", "skip", "prefix", "autotune")
+FLAGS = (*REPACKING, "recompute")
 ACCUMULATES = Incompatible(
     "an optimizer step has several passes, so a pass could not be taken back", cause=Cause.SETTINGS
 )
@@ -65,18 +66,23 @@ class Examiner:
             self.adapter, self.schedule.micro_batches, with_prefixes=shares
         )
 
-    def agree(self, call: Call[Any, Any], ballot: Mapping[str, Min], proven_capacity: int = 0) -> Examination:
+    def agree(self, call: Call[Any, Any], ballot: Mapping[str, Min]) -> Examination:
         """Vote on the objections and the flags, together with `ballot`, and return what holds on every rank.
 
         On the first use of a model and a loss this also runs the probe, which has votes of its own.
         """
-        capacity = max(proven_capacity, *(sum(info.length for info in infos) for infos in self.infos))
+        capacity, to_share = (
+            max(sum(info.length for info in infos) for infos in self.infos),
+            probe.tokens_to_share(self.infos),
+        )
         memory, old_log_probs = self.model.token_memory, self._batching.old_log_probs
         tally = call.agree(
             {**self._local.as_ballot(), **{f"is_{flag}_on": All(bool(state.active(flag))) for flag in FLAGS}, **ballot},
             is_probed=All(self._measured is not None),
             has_checked_sharing=All(bool(self._measured and self._measured.has_checked_sharing)),
-            has_room_to_share=AnyRank(probe.has_room_to_share(self.infos, capacity)),
+            has_room_to_share=AnyRank(to_share <= capacity),
+            to_share=Min(to_share),
+            shares_attention=All(self.model.shares_attention),
             has_gradients=AnyRank(self.context.training and self.model.key in self._batching.with_gradients),
             has_placeholders=AnyRank(self.context.training and old_log_probs.has_placeholders),
             computed_memory=Max(memory.computed),
@@ -89,9 +95,14 @@ class Examiner:
         memory = TokenMemory(tally["computed_memory"], tally["shared_memory"])
         is_probed, has_checked_sharing = tally["is_probed"], tally["has_checked_sharing"]
         may_share = "prefix" in flags and not objections.implied().share_prefixes
-        is_due = not is_probed or (may_share and tally["has_room_to_share"] and not has_checked_sharing)
-        if is_due and not (objections.rerun or tally["has_gradients"] or old_log_probs.has_placeholders):
-            measured = self._batching.measured[self._key] = self._probe(call, objections, capacity, memory, may_share)
+        proven = tally.get("proven", 0)
+        has_room = tally["has_room_to_share"] or tally["to_share"] <= proven
+        is_due = may_share and has_room and not has_checked_sharing if is_probed else not old_log_probs.has_placeholders
+        if is_due and not (objections.rerun or tally["has_gradients"]):
+            measured = self._probe(
+                call, objections, max(capacity, proven), memory if may_share else None, not is_probed
+            )
+            self._batching.measured[self._key] = measured
             objections |= measured.objections
             is_probed, has_checked_sharing = True, measured.has_checked_sharing
         if tally["has_gradients"]:
@@ -126,14 +137,17 @@ class Examiner:
         return Objections()
 
     def _probe(
-        self, call: Call[Any, Any], known: Objections, capacity: int, memory: TokenMemory, may_share: bool
+        self, call: Call[Any, Any], known: Objections, capacity: int, memory: TokenMemory | None, is_first: bool
     ) -> probe.Measured:
-        sharer = functools.partial(self.model.sharer, self.context.padding, logits_ops(), memory)
-        sharing = probe.SharingSetup(sharer, self._logits_objections) if may_share else None
+        """Run the probe. Without `memory` it does not try to share a prefix."""
+        sharing = None
+        if memory:
+            sharer = functools.partial(self.model.sharer, self.context.padding, logits_ops(), memory)
+            sharing = probe.SharingSetup(sharer, self._logits_objections)
         prepared = probe.Probe(self.adapter, self.model, self.schedule, self.infos, self.context.training, capacity)
         # Without a context the pipeline passes the probe's runs on, while its repairs for single samples stay active.
         with paused("timing"), swapped(self._batching, "context", None):
-            measured = probe.measure(call, prepared, known, sharing)
+            measured = probe.measure(call, prepared, known, sharing, is_first=is_first)
         earlier = self._measured.objections if self._measured else Objections()
         return replace(measured, objections=earlier | measured.objections)
 

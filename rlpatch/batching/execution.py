@@ -20,6 +20,7 @@ from rlpatch.batching.interfaces import (
     ENTROPY,
     LOG_PROBS,
     BatchAdapter,
+    LayerKeeper,
     Loss,
     LossResult,
     MicroBatch,
@@ -28,6 +29,7 @@ from rlpatch.batching.interfaces import (
     Sample,
     SampleInfo,
     Schedule,
+    Sharing,
 )
 from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.old_log_probs import OldLogProbs
@@ -56,7 +58,8 @@ class Packed:
     numbers: list[int]  # empty for a filler, which repeats a sample to keep the ranks in step
     micro_batch: MicroBatch
     samples: list[Sample]
-    expect: Callable[[], None] = lambda: None  # announces the micro-batch to the prefix sharer
+    filler_tokens: int = 0
+    sharing: Sharing | None = None
 
 
 @dataclass
@@ -110,6 +113,7 @@ class Execution:
     sharer: PrefixSharer | None
     trims_head: bool
     packed: list[list[Packed]] = field(default_factory=list)  # for each of the plan's layouts
+    keeper: LayerKeeper | None = None
     problem: Incompatible | None = None  # that the loss had on a repacked micro-batch
     _loss: Loss | None = None
     _entropy: float | None = None
@@ -151,14 +155,14 @@ class Execution:
             if self.is_changed:
                 chosen = [available[number] for number in numbers or [filler]]
                 micro_batch = self.adapter.collate(chosen, count, self.stock[0], is_whole=self.plan.is_whole)
-                packed.append(Packed(numbers, micro_batch, chosen))
+                packed.append(Packed(numbers, micro_batch, chosen, 0 if numbers else self.infos[filler].length))
             else:
                 packed.append(Packed(numbers, self.stock[index], []))
             if self.sharer:
                 infos = [self.infos[number] for number in numbers or [filler]]
                 ids = samples.sharable_ids(self.adapter, packed[-1].micro_batch, infos)
                 responses = [info.num_response_tokens for info in infos] if self.trims_head else None
-                packed[-1].expect = functools.partial(self.sharer.expect, ids, responses)
+                packed[-1].sharing = self.sharer.foresee(ids, responses)
         return packed
 
     def run(self) -> dict[int, Any] | None:
@@ -166,12 +170,16 @@ class Execution:
 
         Pipeline stages before the last return None.
         """
-        with self.sharer.attached() if self.sharer else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.sharer:
+                stack.enter_context(self.sharer.attached())
+            if self.keeper:
+                stack.enter_context(self.keeper.attached())
             if self.is_replayed:
                 return self._run_repacked()
             (packed,) = self.packed
             results = self.runner.run_whole(
-                [batch.micro_batch for batch in packed], lambda index: packed[index].expect()
+                [batch.micro_batch for batch in packed], functools.partial(self._expect, packed)
             )
         if not results:
             return None
@@ -184,6 +192,12 @@ class Execution:
         )
         return dict(itertools.chain(*parts))
 
+    def _expect(self, packed: list[Packed], index: int) -> None:
+        if self.sharer and (sharing := packed[index].sharing):
+            self.sharer.expect(sharing)
+        if self.keeper:
+            self.keeper.expect(index)
+
     def _run_repacked(self) -> dict[int, Any] | None:
         computed: dict[int, Computed] = {}
         main, *forward_only = self.packed
@@ -192,7 +206,7 @@ class Execution:
             return self.runner.run(
                 [batch.micro_batch for batch in packed],
                 forward_only=packed is not main,
-                before_forward=lambda index: packed[index].expect(),
+                before_forward=functools.partial(self._expect, packed),
                 wrap_loss=lambda index, loss: functools.partial(loss_step, packed, index, computed, loss),
             )
 

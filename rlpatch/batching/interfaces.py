@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rlpatch.batching.objections import Objections
-from rlpatch.batching.prefix_tree import TokenMemory
+from rlpatch.batching.prefix_tree import SharedTokens, TokenMemory
 from rlpatch.core import Incompatible
+from rlpatch.planning.memory import Kept, Load
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -64,6 +65,11 @@ class Pipeline:
     def in_flight(self) -> int:
         """Return the most micro-batches whose activations a stage holds at once."""
         return self.stages if self.chunks == 1 else self.stages + self.multiple
+
+    def chunks_held(self, stage: int) -> int:
+        """Return how many forward passes through a model chunk this stage runs before its first backward pass."""
+        later = self.stages - stage - 1
+        return 1 + (later if self.chunks == 1 else 2 * later + (self.chunks - 1) * self.multiple)
 
     @property
     def bubble(self) -> float:
@@ -170,6 +176,10 @@ class Schedule(Protocol):
         """Return the shape of the pipeline that they will go through."""
 
     @property
+    def stage(self) -> int:
+        """Return this rank's pipeline stage."""
+
+    @property
     def dp_group(self) -> ProcessGroup | None:
         """Return the DP ranks' gloo group, or None if Megatron has made none."""
 
@@ -204,6 +214,14 @@ class Schedule(Protocol):
         """
 
 
+class Sharing(NamedTuple):
+    """What one micro-batch will share."""
+
+    tokens: SharedTokens
+    load: Load
+    trims_head: bool
+
+
 class PrefixSharer(Protocol):
     """Makes a model compute once what the samples of a micro-batch have in common."""
 
@@ -214,8 +232,32 @@ class PrefixSharer(Protocol):
     def attached(self) -> AbstractContextManager[object]:
         """Return a context in which the model has the hooks that share prefixes."""
 
-    def expect(self, token_ids: list[NDArray[Any]], num_response_tokens: list[int] | None) -> None:
-        """Announce the next micro-batch. Without the response lengths, the head is given every token."""
+    def foresee(self, token_ids: list[NDArray[Any]], num_response_tokens: list[int] | None) -> Sharing:
+        """Work out what a micro-batch will share. Without the response lengths, the head is given every token."""
+
+    def expect(self, sharing: Sharing) -> None:
+        """Announce the next micro-batch."""
+
+
+class LayerKeeper(Protocol):
+    """Makes a model keep the activations of layers that stock would recompute, in one training pass."""
+
+    counts: list[int]  # the layers that each micro-batch keeps in each chunk
+    kept: dict[int, Kept]  # by the index of the micro-batch, once it has run
+    checkpoints: int  # that stock would have made, each weighted by its tokens
+    avoided: int  # those of them that were kept
+
+    def keep(self, counts: list[int]) -> None:
+        """Set how many layers each micro-batch may keep. All ranks of a stage must be given the same."""
+
+    def attached(self) -> AbstractContextManager[object]:
+        """Return a context in which the model keeps those layers."""
+
+    def expect(self, index: int) -> None:
+        """Announce the next micro-batch."""
+
+    def layer_bytes(self) -> dict[int, list[int]]:
+        """Return what keeping each layer takes, from the last to the first, for some of the micro-batches."""
 
 
 class Model(Protocol):
@@ -245,6 +287,25 @@ class Model(Protocol):
 
         `logits_ops` is the state of the `logits` patch, or None if that is off.
         """
+
+    @property
+    def shares_attention(self) -> bool:
+        """Return whether a shared token's attention is computed only once, too."""
+
+    @property
+    def recomputes_layers(self) -> bool:
+        """Return whether stock recomputes whole layers in the backward pass."""
+
+    def keeper(self, loads: Sequence[Load]) -> LayerKeeper:
+        """Return a layer keeper for a pass with these micro-batches."""
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """Return whether this rank's experts get tokens from other ranks."""
+
+    @property
+    def logits_bytes(self) -> float:
+        """Return the most memory that one token's logits take on this rank while the `logits` patch is on."""
 
     def gradients(self, *, reduced: bool) -> Iterable[Tensor]:
         """Return the gradients that this rank has accumulated, or with `reduced`, only its shards of them."""

@@ -20,6 +20,9 @@ class Objections:
     trim_head: Incompatible | None = None  # computing logits only where the response's log-probs need them
     replay_loss: Incompatible | None = None  # calling the loss on saved log-probs, without the model
     reuse_forward: Incompatible | None = None  # taking old log-probs from the first optimizer step's forward pass
+    keep_layers: Incompatible | None = (
+        None  # keeping a layer's activations, and so running it once where stock does twice
+    )
 
     def __or__(self, other: "Objections") -> "Objections":
         """Return what both allow. Where both object, this one's reason is kept."""
@@ -41,6 +44,7 @@ class Objections:
             trim_head=self.trim_head or share_prefixes or self.replay_loss,
             replay_loss=self.replay_loss,
             reuse_forward=self.reuse_forward or self.replay_loss or self.rerun,
+            keep_layers=self.keep_layers or self.rerun,
         )
 
     def as_ballot(self) -> dict[str, Min]:

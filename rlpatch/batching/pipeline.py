@@ -1,9 +1,10 @@
 """The pipeline that every pass on Megatron goes through, once the trainer has made its micro-batches.
 
-1. Agree: the ranks vote on what the model and the loss allow, and on the token budget.
+1. Agree: the ranks vote on what the model and the loss allow, and on how large a micro-batch may be.
 2. Gather: the DP ranks tell one another their samples' lengths and prefixes, and which have no advantage.
 3. Plan: each makes the same plan. `_without_gradient` says which samples may lose their backward pass.
-4. Exchange: samples go to the ranks that will run them, and a vote confirms that every rank is ready.
+4. Exchange: samples go to the ranks that will run them, and a vote confirms that every rank is ready. It also
+   settles how many layers each micro-batch keeps, where stock would recompute them.
 5. Run: Megatron's own schedule runs the new micro-batches.
 6. Restore: results go back to their own ranks. After repacking, the loss is replayed on stock's micro-batches, and
    a last vote confirms that the gradients were stock's. If not, the pass is taken back and run as stock would.
@@ -22,8 +23,9 @@ from typing import Any
 from rlpatch.batching import state
 from rlpatch.batching.accounting import History, PassReport
 from rlpatch.batching.budget.budget_kinds import TunedBudget
+from rlpatch.batching.budget.spending import Spending, account_of
 from rlpatch.batching.budget.tuning import NO_LIMITS
-from rlpatch.batching.examination import FLAGS, Examination, Examiner, key_of, logits_ops
+from rlpatch.batching.examination import REPACKING, Examination, Examiner, key_of, logits_ops
 from rlpatch.batching.exchange import Exchange, unpack
 from rlpatch.batching.execution import Execution, Runner
 from rlpatch.batching.interfaces import LossResult, Model, PassContext, SampleInfo, Schedule
@@ -55,11 +57,13 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
     examiner, tuned = Examiner(context, adapter, model, schedule), tuned_budget(context)
     longest = max(info.length for info in itertools.chain(*examiner.infos))
     ballot = state.running_tuner().ballot(tuned, longest) if tuned else NO_LIMITS
-    proven_capacity = int(MARGIN * ballot["proven"].value) if tuned and tuned.tuner.may_grow else 0
-    agreed = examiner.agree(call, ballot, proven_capacity)
+    account = account_of(context, call.live.folder, schedule.pipeline, schedule.stage)
+    spending = Spending(context, model, schedule.pipeline, schedule.stage, account)
+    agreed = examiner.agree(call, ballot | spending.capacity_ballot(longest, is_tuned=bool(tuned)))
     began, objections = time.perf_counter(), agreed.objections
     history = History() if batching.is_trial else batching.histories.setdefault(context.kind, History())
     history.objections, history.dp_size, history.may_be_packed = objections, schedule.dp_size, context.may_be_packed
+    history.recomputes_layers = model.recomputes_layers
 
     if "pack" in agreed.flags and context.token_budget:
         warn_if_oversize(longest, context.token_budget)
@@ -83,16 +87,19 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
 
     execution, options = _plan_and_exchange(call, exchange, plan)
     restore_state = model.save_state(only_buffers=True) if execution.is_replayed else None
-    if tuned:
-        state.running_tuner().begin_reading(tuned, options.budget, execution.plan.main.sizes[exchange.rank])
+    may_keep = (
+        context.training and "recompute" in agreed.flags and model.recomputes_layers and not objections.keep_layers
+    )
     digest = zlib.crc32(repr([layout.ranks for layout in execution.plan.layouts]).encode())
-    digests = call.agree(lowest=Min(digest), highest=Max(digest))
-    if digests["lowest"] != digests["highest"]:
+    ready = call.agree(spending.layers_ballot(execution, may_keep), lowest=Min(digest), highest=Max(digest))
+    if ready["lowest"] != ready["highest"]:
         raise ValueError("ranks that hold the same samples made different plans")
 
     planned = time.perf_counter()
     with call.no_fallback():
+        spending.begin(execution, ready, tuned, options.budget)
         results, faults = _restore(execution, exchange, execution.run())
+        batching.memory.finish(is_trial=batching.is_trial)
         if restore_state:
             results = _confirm(call, context, model, execution, results, faults, restore_state)
         call.answer(results)
@@ -107,7 +114,14 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         shared = _count_shared(execution, model, history)
         seconds = time.perf_counter() - planned, planned - began
         PassReport(
-            execution.plan, options, execution.infos, exchange.rank, context.token_budget, shared, *seconds
+            execution.plan,
+            options,
+            execution.infos,
+            exchange.rank,
+            context.token_budget,
+            shared,
+            execution.keeper,
+            *seconds,
         ).add_to(history)
         history.bytes_sent += exchange.bytes_sent
     return results
@@ -160,15 +174,17 @@ def _options(
     """Return what the planner may do in this pass: the flags that are on, as far as the objections allow them."""
     assert context.model
     objections, configured = agreed.objections, context.token_budget or UNLIMITED
-    may_repack = {flag for flag in agreed.flags if not repack_blocker(objections, flag, _is_forced(flag))}
+    may_repack = {
+        flag for flag in agreed.flags & {*REPACKING} if not repack_blocker(objections, flag, _is_forced(flag))
+    }
     packs = "pack" in may_repack and context.may_be_packed
     budget, proven, is_tuned = configured if packs else UNLIMITED, 0, False
     if tuned and "autotune" in agreed.flags:
-        tuner = state.running_tuner()
-        tokens = tuner.settle(tuned, agreed.tally, repack_blocker(objections, "autotune", _is_forced("autotune")))
-        grows = tuner.may_grow and not tuned.hands_off
-        if is_tuned := tokens != configured or grows:
-            budget, proven = tokens, min(tokens, int(MARGIN * agreed.tally["proven"])) if grows else 0
+        blocker = repack_blocker(objections, "autotune", _is_forced("autotune"))
+        tokens = state.running_tuner().settle(tuned, agreed.tally, blocker)
+        proven = 0 if blocker else agreed.tally["proven"]
+        if is_tuned := tokens != configured or proven > 0:
+            budget = max(tokens, proven)
         elif not (packs or tuned.hands_off) and agreed.tally["measured"] < UNLIMITED:
             budget, is_tuned = int(MARGIN * agreed.tally["measured"]), True  # padding takes stock past its own budget
     shares = "prefix" in may_repack and not objections.share_prefixes
@@ -189,6 +205,8 @@ def _options(
         budget=budget,
         configured_budget=configured,
         proven_capacity=proven,
+        kept_shares=tuple(agreed.tally["kept_shares"] or ()) if "recompute" in agreed.flags else (),
+        shares_attention=agreed.tally["shares_attention"],
         crossover=UNLIMITED if by_tokens else cost.crossover_of(config) or cost.USUAL_CROSSOVER,
         image_patch_cost=cost.patch_cost_of(config),
     )
@@ -270,7 +288,7 @@ def _confirm(
 ) -> list[LossResult]:
     """Keep the results if every rank's gradients were stock's. Otherwise run the pass again, and remember why."""
     measured = call.state.measured[key_of(context)]
-    if any(map(_is_forced, FLAGS)):
+    if any(map(_is_forced, REPACKING)):
         faults = replace(faults, repack=None)
     try:
         tally = call.agree(faults.as_ballot(), patient=True, has_begun_to_reduce=AnyRank(model.has_begun_to_reduce))

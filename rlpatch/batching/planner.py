@@ -6,7 +6,8 @@
 4. Samples that need no backward pass go through the same steps, for a forward-only schedule of their own.
 
 Every rank plans from the same input, so this is deterministic. No micro-batch needs more memory than stock's fullest,
-and stock's are kept unless the modelled pass gets shorter. Samples are numbered across the ranks, in stock's order.
+or than is proven to fit. Stock's are kept unless the modelled pass gets shorter. Samples are numbered across the ranks,
+in stock's order.
 """
 
 import functools
@@ -18,7 +19,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rlpatch.batching import prefix_tree
+from rlpatch.batching import prefix_tree, sizing
 from rlpatch.batching.interfaces import Pipeline, SampleInfo
 from rlpatch.batching.prefix_tree import Family, TokenMemory
 from rlpatch.planning import balancing, cost
@@ -47,6 +48,8 @@ class PlanOptions:
     budget: int = UNLIMITED  # which stock's micro-batches may exceed
     configured_budget: int = UNLIMITED  # the trainer's own
     proven_capacity: int = 0  # tokens that are known to fit, whatever stock used
+    kept_shares: tuple[float, ...] = ()  # see `sizing.work_factor`
+    shares_attention: bool = False
     crossover: float = cost.USUAL_CROSSOVER
     image_patch_cost: float = 0.0  # in tokens
 
@@ -151,7 +154,9 @@ class _Planner:
         self.patch_peaks = self._patch_peaks(stock)
         # One sample that is over the trainer's budget is no reason to let several together be.
         usual = max([options.configured_budget, *self._sizes_with_several_samples])
-        self.capacity = min(max(min(self.peaks[0], usual), options.proven_capacity), options.budget)
+        self.capacity = self.stock_capacity = min(self.peaks[0], usual, options.budget)
+        # The memory of images has not been measured beyond stock's, and they limit a micro-batch anyway.
+        self.proven_capacity = 0 if any(self.patches) else min(options.proven_capacity, options.budget)
 
     @functools.cached_property
     def _sizes_with_several_samples(self) -> list[int]:
@@ -166,6 +171,11 @@ class _Planner:
     def duration(self, plan: Plan) -> float:
         """Return the modelled time of a plan, with that of sending its images."""
         total = plan.duration(self.options.pipeline)
+        if self.options.kept_shares:
+            sizes = list(itertools.chain(*plan.main.sizes))
+            usual_size = sum(size * size for size in sizes) / max(sum(sizes), 1)  # of a token's micro-batch
+            saved = 1 - sizing.work_factor(usual_size, self.options.kept_shares)
+            total -= saved * plan.main.duration(self.options.pipeline)
         if plan.main is not self.stock and any(self.patches):
             received = Counter[int]()
             for sample, rank in itertools.chain(*(layout.rank_of.items() for layout in plan.layouts)):
@@ -201,8 +211,12 @@ class _Planner:
         return self._measure_whole([[micro_batches[index] for index in shard] for shard in ordered])
 
     def _repack(self, numbers: list[int], *, rebalance: bool, is_main: bool = True) -> Layout | None:
-        """Return the fewest micro-batches of these samples that fit in stock's memory, or None if none do."""
-        shards = self._rebalance(self._bundles(numbers)) if rebalance else self._keep_ranks(numbers)
+        """Return the fewest micro-batches of these samples that fit in memory, or None if none do."""
+        groups = list(map(self._bundles, [numbers] if rebalance else self._by_rank(numbers)))
+        self.capacity = self._capacity_for(list(itertools.chain(*groups)), is_main)
+        shards = list(map(self._halved_to_fit, groups))
+        if rebalance:
+            shards = self._rebalance(shards[0])
         packers = list(map(self._packer, shards))
         tightest = [packer.fewest(self.capacity) if packer.lengths else [] for packer in packers]
         in_flight, multiple = self.in_flight if is_main else 1, self.options.pipeline.multiple
@@ -244,11 +258,28 @@ class _Planner:
     def _duration_of(self, micro_batches: list[list[_Bundle]] | None) -> float:
         return _duration(list(map(self._cost, micro_batches)), self.options.pipeline) if micro_batches else math.inf
 
-    def _keep_ranks(self, numbers: list[int]) -> list[list[_Bundle]]:
+    def _by_rank(self, numbers: list[int]) -> list[list[int]]:
         by_rank: list[list[int]] = [[] for _ in self.stock.ranks]
         for number in numbers:
             by_rank[self.stock.rank_of[number]].append(number)
-        return list(map(self._bundles, by_rank))
+        return by_rank
+
+    def _capacity_for(self, bundles: list[_Bundle], is_main: bool) -> int:
+        """Return the size of micro-batch, from stock's up to what is proven to fit, that suits these samples."""
+        if self.proven_capacity <= self.stock_capacity or not bundles:
+            return self.stock_capacity
+        shared = [
+            sizing.SharedFamily(
+                len(bundle.family.samples), bundle.size, self._unshared_size(bundle), self._saved_work(bundle.family)
+            )
+            for bundle in bundles
+            if bundle.family.common
+        ]
+        work, size = sum(bundle.cost for bundle in bundles), sum(bundle.size for bundle in bundles)
+        batch = sizing.Batch(work, size, shared, len(self.stock.ranks))
+        return sizing.best_size(
+            batch, self.stock_capacity, self.proven_capacity, self.options.kept_shares if is_main else ()
+        )
 
     def _rebalance(self, bundles: list[_Bundle]) -> list[list[_Bundle]]:
         """Return each rank's bundles. A bundle stays on its home rank while that has less than the mean work."""
@@ -282,17 +313,21 @@ class _Planner:
         return [[placed[index] for index in shard] for shard in swapped]
 
     def _bundles(self, numbers: list[int]) -> list[_Bundle]:
-        """Group the samples by their prefixes, and halve each group until it fits in a micro-batch."""
+        """Group the samples by their prefixes."""
         if not self.options.share_prefixes:
             return [self._bundle(Family([number], [])) for number in numbers]
-        bundles, waiting = [], prefix_tree.families(numbers, self.samples)
+        return list(map(self._bundle, prefix_tree.families(numbers, self.samples)))
+
+    def _halved_to_fit(self, waiting: list[_Bundle]) -> list[_Bundle]:
+        """Halve each bundle until it fits in a micro-batch."""
+        bundles = []
         while waiting:
-            bundle = self._bundle(family := waiting.pop())
-            if bundle.size <= self.capacity or not family.common:
+            bundle = waiting.pop()
+            if bundle.size <= self.capacity or not bundle.family.common:
                 bundles.append(bundle)
             else:
-                waiting += family.halves()
-        return bundles
+                waiting += map(self._bundle, bundle.family.halves())
+        return bundles if self.options.share_prefixes else bundles[::-1]
 
     def _bundle(self, family: Family) -> _Bundle:
         size = sum(map(self.padded.aligned.__getitem__, family.samples))
@@ -300,8 +335,12 @@ class _Planner:
             size = memory.of(size, self._shared_without_logits(family))
         if self.patch_peaks[0] and (patches := sum(map(self.patches.__getitem__, family.samples))):
             size = max(size, math.ceil(patches * self.capacity / self.patch_peaks[0]))
-        work = sum(map(self.costs.__getitem__, family.samples)) - prefix_tree.SAVED_WORK * sum(family.common)
-        return _Bundle(work, size, family)
+        return _Bundle(sum(map(self.costs.__getitem__, family.samples)) - self._saved_work(family), size, family)
+
+    def _saved_work(self, family: Family) -> float:
+        if self.options.shares_attention and family.common:
+            return prefix_tree.SAVED_WORK * sum(cost.work(family.common, self.options.crossover))
+        return prefix_tree.SAVED_WORK * sum(family.common)
 
     def _shared_without_logits(self, family: Family) -> int:
         """Return the shared tokens that save memory. A response token needs logits of its own, so it saves none."""
@@ -387,7 +426,7 @@ class _Planner:
         More tokens are allowed up to the proven capacity.
         """
         peaks = enumerate(zip(_peaks(layout.sizes, in_flight), self.peaks, strict=False), 1)
-        if any(peak > max(stock_peak, held * self.options.proven_capacity) for held, (peak, stock_peak) in peaks):
+        if any(peak > max(stock_peak, held * self.proven_capacity) for held, (peak, stock_peak) in peaks):
             return False
         return not self.patch_peaks[0] or all(map(int.__le__, self._patch_peaks(layout.ranks), self.patch_peaks))
 

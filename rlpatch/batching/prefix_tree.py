@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 HASHES_PER_DOUBLING = 16
 HASH_BYTES = 4
 LEAST_COMMON = 0.1  # of a sample, for it to be kept beside another
-SAVED_WORK = 0.95  # of a shared token's, outside attention
+SAVED_WORK = 0.95  # of a shared token's, with its attention if that is shared too
 
 
 class TokenMemory(NamedTuple):
     """The activation memory of a computed and of a shared token, relative to a token in stock.
 
-    A shared token still takes some, since attention sees every sample whole.
+    A shared token still takes some, since attention needs every sample's keys whole.
     """
 
     computed: float = 1.1
@@ -106,9 +106,11 @@ def families(numbers: Sequence[int], samples: Sequence[_Hashed]) -> list[Family]
 class SharedTokens:
     """Which tokens of a packed micro-batch this rank computes. Each field is an array of positions."""
 
-    computed: Integers  # one of each set of equal tokens
+    computed: Integers  # the first of each set of equal tokens, in order
     spread: Integers  # for every token, its index among the computed ones
     with_logits: Integers  # those whose logits give the responses' log-probs
+    starts: Integers  # of the samples, before CP splits them
+    ends: Integers  # without their padding
 
 
 def sharing_of(
@@ -121,7 +123,7 @@ def sharing_of(
     """
     import numpy
 
-    starts = numpy.cumsum([0, *widths])
+    starts = bounds_of(widths)
     source, previous = numpy.arange(starts[-1]), None
     is_padding, needs_logits = numpy.zeros((2, starts[-1]), bool)
     for sample in sorted(range(len(token_ids)), key=lambda sample: token_ids[sample].astype(">i8").tobytes()):
@@ -135,9 +137,33 @@ def sharing_of(
     local = local_positions(starts, *context)
     real_first = numpy.argsort(is_padding[local], kind="stable")
     distinct, first = numpy.unique(source[local][real_first], return_index=True)
-    return SharedTokens(
-        real_first[first], numpy.searchsorted(distinct, source[local]), numpy.flatnonzero(needs_logits[local])
-    )
+    computed = real_first[first]
+    order = numpy.argsort(computed)
+    spread = numpy.argsort(order)[numpy.searchsorted(distinct, source[local])]
+    ends = numpy.array([start + len(ids) for start, ids in zip(starts, token_ids, strict=False)])
+    return SharedTokens(computed[order], spread, numpy.flatnonzero(needs_logits[local]), starts[:-1], ends)
+
+
+def segments_of(tokens: SharedTokens, queries: int) -> tuple[Integers, Integers, Integers]:
+    """Return the keys' positions, and each segment's number of queries and of keys, for attention without CP.
+
+    A sample that has no token of its own has no segment. If the computed tokens are padded to `queries`, that padding
+    gets a segment of its own.
+    """
+    import numpy
+
+    own = numpy.searchsorted(tokens.computed, tokens.ends) - numpy.searchsorted(tokens.computed, tokens.starts)
+    padding = queries - len(tokens.computed)
+    own, starts, ends = numpy.append(own, padding), numpy.append(tokens.starts, 0), numpy.append(tokens.ends, padding)
+    starts, ends = starts[own > 0], ends[own > 0]
+    return numpy.concatenate(list(map(numpy.arange, starts, ends))), own[own > 0], ends - starts
+
+
+def bounds_of(lengths: Sequence[int] | Integers) -> Integers:
+    """Return where each of these consecutive lengths begins, and where the last one ends."""
+    import numpy
+
+    return numpy.cumsum([0, *lengths])
 
 
 def local_positions(starts: Integers, rank: int, ranks: int) -> Integers:

@@ -101,7 +101,7 @@ class Probe:
         )
         self._together = [0, 1] if first.length + second.length <= self.capacity else [0]
         self._shared = [0, 1, 0] if 2 * first.length + second.length <= self.capacity else [0, 0]
-        if not has_room_to_share(self.infos, self.capacity):
+        if tokens_to_share(self.infos) > self.capacity:
             self._shared = [0]
         self._micro_batches = [
             self.adapter.collate([(self._first, self._second)[which] for which in group], count, stock[0])
@@ -109,6 +109,9 @@ class Probe:
         ]
         self._shared_infos = [(first, second)[which] for which in self._shared]
         self._shared_ids = sample_infos.sharable_ids(self.adapter, self._micro_batches[-1], self._shared_infos)
+        if len(self._shared) > 1:  # the copy's end must be computed again, or no query would meet shared keys
+            copy = self._shared_ids[-1] = self._shared_ids[-1].astype("int64")
+            copy[-(-3 * len(copy) // 4) :] = -1
         self._observer, self._restore = Observer(), self.model.save_state()
         self._loss: Loss | None = None
         self._replay_blocker: Incompatible | None = None
@@ -130,12 +133,11 @@ class Probe:
             self.together.add(self._alone, together)
 
     def run_shared(self, sharer: PrefixSharer, *, trims_head: bool) -> None:
-        """Run a micro-batch in which the first sample comes twice, and so shares all its tokens."""
+        """Run a micro-batch in which the first sample comes twice, and shares most of its tokens."""
         responses = [info.num_response_tokens for info in self._shared_infos] if trims_head else None
         with self._leaving_no_trace(), sharer.attached():
-            shared = self._run(
-                self._micro_batches[3], before_forward=lambda _: sharer.expect(self._shared_ids, responses)
-            )
+            sharing = sharer.foresee(self._shared_ids, responses)
+            shared = self._run(self._micro_batches[3], before_forward=lambda _: sharer.expect(sharing))
         if len(shared) > 1:
             self.shared.add([self._alone[which] for which in self._shared], shared)
 
@@ -222,17 +224,22 @@ def shortest(infos: list[list[SampleInfo]]) -> list[tuple[int, int]]:
     return [(batch, index) for is_filler, _, _, batch, index in (best[0], best[0] if best[-1][0] else best[-1])]
 
 
-def has_room_to_share(infos: list[list[SampleInfo]], capacity: int) -> bool:
-    """Return whether a micro-batch can hold the shortest sample twice, which checking a shared prefix takes."""
+def tokens_to_share(infos: list[list[SampleInfo]]) -> int:
+    """Return the tokens that checking a shared prefix takes, which are those of the shortest sample twice."""
     batch, index = shortest(infos)[0]
-    return 2 * infos[batch][index].length <= capacity
+    return 2 * infos[batch][index].length
 
 
-def measure(call: Call[Any, Any], probe: Probe, known: Objections, sharing: SharingSetup | None) -> Measured:
-    """Run the probe on every rank, and return what all of them found. `sharing` is None if `prefix` is off."""
+def measure(
+    call: Call[Any, Any], probe: Probe, known: Objections, sharing: SharingSetup | None, *, is_first: bool
+) -> Measured:
+    """Run the probe on every rank, and return what all of them found. `sharing` is None if `prefix` is off.
+
+    A later probe is only for sharing. It leaves the loss alone, since its batch may hold placeholders.
+    """
     call.agree()
     error = _run_on_all_ranks(call, probe.schedule, probe.run_unshared)
-    measured = Objections(rerun=error) if error else probe.objections()
+    measured = probe.objections() if is_first and not error else Objections(rerun=error)
     if sharing:
         measured |= sharing.logits_objections()
     measured, drifts = _agree(call, measured, together=probe.together, from_old=probe.from_old)

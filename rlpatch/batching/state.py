@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlpatch.batching.accounting import History
+from rlpatch.batching.budget.device_memory import DeviceMemory
 from rlpatch.batching.budget.tuning import Tuning
 from rlpatch.batching.interfaces import PassContext
 from rlpatch.batching.old_log_probs import OldLogProbs
@@ -27,8 +28,10 @@ class Batching:
     with_gradients: set[Hashable] = field(default_factory=set)  # models that an earlier pass has left gradients in
     old_log_probs: OldLogProbs = field(default_factory=OldLogProbs)
     histories: dict[str, History] = field(default_factory=dict)  # by kind of pass
+    memory: DeviceMemory = field(default_factory=DeviceMemory)
     last_plan: Plan | None = None
     is_trial: bool = False  # `verify` is running a pass that does not count
+    is_verified: bool = False  # it is running the real pass, which it will compare with those
 
 
 def current() -> Batching:

@@ -19,6 +19,7 @@ def apply(
     *,
     skip: bool | options.SkipOptions | None = None,
     prefix: bool | options.PrefixOptions | None = None,
+    recompute: bool | options.RecomputeOptions | None = None,
     autograd_leak: bool | options.AutogradLeakOptions | None = None,
     backports: bool | options.BackportsOptions | None = None,
     overlap: bool | options.OverlapOptions | None = None,
@@ -46,6 +47,7 @@ def apply(
     Args:
         skip: Leave out passes that cannot change the gradient, such as a zero-advantage sample's backward pass.
         prefix: Compute once the tokens that samples share, such as their prompt.
+        recompute: Recompute only as many layers as the measured memory demands.
         autograd_leak: Keep backward time from growing with every weight sync.
         backports: Give an older trainer the fixes of later releases.
         overlap: Overlap gradient reduction with the backward pass, where that is safe.
@@ -55,7 +57,7 @@ def apply(
         logits: Compute log-probs and entropy without copying the logits.
         gc: Run Python's garbage collector on the same step on every rank.
         allocator: Return cached device memory and freed host memory periodically.
-        autotune: Fit the token budgets to the measured memory.
+        autotune: Size the micro-batches by the measured memory.
         checkpoint: Resume where the job stopped, and name an asynchronous save the latest only once it is whole.
         timing: Write each rank's phase times to the run record and to the trainer's logger.
         strict: Stop at start-up on a problem that would otherwise be a warning.
@@ -72,6 +74,7 @@ def apply(
     flags: dict[str, object] = {
         "skip": skip,
         "prefix": prefix,
+        "recompute": recompute,
         "autograd_leak": autograd_leak,
         "backports": backports,
         "overlap": overlap,

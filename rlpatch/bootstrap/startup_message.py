@@ -13,7 +13,7 @@ from rlpatch.patches import PATCHES
 from rlpatch.seams import Setup
 
 # The others save memory, prevent stalls or watch the job.
-TIME_SAVERS = ("skip", "prefix", "balance", "pack", "overlap")
+TIME_SAVERS = ("skip", "prefix", "recompute", "balance", "pack", "overlap")
 
 
 def announce(call: Call[Setup | None, None], active: Session) -> None:

@@ -26,6 +26,20 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
         assign(name, original)
 
 
+@contextlib.contextmanager
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an object or a class an attribute of its own for the duration of the block, above any that it inherits."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, own[name])
+        else:
+            delattr(owner, name)
+
+
 def names_in(module: object) -> dict[str, object]:
     """Return a module's globals without triggering a lazy import, or an empty dict if it is not a module."""
     return _module_globals(module) if issubclass(type(module), ModuleType) else {}

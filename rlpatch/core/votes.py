@@ -57,8 +57,16 @@ class Sum(Min):
     """A value in a vote, whose result is the sum over the ranks."""
 
 
+class EachMin(Min):
+    """A list in a vote, whose result has the lowest of any rank in each place."""
+
+
+def _each_min(lists: list[list[Any]]) -> list[Any]:
+    return list(map(min, zip(*lists, strict=False)))
+
+
 All, AnyRank = Min, Max  # for truth values
-_TALLIES: dict[str, Callable[[list[Any]], Any]] = {"Min": min, "Max": max, "Sum": sum}
+_TALLIES: dict[str, Callable[[list[Any]], Any]] = {"Min": min, "Max": max, "Sum": sum, "EachMin": _each_min}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from rlpatch.patches import (
     overlap,
     pack,
     prefix,
+    recompute,
     skip,
     timing,
     verify,
@@ -24,7 +25,7 @@ from rlpatch.patches import (
 PATCHES: tuple[Patch[Any], ...] = tuple(
     module.PATCH
     for module in (
-        *(autograd_leak, overlap, verify, prefix, skip, balance, pack, logits),
+        *(autograd_leak, overlap, verify, prefix, skip, recompute, balance, pack, logits),
         *(gc, allocator, autotune, backports, checkpoint, timing),
     )
 )

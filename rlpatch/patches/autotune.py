@@ -1,4 +1,4 @@
-"""Set each token budget by measured memory, so that the fullest rank stays under a share of its device.
+"""Size micro-batches by measured memory: smaller where they would not fit, and larger where that saves time.
 
 Why: the right budget depends on the model, the layout and the device, so people find it by crashing.
 Remove when: the trainers size their micro-batches by memory.
@@ -6,34 +6,35 @@ Remove when: the trainers size their micro-batches by memory.
 On Megatron the batch pipeline applies the budget. On FSDP it is handed to verl's own split.
 """
 
-import contextlib
-import sys
 from dataclasses import asdict, replace
 
 from rlpatch import seams
+from rlpatch.batching import state
+from rlpatch.batching.budget import spending
 from rlpatch.batching.budget.budget_kinds import overrides
+from rlpatch.batching.budget.device_memory import Measurement
 from rlpatch.batching.budget.tuning import KEEP, Tuning
-from rlpatch.core import Act, Call, Decision, LivePatch, NotNeeded, Option, Options, Outcome, Patch, Site, UpstreamCall
+from rlpatch.batching.interfaces import Pipeline
+from rlpatch.core import Act, Call, Decision, LivePatch, NotNeeded, Option, Options, Outcome, Patch
+from rlpatch.core.votes import Min
 from rlpatch.job import Job
 from rlpatch.patches import batching
+from rlpatch.planning import cost
+from rlpatch.planning.budget import DEFAULT_TARGET
+from rlpatch.planning.memory import SIZES, Load
 from rlpatch.planning.padding import PaddedRows
 from rlpatch.telemetry import device
 
 
 def decide(job: Job, options: Options) -> Decision:
     """Return whether a job's token budgets can be tuned."""
-    acts = Act("it lowers a budget that would not fit the device", doubt=job.router_doubt)
+    acts = Act("it sizes micro-batches by the memory that it measures", doubt=job.router_doubt)
     return batching.budget_blocker(job, "autotune", options) or acts
 
 
 def start(live: LivePatch[Tuning]) -> None:
     """Create the tuner, which reads any budgets that an earlier run saved."""
-    live.state = Tuning(float(live.options["target"]), bool(live.options["grow"]), live.folder)
-
-
-def model_pass(call: Call[object, Tuning]) -> contextlib.AbstractContextManager[None]:
-    """Measure the pass's peak memory, and save a lower budget if it runs out."""
-    return call.state.watching_pass()
+    live.state = Tuning(float(live.options["target"]), live.folder)
 
 
 def set_budget(call: Call[seams.Split | None, Tuning]) -> object:
@@ -43,47 +44,30 @@ def set_budget(call: Call[seams.Split | None, Tuning]) -> object:
         return call.proceed()
     kind = tuning.kind_of(context.budget_setting, split.budget)
     blocker = batching.presplit_blocker(context, "autotune", call.live.options)
-    tokens = tuning.settle(kind, call.agree(tuning.ballot(kind, split.min_budget)), blocker)
+    account, overshoot = spending.account_of(context, call.live.folder, Pipeline()), max([1.0, *kind.overshoots])
+    padded, proven = PaddedRows(split.lengths, **asdict(context.padding)), 0
+    width = max(padded.aligned) if context.padding.rectangular else 0
+    if account and spending.may_grow() and not blocker:
+        proven, _ = account.forecast.capacity([_load(size, width) for size in SIZES], spending.room_of(account))
+    ballot = tuning.ballot(kind, split.min_budget) | {"proven": Min(int(min(proven / overshoot, cost.LARGE_ENOUGH)))}
+    agreed = call.agree(ballot)
+    tokens = max(tuning.settle(kind, agreed, blocker), agreed["proven"])
     with call.commit():
         result = split.run_with_budget(tokens)
     plan = split.plan()
-    sizes = PaddedRows(split.lengths, **asdict(context.padding)).sizes(plan)
+    sizes = padded.sizes(plan)
     # A sample that is alone in its micro-batch could not have been split further.
     fills = (size / tokens for size, samples in zip(sizes, plan, strict=True) if len(samples) > 1)
     kind.overshoots.append(max(fills, default=0))
-    tuning.begin_reading(kind, tokens, sizes)
+    if account:
+        loads = [_load(size, size // len(samples) if width else 0) for size, samples in zip(sizes, plan, strict=True)]
+        stock_size = max(sizes) * min(split.budget, tokens) // tokens
+        state.current().memory.begin(Measurement(account, loads, sizes, stock_size, kind, tokens))
     return result
 
 
-def before_optimizer(call: Call[object, Tuning]) -> None:
-    """End the measurement before the optimizer step, which the legacy FSDP workers take inside the pass."""
-    call.state.finish_reading()
-
-
-def _is_own_device(call: UpstreamCall) -> bool:
-    cuda, index = sys.modules["torch.cuda"], call.argument("device")
-    if index is None or not cuda.is_initialized():
-        return True
-    return bool(cuda._get_device_index(index, optional=True) == cuda.current_device())
-
-
-MEMORY_STATS = Site("torch.cuda.memory:memory_stats_as_nested_dict", takes="device", read=_is_own_device)
-RESET_PEAK = Site("torch.cuda.memory:reset_peak_memory_stats", takes="device", read=_is_own_device)
-
-
-def read_memory(call: Call[bool, Tuning]) -> object:
-    """Show the caller the peaks that it would have seen had autotune not reset them."""
-    statistics = call.proceed()
-    if call.facts:
-        call.state.window.restore(statistics)
-    return statistics
-
-
-def reset_peak(call: Call[bool, Tuning]) -> object:
-    """Note the peak before the trainer resets it."""
-    if call.facts and (cuda := device.allocator()):
-        call.state.window.before_reset(cuda)
-    return call.proceed()
+def _load(size: int, width: int) -> Load:
+    return Load(size, size, attention_area=size * width)
 
 
 def describe(live: LivePatch[Tuning], applied: Outcome) -> Outcome:
@@ -98,7 +82,12 @@ def describe(live: LivePatch[Tuning], applied: Outcome) -> Outcome:
         outcome = blockers[min(blockers)].outcome(applied.calls)
         return replace(outcome, reason="; ".join([*sorted(blockers), *keep]), overrides=changed)
     if kinds:
-        return replace(applied, reason=keep[0] if keep else "the configured budgets stand", overrides=changed)
+        grown = [
+            f"free memory gave {kind} passes micro-batches of up to {history.most_growth:.1f} times stock's tokens"
+            for kind, history in batching.histories(live).items()
+            if history.most_growth > 1
+        ]
+        return replace(applied, reason="; ".join([*grown, *keep]) or "the configured budgets stand", overrides=changed)
     return batching.idle(live, applied, NotNeeded(batching.NO_BUDGET if device.allocator() else "there is no GPU"))
 
 
@@ -106,12 +95,13 @@ PATCH = Patch(
     "autotune",
     "Token budgets follow measured memory",
     options={
-        "target": Option(0.9, "the share of the device that the fullest rank may use", minimum=0.05, maximum=1),
-        "grow": Option(False, "also raise a budget that leaves memory unused"),
+        "target": Option(
+            DEFAULT_TARGET, "the share of the device that the fullest rank may use", minimum=0.05, maximum=1
+        ),
+        "grow": Option(True, "also make micro-batches larger, where memory is free and that saves time"),
         "force": Option(False, "change a budget even if the loss or its logged means depend on the micro-batches"),
     },
-    wraps=seams.SPLIT.to(set_budget) | MEMORY_STATS.to(read_memory) | RESET_PEAK.to(reset_peak),
-    around={**seams.BATCH_PASS.to(model_pass), **seams.OPTIMIZER.to(before_optimizer)},
+    wraps=seams.SPLIT.to(set_budget),
     decide=decide,
     state=Tuning,
     start=start,

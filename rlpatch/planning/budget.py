@@ -1,4 +1,4 @@
-"""Fit a rank's peak memory to the tokens in its micro-batches, and move a token budget by that fit."""
+"""Fit a rank's peak memory to the tokens in its micro-batches, and lower a token budget by that fit."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ SPREAD = 1.25  # readings closer together than this give no slope
 NEAR = 1.1  # a limit this close to the largest reading counts as measured
 MARGIN = 0.98  # lowered a little further, so that noise does not lower it again
 TRUST = 0.94  # a fit may differ by this factor from scaling a reading in proportion to its tokens
-WORTH_RAISING = 1.03  # a budget is not raised by less than this factor
-MOST_GROWTH = 2  # times the largest reading
+DEFAULT_TARGET = 0.9  # of the device
 
 
 class PeakReading(NamedTuple):
@@ -27,7 +26,6 @@ class Limits(NamedTuple):
 
     measured: int = UNLIMITED  # more has been seen to pass the target, or nearly
     foreseen: int = UNLIMITED  # more might pass it
-    proven: int = 0  # a budget may be raised this far
 
     def divided(self, by: float) -> "Limits":
         """Return these limits divided by a factor and rounded down. An unlimited one stays unlimited."""
@@ -53,9 +51,7 @@ def limits(readings: Sequence[PeakReading], available: float) -> Limits:
         # Beyond the readings, nearly all memory is taken to grow with the tokens: part may have been hidden so far.
         fitting = min(fitting, largest * available / at_largest / TRUST)
     tokens = min(max(math.floor(fitting), 0), UNLIMITED)
-    # One reading may date from before the optimizer's state existed.
-    proven = min(tokens, MOST_GROWTH * largest) if len(readings) > 1 else 0
-    return Limits(tokens if tokens < NEAR * largest else UNLIMITED, tokens, proven)
+    return Limits(tokens if tokens < NEAR * largest else UNLIMITED, tokens)
 
 
 def _line_above(readings: Sequence[PeakReading]) -> tuple[float, float]:
@@ -70,19 +66,15 @@ def _line_above(readings: Sequence[PeakReading]) -> tuple[float, float]:
 
 @dataclass
 class Tuner:
-    """One token budget. It rises only until it is first lowered, or after `start_over`, so it cannot oscillate."""
+    """One token budget. It only falls, except at `start_over`, so it cannot oscillate."""
 
     configured: int
-    may_grow: bool
     tokens: int
     least: int = 0  # the longest sequence so far
 
-    def __post_init__(self) -> None:
-        self._might_grow = self.may_grow
-
     def start_over(self) -> None:
         """Forget that the budget was lowered. Call this when the device has more free memory than ever before."""
-        self.tokens, self.may_grow = max(self.tokens, self.configured), self._might_grow
+        self.tokens = self.configured
 
     @property
     def budget(self) -> int:
@@ -94,13 +86,11 @@ class Tuner:
         return max(min(tokens, self.tokens), min(self.least, self.configured), 1)
 
     def next_pass(self, agreed: Limits, least: int) -> int:
-        """Move the budget by the ranks' limits, and return the tokens that the coming pass may use.
+        """Lower the budget by the ranks' limits, and return the tokens that the coming pass may use.
 
         That is less than the budget while no reading comes close to it. `least` is the pass's longest sequence.
         """
         self.least = max(self.least, least)
         if agreed.measured < self.tokens:
-            self.tokens, self.may_grow = math.floor(MARGIN * agreed.measured), False
-        elif self.may_grow and MARGIN * agreed.proven > WORTH_RAISING * self.tokens:
-            self.tokens = math.floor(MARGIN * agreed.proven)
+            self.tokens = math.floor(MARGIN * agreed.measured)
         return self.at_most(agreed.foreseen)

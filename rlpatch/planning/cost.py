@@ -7,6 +7,8 @@ USUAL_CROSSOVER = 12 * 4096.0  # a dense model of about 7B parameters
 TRAINING_PASSES = 3  # a backward pass costs about two forward passes
 PER_IMAGE_PATCH_SENT = 0.25  # tokens: 5 KB from each of a node's eight ranks at 25 Gbit/s, beside a 7B model
 PER_MICRO_BATCH = 256.0  # tokens: every layer is launched, and every weight's gradient is added up, once more
+LARGE_ENOUGH = 50 * PER_MICRO_BATCH  # tokens; a larger micro-batch would save under 2%
+RECOMPUTED_WORK = 0.25  # of a training pass that recomputes every layer
 
 
 def work(lengths: Iterable[int], crossover: float) -> list[float]:

@@ -55,13 +55,26 @@ def counted() -> dict[str, int]:
     }
 
 
+def allocated() -> int:
+    """Return the bytes that tensors take on the device now."""
+    return int(_statistics()["allocated_bytes"]["all"]["current"])
+
+
+def outside(reserved: int) -> int:
+    """Return the bytes of the device that torch's allocator does not hold, given those that it has reserved.
+
+    It is negative while a rollout engine sleeps in this process.
+    """
+    free, total = sys.modules["torch.cuda"].mem_get_info()
+    return int(total - free - reserved)
+
+
 def unmapped(reserved: int) -> int:
     """Return the bytes that torch counts as reserved but the device does not hold.
 
     A vLLM engine that sleeps in this process has unmapped its pages, and torch does not know.
     """
-    free, total = sys.modules["torch.cuda"].mem_get_info()
-    return max(int(reserved - (total - free)), 0)
+    return max(-outside(reserved), 0)
 
 
 def host() -> int:

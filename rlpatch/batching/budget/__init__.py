@@ -1,1 +1,1 @@
-"""`autotune`: set each token budget by measured memory, so that the fullest rank stays under a share of its device."""
+"""The memory budget: measure each pass, lower a token budget that would not fit, and spend what is left free."""

@@ -11,9 +11,8 @@ from rlpatch.batching.interfaces import BudgetSetting
 from rlpatch.core import Decision
 from rlpatch.core.messages import tell, warn_once_for_job
 from rlpatch.planning.budget import UNLIMITED, Limits, PeakReading, Tuner
+from rlpatch.planning.memory import REMEMBERED
 from rlpatch.telemetry import process_group, recorder
-
-REMEMBERED = 32  # passes
 
 
 @dataclass

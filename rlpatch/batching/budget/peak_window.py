@@ -4,6 +4,7 @@ from types import ModuleType
 from typing import Any
 
 Statistics = dict[str, Any]  # as `torch.cuda.memory_stats_as_nested_dict` gives them
+WATCHED = ("allocated_bytes", "reserved_bytes")
 
 
 class PeakWindow:
@@ -12,28 +13,27 @@ class PeakWindow:
     def __init__(self) -> None:
         self._carried: Statistics = {}
         self._is_ours = False
-        self._highest = 0
+        self._highest = dict.fromkeys(WATCHED, 0)
 
-    def open(self, cuda: ModuleType) -> int:
-        """Start a new measurement, and return the bytes that are allocated now."""
+    def open(self, cuda: ModuleType) -> None:
+        """Start a new measurement."""
         self._carried = _peaks(cuda.memory_stats_as_nested_dict())
         self._is_ours = True
         try:
             cuda.reset_peak_memory_stats()
         finally:
             self._is_ours = False
-        self._highest = 0
-        return self.peak(cuda)
+        self._highest = dict.fromkeys(WATCHED, 0)
 
-    def peak(self, cuda: ModuleType) -> int:
-        """Return the most bytes that have been allocated since the window was opened."""
+    def peak(self, cuda: ModuleType, figure: str = "allocated_bytes") -> int:
+        """Return the most bytes that have been allocated, or reserved, since the window was opened."""
         cuda.memory_stats_as_nested_dict()  # passes through `restore`
-        return self._highest
+        return self._highest[figure]
 
     def restore(self, statistics: Statistics) -> None:
         """Raise the peaks in torch's statistics, in place, to what they would be without the window."""
         if statistics:
-            self._highest = max(self._highest, statistics["allocated_bytes"]["all"]["peak"])
+            self._highest = {name: max(most, statistics[name]["all"]["peak"]) for name, most in self._highest.items()}
             _raise_peaks(statistics, self._carried)
 
     def before_reset(self, cuda: ModuleType) -> None:

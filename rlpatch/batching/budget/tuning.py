@@ -1,26 +1,22 @@
-"""Choose a pass's token budget before it runs, and read the peak of its memory afterwards."""
+"""Choose a pass's token budget before it runs, from the peaks of earlier passes."""
 
-import contextlib
 import multiprocessing.util
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlpatch.batching.budget.budget_kinds import TunedBudget, choose, overrides, save_lower_budget
-from rlpatch.batching.budget.peak_window import PeakWindow
+from rlpatch.batching.budget.budget_kinds import TunedBudget, choose, overrides
+from rlpatch.batching.budget.device_memory import GIB
 from rlpatch.batching.budget.saved_budgets import SavedBudget
 from rlpatch.batching.interfaces import BudgetSetting
 from rlpatch.core import Decision
-from rlpatch.core.errors import is_out_of_memory
 from rlpatch.core.messages import tell, warn_once
 from rlpatch.core.votes import AnyRank, Max, Min
-from rlpatch.planning.budget import Limits, PeakReading, Tuner, limits
-from rlpatch.telemetry import device, process_group, recorder
+from rlpatch.planning.budget import Limits, Tuner, limits
+from rlpatch.telemetry import device, process_group
 
 KEEP = "to keep its budgets, add "
-GIB = 1 << 30
 RELIEF = 0.02  # of the device
 
 
@@ -32,27 +28,13 @@ def _ballot(local: Limits, least: int, *, relieved: bool) -> dict[str, Min]:
 NO_LIMITS = _ballot(Limits(), 0, relieved=False)  # from a rank on which `autotune` is off
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The start of a memory measurement, for the pass that is under way."""
-
-    kind: TunedBudget
-    began: float
-    base: int  # bytes allocated as it began
-    budget: int
-    sizes: list[int]  # each micro-batch's tokens
-
-
 @dataclass
 class Tuning:
     """The state of `autotune` in one process: its options, and a budget for each kind of pass."""
 
     target: float = 1.0
-    may_grow: bool = False
     folder: str = "."
-    window: PeakWindow = field(default_factory=PeakWindow)
     kinds: dict[tuple[str, int], TunedBudget] = field(default_factory=dict)
-    reading: Reading | None = None
 
     def kind_of(self, setting: BudgetSetting, configured: int) -> TunedBudget:
         """Return what is known of this kind of pass, with any ceiling that an earlier job has saved."""
@@ -60,7 +42,7 @@ class Tuning:
             return self.kinds[setting.kind, configured]
         job: dict[str, int | str] = {"kind": setting.kind, "configured": configured, "ranks": process_group.size()}
         job |= {"parameters": setting.parameters(), "device_gib": round(device.counted()["device_total"] / GIB)}
-        tuner, saved = Tuner(configured, self.may_grow, configured), SavedBudget(Path(self.folder, "autotune"), job)
+        tuner, saved = Tuner(configured, configured), SavedBudget(Path(self.folder, "autotune"), job)
         kind = self.kinds[setting.kind, configured] = TunedBudget(setting, tuner, saved)
         if len(self.kinds) == 1 and process_group.rank() == 0:
             multiprocessing.util.Finalize(
@@ -75,7 +57,6 @@ class Tuning:
 
     def ballot(self, kind: TunedBudget, least: int) -> dict[str, Min]:
         """Return this rank's limits for a vote. `least` is the lowest budget that works for its samples."""
-        self.finish_reading()
         local, relieved = self._limits(kind)
         return _ballot(local, least, relieved=relieved)
 
@@ -85,43 +66,14 @@ class Tuning:
         kind.hands_off = hands_off
         return choose(kind, Limits(*(agreed[name] for name in Limits._fields)), agreed["least_budget"])
 
-    def begin_reading(self, kind: TunedBudget, budget: int, sizes: list[int]) -> None:
-        """Start measuring the peak, just before micro-batches of these sizes run."""
-        self.reading = Reading(kind, time.time(), self.window.open(device.allocator()), budget, sizes)
-
-    @contextlib.contextmanager
-    def watching_pass(self) -> Iterator[None]:
-        """Finish the reading as the pass ends, or save a lower budget if it runs out of memory."""
-        try:
-            yield
-            self.finish_reading()
-        except Exception as error:
-            if (reading := self.reading) and is_out_of_memory(error):
-                save_lower_budget(reading.kind, reading.kind.setting.kind, reading.budget, max(reading.sizes))
-            raise
-        finally:
-            self.reading = None
-
-    def finish_reading(self) -> None:
-        """Add the peak of the pass that has just run to its budget's readings, and to the run record."""
-        reading, self.reading = self.reading, None
-        if reading is None:
-            return
-        peak, tokens = self.window.peak(device.allocator()), max(reading.sizes)
-        reading.kind.readings.append(PeakReading(tokens, peak - reading.base))
-        absent = device.unmapped(device.counted()["device_reserved"])
-        figures = {"peak": peak - absent, "base": reading.base - absent, "micro_batches": len(reading.sizes)}
-        figures |= {"largest": reading.sizes.index(tokens), "tokens": tokens}
-        recorder.current().event("pass", reading.kind.setting.kind, reading.began, figures)
-
     def _limits(self, kind: TunedBudget) -> tuple[Limits, bool]:
         """Return this rank's limits, and whether its device has lastingly gained free memory.
 
         What others hold may be gone in a moment, as a rollout engine's memory is. So only the least that they ever
         held lowers the budget, and the rest limits this pass alone.
         """
-        (free, total), memory = device.allocator().mem_get_info(), device.counted()
-        outside = total - free - memory["device_reserved"]  # negative while a rollout engine sleeps in this process
+        memory = device.counted()
+        total, outside = memory["device_total"], device.outside(memory["device_reserved"])
         relieved = outside < kind.least_outside - RELIEF * total
         kind.least_outside = min(kind.least_outside, outside)
         available, overshoot = self.target * total - memory["device_allocated"], max([1.0, *kind.overshoots])

@@ -1,4 +1,4 @@
-"""Attach the batch pipeline, which does the work of `balance`, `pack`, `skip`, `prefix` and `autotune` on Megatron.
+"""Attach the batch pipeline, which works for `balance`, `pack`, `skip`, `prefix`, `autotune` and `recompute`.
 
 It has no flag of its own. Each of those patches holds its options, its forecast for `rlpatch check`, and its status.
 """
@@ -17,7 +17,7 @@ from rlpatch.batching.state import Batching
 from rlpatch.core import Call, Cause, Decision, Incompatible, LivePatch, NotNeeded, Options, Outcome, Patch, Site, State
 from rlpatch.core.messages import warn_once_for_job
 from rlpatch.job import UNKNOWN_WORKERS, Job
-from rlpatch.patches.batching import single_sample
+from rlpatch.patches.batching import peak_statistics, single_sample
 
 FOR_MEGATRON = NotNeeded("it is for Megatron, without dynamic context parallelism")
 NO_BUDGET = "micro-batches have a fixed number of samples, and no token budget"
@@ -31,7 +31,8 @@ def model_pass(call: Call[PassContext, Batching]) -> Iterator[None]:
     outer, batching.context = batching.context, call.facts
     batching.has_seen_pass = True
     try:
-        yield
+        with batching.memory.watching_pass():
+            yield
     finally:
         batching.context = outer
     if not call.facts.training:
@@ -46,6 +47,7 @@ def model_pass(call: Call[PassContext, Batching]) -> Iterator[None]:
 def weights_change(call: Call[Any, Batching]) -> object:
     """Drop the log-probs that were kept for reuse, since they belong to the old weights."""
     call.state.old_log_probs.forget()
+    call.state.memory.finish()  # the legacy FSDP workers take their optimizer step inside the pass
     return call.proceed()
 
 
@@ -112,6 +114,7 @@ EVEN_IF_OFF = {
     **seams.OPTIMIZER.to(weights_change),
     **seams.SWAP_WEIGHTS.to(weights_change),
     **single_sample.FIXES,
+    **peak_statistics.WRAPS,
 }
 HOST = Patch(
     state.NAME,

@@ -34,6 +34,7 @@ from rlpatch.core import (
     Site,
     State,
 )
+from rlpatch.core.bindings import swapped
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
 from rlpatch.core.votes import AnyRank
@@ -156,7 +157,7 @@ def _train_and_announce(
     if verdict.gap is None or (verdict.patches and call.live.is_strict):
         _announce(call, verdict, cost_s)
         return call.proceed()
-    with call.no_fallback():
+    with call.no_fallback(), swapped(state.current(), "is_verified", True):
         results, seconds = timed(lambda: call.facts.run(call.facts.micro_batches, forward_step=trials.step_on_a_copy))
     call.answer(results)
     seconds = trials.slowest(seconds)

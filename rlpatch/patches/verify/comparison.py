@@ -45,10 +45,11 @@ class Comparison:
     def of_real_pass(self) -> Verdict | None:
         """Return a verdict if the gradients that the real pass has left are not stock's.
 
-        `overlap` only counts gradients in its first pass, which was a trial. So it alone can differ now.
+        In the trials `overlap` only counted gradients, and `recompute` only measured. So they alone can differ now.
         """
         verdict = self._verdict(self._from_stock(self.trials.sketch([])))
-        return replace(verdict, patches=("overlap",)) if verdict.verdict == "differs" else None
+        suspects = tuple(name for name in ("overlap", "recompute") if state.running_patch(name))
+        return replace(verdict, patches=suspects) if verdict.verdict == "differs" else None
 
     def _from_stock(self, sketch: list[float]) -> Difference:
         assert self.stock

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpatch.batching import state
-from rlpatch.batching.examination import FLAGS, logits_ops, paused
+from rlpatch.batching.examination import REPACKING, logits_ops, paused
 from rlpatch.batching.interfaces import BatchAdapter, Model, Schedule
 from rlpatch.core import Call
 from rlpatch.core.messages import muted
@@ -51,12 +51,12 @@ class Trials:
         """Run the pass without these patches. With all of `SUSPECTS` and no perturbation, that is stock."""
         schedule, batching = self.call.facts, state.current()
         # A perturbed run keeps the pipeline, which then only gives the first step its own log-probs as the old ones.
-        is_stock = set(FLAGS) - {"autotune"} <= set(without) and not perturbation
+        is_stock = set(REPACKING) - {"autotune"} <= set(without) and not perturbation
         # `overlap` itself stays, since it also repairs the overlap that users turn on.
         off = {"timing", "autotune", *without, *([state.NAME] if is_stock else [])} - {"overlap"}
         reduction = self.model.with_reduction(overlapped="overlap" not in without)
         with self.call.collective(), paused(*off), self._leaving_no_trace():
-            batching.is_trial = True
+            batching.is_trial, batching.memory.is_paused = True, bool(without)
             perturbed = self.model.perturbed(perturbation) if perturbation else contextlib.nullcontext()
             with reduction if self.training else contextlib.nullcontext(), perturbed, muted():
                 results, seconds = timed(lambda: schedule.run(schedule.micro_batches, forward_step=self.step_on_a_copy))
@@ -75,7 +75,7 @@ class Trials:
         try:
             yield
         finally:
-            state.current().is_trial = False
+            state.current().is_trial = state.current().memory.is_paused = False
             self.take_back()
 
     def take_back(self) -> None:
@@ -115,7 +115,8 @@ class Trials:
         if (cuda := device.allocator()) and (plan := state.current().last_plan):
             stock, ran = (max(map(max, layout.sizes)) for layout in (plan.stock, plan.main))
             memory, (free, _) = device.counted(), cuda.mem_get_info()
-            in_a_pass = max(memory["device_peak"] - self._held, 0) * max(stock / max(ran, 1), 1)
+            peak = state.current().memory.latest_peak or max(memory["device_peak"] - self._held, 0)
+            in_a_pass = peak * max(stock / max(ran, 1), 1)
             room = free + memory["device_reserved"] - self._held - MARGIN * in_a_pass
             if (ops := logits_ops()) and ops.taken:
                 logits = MOST_LOGITS_BYTES * self.model.logits_width * stock // self.model.context_ranks

@@ -13,9 +13,9 @@ from rlpatch.job import Job
 from rlpatch.tools.architecture import Architecture
 from rlpatch.tools.check.figures import explain
 from rlpatch.tools.check.files import Checked
-from rlpatch.tools.check.forecast import forecast
+from rlpatch.tools.check.forecast import forecast, settings_of
 from rlpatch.tools.check.logits import GB
-from rlpatch.tools.check.memory.estimate import GIB, estimate
+from rlpatch.tools.check.memory.estimate import GIB, Estimate, estimate
 from rlpatch.tools.check.memory.phases import PHASE_NAMES, total
 from rlpatch.tools.check.wording import counted, first_few
 from rlpatch.trainers.tested import untested
@@ -176,6 +176,23 @@ def _patch_lines(job: Job) -> Iterator[str]:
         yield from (f"{'':<19}{note}" for note in notes if note)
 
 
+def _spending(job: Job, memory: Estimate) -> str | None:
+    """Return a sentence on what the patches will spend the free memory on, or None if none will."""
+    acting = {name for name, decision in forecast(job).items() if decision.state is State.APPLIED}
+    autotune = settings_of(job).options("autotune")
+    uses = ["larger micro-batches"] if "autotune" in acting and autotune["grow"] else []
+    if memory.is_floor or not memory.device_gb:
+        uses[:0] = ["layers that need not be recomputed"] if "recompute" in acting else []
+        return f"rlpatch will spend what it measures to be free on {' and on '.join(uses)}." if uses else None
+    usable = float(autotune["target"]) * memory.device_gb * GIB
+    if "recompute" in acting:
+        uses.insert(0, f"keeping about {memory.share_of_layers_kept(usable):.0%} of the layers from being recomputed")
+    free = usable - total(memory.phases["training"])
+    if free <= 0:
+        return "Training leaves no memory to spare, except in steps with shorter samples." if uses else None
+    return f"rlpatch will spend training's spare {free / GB:,.1f} GB on {', or on '.join(uses)}." if uses else None
+
+
 def _memory_lines(job: Job) -> Iterator[str]:
     memory = known(lambda: estimate(job))
     if memory is None:
@@ -185,6 +202,8 @@ def _memory_lines(job: Job) -> Iterator[str]:
     for name, phase in memory.as_dict()["phases"].items():
         parts = [f"{_PART_LABELS.get(part, part)} {size:,.1f}" for part, size in phase["parts"].items() if size >= 0.05]
         yield f"    {name:<9}{phase['peak_gb']:>8,.1f} GB = {' + '.join(parts)}"
+    if spending := _spending(job, memory):
+        yield f"    {spending}"
     if not isinstance(memory.model, Architecture):
         yield "    To count activations, give --model a folder with the model's config.json."
     if not memory.device_gb:

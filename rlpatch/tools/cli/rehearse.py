@@ -25,8 +25,16 @@ if TYPE_CHECKING:
     from rlpatch.tools.rehearsal.launch.reading import Command
 
 STATUS = {"equal": 0, "differs": 1, "patched_fails": 1, "stock_fails": 2}
+MOST_HEADROOM = 1000
 # Each real rollout engine, and the environments of a clone that have it.
 ENGINES = {"vllm": {"verl": "verl-0.9.1+vllm", "skyrl": "skyrl-0.5.0+vllm"}, "sglang": {"verl": "verl-0.9.1+sglang"}}
+
+
+def headroom(text: str) -> float:
+    """Return the value of `--headroom`, or raise the error that argparse shows."""
+    if not 1 <= (times := float(text)) <= MOST_HEADROOM:
+        raise argparse.ArgumentTypeError(f"{text} is not from 1, at which stock just fits, to {MOST_HEADROOM}")
+    return times
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +48,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
         choices=("transformers", *ENGINES),
         default="transformers",
         help="generate with a quick substitute (the default), or with the installed vLLM or SGLang",
+    )
+    parser.add_argument(
+        "--headroom", type=headroom, metavar="X", help="give the patched run a device that holds X times stock's peak"
     )
     parser.add_argument("--dir", default="rlpatch-runs", metavar="D", help="where to make the rehearsal's folder")
     check.describe_script(parser)
@@ -64,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     _require_engine(command.trainer, arguments.engine)
     folder = make_folder(arguments.dir, "rehearsal")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "model": model, "hub_cache": plan.hub_cache()}
-    options["engine"] = arguments.engine
+    options |= {"engine": arguments.engine, "headroom": arguments.headroom}
     result = rehearse(command, plan.Plan(command.trainer, command.arguments, str(folder), tries_resume=True, **options))
     if arguments.json:
         print(json.dumps(result, indent=2))

@@ -38,7 +38,8 @@ def progress() -> Iterator[Callable[[str], object]]:
 
 def show_rehearsal(result: Result) -> None:
     """Print the verdict and the next step, then the tables, with the most important first."""
-    _print_paragraphs("\n".join(filter(None, (_answer(result), _resume(result), _engine(result)))), _next_step(result))
+    findings = (_answer(result), _resume(result), _engine(result), _work(result))
+    _print_paragraphs("\n".join(filter(None, findings)), _next_step(result))
     out = console()
     if result["metrics"]:
         values = ((name, *map(_shortened, pair)) for name, pair in result["metrics"].items())
@@ -131,6 +132,20 @@ def _engine(result: Result) -> str:
     return (
         f"{name} {outcome} the trainer's probabilities after each weight sync: they differ by at most {patched} "
         f"with rlpatch, and {stock} without. Up to {engine['tolerance']:.0e} counts as rounding."
+    )
+
+
+def _work(result: Result) -> str:
+    """Return a sentence on the arithmetic and the memory of the last step. In the first, rlpatch checks itself."""
+    stock, patched = (result["flops"].get(run, ()) for run in ("stock", "patched"))
+    if result["verdict"] != "equal" or min(len(stock), len(patched)) < 2:
+        return ""
+    peak, device = (
+        size / result["peak_bytes"]["stock"] for size in (result["peak_bytes"]["patched"], result["device_bytes"])
+    )
+    return (
+        f"The last step's passes did {patched[-1] / stock[-1]:.0%} of stock's arithmetic. The memory peaked at "
+        f"{peak:.2f} times stock's, on a device that holds {device:,.2f} times that (--headroom)."
     )
 
 

@@ -14,8 +14,9 @@ from rlpatch.batching.objections import Objections, unknown_code
 from rlpatch.batching.prefix_tree import TokenMemory
 from rlpatch.core import Cause, Incompatible, origins
 from rlpatch.core.bindings import swapped
+from rlpatch.planning.memory import Load
 from rlpatch.seams import OWN_BUCKETS, LogitsOps
-from rlpatch.trainers.megatron import saved_state, sharing
+from rlpatch.trainers.megatron import recomputation, saved_state, sharing
 from rlpatch.trainers.megatron.ddp import MegatronReplicas
 from rlpatch.trainers.megatron.logits import language_model
 from rlpatch.trainers.megatron.settings import DROPOUT
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The mean change of a log-prob that another micro-batch shape may cause. A GPU's fp32 products may be in TF32.
 TOLERANCE_16_BIT, TOLERANCE_TF32, TOLERANCE_FP32 = 0.15, 0.02, 1e-3
+LOGITS_COPIES = 2.5  # with the `logits` patch: themselves, their gradient, and scratch space
 # Without `no_sync_func`, which the `overlap` patch sets, Megatron reduces after as many as it saw in the first step.
 COUNTS_MICRO_BATCHES = "with overlap_grad_reduce and without the overlap patch, the number of micro-batches must stay"
 
@@ -116,6 +118,34 @@ class MegatronModel:
     def sharer(self, padding: Padding, logits_ops: LogitsOps | None, memory: TokenMemory) -> sharing.Sharer:
         """Return a `Sharer` for the language model in each chunk."""
         return sharing.Sharer(self._language_models, padding, logits_ops, memory)
+
+    @property
+    def shares_attention(self) -> bool:
+        """Return whether every attention layer can be given only the queries that are computed."""
+        return None not in self._language_models and sharing.shares_attention(self._language_models)
+
+    @property
+    def recomputes_layers(self) -> bool:
+        """Return whether this is a decoder of Megatron's under full recomputation."""
+        decoder = self._language_models[0] and self._language_models[0].decoder
+        return decoder is not None and decoder.config.recompute_granularity == "full"
+
+    def keeper(self, loads: Sequence[Load]) -> recomputation.Keeper:
+        """Return a `Keeper` for the decoder in each chunk."""
+        return recomputation.Keeper([model.decoder for model in self._language_models], loads)
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """Return whether the experts are spread over several ranks."""
+        config = self._config
+        return (
+            bool(config.num_moe_experts) and config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1
+        )
+
+    @property
+    def logits_bytes(self) -> float:
+        """Return the most memory that one token's logits take on this rank, with their gradient."""
+        return float(LOGITS_COPIES * self._config.params_dtype.itemsize * self.logits_width / self.context_ranks)
 
     def gradients(self, *, reduced: bool) -> Iterator[Tensor]:
         """Yield each DDP bucket's gradients, or with `reduced`, only this DP rank's shard of each."""

@@ -54,6 +54,11 @@ class MegatronSchedule:
         return Pipeline(stages, chunks, config.microbatch_group_size_per_vp_stage if chunks > 1 else 1)
 
     @property
+    def stage(self) -> int:
+        """Return this rank's pipeline stage."""
+        return int(sys.modules[STATE].get_pipeline_model_parallel_rank())
+
+    @property
     def dp_group(self) -> ProcessGroup | None:
         """Return the DP ranks' gloo group, which Megatron makes unless it is told not to."""
         # Using this group costs no device memory, and waits for no device.

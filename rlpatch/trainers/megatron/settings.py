@@ -15,15 +15,16 @@ BIAS = ("moe_router_enable_expert_bias", "moe_router_bias_update_rate")
 RANDOM = ("hidden_dropout", "attention_dropout", "moe_input_jitter_eps")
 DROPOUT = Incompatible("each token draws random numbers of its own, as for dropout")
 ROUTER_REPLAY = Incompatible("the router replays each sample's own routes")
+REPLAYS_ROUTES = ("moe_enable_routing_replay", "enable_routing_replay")
 UNSHARED = {
-    **dict.fromkeys(("moe_enable_routing_replay", "enable_routing_replay"), ROUTER_REPLAY.reason),
+    **dict.fromkeys(REPLAYS_ROUTES, ROUTER_REPLAY.reason),
     "overlap_moe_expert_parallel_comm": "overlap_moe_expert_parallel_comm runs the layers by a schedule of its own",
     **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph"), "CUDA graphs need fixed shapes"),
 }
 OTHERS = (
     *("mtp_num_layers", "calculate_per_token_loss", "fp8", "fp8_recipe", "fp4", "dsa_indexer_loss_coeff"),
     *("moe_expert_rank_capacity_factor", "fine_grained_activation_offloading", "moe_token_dispatcher_type"),
-    *("moe_flex_dispatcher_backend", "moe_hybridep_pad_uneven_dispatch_inputs"),
+    *("moe_flex_dispatcher_backend", "moe_hybridep_pad_uneven_dispatch_inputs", "cuda_graph_impl"),
 )
 DELAYED_WGRAD = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
 LATE_GRADIENTS = (*DELAYED_WGRAD, "defer_embedding_wgrad_compute")
@@ -115,7 +116,19 @@ def objections(settings: Mapping[str, Any], *, training: bool, joins_samples: bo
         # An MTP head gets the samples whole again.
         share_prefixes=_unshared(settings) or dropout or in_forward or auxiliary_loss or counts_tokens,
         reuse_forward=dropout or in_forward,
+        keep_layers=_must_recompute(settings),
     )
+
+
+def _must_recompute(settings: Mapping[str, Any]) -> Incompatible | None:
+    """Return why the layers that the model recomputes cannot be kept, or None."""
+    if settings.get("fp8") or settings.get("fp4"):
+        return Incompatible("under FP8 and FP4, Transformer Engine does the recomputing", cause=Cause.SETTINGS)
+    reasons = (reason for name, reason in UNSHARED.items() if name not in REPLAYS_ROUTES and settings.get(name))
+    reason = next(reasons, None)
+    if settings.get("cuda_graph_impl") not in (None, "none"):
+        reason = UNSHARED["enable_cuda_graph"]
+    return Incompatible(reason, cause=Cause.SETTINGS) if reason else None
 
 
 def _needs_first_schedule(settings: Mapping[str, Any]) -> Incompatible | None:

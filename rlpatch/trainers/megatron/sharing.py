@@ -1,7 +1,8 @@
 """Make a Megatron model compute shared tokens once, by hooks on its own modules.
 
-The decoder gets one of each set of equal tokens. Whatever mixes tokens, such as attention, gets the samples whole
-again, so its kernel sees what it would have seen. The head gets only the tokens whose log-probs are read.
+The decoder gets one of each set of equal tokens. Attention gets whole keys, and where it can, only those tokens'
+queries. Any other module that mixes tokens gets the samples whole again. The head gets only the tokens whose log-probs
+are read.
 """
 
 from __future__ import annotations
@@ -15,9 +16,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rlpatch.batching import prefix_tree
-from rlpatch.batching.interfaces import Padding
+from rlpatch.batching.interfaces import Padding, Sharing
 from rlpatch.batching.prefix_tree import TokenMemory
+from rlpatch.core.bindings import overridden
+from rlpatch.planning.memory import Load
+from rlpatch.planning.padding import rounded_up
 from rlpatch.seams import LogitsOps
+from rlpatch.trainers.megatron import shared_attention
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -58,6 +63,14 @@ def _is_plain_attention(mixer: Module) -> bool:
     )
 
 
+def shares_attention(models: list[GPTModel]) -> bool:
+    """Return whether all the attention in these chunks can run on the computed tokens' queries alone."""
+    mixers = [mixer for model in models for mixer in _mixers(model)]
+    return all(
+        _is_plain_attention(mixer) and shared_attention.takes_shared_queries(mixer.core_attention) for mixer in mixers
+    )
+
+
 def has_logits(model: GPTModel) -> bool:
     """Return whether this chunk ends in a language-model head."""
     return bool(model.post_process and hasattr(model.output_layer, "output_size_per_partition"))
@@ -84,8 +97,8 @@ def sharing_blocker(models: list[GPTModel]) -> str | None:
 def token_memory(models: list[GPTModel]) -> TokenMemory:
     """Return the memory of a computed and of a shared token in these layers, relative to a token in stock.
 
-    A shared token keeps its query, key, value and attention output. That is a larger part of a layer whose MLP keeps
-    less, as it does when it is recomputed.
+    A shared token has a query, key and value for a while, and keeps some of them. That is a larger part of a layer
+    whose MLP keeps less, as it does when it is recomputed.
     """
     config = models[0].config
     recomputed = getattr(config, "recompute_modules", None) or () if config.recompute_granularity == "selective" else ()
@@ -97,10 +110,11 @@ def token_memory(models: list[GPTModel]) -> TokenMemory:
 
 @dataclass(frozen=True)
 class _Positions:
-    """The `computed` and `spread` arrays of `prefix_tree.SharedTokens`, on the device."""
+    """The arrays of `prefix_tree.SharedTokens`, on the device."""
 
     computed: Tensor
     spread: Tensor
+    segments: shared_attention.Segments | None
 
 
 def _take(tokens: Tensor, positions: Tensor) -> Tensor:
@@ -148,8 +162,7 @@ class Sharer:
     tokens: int = 0
     computed: int = 0
     misfits: int = 0
-    _next: prefix_tree.SharedTokens | None = None
-    _picks_for_head: bool = False
+    _next: Sharing | None = None
     _in_attention: _Positions | None = None
     _at_head: list[tuple[Tensor, int]] = field(default_factory=list)
 
@@ -160,12 +173,23 @@ class Sharer:
         self._slice = state.get_tensor_model_parallel_rank() if self._config.sequence_parallel else 0
         self._multiple = math.lcm(self.padding.alignment, self.padding.total_multiple)
 
-    def expect(self, token_ids: list[Integers], num_response_tokens: list[int] | None) -> None:
-        """Work out which tokens of the next micro-batch to compute. Without response lengths, the head gets all."""
+    def foresee(self, token_ids: list[Integers], num_response_tokens: list[int] | None) -> Sharing:
+        """Work out which tokens of a micro-batch to compute. Without response lengths, the head gets all."""
         widths = [len(ids) + -len(ids) % self.padding.alignment for ids in token_ids]
         widths[-1] += -sum(widths) % self.padding.total_multiple
-        self._picks_for_head = num_response_tokens is not None
-        self._next = prefix_tree.sharing_of(token_ids, widths, num_response_tokens or [0] * len(widths), self._context)
+        tokens = prefix_tree.sharing_of(token_ids, widths, num_response_tokens or [0] * len(widths), self._context)
+        whole, computed = len(tokens.spread), rounded_up(len(tokens.computed), self._multiple)
+        size = self.memory.of(whole, whole - computed)
+        if size >= whole:  # sharing would take more memory
+            size = computed = whole
+        trims_head = num_response_tokens is not None and len(tokens.with_logits) < MOST_WITH_LOGITS * whole
+        has_whole_head = not trims_head or getattr(self._config, "mtp_num_layers", None)
+        ranks, with_logits = self._context[1], whole if has_whole_head else len(tokens.with_logits)
+        return Sharing(tokens, Load(size * ranks, computed * ranks, with_logits=with_logits * ranks), trims_head)
+
+    def expect(self, sharing: Sharing) -> None:
+        """Announce the next micro-batch."""
+        self._next = sharing
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -185,10 +209,10 @@ class Sharer:
                 for mixer in _mixers(model):
                     if _is_plain_attention(mixer):
                         hook(mixer, self._enter_attention)
-                        hook(mixer.linear_proj, self._leave_kernel)
-                        original = mixer.get_query_key_value_tensors
-                        vars(mixer)["get_query_key_value_tensors"] = functools.partial(self._for_kernel, original)
-                        stack.callback(vars(mixer).pop, "get_query_key_value_tensors")
+                        core = mixer.core_attention
+                        spread = functools.partial(self._for_kernel, mixer.get_query_key_value_tensors)
+                        stack.enter_context(overridden(mixer, "get_query_key_value_tensors", spread))
+                        stack.enter_context(overridden(core, "forward", functools.partial(_attend, core, core.forward)))
                     else:
                         hook(mixer, self._enter_mixer, self._leave_mixer)
                 if has_logits(model) and not getattr(self._config, "mtp_num_layers", None):
@@ -208,8 +232,8 @@ class Sharer:
         if sharing is None:
             return None
         hidden = _hidden(args, kwargs) if decoder.pre_process else decoder.input_tensor
-        whole, computed = len(sharing.spread), _filled(sharing.computed, self._multiple)
-        shares = self.memory.of(whole, whole - len(computed)) < whole
+        whole, computed = len(sharing.tokens.spread), _filled(sharing.tokens.computed, self._multiple)
+        shares = sharing.load.computed < whole * self._context[1]
         # A later stage sees from its input whether the first one found the samples where they were foreseen.
         expected = len(computed) if shares and not decoder.pre_process else whole
         if (
@@ -222,7 +246,8 @@ class Sharer:
         self.tokens, self.computed = self.tokens + whole, self.computed + (len(computed) if shares else whole)
         if not shares:
             return None
-        positions = _Positions(*(_on_device(indices, hidden) for indices in (computed, sharing.spread)))
+        segments = _segments(sharing.tokens, len(computed), hidden) if self._context[1] == 1 else None
+        positions = _Positions(_on_device(computed, hidden), _on_device(sharing.tokens.spread, hidden), segments)
         setattr(packed, PLAN, positions)
         if not decoder.pre_process:
             return None
@@ -238,14 +263,11 @@ class Sharer:
         self._in_attention = _plan_in(kwargs)
 
     def _for_kernel(self, original: Callable[..., tuple[Tensor, ...]], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """Return the query, key and value with every sample whole again, for the attention kernel."""
+        """Return the query, key and value with every sample whole again, for the rotary embedding. A gate stays."""
         tensors, positions = original(*args, **kwargs), self._in_attention
-        return tensors if positions is None else tuple(_take(tensor, positions.spread) for tensor in tensors)
-
-    def _leave_kernel(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if (positions := self._in_attention) is None:
-            return None
-        return (_pick(args[0], positions.computed), *args[1:]), kwargs
+        if positions is None:
+            return tensors
+        return *(_take(tensor, positions.spread) for tensor in tensors[:3]), *tensors[3:]
 
     def _enter_mixer(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if (positions := _plan_in(kwargs)) is None:
@@ -261,14 +283,9 @@ class Sharer:
 
     def _enter_head(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         """Give the head only the tokens whose log-probs are read."""
-        sharing = self._next
-        if not (
-            sharing
-            and self._picks_for_head
-            and args
-            and len(sharing.with_logits) < MOST_WITH_LOGITS * len(sharing.spread)
-        ):
+        if not (self._next and self._next.trims_head and args):
             return None
+        sharing = self._next.tokens
         needed = sharing.with_logits if len(sharing.with_logits) else sharing.spread[:1] * 0
         positions = _on_device(_filled(needed, self._multiple), args[0])
         self._at_head.append((positions[: len(needed)], len(sharing.spread)))
@@ -284,6 +301,23 @@ class Sharer:
             return values.new_zeros((1, whole, values.shape[-1])).index_copy_(1, positions, values[:, : len(positions)])
 
         return self.logits_ops.padded(self.logits_ops.take(logits), place) if self.logits_ops else place(logits)
+
+
+def _attend(core_attention: Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Take the place of the attention kernel's module: given whole samples, return the computed tokens' attention."""
+    if (positions := _plan_in(kwargs)) is None:
+        return forward(*args, **kwargs)
+    output = None
+    if positions.segments and shared_attention.takes_shared_queries(core_attention):
+        output = shared_attention.attend(core_attention, forward, positions.computed, positions.segments, args, kwargs)
+    return _pick(forward(*args, **kwargs), positions.computed) if output is None else output
+
+
+def _segments(tokens: prefix_tree.SharedTokens, queries: int, like: Tensor) -> shared_attention.Segments:
+    keys, query_lengths, key_lengths = prefix_tree.segments_of(tokens, queries)
+    bounds = (_on_device(prefix_tree.bounds_of(lengths), like).int() for lengths in (query_lengths, key_lengths))
+    longest = int(query_lengths.max()), int(key_lengths.max())
+    return shared_attention.Segments(_on_device(keys, like), next(bounds), next(bounds), *longest)
 
 
 def _on_device(positions: Integers, like: Tensor) -> Tensor:

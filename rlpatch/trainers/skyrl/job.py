@@ -116,6 +116,12 @@ class SkyrlJob(Job):
         return super().tokens // self.sequence_split if self.by_tokens else super().tokens
 
     @property
+    def recompute_granularity(self) -> str | None:
+        """Return what Megatron gets. SkyRL's own switch overrules the setting, which is `full` by default."""
+        granularity: str | None = self.get(f"{self.transformer_key}.recompute_granularity", "full")
+        return granularity if self.get("trainer.gradient_checkpointing", True) else None
+
+    @property
     def transformer(self) -> Mapping[str, Any]:
         """Return the loaded model's TransformerConfig fields, or else those that the config will lead to."""
         if self.observed.transformer is not None:

@@ -16,7 +16,7 @@ FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.
     TRAINER
 ]
 # The other patches leave every bit as it is.
-EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix", "autotune", "verify"), False)
+EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix", "autotune", "recompute", "verify"), False)
 STRICT = {"strict": True, "overlap": False} | EXACT
 ALL_THE_WORK = {"skip": False, "prefix": False}  # so that every token is computed
 UNVERIFIED = {"verify": False}  # so that the other guards must hold alone

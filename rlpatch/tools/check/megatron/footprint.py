@@ -17,14 +17,13 @@ def with_megatrons_settings(
     model: str,
     optimizer: str,
     *,
-    recompute: str | None,
     moves_masters: bool,
 ) -> Footprint:
     """Add Megatron's parallel sizes, precisions and recomputation to a footprint.
 
     `layout`, `model` and `optimizer` are the trainer's config sections for the parallel sizes, the `TransformerConfig`
-    and the `OptimizerConfig`. `recompute` is the `recompute_granularity` that Megatron gets. `moves_masters` says that
-    the trainer's offload knows where a precision-aware optimizer keeps its master weights.
+    and the `OptimizerConfig`. `moves_masters` says that the trainer's offload knows where a precision-aware optimizer
+    keeps its master weights.
     """
     tp, pp, _ = job.split_keys
     ep, expert_tp = f"{layout}.expert_model_parallel_size", f"{layout}.expert_tensor_parallel_size"
@@ -47,8 +46,8 @@ def with_megatrons_settings(
         gradient_bytes=4 if job.get(f"{job.ddp_key}.grad_reduce_in_fp32", True) else footprint.weight_bytes,
         optimizer_bytes=masters + moments,
         unmoved_optimizer_bytes=masters if leaves_masters else 0,
-        recomputed=float(recompute == "full"),
-        recomputed_modules=_recomputed_modules(job, model, recompute),
+        recomputed=float(job.recompute_granularity == "full"),
+        recomputed_modules=_recomputed_modules(job, model),
         fuses_activation=bool(job.get(f"{model}.bias_activation_fusion")),
         keys={
             **footprint.keys,
@@ -61,9 +60,9 @@ def with_megatrons_settings(
     )
 
 
-def _recomputed_modules(job: Job, section: str, granularity: str | None) -> frozenset[str]:
+def _recomputed_modules(job: Job, section: str) -> frozenset[str]:
     """Return the modules that are recomputed selectively. `moe_layer_recompute` is an older way to name one."""
-    modules = job.get(f"{section}.recompute_modules") if granularity == "selective" else None
+    modules = job.get(f"{section}.recompute_modules") if job.recompute_granularity == "selective" else None
     return frozenset([*(modules or ()), *(["moe"] if job.get(f"{section}.moe_layer_recompute") else ())])
 
 

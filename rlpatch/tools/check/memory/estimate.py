@@ -52,6 +52,12 @@ class Estimate:
         """Return the peak that no batch can avoid: without activations, and with only the weights of the engine."""
         return replace(self, footprint=replace(self.footprint, tokens=0, log_prob_tokens=0), device_gb=None).peak
 
+    def share_of_layers_kept(self, usable: float) -> float:
+        """Return the share of the layers whose activations would fit in `usable` bytes, to the nearest 5% below."""
+        shares = (step / 20 for step in range(20, 0, -1))
+        keeping = ((share, replace(self, footprint=replace(self.footprint, recomputed=1 - share))) for share in shares)
+        return next((share for share, memory in keeping if total(memory.phases["training"]) <= usable), 0.0)
+
     def as_dict(self) -> dict[str, Any]:
         """Return the estimate in GB, as the `memory` of `rlpatch check --json`."""
 

@@ -51,9 +51,8 @@ def footprint_of(job: SkyrlJob) -> Footprint:
         footprint = replace(
             common, weight_bytes=width, compute_bytes=width, entropy_scratch=scratch if is_logged_only else 0
         )
-        recompute = job.get(f"{job.transformer_key}.recompute_granularity", "full") if recomputes else None
         footprint = with_megatrons_settings(
-            footprint, job, MEGATRON, job.transformer_key, OPTIMIZER, recompute=recompute, moves_masters=False
+            footprint, job, MEGATRON, job.transformer_key, OPTIMIZER, moves_masters=False
         )
         if recomputes:
             return footprint

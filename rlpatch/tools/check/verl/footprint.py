@@ -70,11 +70,8 @@ def _on_megatron(job: VerlJob, common: Footprint) -> Footprint:
     offloads_reference = job.get(f"{REF}.megatron.param_offload")
     if has_reference:
         footprint = replace(footprint, reference="offloaded" if offloads_reference else "resident")
-    recompute = job.get(f"{TRANSFORMER}.recompute_granularity")
     moves_masters = not job.is_release(">=0.6,<0.9")  # 0.5 has no precision-aware optimizer
-    return with_megatrons_settings(
-        footprint, job, MEGATRON, TRANSFORMER, OPTIMIZER, recompute=recompute, moves_masters=moves_masters
-    )
+    return with_megatrons_settings(footprint, job, MEGATRON, TRANSFORMER, OPTIMIZER, moves_masters=moves_masters)
 
 
 def _on_fsdp(job: VerlJob, common: Footprint) -> Footprint:

@@ -25,7 +25,11 @@ KINDS = {
 def detect(steps: Steps) -> Iterator[Finding]:
     """Yield at most one finding for host memory and one for device memory."""
     reported = set()
-    for kind, (place, _, _) in KINDS.items():
+    # Where the patches spend the free memory, the peak is meant to rise, and it stops short of the device's size.
+    spends = any(event and event.figures.get("spent") for event in (steps.ranks.fullest if steps.ranks else ()))
+    for kind, (place, _, is_live_memory) in KINDS.items():
+        if spends and place == "device" and not is_live_memory:
+            continue
         if place not in reported and kind in steps.memory and (finding := _growth(steps, kind)):
             reported.add(place)
             yield finding

@@ -19,7 +19,10 @@ CAUSE = "the logits and activations of one large micro-batch"
 def detect(steps: Steps) -> Iterator[Finding]:
     """Yield the highest spike of device memory, with its rank and micro-batch if a run record gives them."""
     passes = steps.ranks.fullest if steps.ranks else []
-    peaks = np.array([fullest.figures["peak"] if fullest else np.nan for fullest in passes], dtype=float)
+    # What the patches spent on purpose is no spike.
+    peaks = np.array(
+        [event.figures["peak"] - event.figures.get("spent", 0) if event else np.nan for event in passes], float
+    )
     by_pass = np.sum(peaks > 0) >= FEWEST_STEPS
     if not by_pass:
         peaks = steps.memory.get("device_peak", np.full(len(steps), np.nan))

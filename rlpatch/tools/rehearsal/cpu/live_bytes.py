@@ -12,11 +12,15 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import flop_registry
 
 from rlpatch.core.bindings import swapped
+from rlpatch.tools.rehearsal import journal
+from rlpatch.tools.rehearsal.cpu import flops
 
 Result = TypeVar("Result")
 MIB = 1 << 20
+REPORTED_RISE = 1.005  # the journal gets the peak whenever it has risen by this factor
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 FRESH = torch.ops.aten.lift_fresh.default  # a view in name, but of a tensor that no operation made
 
@@ -30,6 +34,7 @@ class LiveBytes(TorchDispatchMode):
         self.allocated = self.peak = self.reserved = self.peak_reserved = 0
         self.training_peak = 0  # never reset, and without verify's trials, some of which are stock's
         self.trial_peak = 0
+        self._reported_peak = MIB
         self.is_in_trial = self.is_in_kernel = False
         self.foreign = 0  # held by other processes
         self.unmapped = 0  # counted as allocated, but with no pages behind them, as a sleeping vLLM's are
@@ -62,6 +67,8 @@ class LiveBytes(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         if getattr(operation, "is_view", False) and operation is not FRESH:
             return result
+        if formula := flop_registry.get(getattr(operation, "overloadpacket", None)):
+            flops.count.total += formula(*args, **(kwargs or {}), out_val=result)
         for tensor in result if isinstance(result, list | tuple) else (result,):
             if type(tensor) in PLAIN and tensor.is_cpu and tensor.layout == torch.strided:
                 self.count(tensor.untyped_storage())
@@ -103,6 +110,9 @@ class LiveBytes(TorchDispatchMode):
             self.trial_peak = max(self.trial_peak, self.allocated)
         else:
             self.training_peak = max(self.training_peak, self.allocated)
+        if self.training_peak > REPORTED_RISE * self._reported_peak:
+            self._reported_peak = self.training_peak
+            journal.write("peak", peak=self.training_peak)
         if self.free < 0:  # torch gives up its cache before it fails
             self.reserved = self.allocated
         self.peak_reserved = max(self.peak_reserved, self.reserved)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 VARIABLE = "_RLPATCH_REHEARSAL"
 QUICK_ENGINE = "transformers"
+DEVICE_BYTES = 80 << 30
 ONLY_COLOCATED = "--engine rehearses only engines that share the trainer's GPUs, since the others need NCCL"
 
 
@@ -22,6 +23,8 @@ class Plan:
     steps: int = 2
     bf16: bool = False
     counts_memory: bool = True  # count the bytes of every tensor, which is slow
+    headroom: float | None = None  # the patched run's device holds this many times stock's peak
+    device_bytes: int = DEVICE_BYTES
     model: str | None = None  # a folder, in place of the launch's own model
     record_folder: str = ""  # for the patched run's record, which is otherwise in that run's folder
     hub_cache: str = ""

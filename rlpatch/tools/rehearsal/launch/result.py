@@ -35,8 +35,10 @@ def result_of(command: Command, runs: list[Attempt]) -> dict[str, Any]:
         "changed": {entry["key"]: [entry["old"], entry["new"]] for entry in stock.reported("changed")},
         "patches": patches_in(last),
         "shape": next(iter(stock.reported("shape")), {}).get("shape"),
-        "peak_bytes": {run.plan.own.name: _peak(run) for run in runs},
-        "verify_peak_bytes": _peak(last, "trial_peak") or None,
+        "peak_bytes": {run.plan.own.name: run.peak_bytes for run in runs},
+        "verify_peak_bytes": max((entry["trial_peak"] for entry in last.reported("gradients")), default=0) or None,
+        "device_bytes": last.plan.device_bytes,
+        "flops": {run.plan.own.name: _flops(run) for run in runs},
         "seconds": {run.plan.own.name: round(run.seconds, 1) for run in runs},
         "training_seconds": {run.plan.own.name: _training_seconds(run) for run in runs},
         "log": str(last.log),
@@ -118,5 +120,12 @@ def _training_seconds(run: Attempt) -> list[float]:
     return [round(entry["seconds"], 3) for entry in run.reported("metrics") if entry["seconds"]]
 
 
-def _peak(run: Attempt, kind: str = "peak") -> int | None:
-    return max((entry[kind] for entry in run.reported("gradients")), default=None)
+def _flops(run: Attempt) -> list[float]:
+    """Return each step's floating-point operations in Megatron's passes, on all ranks. Empty if nothing is counted."""
+    steps, total = [], 0.0
+    for entry in run.reported("pass", "metrics") if run.plan.counts_memory else ():
+        total += entry.get("flops", 0)
+        if entry.get("seconds") and total:
+            steps.append(total)
+            total = 0.0
+    return steps

@@ -23,7 +23,6 @@ from rlpatch.tools.rehearsal.launch.plan import Plan
 from rlpatch.tools.rehearsal.launch.reading import Command
 
 STALL_TIMEOUT_S = 180  # without a journal entry from any process
-DEVICE_BYTES = 80 << 30
 LEAST_FREE_BYTES = 1 << 30
 MOST_LINKS = 5000
 Progress = Callable[["Attempt"], object]
@@ -42,9 +41,14 @@ class Attempt:
         """Return the file that holds the job's output."""
         return self.plan.own / "job.log"
 
-    def reported(self, kind: str) -> list[dict[str, Any]]:
-        """Return the entries of one kind in the run's journal."""
-        return journal.read(self.plan.own / "journal.jsonl", kind)
+    def reported(self, *kinds: str) -> list[dict[str, Any]]:
+        """Return the entries of these kinds in the run's journal, in order."""
+        return journal.read(self.plan.own / "journal.jsonl", *kinds)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """Return the most that any process had on its device, outside `verify`'s trials."""
+        return max((entry["peak"] for entry in self.reported("gradients", "peak")), default=None)
 
 
 def run_both(server: host.Host, command: Command, plan: Plan, progress: Progress) -> list[Attempt]:
@@ -58,7 +62,10 @@ def both_runs(server: host.Host, command: Command, plan: Plan, progress: Progres
     """Do as `run_both`, and keep the runs' checkpoints and gradients until the block ends."""
     try:
         stock = run(server, command, plan, progress)
-        yield [stock] if stock.error else [stock, run(server, command, replace(plan, patched=True), progress)]
+        patched = replace(plan, patched=True)
+        if plan.headroom and (peak := stock.peak_bytes):
+            patched = replace(patched, device_bytes=int(plan.headroom * peak))
+        yield [stock] if stock.error else [stock, run(server, command, patched, progress)]
     finally:
         remove_bulk(plan)
 
@@ -105,7 +112,7 @@ def _variables(server: host.Host, command: Command, plan: Plan, work: Path) -> d
         "PYTHONPATH": os.pathsep.join(filter(None, (str(work), variables["PYTHONPATH"]))),
         journal.FILE_VARIABLE: str(plan.own / "journal.jsonl"),
         guard.FOLDERS_VARIABLE: f"{plan.folder}\n{server.folder}",
-        memory.SIZE_VARIABLE: str(DEVICE_BYTES),
+        memory.SIZE_VARIABLE: str(plan.device_bytes),
         memory.UNCOUNTED_VARIABLE: "" if plan.counts_memory else "1",
     }
 

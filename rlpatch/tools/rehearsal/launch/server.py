@@ -21,6 +21,7 @@ from typing import NoReturn
 
 from rlpatch.core.imports import after_import
 from rlpatch.tools.rehearsal import engines, platform, ranks
+from rlpatch.tools.rehearsal.cpu import flops
 from rlpatch.tools.rehearsal.launch import gradients, guard, shortcuts
 
 FIRST_JOB = "01000000"  # each run has a cluster of its own
@@ -46,7 +47,7 @@ def main(trainer: str, engine: str, path: str) -> None:
     of_engine = engines.REAL[engine].LATER_IMPORTS if engine in engines.REAL else ()
     platform.install(engine)
     hooks = importlib.import_module(f"rlpatch.tools.rehearsal.{trainer}.hooks")
-    for module, adapt in (*gradients.ADAPTERS.items(), *hooks.ADAPTERS.items()):
+    for module, adapt in (*gradients.ADAPTERS.items(), *flops.ADAPTERS.items(), *hooks.ADAPTERS.items()):
         after_import(module, adapt)
     for module in (*LATER_IMPORTS, *hooks.LATER_IMPORTS, *of_engine):
         with contextlib.suppress(Exception):  # if the job needs it, the job will say what is wrong

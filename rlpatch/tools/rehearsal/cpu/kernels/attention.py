@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlpatch.tools.rehearsal.cpu import flops
 from rlpatch.tools.rehearsal.cpu.kernels import NoSubstituteError, without_scratch_space
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -41,6 +42,12 @@ class Pattern:
     after: int
     aligns_ends: bool  # a sequence's last query is at its last key; otherwise the first is at the first
     scale: float | None
+
+    def operations(self, query: Tensor, value: Tensor) -> float:
+        """Return the arithmetic of a forward pass. A causal mask saves a triangle, and a window is not counted."""
+        shapes = ((q.stop - q.start, k.stop - k.start) for q, k in zip(self.queries, self.keys, strict=True))
+        pairs = sum(rows * columns - (self.after == 0) * min(rows, columns) ** 2 / 2 for rows, columns in shapes)
+        return float(2 * pairs * query.shape[1] * (query.shape[2] + value.shape[2]))
 
     def sequences(self, dtype: torch.dtype) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
         """Yield each sequence's queries and keys, and the arguments that mask them in torch's kernels."""
@@ -77,6 +84,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> tupl
     """Return the output and the log-sum-exp. Both are zero for tokens that belong to no sequence."""
     (q, k, v), scale = _by_head(query, key, value), pattern.scale or query.shape[-1] ** -0.5
     output, log_sum = torch.zeros_like(q), q.new_zeros(q.shape[:-1])
+    flops.count.total += pattern.operations(query, value)
     for rows, columns, mask in pattern.sequences(q.dtype):
         inputs = q[:, :, rows], k[:, :, columns], v[:, :, columns]
         output[:, :, rows], log_sum[:, :, rows] = FORWARD(*inputs, scale=scale, **mask)
@@ -87,6 +95,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> tupl
 def backward(gradient: Tensor, inputs: list[Tensor], output: Tensor, log_sum: Tensor, pattern: Pattern) -> list[Tensor]:
     """Return the gradients of the query, key and value. Under CP, the output and log-sum-exp are over all keys."""
     g, q, k, v, o = _by_head(gradient, *inputs, output)
+    flops.count.total += flops.BACKWARD_ATTENTION * pattern.operations(inputs[0], inputs[2])
     gradients, scale = [torch.zeros_like(tensor) for tensor in (q, k, v)], pattern.scale or inputs[0].shape[-1] ** -0.5
     for rows, columns, mask in pattern.sequences(q.dtype):
         saved = q[:, :, rows], k[:, :, columns], v[:, :, columns], o[:, :, rows], log_sum[None, :, rows].float()

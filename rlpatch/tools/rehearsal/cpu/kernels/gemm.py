@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlpatch.tools.rehearsal.cpu import flops
 from rlpatch.tools.rehearsal.cpu.kernels import refuse, without_scratch_space
 
 ROUNDS_BY_SHAPE_VARIABLE = "_RLPATCH_ROUNDS_BY_SHAPE"
@@ -18,6 +19,7 @@ def _product(a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool) -> Tens
     """Return cuBLAS's product in fp32. It reads matrices by columns, so in torch's terms `b` is on the left."""
     left, right = b.flatten(0, -2).float(), a.flatten(0, -2).float()
     left, right = left.T if transpose_b else left, right.T if transpose_a else right
+    flops.count.total += 2 * left.numel() * right.shape[1]
     if not os.environ.get(ROUNDS_BY_SHAPE_VARIABLE):
         return left @ right
     # cuBLAS chooses by the shape how to split the sum, and may round each part. So a token's result depends on how many
