@@ -23,6 +23,7 @@ BENCHMARKS = {
     "creep": ("verl-0.9.1", "25"),
     "detection": ("verl-0.9.1", "20"),
     "flat_memory": ("verl-0.9.1",),
+    "free_memory": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "gc_stalls": ("verl-0.9.1+deepspeed", "40"),
     "gc_time": ("verl-0.7.1",),
     "kills": ("verl-0.9.1", "2"),

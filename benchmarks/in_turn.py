@@ -27,7 +27,7 @@ from rlpatch.planning import cost, steps
 from rlpatch.telemetry.record import find_record, read_record
 from rlpatch.telemetry.savings import Ledger
 from rlpatch.tools.rehearsal import platform
-from rlpatch.tools.rehearsal.cpu import memory
+from rlpatch.tools.rehearsal.cpu import flops, memory
 from rlpatch.tools.rehearsal.ranks import fork_ranks, prepare_to_fork
 from rlpatch.tools.rehearsal.task import GROUP_SIZE, Task
 from rlpatch.trainers import SKYRL, VERL
@@ -36,7 +36,6 @@ from tests.harness.layout import Layout
 
 RELEASE = find_release(SKYRL) or find_release(VERL)
 TRAINER = RELEASE.upstream.distribution
-WARM_UPS = 1
 UNEVEN = 1.3
 Flags = dict[str, Any] | None  # None is stock: rlpatch is never applied
 
@@ -117,9 +116,19 @@ def _imbalance(trainer: Any, rollouts: Any) -> float:
 
 
 def in_turn(
-    width: int, overrides: Sequence[str], batches: Sequence[Any], ways: Sequence[Flags], counts_bytes: bool = False
+    width: int,
+    overrides: Sequence[str],
+    batches: Sequence[Any],
+    ways: Sequence[Flags],
+    counts_bytes: bool = False,
+    headrooms: Sequence[float] = (),
+    warm_ups: int = 1,
 ) -> list[Measured]:
-    """Counting bytes slows every operation, so the times of such a run mean nothing."""
+    """Train each way on the same batches. Counting bytes slows every operation, so it needs a wide model to be timed.
+
+    With `headrooms`, the first way is stock, and each other's device holds that many times stock's peak so far.
+    """
+    stocks_peak, counts_bytes = multiprocessing.Value("q", 0), counts_bytes or bool(headrooms)
     turns = [[multiprocessing.Semaphore(way == 0) for _ in range(2)] for way in range(len(ways))]
     ready = multiprocessing.Barrier(2 * len(ways))
 
@@ -130,15 +139,20 @@ def in_turn(
         def in_its_turns() -> Iterator[Any]:
             rank = int(os.environ["RANK"])
             ready.wait()
-            for batch in (*batches[:1] * WARM_UPS, *batches):
+            for step, batch in enumerate((*batches[:1] * warm_ups, *batches)):
                 turns[way][rank].acquire()
-                yield batch
+                if way and headrooms:
+                    memory.counter().size = int(headrooms[way - 1] * stocks_peak.value)
+                if ways[way] is not None or not 0 < step < warm_ups:  # stock has nothing to measure
+                    yield step - warm_ups, batch
+                if headrooms and not way:
+                    stocks_peak.value = max(stocks_peak.value, memory.counter().peak)
                 turns[(way + 1) % len(ways)][rank].release()
 
         flags = ways[way] if ways[way] is None else ways[way] | {"dir": own}
         seconds, counts, peaks = zip(*fork_ranks(2, lambda: rank(flags, in_its_turns()), 3600), strict=True)
         run = flags and read_record(find_record(own))
-        estimated = Ledger(run.processes, run.steps[WARM_UPS:]).seconds() if run else {}
+        estimated = Ledger(run.processes, run.steps[warm_ups:]).seconds() if run else {}
         return Measured(list(map(max, *seconds)), sum(counts, Counter()), max(peaks) / (1 << 20), estimated)
 
     def rank(flags: Flags, own_batches: Iterator[Any]) -> tuple[list[float], Counter[str], int]:
@@ -152,13 +166,15 @@ def in_turn(
             rlpatch.apply(**flags)
         workers = importlib.import_module(f"tests.harness.{TRAINER}.workers")
         trainer, log = workers.Trainer(task, Layout(dp=2, overrides=tuple(overrides))), _logger()
-        for step, batch in enumerate(own_batches):
-            if step == WARM_UPS:
+        for step, batch in own_batches:
+            if step == 0:
                 counts.clear()
+                seconds.clear()
+                flops.count.total = 0
             result = trainer.step(batch)
             seconds.append(result.seconds)
-            log(result.metrics | {"timing_s/step": result.seconds, "timing/step": result.seconds}, step + 1)
-        return seconds[WARM_UPS:], counts, memory.counter().peak if counts_bytes else 0
+            log(result.metrics | {"timing_s/step": result.seconds, "timing/step": result.seconds}, warm_ups + step + 1)
+        return seconds, counts + Counter(flops=int(flops.count.total)), memory.counter().peak if counts_bytes else 0
 
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder)).write(width=width)
@@ -173,29 +189,25 @@ def _logger() -> Callable[[dict[str, Any], int], object]:
 
 
 def _count() -> Counter[str]:
-    """The tokens that reach the first MLP and the first attention kernel, the micro-batches, and some microseconds."""
+    """The tokens that reach the first MLP, the micro-batches, and some microseconds."""
     from megatron.core.distributed import DistributedDataParallel
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.optimizer import ChainedOptimizer
 
     counts, init = Counter[str](), GPTModel.__init__
     origins.LIBRARIES.add(__name__)  # these hooks only count, and a job's own would cost it the shortcuts
 
-    def note(place: str, _: object, given: Any) -> None:
-        kind = place + ("training" if sys.modules["torch"].is_grad_enabled() else "log_prob")
+    def note(_: object, given: Any) -> None:
+        kind = "training" if sys.modules["torch"].is_grad_enabled() else "log_prob"
         counts.update({kind: len(given[0]), f"{kind} micro-batches": 1})
 
     def counting(model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
-        first = model.decoder.layers[0]
-        first.mlp.register_forward_pre_hook(partial(note, ""))
-        first.self_attention.core_attention.register_forward_pre_hook(partial(note, "attention in "))
+        model.decoder.layers[0].mlp.register_forward_pre_hook(note)
         for layer in model.decoder.layers:
             _time_between(layer.self_attention.linear_qkv, layer.self_attention.linear_proj, counts, "attention_us")
 
     GPTModel.__init__ = counting
     _time_method(DistributedDataParallel, "finish_grad_sync", counts, "grad_sync_us")
-    _time_method(ChainedOptimizer, "step", counts, "optimizer_us")
     return counts
 
 

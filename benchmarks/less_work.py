@@ -9,8 +9,7 @@ Two DP ranks have a core each, and the model has four layers. A sample has about
 and a long prompt is four times its response. Each figure is the median of three batches after a warm-up. The targets
 are for `--width 768 --rows 128`; at the default size, a step's fixed costs matter more.
 
-Where prefixes are shared, the time falls short of the tokens' prediction: attention and rotary embeddings still see
-every sample whole, and the optimizer and the reduction of gradients cost what they did. "By parts" allows for those.
+No device is rehearsed, so no free memory is spent: `free_memory.py` times that.
 """
 
 import sys
@@ -53,16 +52,8 @@ def cases(rows: int) -> dict[str, Case]:
     }
 
 
-def work(measured: Measured, place: str = "") -> int:
-    return 3 * measured.counts[f"{place}training"] + measured.counts[f"{place}log_prob"]
-
-
-def predicted_by_parts(stock: Measured, patched: Measured) -> float:
-    """From stock's times alone. Attention sees every live row whole, and an optimizer step costs what it did."""
-    attention, *fixed = (stock.counts[f"{part}_us"] / 2e6 for part in ("attention", "optimizer", "grad_sync"))
-    rest = sum(stock.seconds) - attention - sum(fixed)
-    attention *= work(patched, "attention in ") / work(stock, "attention in ")
-    return sum(stock.seconds) / (sum(fixed) + attention + rest * work(patched) / work(stock))
+def work(measured: Measured) -> int:
+    return 3 * measured.counts["training"] + measured.counts["log_prob"]
 
 
 def main() -> int:
@@ -74,12 +65,11 @@ def main() -> int:
             batches = list(map(case.batch, range(given.repeats)))
             stock, patched = in_turn.in_turn(given.width, overrides, batches, [None, case.flags])
             faster, predicted = in_turn.faster(stock, patched), work(stock) / work(patched)
-            by_parts = predicted_by_parts(stock, patched)
             saved, estimated = sum(stock.seconds) - sum(patched.seconds), sum(patched.estimated_s.values())
             print(
                 f"{in_turn.RELEASE}, {name}: {median(stock.seconds):.2f} s to {median(patched.seconds):.2f} s, "
                 f"x{faster:.2f} (target {case.target or 'none'}); the tokens predict x{predicted:.2f}, and the time is "
-                f"{predicted / faster - 1:+.0%} from that; by parts x{by_parts:.2f}, {by_parts / faster - 1:+.0%}; "
+                f"{predicted / faster - 1:+.0%} from that; "
                 f"saved {saved:.1f} s, estimated {estimated:.1f} s",
                 {name: round(seconds, 2) for name, seconds in patched.estimated_s.items()},
                 flush=True,

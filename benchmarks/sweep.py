@@ -1,13 +1,13 @@
 """Rehearse every Megatron example script of a trainer's repository, unedited.
 
 Usage: sweep.py CHECKOUT [--dir D] [--only REGEX] [--jobs N] [--steps N] [--bf16] [--memory] [--again]
-                [--verify-alone]
+                [--headroom X] [--verify-alone]
        sweep.py --report [--dir D]
 
 The scripts run on the trainer that is installed. Results are kept in D, so a sweep that is stopped goes on where it
 was, and scripts that shrink to the same job are trained once. `--again` forgets those that were not equal.
-`--memory` counts bytes. `--verify-alone` takes `verify`'s word for the verdict, and runs stock only where the patched
-run fails.
+`--memory` counts bytes and FLOPs, and `--headroom` is as in `rlpatch rehearse`. `--verify-alone` takes `verify`'s word
+for the verdict, and runs stock only where the patched run fails.
 
     Checkout         Environment          Then, with --again
     verl v0.9.0      verl-0.9.0+vision    verl-0.9.0-bridge-0.5+vision
@@ -69,6 +69,7 @@ HAS_ACTED = {
     "pack": r"\b(\d+) micro-batches that were set by \w+ ran as (?!\1\b)",
     "logits": r"^log-probs and entropy are computed",
     "skip": r"^it leaves out [^;]*(\((?!0\.0%)[\d.]+% of all|old log-prob pass)",
+    "recompute": r"of the recomputation$",
     "prefix": r"^(?!0\.0%)[\d.]+% of the tokens|log-prob passes share their prefixes",
 }
 TARGETS = {
@@ -78,6 +79,7 @@ TARGETS = {
     ("autotune",): ("that remove padding", 0.75),
     ("logits",): ("without a fused head", 0.95),
     ("skip",): ("of any kind", 0),
+    ("recompute",): ("of any kind", 0),
     ("prefix",): ("of any kind", 0),
     ("skip", "prefix"): ("of any kind", 0.8),
 }
@@ -110,6 +112,7 @@ def rehearse(server, file, model, folder, arguments):
     command = read_command(file, variables(file), [])
     config = sweep_models.write([model.rpartition("/")[2], file.name], folder / "full-size")
     options = {"steps": arguments.steps, "bf16": arguments.bf16, "counts_memory": arguments.memory}
+    options["headroom"] = arguments.headroom
     plan = Plan(command.trainer, command.arguments, str(folder), model=config, **options)
     trial = runs.run(server, command, replace(plan, only_shrink=True), lambda _: None)
     if trial.error:
@@ -163,8 +166,15 @@ def work(queue, trainer, folder, arguments):
     shutil.rmtree(server.folder)
 
 
+def flops_share(result):
+    """The last step's FLOPs over stock's, or None if they were not counted."""
+    stock, patched = (result.get("flops", {}).get(run) for run in ("stock", "patched"))
+    return patched[-1] / stock[-1] if stock and patched else None
+
+
 def line(result):
     detail = f"{result['gap']:.1e}" if result["gap"] is not None else " ".join(str(result["error"]).split())[:200]
+    detail += f" FLOPs x{share:.2f}" if (share := flops_share(result)) else ""
     detail += f" {result['metrics']}"[:400] if result.get("metrics") else ""
     detail += f" {result['corrects']}" if result.get("corrects") else ""
     return f"{result['verdict']:13} {sum(result['seconds'].values()):4.0f} s  {result['script']}  {detail}"
@@ -219,6 +229,12 @@ def report(folder):
     )
     print(f"It could not tell {sum([*result['forecast']['states'].values()].count('pending') for result in equal)}")
     are_met = [acts_often_enough(equal, names, *target) for names, target in TARGETS.items()]
+    if shares := sorted(filter(None, map(flops_share, equal))):
+        fewer = sum(share <= 0.85 for share in shares)
+        print(
+            f"{fewer} of {len(shares)} do at least 15% fewer FLOPs (target 80%); median x{shares[len(shares) // 2]:.2f}"
+        )
+        are_met.append(fewer >= 0.8 * len(shares))
     verified = Counter(result["patches"]["verify"]["reason"].partition(":")[0] for result in equal)
     print(f"`verify` said: {dict(verified)}")
     peaks = [result["peak_bytes"] for result in equal if all(result["peak_bytes"].values())]
@@ -254,6 +270,7 @@ if __name__ == "__main__":
     parser.add_argument("--dir", type=Path, default=Path("rlpatch-runs/sweep"))
     parser.add_argument("--only", default="")
     parser.add_argument("--steps", type=int, default=2)  # the second batch is the first with every shortcut
+    parser.add_argument("--headroom", type=float)
     parser.add_argument("--jobs", type=int, default=2)
     for flag in ("--bf16", "--memory", "--verify-alone", "--again", "--report"):
         parser.add_argument(flag, action="store_true")

@@ -21,6 +21,7 @@ from rlpatch.patches import allocator
 from rlpatch.patches.verify.judging import Difference, Products
 from rlpatch.telemetry.clocks import EventClock
 from rlpatch.trainers.megatron.model import MegatronModel
+from rlpatch.trainers.megatron.shared_attention import REFUSED
 from tests.harness.rollouts import make_groups
 
 Figures = dict[str, Any]
@@ -47,8 +48,10 @@ class Bench:
 
     @functools.cached_property
     def samples(self) -> list[Sample]:
-        """Eight for each prompt, which is four times as long as they are. Half the groups are dead."""
-        made = make_groups(0, 4 * self.size.response, self.size.response, 0.5, self.size.groups, 8)
+        """Eight for each prompt. Half the groups are dead."""
+        made = make_groups(
+            0, self.size.prompt_factor * self.size.response, self.size.response, 0.5, self.size.groups, 8
+        )
         response_tokens = sum(map(len, made.responses))
         rows = zip(made.prompts, made.responses, made.advantages.tolist(), strict=True)
         return [
@@ -61,8 +64,8 @@ class Bench:
     def train(self) -> float:
         return seconds_of(lambda: passes.train(self.model, self.samples))
 
-    def read(self, warm_ups: int = 2, repeats: int = 0) -> Reading:
-        """The first pass also probes the model, and `autotune` needs a reading."""
+    def read(self, warm_ups: int = 3, repeats: int = 0) -> Reading:
+        """The first pass also probes the model, and free memory is spent in steps."""
         for _ in range(warm_ups):
             self.train()
         torch.cuda.reset_peak_memory_stats()
@@ -83,13 +86,15 @@ class Bench:
         with MegatronModel([self.model]).perturbed(1):
             return _difference(stock.sketch, self.read(0, 1).sketch)
 
-    def beside_stock(self, **options: Mapping[str, Any]) -> Figures:
+    def beside_stock(self, most_gib: float = 0, **options: Mapping[str, Any]) -> Figures:
         stock, noise = self.stock, self.noise
         with tempfile.TemporaryDirectory() as folder, passes.patched(folder, **options) as patches:
             ours, outcomes = self.read(), {live.patch.name: live.outcome() for live in patches}
         difference, acted = _difference(stock.sketch, ours.sketch), {outcome.state for outcome in outcomes.values()}
         return {
-            "passed": difference.is_within([noise]) and acted == {"applied"} and ours.peak_gib <= 1.01 * stock.peak_gib,
+            "passed": difference.is_within([noise])
+            and acted == {"applied"}
+            and ours.peak_gib <= (most_gib or 1.01 * stock.peak_gib),
             "stock_s": stock.seconds,
             "patched_s": ours.seconds,
             "faster": stock.seconds / ours.seconds,
@@ -150,13 +155,45 @@ def in_fp32(bench: Bench) -> Figures:
     return figures | {"passed": figures["passed"] and figures["gap"] < 1e-5}
 
 
-def autotune(bench: Bench) -> Figures:
-    """The target leaves room for 60% of what stock's pass adds."""
+def _within(bench: Bench, share: float) -> tuple[float, float]:
+    """Return the peak in GiB, and the `autotune.target`, that leave room for this share of what stock's pass adds."""
+    stock = bench.stock
     free, total = (size / GIB for size in torch.cuda.mem_get_info())
     outside, held = total - free - torch.cuda.memory_reserved() / GIB, torch.cuda.memory_allocated() / GIB
-    allowed = held + 0.6 * (bench.stock.peak_gib - held)
-    figures = bench.beside_stock(autotune={"target": (outside + allowed) / total})
-    return figures | {"passed": figures["passed"] and figures["patched_gib"] <= allowed, "allowed_gib": allowed}
+    allowed = min(held + share * (stock.peak_gib - held), 0.9 * total - outside)
+    return allowed, (outside + allowed) / total
+
+
+def autotune(bench: Bench) -> Figures:
+    """The target leaves room for 60% of what stock's pass adds."""
+    allowed, target = _within(bench, 0.6)
+    return bench.beside_stock(allowed, autotune={"target": target}) | {"allowed_gib": allowed}
+
+
+def recompute(bench: Bench) -> Figures:
+    """Stock recomputes every layer, and the target leaves room for twice what its pass adds."""
+    bench = Bench(replace(bench.size, recomputes=True), bench.dtype)
+    allowed, target = _within(bench, 2)
+    figures = bench.beside_stock(allowed, recompute={}, autotune={"target": target, "grow": False})
+    has_kept = "of the recomputation" in figures["patches"]["recompute"]
+    return figures | {"passed": figures["passed"] and has_kept, "allowed_gib": allowed}
+
+
+def shared_attention(bench: Bench) -> Figures:
+    """`prefix` on prompts sixteen times the responses, with each query computed once, and with whole samples."""
+    if not models.uses_transformer_engine(bench.dtype):
+        return {"passed": None, "reason": "it needs Transformer Engine"}
+    bench = Bench(
+        replace(bench.size, response=bench.size.response // 2, prompt_factor=16, groups=2, recomputes=True), bench.dtype
+    )
+    shared, is_shared = bench.beside_stock(prefix={}), MegatronModel([bench.model]).shares_attention
+    for module in bench.model.modules():
+        vars(module)[REFUSED] = True
+    whole = bench.beside_stock(prefix={})
+    return shared | {
+        "passed": shared["passed"] and whole["passed"] and is_shared,
+        "whole_samples_s": whole["patched_s"],
+    }
 
 
 def verify(bench: Bench) -> Figures:
@@ -210,6 +247,8 @@ CHECKS: dict[str, Callable[[Bench], Figures]] = {
     "together": lambda bench: bench.beside_stock(**ALL),
     "verify": verify,
     "autotune": autotune,
+    "recompute": recompute,
+    "shared attention": shared_attention,
     "allocator": cleanup,
     "event clock": event_clock,
 }

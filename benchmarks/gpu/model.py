@@ -17,6 +17,8 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 from torch.nn import functional
 
+FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
 
 @dataclass(frozen=True)
 class Size:
@@ -27,6 +29,8 @@ class Size:
     response: int  # tokens
     groups: int
     repeats: int
+    prompt_factor: int = 4  # times the response
+    recomputes: bool = False
 
 
 class PackedAttention(torch.nn.Module):
@@ -68,6 +72,7 @@ def build(size: Size, dtype: torch.dtype) -> DistributedDataParallel:
         attention_dropout=0.0,
         bf16=dtype is torch.bfloat16,
         params_dtype=dtype,
+        **(FULL_RECOMPUTATION if size.recomputes else {}),
     )
     if uses_transformer_engine(dtype):
         layer = get_gpt_layer_with_transformer_engine_spec()

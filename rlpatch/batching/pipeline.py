@@ -91,18 +91,20 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         context.training and "recompute" in agreed.flags and model.recomputes_layers and not objections.keep_layers
     )
     digest = zlib.crc32(repr([layout.ranks for layout in execution.plan.layouts]).encode())
-    ready = call.agree(spending.layers_ballot(execution, may_keep), lowest=Min(digest), highest=Max(digest))
+    layers = spending.layers_ballot(execution, may_keep)
+    spending.begin_measuring(execution, tuned, options.budget)
+    ready = call.agree(layers, lowest=Min(digest), highest=Max(digest))
     if ready["lowest"] != ready["highest"]:
         raise ValueError("ranks that hold the same samples made different plans")
 
     planned = time.perf_counter()
     with call.no_fallback():
-        spending.begin(execution, ready, tuned, options.budget)
+        execution.keeper = spending.keeper_by(ready)
         results, faults = _restore(execution, exchange, execution.run())
-        batching.memory.finish(is_trial=batching.is_trial)
         if restore_state:
             results = _confirm(call, context, model, execution, results, faults, restore_state)
         call.answer(results)
+    batching.memory.finish(is_trial=batching.is_trial)
     batching.last_plan = execution.plan
     if execution.is_changed:
         model.clear_caches()

@@ -40,6 +40,14 @@ class Kept(NamedTuple):
     largest_layer: int = 0
 
 
+class _Reading(NamedTuple):
+    """The most that a measured micro-batch needs, in bytes."""
+
+    load: Load
+    beside_kept: int  # beyond its kept layers, if it keeps any
+    recomputing: int  # if it keeps none. It then holds one layer at a time
+
+
 @dataclass
 class Forecast:
     """What one kind of pass has been measured to allocate on this rank, beyond what was allocated as it began."""
@@ -47,7 +55,7 @@ class Forecast:
     logits_bytes: float  # the most that one more token's logits may take
     layers_held: int = 1  # how many forward passes through a model chunk keep their activations at the same time
     highest: float = 0.0  # the most that any pass has used, or was expected to
-    _peaks: deque[list[tuple[Load, float]]] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    _peaks: deque[list[_Reading]] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     _layers: deque[tuple[Load, list[int]]] = field(default_factory=lambda: deque(maxlen=2 * REMEMBERED))
     _surprises: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
 
@@ -57,20 +65,17 @@ class Forecast:
         return bool(self._peaks)
 
     def add_pass(self, loads: Sequence[Load], peak: int, kept: Mapping[int, Kept], expected: float | None) -> None:
-        """Learn from a pass's peak. `kept` is by the micro-batch's index, and `expected` is what was forecast.
-
-        A reading is what a micro-batch would need at most with stock's recomputation. That holds one layer at a time.
-        """
-        readings = [
-            (load, peak - (own := kept.get(index, Kept())).in_flight + own.largest_layer)
-            for index, load in enumerate(loads)
-        ]
+        """Learn from a pass's peak. `kept` is by the micro-batch's index, and `expected` is what was forecast."""
+        readings = []
+        for index, load in enumerate(loads):
+            own = kept.get(index, Kept())
+            readings.append(_Reading(load, peak - own.in_flight, peak - own.in_flight + own.largest_layer))
         telling = {
             max(readings),
-            max(readings, key=lambda reading: reading[0].computed),
-            min(readings, key=lambda reading: (reading[1], -reading[0].size)),
+            max(readings, key=lambda reading: reading.load.computed),
+            min(readings, key=lambda reading: (reading.beside_kept, -reading.load.size)),
         }
-        self._peaks.append([(load, needed) for load, needed in telling if needed > 0])
+        self._peaks.append([reading for reading in telling if reading.beside_kept > 0])
         self._surprises.append(peak / expected if expected else 1.0)
         self.highest = max(self.highest, peak, expected or 0)
 
@@ -81,24 +86,29 @@ class Forecast:
     def room(self, available: float) -> float:
         """Return how much of the available memory the next pass may plan to use.
 
-        It goes at most halfway beyond any earlier pass, and holds back as much as any forecast has been exceeded by.
+        It goes halfway from the highest pass so far, and one layer more, so that it does not stop short of the last.
+        It holds back as much as any forecast has been exceeded by.
         """
-        return min(available, (self.highest + available) / 2) / max([1.0, *self._surprises])
+        layer = max(self._layers[-1][1]) if self._layers else 0
+        return min(available, (self.highest + available) / 2 + layer) / max([1.0, *self._surprises])
 
     def recomputing(self, loads: Sequence[Load]) -> NDArray[Any]:
         """Return the most that each micro-batch needs with stock's recomputation. That is infinite if unknown."""
+        return self._bound(loads, "recomputing")
+
+    def _bound(self, loads: Sequence[Load], figure: str) -> NDArray[Any]:
         import numpy
 
         readings = [reading for readings in self._peaks for reading in readings]
         if not readings:
             return numpy.full(len(loads), numpy.inf)
-        measured, needed = zip(*readings, strict=True)
+        measured, needed = [reading.load for reading in readings], [getattr(reading, figure) for reading in readings]
         times = _times(loads, measured)
         covered = numpy.where(numpy.isinf(times), 0, times) * [load.with_logits for load in measured]
         more_logits = (numpy.array([[load.with_logits] for load in loads]) - covered).clip(min=0)
         return numpy.asarray((times * needed + self.logits_bytes * more_logits).min(axis=1))
 
-    def keeping(self, loads: Sequence[Load]) -> NDArray[Any]:
+    def _keeping(self, loads: Sequence[Load]) -> NDArray[Any]:
         """Return, for each micro-batch, the most that keeping the last 0, 1, 2, ... layers of every chunk adds."""
         import numpy
 
@@ -114,10 +124,12 @@ class Forecast:
 
     def layers_to_keep(self, loads: Sequence[Load], chunks: int, room: float) -> tuple[list[int], float]:
         """Return how many layers each micro-batch of a pass may keep, and the peak that is then expected."""
-        held, needed, added = min(self.layers_held, chunks * len(loads)), self.recomputing(loads), self.keeping(loads)
+        held = min(self.layers_held, chunks * len(loads))
+        beside_kept = self._bound(loads, "beside_kept")
         if held > 1:  # any of them may be in flight beside the fullest
-            needed = needed.clip(min=needed.max())
-        peaks = needed[:, None] + held * added
+            beside_kept = beside_kept.clip(min=beside_kept.max())
+        peaks = beside_kept[:, None] + held * self._keeping(loads)
+        peaks[:, 0] = self.recomputing(loads)
         counts = (peaks[:, 1:] <= room).sum(axis=1)
         return counts.tolist(), float(peaks[range(len(loads)), counts].max())
 
@@ -126,9 +138,8 @@ class Forecast:
 
         `fullest` has the heaviest load that a micro-batch of each of `SIZES` can have.
         """
-        needed, added = self.recomputing(fullest), self.keeping(fullest)
-        fitting = int((needed <= room).sum())
-        counts = (needed[:, None] + self.layers_held * added[:, 1:] <= room).sum(axis=1)
+        fitting, added = int((self.recomputing(fullest) <= room).sum()), self._keeping(fullest)
+        counts = (self._bound(fullest, "beside_kept")[:, None] + self.layers_held * added[:, 1:] <= room).sum(axis=1)
         return SIZES[fitting - 1] if fitting else 0, (counts / max(added.shape[1] - 1, 1)).round(2).tolist()
 
 

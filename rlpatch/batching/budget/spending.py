@@ -93,11 +93,14 @@ class Spending:
         stages = range(self.pipeline.stages)
         return {f"kept_in_{stage}": EachMin(counts if stage == self.stage else None) for stage in stages}
 
-    def begin(self, execution: Execution, agreed: Mapping[str, Any], tuned: TunedBudget | None, budget: int) -> None:
-        """Give the execution the layers that this stage has agreed to keep, and start measuring."""
+    def keeper_by(self, agreed: Mapping[str, Any]) -> LayerKeeper | None:
+        """Return what keeps the layers that this stage has agreed on, or None if none may be kept."""
         if self._keeper:
             self._keeper.keep(agreed[f"kept_in_{self.stage}"])
-            execution.keeper = self._keeper
+        return self._keeper
+
+    def begin_measuring(self, execution: Execution, tuned: TunedBudget | None, budget: int) -> None:
+        """Start measuring the pass's peak. `layers_ballot` must have been called."""
         if self.account:
             plan, rank = execution.plan, execution.rank
             stock_size = max(map(max, plan.stock.sizes))

@@ -1,5 +1,7 @@
-"""Features that are on together: the patched job trains, with the stock job's gradients and no more memory."""
+"""Features that are on together: the patched job trains, with the stock job's gradients, within the memory it has."""
 
+import shutil
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +17,12 @@ from tests.support import TRAINER, claimed
 
 pytestmark = claimed("Pairwise matrix of features")
 IN_CI = 1
+NONE_TO_SPARE, AMPLE = 1.02, 4  # times stock's peak
+RECOMPUTES = [
+    f"++{matrix.ACTOR}.megatron.override_transformer_config.recompute_{setting}"
+    for setting in ("granularity=full", "method=uniform", "num_layers=1")
+    if TRAINER == "verl"  # it is SkyRL's default
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,15 +41,27 @@ def server(tmp_path_factory):
 def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
     if TRAINER == "verl" and "lora" in case and Version(version("megatron-bridge")) < Version("0.5"):
         pytest.skip("verl's LoRA needs a newer Megatron-Bridge: the session verl_lora runs it")
-    command = Command(TRAINER, matrix.arguments(case), {}, Path.cwd())
-    plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"))
-    both = runs.run_both(server, command, plan, lambda _: None)
+    command = Command(TRAINER, [*matrix.arguments(case), *RECOMPUTES], {}, Path.cwd())
+    plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), headroom=AMPLE)
+    with runs.both_runs(server, command, plan, lambda _: None) as both:
+        ample = checked(command, both)
+        shutil.rmtree(both[1].plan.own)
+        tight = replace(both[1].plan, device_bytes=int(NONE_TO_SPARE * both[0].peak_bytes))
+        tight = checked(command, [both[0], runs.run(server, command, tight, lambda _: None)])
+    stock = ample["peak_bytes"]["stock"]
+    assert stock * AMPLE * 0.9 >= ample["peak_bytes"]["patched"]
+    assert ample["flops"]["patched"][-1] < ample["flops"]["stock"][-1]
+    assert tight["peak_bytes"]["patched"] <= stock
+    assert (tight["verify_peak_bytes"] or 0) <= 1.01 * stock  # its stock pass, and what the others cached
+
+
+def checked(command, both):
     result = result_of(command, both)
     assert result["verdict"] == "equal", (result["error"], result["gap"], result["metrics"], result["log"])
     assert result["optimizer_steps"] == 4
     assert [name for name, outcome in result["patches"].items() if outcome["state"] == "failed"] == []
-    peaks = result["peak_bytes"]
-    acting = [name for name, outcome in result["patches"].items() if outcome["state"] == "applied"]
-    print(f"gap {result['gap']:.1e}; peak x{peaks['patched'] / peaks['stock']:.4f};", *acting)
-    assert peaks["patched"] <= peaks["stock"]
-    assert (result["verify_peak_bytes"] or 0) <= 1.01 * peaks["stock"]  # its stock pass, and what the others cached
+    peak, work = result["peak_bytes"], result["flops"]
+    print(
+        f"gap {result['gap']:.1e}; peak x{peak['patched'] / peak['stock']:.3f}; FLOPs x{work['patched'][-1] / work['stock'][-1]:.2f}"
+    )
+    return result

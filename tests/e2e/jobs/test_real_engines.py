@@ -7,7 +7,7 @@ import pytest
 
 from rlpatch.tools.rehearsal import journal
 from tests.e2e.jobs import matrix
-from tests.support import TRAINER
+from tests.support import RELEASE, TRAINER
 
 ENGINE = next(filter(importlib.util.find_spec, ("vllm", "sglang")), None)
 pytestmark = pytest.mark.skipif(not ENGINE, reason="it needs an environment with +vllm or +sglang")
@@ -18,6 +18,7 @@ EXPORTER = matrix.on_megatron(vanilla_mbridge=True) if TRAINER == "verl" else []
 SAMPLING = matrix.under("actor_rollout_ref.rollout.val_kwargs", "do_sample=True", "temperature=1.0")
 VALIDATES = ["trainer.test_freq=2", *SAMPLING] if TRAINER == "verl" else []  # SkyRL does by default
 TOLERANCE = 1e-4
+GATHERS_ITSELF = TRAINER == "skyrl" and RELEASE.version.release >= (0, 5)
 
 
 def rehearse(shell, *settings, status, **variables):
@@ -42,6 +43,14 @@ def test_the_job_is_as_stock_and_the_engine_has_the_trainers_probabilities(shell
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not GATHERS_ITSELF, reason="this release sends stale weights")
+def test_overlap_param_gather_needs_no_repair_where_the_trainer_gathers_itself(shell):
+    _, result = rehearse(shell, *GATHERS_LATE, status=0)
+    assert max(gap for gaps in result["engine"]["gaps"].values() for gap in gaps) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GATHERS_ITSELF, reason="this release has the repair")
 @pytest.mark.parametrize("is_repaired", [False, True])
 def test_overlap_param_gather_sends_stale_weights_unless_it_is_repaired(shell, is_repaired):
     output, result = rehearse(shell, *GATHERS_LATE, status=0 if is_repaired else 2, RLPATCH_OVERLAP=f"{is_repaired:d}")

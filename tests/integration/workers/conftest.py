@@ -113,6 +113,6 @@ def train(workers, tmp_path_factory):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("_RLPATCH_RUN", "run-0-test")  # as under torchrun, the ranks share a record
-            return Training(fork_ranks(layout.ranks, rank), folder)
+            return Training(fork_ranks(layout.ranks, rank, 300 + 3 * len(batches or ())), folder)
 
     return train

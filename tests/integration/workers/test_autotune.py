@@ -32,7 +32,7 @@ ONE_MINI_BATCH = {
     "verl": ("data.train_batch_size=32", "actor_rollout_ref.actor.ppo_mini_batch_size=32"),
     "skyrl": ("trainer.train_batch_size=32", "trainer.policy_mini_batch_size=32"),
 }[TRAINER]
-TUNING = STRICT | {"pack": True, "logits": True, "autotune": True}
+TUNING = STRICT | {"pack": True, "logits": True, "autotune": {"grow": False}}
 GROWING = TUNING | {"autotune": {"grow": True}}
 TRAINING_BUDGET = token_budget(0).lstrip("+").partition("=")[0]
 
@@ -85,8 +85,8 @@ def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_fo
     shape = {"dp": 2, "samples": MANY_SAMPLES}
     size, best = device_for(steps=5, **shape)
     tokens = int(start * best)
-    run = job(tokens, GROWING, size, steps=5, after=lambda *_: training_budget(), **shape)
-    (budget,) = {rank.extra for rank in run.ranks}
+    run = job(tokens, GROWING, size, steps=5, **shape)
+    budget = max(figures["tokens"] for figures in training_passes(run)[-2:])
     fullest = max(figures["peak"] for figures in training_passes(run)[-2:]) / size
     print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the last step filled {fullest:.1%}")
     assert budget == pytest.approx(best, rel=0.1)
@@ -199,9 +199,9 @@ def test_a_loss_that_depends_on_its_micro_batch_keeps_its_budget(job, capfd):
 def test_a_fault_on_one_rank_turns_it_off_on_all_without_a_hang(job):
     def break_the_second_rank():
         if os.environ["RANK"] == "1":
-            from rlpatch.batching.budget import tuning
+            from rlpatch.batching.budget import device_memory
 
-            tuning.PeakReading = None
+            device_memory.PeakReading = None
 
     run = job(TRIAL_BUDGET, TUNING, before=break_the_second_rank, dp=2)
     assert [rank.patches["autotune"].state for rank in run.ranks] == ["failed"] * 2

@@ -145,7 +145,7 @@ def test_the_first_job_of_the_sweep_is_as_stock(job, stock, unharmed):
 def test_errors_in_every_patch_that_ranks_share_leave_the_job_as_stock(job, stock, unharmed):
     faults = {
         ("batching", "MICRO_BATCHES"),
-        ("autotune", "BATCH_PASS"),
+        ("batching", "BATCH_PASS"),
         ("overlap", "OPTIMIZER"),
         ("logits", "COMPUTE_LOG_PROBS"),
     }
@@ -175,6 +175,7 @@ def breaking(target):
         ("balance", "batching.exchange:Exchange.pack", "dp"),
         ("skip", "batching.execution:Execution.collate", "dp"),
         ("autotune", "batching.budget.tuning:choose", "dp"),
+        ("recompute", "planning.memory:Forecast.layers_to_keep", "pp"),
         ("overlap", "trainers.megatron.ddp:MegatronReplicas.reduce_only_after_last_micro_batch", "dp"),
         ("overlap", "trainers.megatron.ddp:MegatronReplicas.checksums", "dp"),
         ("logits", "ops.deferred:check", "tp"),

@@ -35,9 +35,11 @@ from tests.integration.workers.grpo_groups import (
     force_sharing,
     fraction_computed,
     outcome_of,
+    tokens,
     train_stock_and_patched,
     transformer_settings,
 )
+from tests.integration.workers.micro_batches import is_real_pass
 from tests.support import TRAINER, claimed
 
 pytestmark = claimed("`skip` and `prefix`")
@@ -100,6 +102,55 @@ def test_the_turns_of_a_conversation_are_computed_once(train):
     stock, patched = train_stock_and_patched(train, job, {"skip": False}, batches=[make_conversations(0, turn=8)])
     assert_same_learning(stock, patched)
     assert fraction_computed(stock, patched, "training") == pytest.approx(0.4, abs=0.03)  # 8 of 2 + 4 + 6 + 8
+
+
+def count_queries():
+    """Count the queries that reach the attention kernel, beside `count_tokens`."""
+    from rlpatch.tools.rehearsal.cpu.kernels import attention
+
+    def counted(query, *args, forward=attention.forward):
+        tokens["queries"] = tokens.get("queries", 0) + len(query) * is_real_pass()
+        return forward(query, *args)
+
+    attention.forward = counted
+    count_tokens()
+
+
+def refuse_the_mask():
+    from transformer_engine.pytorch import DotProductAttention
+
+    def forward(*args, original=DotProductAttention.forward, **kwargs):
+        if "bottom_right" in kwargs["attn_mask_type"]:
+            raise ValueError("No dot product attention backend is available for the provided inputs.")
+        return original(*args, **kwargs)
+
+    DotProductAttention.forward = forward
+    count_queries()
+
+
+SELECTIVE = transformer_settings(
+    "recompute_granularity=selective", "recompute_method=null", "recompute_num_layers=null"
+)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "before", "is_shared"),
+    [
+        pytest.param((), count_queries, True, id="FlashAttention"),
+        pytest.param(transformer_settings("attention_backend=fused"), count_queries, True, marks=slow, id="cuDNN"),
+        pytest.param(transformer_settings("window_size=[16,0]"), count_queries, True, marks=slow, id="a window"),
+        pytest.param(SELECTIVE, count_queries, True, marks=slow, id="selective recomputation"),
+        pytest.param((), refuse_the_mask, False, marks=slow, id="refused"),
+    ],
+)
+def test_a_shared_tokens_query_is_computed_once_unless_the_backend_refuses(train, overrides, before, is_shared):
+    job = layout(FROZEN, *WITH_KL, ONE_OPTIMIZER_STEP, LARGE_BUDGET, *BASE, *overrides)
+    stock, patched = train_stock_and_patched(
+        train, job, {"skip": False}, before=before, batches=HALF_ZERO_ADVANTAGE[:1]
+    )
+    assert_same_learning(stock, patched)
+    assert fraction_computed(stock, patched, "training") < 0.55
+    assert (fraction_computed(stock, patched, "queries") < 0.6) == is_shared
 
 
 @slow

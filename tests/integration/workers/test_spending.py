@@ -28,7 +28,6 @@ from tests.integration.workers.checks import (
 )
 from tests.integration.workers.grpo_groups import (
     BALANCING,
-    ONE_OPTIMIZER_STEP,
     RECOMPUTE,
     WITH_KL,
     outcome_of,
@@ -129,6 +128,7 @@ def test_with_room_nothing_is_recomputed_and_every_bit_is_stocks(job, overrides,
     assert "of the recomputation" in outcome_of(patched, "recompute").reason
 
 
+@slow
 def test_each_stage_keeps_what_its_own_memory_holds_and_its_ranks_agree(job):
     def crowd_one_rank_of_the_first_stage():
         count_layers()
@@ -154,6 +154,7 @@ def test_some_room_keeps_some_layers(job):
     assert peak_of(stock) < peak_of(patched) <= 0.9 * device
 
 
+@slow
 def test_a_hook_that_counts_the_layers_runs_sees_what_it_sees_in_stock(job):
     def with_a_hook():
         count_layers()
@@ -188,8 +189,8 @@ def test_where_nothing_is_measured_nothing_is_spent(job):
 
 @pytest.mark.parametrize("shape", [{}, pytest.param({"pp": 2}, marks=slow)], ids=str)
 def test_samples_that_stock_runs_alone_come_to_share_their_prompt(job, shape):
-    batches = [make_groups(seed, prompt=64, response=8) for seed in range(3)]
-    settings = (FROZEN, *INDEPENDENT_LOSS, *WITH_KL, ONE_OPTIMIZER_STEP, *by_rows(1))
+    batches = [make_groups(seed, prompt=64, response=8, groups=2) for seed in range(3)]
+    settings = (FROZEN, *INDEPENDENT_LOSS, *SMALL_BATCH, *WITH_KL, *by_rows(1))
     stock, patched, kept_small = (
         job(flags, *settings, batches=batches, **shape)
         for flags in (None, UNVERIFIED, UNVERIFIED | {"autotune": {"grow": False}})
@@ -200,17 +201,19 @@ def test_samples_that_stock_runs_alone_come_to_share_their_prompt(job, shape):
     assert "free memory gave train passes micro-batches" in outcome_of(patched, "autotune").reason
 
 
+@slow
 def test_after_running_out_of_memory_a_restart_keeps_to_the_users_settings(job, workers, tmp_path, capfd):
     def lose_the_free_memory_unnoticed():
-        from rlpatch.batching.budget.device_memory import DeviceMemory
+        from rlpatch.batching.execution import Execution
 
-        begin = DeviceMemory.begin
+        run = Execution.run
 
-        def crowded(self, measurement):
-            memory.counter().foreign = (LARGE - peak_of(stock)) * measurement.spends
-            begin(self, measurement)
+        def crowded(execution):
+            keeps_layers = bool(execution.keeper and any(execution.keeper.counts))
+            memory.counter().foreign = (LARGE - peak_of(stock)) * keeps_layers
+            return run(execution)
 
-        DeviceMemory.begin = crowded
+        Execution.run = crowded
         count_layers()
 
     stock, flags = job(None, FROZEN, *INDEPENDENT_LOSS), UNVERIFIED | {"dir": tmp_path}

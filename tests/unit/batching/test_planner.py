@@ -178,6 +178,24 @@ def test_each_distinct_prefix_is_computed_once_and_spread_back_to_its_positions(
     assert len(sharing.with_logits) == sum(len(ids) // 2 for ids in token_ids)
 
 
+@given(TOKENS, st.sampled_from([1, 4]), st.integers(0, 3))
+def test_each_computed_query_sees_exactly_its_own_prefix_under_the_bottom_right_mask(token_ids, alignment, padding):
+    widths = [len(ids) + -len(ids) % alignment for ids in token_ids]
+    sharing = prefix_tree.sharing_of(token_ids, widths, [0] * len(widths))
+    keys, query_lengths, key_lengths = prefix_tree.segments_of(sharing, len(sharing.computed) + padding)
+    seen = [
+        own_keys[: len(own_keys) - later].tolist()
+        for own_keys, queries in zip(numpy.split(keys, key_lengths.cumsum()), query_lengths, strict=False)
+        for later in reversed(range(queries))
+    ]
+    starts = sharing.starts[numpy.searchsorted(sharing.starts, sharing.computed, side="right") - 1]
+    assert seen[: len(starts)] == [
+        list(range(start, place + 1)) for start, place in zip(starts, sharing.computed, strict=True)
+    ]
+    assert len(seen) == len(starts) + padding
+    assert all(seen)
+
+
 @pytest.mark.parametrize(("shades", "computed"), [((1, 1), 6), ((1, 2), 12)], ids=["one image", "two images"])
 def test_equal_ids_are_shared_only_if_their_images_are_equal(shades, computed):
     adapter = SimpleNamespace(

@@ -1,6 +1,5 @@
 import json
 import random
-from itertools import pairwise
 
 import pytest
 import torch
@@ -14,10 +13,10 @@ from tests.harness.loops import MIB, in_ranks
 ROOM = 60e9
 
 
-def budgets(configured, best, fixed_share, grow, noise, seed, least=1, passes=12):
+def budgets(configured, best, fixed_share, noise, seed, least=1, passes=12):
     """Return each pass's budget and tokens on a device that `best` tokens just fit, with readings off by `noise`."""
     rng, slope = random.Random(seed), (1 - fixed_share) * ROOM / best
-    tuner, readings, used = Tuner(configured, grow, configured), [], []
+    tuner, readings, used = Tuner(configured, configured), [], []
     for _ in range(passes):
         allowed = tuner.next_pass(limits(readings, ROOM), least)
         tokens = max(int(allowed * rng.uniform(0.95, 1)), 1)
@@ -29,42 +28,27 @@ def budgets(configured, best, fixed_share, grow, noise, seed, least=1, passes=12
 DEVICES = {"best": st.integers(2_000, 200_000), "fixed_share": st.floats(0, 0.4), "seed": st.integers(0, 999)}
 
 
-@given(start=st.sampled_from([0.5, 2]), **DEVICES)
-def test_from_half_or_twice_it_is_within_a_tenth_in_five_passes(start, best, fixed_share, seed):
-    _, allowed = budgets(int(start * best), best, fixed_share, grow=True, noise=0, seed=seed)[4]
+@given(**DEVICES)
+def test_from_twice_the_best_it_is_within_a_tenth_in_five_passes(best, fixed_share, seed):
+    _, allowed = budgets(2 * best, best, fixed_share, noise=0, seed=seed)[4]
     assert 0.9 * best <= allowed <= 1.001 * best
 
 
 @given(start=st.floats(0.05, 5), noise=st.floats(0, 0.3), **DEVICES)
-def test_it_never_rises_again_once_it_has_fallen(start, noise, best, fixed_share, seed):
-    history = [
-        budget
-        for budget, _ in budgets(int(start * best), best, fixed_share, grow=True, noise=noise, seed=seed, passes=40)
-    ]
-    moves = [after > before for before, after in pairwise(history) if after != before]
-    assert moves == sorted(moves, reverse=True)
-
-
-@given(start=st.floats(0.05, 5), noise=st.floats(0, 0.3), **DEVICES)
-def test_without_grow_it_only_lowers(start, noise, best, fixed_share, seed):
+def test_it_only_lowers(start, noise, best, fixed_share, seed):
     configured = int(start * best)
-    history = [configured] + [
-        budget for budget, _ in budgets(configured, best, fixed_share, grow=False, noise=noise, seed=seed)
-    ]
+    history = [configured] + [budget for budget, _ in budgets(configured, best, fixed_share, noise=noise, seed=seed)]
     assert history == sorted(history, reverse=True)
     assert start > 0.55 or history[-1] == configured
 
 
 def test_it_never_goes_below_the_longest_sequence():
-    assert budgets(40_000, 10_000, 0.1, grow=True, noise=0, seed=0, least=17_000)[-1] == (17_000, 17_000)
-    assert (
-        Tuner(8_000, may_grow=True, tokens=8_000).next_pass(limits([PeakReading(8_000, 10**9)], available=-5), 300)
-        == 300
-    )
+    assert budgets(40_000, 10_000, 0.1, noise=0, seed=0, least=17_000)[-1] == (17_000, 17_000)
+    assert Tuner(8_000, tokens=8_000).next_pass(limits([PeakReading(8_000, 10**9)], available=-5), 300) == 300
 
 
 def test_short_batches_do_not_lower_a_budget_that_they_never_filled():
-    tuner = Tuner(35_000, may_grow=False, tokens=35_000)
+    tuner = Tuner(35_000, tokens=35_000)
     assert tuner.next_pass(limits([PeakReading(1_000, 3 * 10**9)], ROOM), 100) == 20_000
     assert (
         tuner.next_pass(limits([PeakReading(1_000, 3 * 10**9), PeakReading(20_000, 20 * 10**9)], ROOM), 100) == 35_000
@@ -84,7 +68,7 @@ def test_the_trainer_still_reads_the_peak_of_the_whole_run():
     def loop(_):
         from rlpatch.core.hook import running
 
-        window, cuda = running["autotune"].state.window, torch.cuda
+        window, cuda = running["batching"].state.memory.window, torch.cuda
         torch.empty(50 * MIB, dtype=torch.uint8)
         window.open(cuda)
         torch.empty(20 * MIB, dtype=torch.uint8)
