@@ -39,7 +39,10 @@ def test_the_bundle_runs_every_check_and_says_that_it_had_no_gpu(tmp_path):
     assert "It has NOT run on a GPU" in done.stdout
     result = json.loads((tmp_path / "rlpatch-gpu.json").read_text())
     assert (result["ran_on_a_gpu"], result["layers"]) == (False, "Megatron's")
-    assert [name for name, check in result["checks"].items() if not check["passed"]] == ["event clock"]
+    assert [name for name, check in result["checks"].items() if not check["passed"]] == [
+        "shared attention",
+        "event clock",
+    ]
     assert result["checks"]["together"]["patched_gib"] < result["checks"]["together"]["stock_gib"]
 
 
@@ -47,4 +50,5 @@ def test_the_checks_use_transformer_engine_where_it_is_installed(tmp_path):
     command = [sys.executable, ROOT / "scripts/gpu", "-o", tmp_path / "result.json"]
     done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads((tmp_path / "result.json").read_text())["layers"] == "Transformer Engine's"
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["layers"], result["checks"]["shared attention"]["passed"]) == ("Transformer Engine's", True)

@@ -104,6 +104,11 @@ else:
     PLAIN_LAUNCH = [*SKYRL_BASE, *under("trainer.algorithm", "use_kl_loss=false", "policy_loss_type=regular")]
     SAVES_EACH_STEP = ["trainer.ckpt_interval=1", "trainer.max_ckpts_to_keep=1"]
     SAVES_ASYNC = f"{POLICY}.async_dist_ckpt_save=true"
+RECOMPUTES = [
+    f"++{ACTOR}.megatron.override_transformer_config.recompute_{setting}"
+    for setting in ("granularity=full", "method=uniform", "num_layers=1")
+    if TRAINER == "verl"  # it is SkyRL's default
+]
 FEATURES = list((SKYRL if TRAINER == "skyrl" else VERL).values())
 
 

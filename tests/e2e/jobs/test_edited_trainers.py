@@ -24,18 +24,21 @@ def shortcuts_taken(patches):
     return {name for name in taken if taken[name]} | (acting.keys() & {"balance", "pack", "prefix"})
 
 
+@pytest.mark.parametrize("headroom", [pytest.param(1.02, marks=pytest.mark.slow), 4])
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name == IN_CI else pytest.mark.slow) for name in EDITS]
 )
-def test_it_learns_and_logs_what_stock_does_and_loses_only_the_shortcuts_that_it_must(shell, name):
+def test_it_learns_and_logs_what_stock_does_and_loses_only_the_shortcuts_that_it_must(shell, name, headroom):
     edit, (_, module, *launch) = EDITS[name], matrix.PLAIN_LAUNCH
     root = fork_trainer(shell) if edit.lines else None
     for lines in edit.lines:
         lines.add_to(root)
     program = shell.write("main.py", edit.main).name if edit.main else f"-m {module}"
-    shell.write("train.sh", f"python3 {program} {' '.join((*launch, *matrix.on_ranks(2), *edit.settings))}\n")
+    settings = (*launch, *matrix.on_ranks(2), *matrix.RECOMPUTES, *edit.settings)
+    shell.write("train.sh", f"python3 {program} {' '.join(settings)}\n")
 
-    done = shell.rlpatch("rehearse", "train.sh", "--json", "--steps=3", status=None, timeout=900, RLPATCH_VERIFY="0")
+    options = ("--json", "--steps=3", f"--headroom={headroom}")
+    done = shell.rlpatch("rehearse", "train.sh", *options, status=None, timeout=900, RLPATCH_VERIFY="0")
 
     result = json.loads(done.stdout)
     patches = result["patches"]
@@ -43,6 +46,6 @@ def test_it_learns_and_logs_what_stock_does_and_loses_only_the_shortcuts_that_it
     print(f"{TRAINER}, {name}: gap {result['gap']}\n{reasons}")
     assert result["verdict"] == "equal", (result["error"], result["gap"], result["metrics"])
     assert [name for name, outcome in patches.items() if outcome["state"] == "failed"] == []
-    assert result["peak_bytes"]["patched"] <= 1.01 * result["peak_bytes"]["stock"]
+    assert result["peak_bytes"]["patched"] <= max(1.01, 0.9 * headroom) * result["peak_bytes"]["stock"]
     assert shortcuts_taken(patches) == edit.keeps, reasons
     assert edit.names in reasons

@@ -18,11 +18,6 @@ from tests.support import TRAINER, claimed
 pytestmark = claimed("Pairwise matrix of features")
 IN_CI = 1
 NONE_TO_SPARE, AMPLE = 1.02, 4  # times stock's peak
-RECOMPUTES = [
-    f"++{matrix.ACTOR}.megatron.override_transformer_config.recompute_{setting}"
-    for setting in ("granularity=full", "method=uniform", "num_layers=1")
-    if TRAINER == "verl"  # it is SkyRL's default
-]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +36,7 @@ def server(tmp_path_factory):
 def test_the_patched_job_has_the_stock_jobs_gradients(server, tmp_path, case):
     if TRAINER == "verl" and "lora" in case and Version(version("megatron-bridge")) < Version("0.5"):
         pytest.skip("verl's LoRA needs a newer Megatron-Bridge: the session verl_lora runs it")
-    command = Command(TRAINER, [*matrix.arguments(case), *RECOMPUTES], {}, Path.cwd())
+    command = Command(TRAINER, [*matrix.arguments(case), *matrix.RECOMPUTES], {}, Path.cwd())
     plan = Plan(TRAINER, command.arguments, str(tmp_path / "rehearsal"), headroom=AMPLE)
     with runs.both_runs(server, command, plan, lambda _: None) as both:
         ample = checked(command, both)
@@ -60,8 +55,7 @@ def checked(command, both):
     assert result["verdict"] == "equal", (result["error"], result["gap"], result["metrics"], result["log"])
     assert result["optimizer_steps"] == 4
     assert [name for name, outcome in result["patches"].items() if outcome["state"] == "failed"] == []
-    peak, work = result["peak_bytes"], result["flops"]
-    print(
-        f"gap {result['gap']:.1e}; peak x{peak['patched'] / peak['stock']:.3f}; FLOPs x{work['patched'][-1] / work['stock'][-1]:.2f}"
-    )
+    peak = result["peak_bytes"]["patched"] / result["peak_bytes"]["stock"]
+    work = result["flops"]["patched"][-1] / result["flops"]["stock"][-1]
+    print(f"gap {result['gap']:.1e}; peak x{peak:.3f}; FLOPs x{work:.2f}")
     return result

@@ -67,4 +67,5 @@ def test_each_row_of_the_support_table_selects_tests():
 def test_the_manual_shows_the_support_table():
     table, manual = support_table(), (ROOT / "docs/support.md").read_text()
     for feature in claims():
-        assert f"| {feature} | {' | '.join(column[feature] for column in table.values())} |" in manual
+        grades = [column[feature] for column in table.values()]
+        assert (f"| {feature} | {' | '.join(grades)} |" in manual) == (set(grades) != {"CPU"})  # a sentence has those
