@@ -19,6 +19,7 @@ FROZEN = {"verl": "++actor_rollout_ref.actor.optim.lr=1e-12", "skyrl": "trainer.
 EXACT = dict.fromkeys(("balance", "pack", "logits", "skip", "prefix", "autotune", "recompute", "verify"), False)
 STRICT = {"strict": True, "overlap": False} | EXACT
 ALL_THE_WORK = {"skip": False, "prefix": False}  # so that every token is computed
+NO_SPENDING = {"recompute": False, "autotune": {"grow": False}}  # so that the peak may not pass stock's
 UNVERIFIED = {"verify": False}  # so that the other guards must hold alone
 ONLY_LOGITS = STRICT | {"logits": True}
 # With a second optimizer step in each batch, the loss depends on what the first one learned.

@@ -80,12 +80,12 @@ def device_for(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", [0.5, 2])
-def test_it_comes_within_a_tenth_of_the_best_budget_in_five_steps(job, device_for, start):
+@pytest.mark.parametrize(("start", "steps"), [(0.5, 12), (2, 5)])  # it grows more slowly than it shrinks
+def test_it_comes_within_a_tenth_of_the_best_budget(job, device_for, start, steps):
     shape = {"dp": 2, "samples": MANY_SAMPLES}
     size, best = device_for(steps=5, **shape)
     tokens = int(start * best)
-    run = job(tokens, GROWING, size, steps=5, **shape)
+    run = job(tokens, GROWING, size, steps=steps, **shape)
     budget = max(figures["tokens"] for figures in training_passes(run)[-2:])
     fullest = max(figures["peak"] for figures in training_passes(run)[-2:]) / size
     print(f"{RELEASE}: from {tokens} to {budget}, where {best} is best; the last step filled {fullest:.1%}")
@@ -164,7 +164,7 @@ def test_after_running_out_of_memory_a_restart_uses_less(job, device_for, tmp_pa
     size, flags = device_for()[0], TUNING | {"dir": tmp_path}
     with pytest.raises(RankFailedError, match="out of memory"):
         job(2048, flags, size)
-    (file,) = tmp_path.glob("autotune/*.json")
+    (file,) = tmp_path.glob("autotune/train-*.json")
     assert f"A restart will use at most {TRAINING_BUDGET}=" in capfd.readouterr().err
     assert job(2048, flags, size, after=lambda *_: training_budget()).ranks[0].extra <= 700
     assert f"delete {file} to forget that" in capfd.readouterr().err

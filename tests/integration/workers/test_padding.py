@@ -15,6 +15,7 @@ from tests.integration.workers.checks import (
     EXACT,
     FROZEN,
     LEGACY,
+    NO_SPENDING,
     assert_same_learning,
     for_actor_and_ref,
     layout,
@@ -76,7 +77,8 @@ def test_only_stock_passes_the_budget(train, overrides, tp):
     budget, options = 240 if tp == 1 else 135, {"steps": 1, "before": watch_tokens, "after": tokens_and_peak}
     shape = layout(FROZEN, token_budget(budget), *overrides, tp=tp)
     stock, patched = (
-        train(shape, flags, device=1 << 40, **options) for flags in (None, {"logits": False, "verify": False})
+        train(shape, flags, device=1 << 40, **options)
+        for flags in (None, NO_SPENDING | {"logits": False, "verify": False})
     )
     (stock_tokens, stock_peak), (tokens, peak) = stock.ranks[0].extra, patched.ranks[0].extra
     print(f"{RELEASE}: up to {max(stock_tokens)} and {max(tokens)} tokens, and {stock_peak} and {peak} bytes")

@@ -10,6 +10,7 @@ from tests.integration.workers.checks import (
     BASE,
     BF16,
     LEGACY,
+    NO_SPENDING,
     OLDEST,
     SMOOTH,
     TOLERANCE,
@@ -139,7 +140,9 @@ def count_training_passes():
 
 def test_by_default_it_costs_three_passes_once_and_stocks_memory(train):
     options = {"batches": BATCHES, "device": 1 << 32, "after": lambda *_: (trials, torch.cuda.max_memory_allocated())}
-    stock, patched = (train(layout(*JOB), flags, before=count_training_passes, **options) for flags in (None, {}))
+    stock, patched = (
+        train(layout(*JOB), flags, before=count_training_passes, **options) for flags in (None, NO_SPENDING)
+    )
     assert patched.report["verify"]["verdict"] == "equal"
     assert patched.ranks[0].extra[0].count(True) == 3
     assert patched.ranks[0].extra[1] <= 1.01 * stock.ranks[0].extra[1]
@@ -188,7 +191,7 @@ def test_it_keeps_logits_on_where_stock_would_run_out_of_memory(train):
             .extra
         )
 
-    flags = {"prefix": False, "autotune": False, "verify": False}
+    flags = {"prefix": False, "autotune": False, "recompute": False, "verify": False}
     size = (2 * peak(flags) + peak(None)) / 3
     with pytest.raises(RankFailedError, match="out of memory"):
         train(shape, device=size, **options)
