@@ -125,7 +125,7 @@ class DeviceMemory:
         figures = {"peak": highest - absent, "base": base - absent, "micro_batches": len(measured.sizes)}
         figures |= {"largest": measured.sizes.index(tokens), "tokens": tokens}
         if measured.spends:
-            figures["spent"] = peak - recomputing * min(measured.stock_size, tokens) // tokens
+            figures["spent"] = peak - recomputing * min(measured.stock_size, tokens) // max(tokens, 1)
             # torch would keep it cached, where an engine or a model in another process cannot get at it.
             if reserved - measured.before["device_reserved"] > WORTH_RETURNING * measured.before["device_total"]:
                 cuda.empty_cache()

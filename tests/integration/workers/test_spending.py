@@ -94,6 +94,10 @@ def recomputed_lately(rank):
     return sum(runs[-len(runs) // 5 :]) / len(runs[-len(runs) // 5 :])
 
 
+def failed_in(run):
+    return [outcome.reason for rank in run.ranks for outcome in rank.patches.values() if outcome.state == "failed"]
+
+
 def peak_of(run):
     return max(rank.extra["peak"] for rank in run.ranks)
 
@@ -226,6 +230,13 @@ def test_after_running_out_of_memory_a_restart_keeps_to_the_users_settings(job, 
     assert "no free memory is spent; delete" in capfd.readouterr().err
 
 
+def test_a_step_in_which_no_sample_has_an_advantage_leaves_every_patch_on(job):
+    batches = [make_groups(seed, prompt=8, response=8, dead=dead, groups=2) for seed, dead in enumerate((0, 0, 1, 0))]
+    patched = job(UNVERIFIED, FROZEN, *INDEPENDENT_LOSS, *SMALL_BATCH, batches=batches)
+    assert failed_in(patched) == []
+    assert recomputed_lately(patched.ranks[0]) == 0
+
+
 def drifting_batches(steps):
     """Return batches whose responses grow fourfold, and whose lengths, sharing and zero advantages jump at random."""
     rng = random.Random(0)
@@ -234,7 +245,7 @@ def drifting_batches(steps):
             step,
             prompt=rng.choice([4, 4, 12, 60]),
             response=int((4 + 12 * step / steps) * rng.choice([1, 1, 1, 0.5, 4])),
-            dead=rng.choice([0, 0, 0.5]),
+            dead=rng.choice([0, 0, 0, 0.5, 0.5, 1]),
             groups=2,
         )
         for step in range(steps)
@@ -272,6 +283,7 @@ def test_it_never_runs_out_of_memory_where_stock_fits(train, workers, name):
     for headroom in (1.02, 1.3, 4):
         patched = run({}, device=headroom * peak_of(stock))
         assert_same_learning(stock, patched)
+        assert failed_in(patched) == []
         work = sum(rank.extra["flops"] for rank in patched.ranks) / sum(rank.extra["flops"] for rank in stock.ranks)
         print(f"{name}, headroom {headroom}: peak x{peak_of(patched) / peak_of(stock):.3f}, FLOPs x{work:.2f}")
         assert peak_of(patched) <= max(1, 0.92 * headroom) * peak_of(stock)

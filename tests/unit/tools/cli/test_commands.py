@@ -34,6 +34,8 @@ from tests.unit.telemetry.test_record import FORMAT_1, Job, process, step, work
         ("demo --trainer vrel", "did you mean 'verl'"),
         ("demo --steps x", "invalid int"),
         ("demo --steps 0", "at least 1"),
+        ("rehearse train.sh --headroom 0.5", "at which stock just fits"),
+        ("rehearse train.sh --headroom nan", "at which stock just fits"),
     ],
 )
 def test_a_mistake_is_one_clear_line(capsys, arguments, message):

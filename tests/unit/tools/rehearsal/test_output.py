@@ -24,6 +24,9 @@ EQUAL = {
     "changed": {"trainer.nnodes": [4, 1]},
     "patches": {"skip": Outcome(State.APPLIED, "it skips", 3).as_dict()},
     "log": "patched/job.log",
+    "flops": {"stock": [10, 10], "patched": [30, 7]},
+    "peak_bytes": {"stock": 100, "patched": 150},
+    "device_bytes": 200,
 }
 FAILED_PATCH = {"skip": Outcome(State.FAILED, "it raised").as_dict()}
 LOST_WEIGHTS = {"verdict": "differs", "step": 1, "reason": "it has other weights", "log": "resumed/job.log"}
@@ -57,6 +60,11 @@ def test_the_answer_comes_first_then_what_to_do_then_the_detail(capsys, changes,
     assert next_step in second
     assert detail.index("The reward model is not run.") < detail.index("trainer.nnodes")
     assert exit_status(EQUAL | changes) == status
+
+
+def test_it_says_what_the_memory_bought(capsys):
+    show_rehearsal(EQUAL)
+    assert "70% of stock's arithmetic. The memory peaked at 1.50 times stock's, on a device that holds 2.00 times" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
