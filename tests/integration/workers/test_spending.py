@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import time
 
 import pytest
 import torch
@@ -186,22 +187,32 @@ def test_a_hook_that_counts_the_layers_runs_sees_what_it_sees_in_stock(job):
 def test_where_nothing_is_measured_nothing_is_spent(job):
     def uncounted():
         count_layers()
+        os.environ[memory.UNCOUNTED_VARIABLE] = "1"
         memory.counter().__exit__(None, None, None)
 
     assert all(job(UNVERIFIED, before=uncounted).ranks[0].extra["recomputed"])
 
 
 @pytest.mark.parametrize("shape", [{}, pytest.param({"pp": 2}, marks=slow)], ids=str)
-def test_samples_that_stock_runs_alone_come_to_share_their_prompt(job, shape):
+def test_samples_that_stock_runs_alone_come_to_share_their_prompt(job, workers, shape):
+    def count_the_last_step_alone():
+        step = workers.Trainer.step
+
+        def counted_afresh(*args):
+            flops.count.total = 0
+            return step(*args)
+
+        workers.Trainer.step = counted_afresh
+
     batches = [make_groups(seed, prompt=64, response=8, groups=2) for seed in range(3)]
     settings = (FROZEN, *INDEPENDENT_LOSS, *SMALL_BATCH, *WITH_KL, *by_rows(1))
     stock, patched, kept_small = (
-        job(flags, *settings, batches=batches, **shape)
+        job(flags, *settings, batches=batches, before=count_the_last_step_alone, **shape)
         for flags in (None, UNVERIFIED, UNVERIFIED | {"autotune": {"grow": False}})
     )
     assert_same_learning(stock, patched)
     work, grown, small = (run.ranks[0].extra["flops"] for run in (stock, patched, kept_small))
-    assert grown < 0.55 * work < small
+    assert grown < 0.3 * work < 0.55 * work < small
     assert "free memory gave train passes micro-batches" in outcome_of(patched, "autotune").reason
 
 
@@ -224,9 +235,10 @@ def test_after_running_out_of_memory_a_restart_keeps_to_the_users_settings(job, 
     with pytest.raises(RankFailedError, match="out of memory"):
         job(flags, FROZEN, *INDEPENDENT_LOSS, before=lose_the_free_memory_unnoticed)
     assert "A restart will keep to your own settings" in capfd.readouterr().err
+    began = time.time()
     restarted = job(flags, FROZEN, *INDEPENDENT_LOSS, before=lose_the_free_memory_unnoticed)
     assert all(restarted.ranks[0].extra["recomputed"])
-    assert not any("spent" in event["figures"] for event in events(tmp_path, "pass"))
+    assert not any("spent" in event["figures"] for event in events(tmp_path, "pass") if event["began"] > began)
     assert "no free memory is spent; delete" in capfd.readouterr().err
 
 

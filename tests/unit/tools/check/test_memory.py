@@ -8,6 +8,7 @@ from rlpatch.config.lookup import known
 from rlpatch.config.model import Model
 from rlpatch.tools.architecture import architecture_of, least_parameters
 from rlpatch.tools.check.readers import commands
+from rlpatch.tools.cli import main
 from tests.unit.tools.check.launches import ACTOR, MEGATRON, MODEL, POLICY, script
 
 VERL, SKYRL = "--trainer=verl==0.9.1", "--trainer=skyrl==0.5.0"
@@ -204,3 +205,18 @@ def test_heads_must_divide(checked, kind, key, trips, fits):
     (finding,) = checked(kind, f"{key}={trips}", config=config).found("parallel-sizes")
     assert (finding["severity"], finding["fix"]) == ("error", f"Set {key}={fits}.")
     assert not checked(kind, f"{key}={fits}", config=config).found("parallel-sizes")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--gpu-memory=800"], "GB on keeping about 100% of the layers from being recomputed, or on larger"),
+        (["--gpu-memory=8"], "Training leaves no memory to spare"),
+        ([], "will spend what it measures to be free on layers that need not be recomputed and on larger"),
+    ],
+)
+def test_it_says_what_free_memory_will_be_spent_on(tmp_path, capsys, options, words):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    (tmp_path / "train.sh").write_text(script("skyrl", ""))
+    main(["check", str(tmp_path / "train.sh"), SKYRL, f"--model={tmp_path}", *options])
+    assert words in " ".join(capsys.readouterr().out.split())

@@ -263,6 +263,18 @@ def test_a_memory_spike_is_tied_to_its_micro_batch(diagnosed):
     assert spike["evidence"] == pytest.approx({"peak": 76 * GIB, "usual": 40 * GIB, "micro_batch": 5, "tokens": 16_000})
 
 
+@pytest.mark.parametrize("is_spent", [False, True])
+def test_memory_that_the_patches_spend_is_neither_a_spike_nor_growth(diagnosed, is_spent):
+    def change(step, rank):
+        extra = (32 if step == 23 else step / 2) * GIB
+        figures = {"peak": 40 * GIB + extra, "largest": 5, "tokens": 4000} | ({"spent": extra} if is_spent else {})
+        memory = {"device_total": 80 * GIB, "device_peak": (40 + step / 2) * GIB}
+        return {"events": [{"name": "pass", "label": "train", "figures": figures}], "memory": memory}
+
+    kinds = {finding["kind"] for finding in diagnosed(record(change=change))["findings"]}
+    assert kinds == (set() if is_spent else {"memory_spike", "memory_growth"})
+
+
 def test_a_spike_is_a_stair_in_a_logs_lifetime_peak(diagnosed):
     stair = log(lambda step, row: row.update({"perf/max_memory_allocated_gb": 40 if step < 37 else 75}))
     assert only(diagnosed(stair), "memory_spike")["at"] == [37]

@@ -64,7 +64,10 @@ def test_the_answer_comes_first_then_what_to_do_then_the_detail(capsys, changes,
 
 def test_it_says_what_the_memory_bought(capsys):
     show_rehearsal(EQUAL)
-    assert "70% of stock's arithmetic. The memory peaked at 1.50 times stock's, on a device that holds 2.00 times" in capsys.readouterr().out
+    assert (
+        "70% of stock's arithmetic. The memory peaked at 1.50 times stock's, on a device that holds 2.00 times"
+        in capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize(
