@@ -91,7 +91,7 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         context.training and "recompute" in agreed.flags and model.recomputes_layers and not objections.keep_layers
     )
     digest = zlib.crc32(repr([layout.ranks for layout in execution.plan.layouts]).encode())
-    layers = spending.layers_ballot(execution, may_keep)
+    layers = spending.layers_ballot(execution, may_keep and not agreed.tally["is_frozen"])
     spending.begin_measuring(execution, tuned, options.budget)
     ready = call.agree(layers, lowest=Min(digest), highest=Max(digest))
     if ready["lowest"] != ready["highest"]:

@@ -15,7 +15,7 @@ from rlpatch.batching.budget.device_memory import Account, Measurement
 from rlpatch.batching.execution import Execution, Packed
 from rlpatch.batching.interfaces import LayerKeeper, Model, PassContext, Pipeline
 from rlpatch.batching.planner import Layout
-from rlpatch.core.votes import EachMin, Min
+from rlpatch.core.votes import AnyRank, EachMin, Min
 from rlpatch.planning.budget import DEFAULT_TARGET, MARGIN
 from rlpatch.planning.memory import SHARES_EVERY, SIZES, Forecast, Load
 from rlpatch.telemetry import device
@@ -69,15 +69,20 @@ class Spending:
 
     def capacity_ballot(self, longest: int, *, is_tuned: bool) -> dict[str, Min]:
         """Return the largest micro-batch that fits on this rank, and the share of layers that each size could keep."""
+        is_frozen = {"is_frozen": AnyRank(bool(self.account and self.account.is_frozen))}
         if not (self.account and self._room > 0 and is_tuned and may_grow()):
-            return {"proven": Min(0), "kept_shares": EachMin(None)}
+            return {"proven": Min(0), "kept_shares": EachMin(None), **is_frozen}
         width = max(longest, self.context.padding.least_width) if self.context.padding.rectangular else 0
         fullest = [
             Load(size, size, size * self._held, size * self._has_peers, size * width, with_logits=size)
             for size in SIZES
         ]
         proven, shares = self.account.forecast.capacity(fullest, self._room)
-        return {"proven": Min(proven), "kept_shares": EachMin(shares[::SHARES_EVERY] if any(shares) else None)}
+        return {
+            "proven": Min(proven),
+            "kept_shares": EachMin(shares[::SHARES_EVERY] if any(shares) else None),
+            **is_frozen,
+        }
 
     def layers_ballot(self, execution: Execution, may_keep: bool) -> dict[str, Min]:
         """Return how many layers each of this rank's micro-batches could keep, under the name of its stage."""

@@ -224,20 +224,21 @@ def test_after_running_out_of_memory_a_restart_keeps_to_the_users_settings(job, 
         run = Execution.run
 
         def crowded(execution):
-            keeps_layers = bool(execution.keeper and any(execution.keeper.counts))
-            memory.counter().foreign = (LARGE - peak_of(stock)) * keeps_layers
+            keeps_layers = os.environ["RANK"] == "0" and bool(execution.keeper and any(execution.keeper.counts))
+            memory.counter().foreign = (LARGE - stock.ranks[0].extra["peak"]) * keeps_layers
             return run(execution)
 
         Execution.run = crowded
         count_layers()
 
+    job = functools.partial(job, pp=2)
     stock, flags = job(None, FROZEN, *INDEPENDENT_LOSS), UNVERIFIED | {"dir": tmp_path}
     with pytest.raises(RankFailedError, match="out of memory"):
         job(flags, FROZEN, *INDEPENDENT_LOSS, before=lose_the_free_memory_unnoticed)
     assert "A restart will keep to your own settings" in capfd.readouterr().err
     began = time.time()
     restarted = job(flags, FROZEN, *INDEPENDENT_LOSS, before=lose_the_free_memory_unnoticed)
-    assert all(restarted.ranks[0].extra["recomputed"])
+    assert all(all(rank.extra["recomputed"]) for rank in restarted.ranks)
     assert not any("spent" in event["figures"] for event in events(tmp_path, "pass") if event["began"] > began)
     assert "no free memory is spent; delete" in capfd.readouterr().err
 

@@ -217,6 +217,6 @@ def test_heads_must_divide(checked, kind, key, trips, fits):
 )
 def test_it_says_what_free_memory_will_be_spent_on(tmp_path, capsys, options, words):
     (tmp_path / "config.json").write_text(json.dumps(DENSE))
-    (tmp_path / "train.sh").write_text(script("skyrl", ""))
+    (tmp_path / "train.sh").write_text(script("skyrl", "trainer.strategy=megatron"))
     main(["check", str(tmp_path / "train.sh"), SKYRL, f"--model={tmp_path}", *options])
     assert words in " ".join(capsys.readouterr().out.split())
