@@ -20,6 +20,7 @@ class Objections:
     trim_head: Incompatible | None = None  # computing logits only where the response's log-probs need them
     replay_loss: Incompatible | None = None  # calling the loss on saved log-probs, without the model
     reuse_forward: Incompatible | None = None  # taking old log-probs from the first optimizer step's forward pass
+    equate_log_probs: Incompatible | None = None  # taking it for rounding if training's differ from the old log-probs
     keep_layers: Incompatible | None = (
         None  # keeping a layer's activations, and so running it once where stock does twice
     )
@@ -43,7 +44,8 @@ class Objections:
             share_prefixes=share_prefixes,
             trim_head=self.trim_head or share_prefixes or self.replay_loss,
             replay_loss=self.replay_loss,
-            reuse_forward=self.reuse_forward or self.replay_loss or self.rerun,
+            reuse_forward=self.reuse_forward or self.equate_log_probs or self.replay_loss or self.rerun,
+            equate_log_probs=self.equate_log_probs,
             keep_layers=self.keep_layers or self.rerun,
         )
 

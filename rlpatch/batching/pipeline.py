@@ -69,7 +69,7 @@ def forward_backward(call: Call[Schedule, Batching]) -> object:
         warn_if_oversize(longest, context.token_budget)
 
     exchange = Exchange(schedule.dp_group)
-    checksums = old_log_probs.computed_here if context.training else set()
+    checksums = old_log_probs.computed_here if context.training and not objections.equate_log_probs else set()
     report = RankReport([list(map(tuple, infos)) for infos in examiner.infos], context.padding.least_width, checksums)
     with call.collective():
         reports = exchange.gather(report)

@@ -162,7 +162,7 @@ class Probe:
             objections |= Objections(rerun=unknown_code(observer.side_effect))
         if observer.randomness:
             why = unknown_code(f"{observer.randomness} draws random numbers")
-            objections |= Objections(rebalance=why, share_prefixes=why, reuse_forward=why)
+            objections |= Objections(rebalance=why, share_prefixes=why, equate_log_probs=why)
         if self.training and (observer.graph_change or self._adds_gradient):
             why = unknown_code(f"{observer.graph_change or 'a layer of the model'} adds to the gradient, or changes it")
             objections |= Objections(repack=why, share_prefixes=why)
@@ -245,7 +245,7 @@ def measure(
     measured, drifts = _agree(call, measured, together=probe.together, from_old=probe.from_old)
     if drifts["together"].exceeds(probe.model.tolerance) and not measured.rerun:
         why = unknown_code("a sample's log-probs depend on the other samples in its micro-batch")
-        measured |= Objections(repack=why, share_prefixes=why, reuse_forward=why)
+        measured |= Objections(repack=why, share_prefixes=why, equate_log_probs=why)
     if drifts["from_old"].exceeds(probe.model.tolerance):
         measured |= Objections(reuse_forward=Incompatible("training's log-probs are not the batch's old log-probs"))
     allowed = (known | measured).implied()

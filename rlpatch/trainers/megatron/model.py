@@ -87,7 +87,8 @@ class MegatronModel:
         """Return what the loaded model allows, by its hooks, its DDP wrapper, its dropout and its layers."""
         objections = Objections()
         if hook := self._foreign_hook():
-            objections |= Objections(rerun=unknown_code(f"the hook {hook} watches the model"))
+            why = unknown_code(f"the hook {hook} watches the model")
+            objections |= Objections(rerun=why, equate_log_probs=why)  # it may add noise in training
         if training and not MegatronReplicas.of(self.chunks):
             objections |= Objections(rerun=Incompatible("it needs Megatron's own DDP", cause=Cause.SETTINGS))
         elif training and getattr(self.chunks[0].ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False):
@@ -97,7 +98,7 @@ class MegatronModel:
         elif training and self.chunks[0].ddp_config.overlap_grad_reduce and self._config.no_sync_func is None:
             objections |= Objections(rerun=Incompatible(COUNTS_MICRO_BATCHES, cause=Cause.SETTINGS))
         if any(type(module).__name__ == "Dropout" and module.p > 0 for module in self._modules):
-            objections |= Objections(rebalance=DROPOUT, share_prefixes=DROPOUT, reuse_forward=DROPOUT)
+            objections |= Objections(rebalance=DROPOUT, share_prefixes=DROPOUT, equate_log_probs=DROPOUT)
         if blocker := sharing.sharing_blocker(self._language_models):
             objections |= Objections(share_prefixes=unknown_code(blocker))
         return objections

@@ -115,7 +115,7 @@ def objections(settings: Mapping[str, Any], *, training: bool, joins_samples: bo
         drop_masked=counts_tokens,
         # An MTP head gets the samples whole again.
         share_prefixes=_unshared(settings) or dropout or in_forward or auxiliary_loss or counts_tokens,
-        reuse_forward=dropout or in_forward,
+        equate_log_probs=dropout or in_forward,
         keep_layers=_must_recompute(settings),
     )
 

@@ -139,7 +139,7 @@ class SkyrlJob(Job):
         objections = settings.objections(self.transformer, training=training, joins_samples=joins_samples)
         if self.get("trainer.policy.model.lora.rank") and self.get("trainer.policy.model.lora.dropout"):
             dropout = settings.DROPOUT
-            objections |= Objections(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+            objections |= Objections(rebalance=dropout, share_prefixes=dropout, equate_log_probs=dropout)
         if self.model.has_tower and not self.get("trainer.policy.language_model_only") and self.stages > 1:
             reason = "later pipeline stages do not get the images, so they cannot tell which samples are alike"
             objections |= Objections(share_prefixes=Incompatible(reason))

@@ -213,7 +213,7 @@ class VerlJob(Job):
         objections = settings.objections(self.transformer, training=training, joins_samples=self.packs_rows)
         if self.get(f"{MODEL}.lora.rank") and self.get(f"{MODEL}.lora.dropout"):
             dropout = settings.DROPOUT
-            objections |= Objections(rebalance=dropout, share_prefixes=dropout, reuse_forward=dropout)
+            objections |= Objections(rebalance=dropout, share_prefixes=dropout, equate_log_probs=dropout)
         if self._replay_modes & {"R2", "R3"}:
             objections |= Objections(share_prefixes=settings.ROUTER_REPLAY)
         return objections

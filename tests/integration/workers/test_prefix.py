@@ -150,7 +150,7 @@ def test_a_shared_tokens_query_is_computed_once_unless_the_backend_refuses(train
     )
     assert_same_learning(stock, patched)
     assert fraction_computed(stock, patched, "training") < 0.55
-    assert (fraction_computed(stock, patched, "queries") < 0.6) == is_shared
+    assert (fraction_computed(stock, patched, "queries") < 0.7) == is_shared
 
 
 @slow

@@ -1,6 +1,7 @@
 """`skip`, `prefix` and `verify` in bf16 under GSPO's narrow clip, where rounding depends on the micro-batch's shape."""
 
 import pytest
+import torch
 
 from rlpatch.batching.old_log_probs import OldLogProbs
 from rlpatch.tools.rehearsal.cpu.kernels import gemm
@@ -15,6 +16,7 @@ from tests.integration.workers.grpo_groups import (
     fraction_computed,
     outcome_of,
     train_stock_and_patched,
+    transformer_settings,
 )
 from tests.support import NEWEST, TRAINER
 
@@ -74,6 +76,14 @@ def test_verify_and_the_probe_pass_a_sound_model_even_on_short_answers(train, re
     assert run.report["verify"]["verdict"] == "equal"
     assert {outcome_of(run, name).state for name in ("skip", "prefix")} == {"applied"}
     print(run.report["verify"])
+
+
+def test_slight_dropout_is_not_taken_for_rounding(train):
+    job = layout(*JOB, *transformer_settings("hidden_dropout=0.002"))
+    stock, patched = train_stock_and_patched(train, job, before=lambda: torch.manual_seed(0))
+
+    assert most_clipped(stock) == most_clipped(patched) > 0
+    assert gradient_gap(stock, patched) < ROUNDING
 
 
 def test_verify_still_finds_a_fault(train):

@@ -81,7 +81,11 @@ def fused_attn_fwd(**arguments: Any) -> tuple[Tensor, list[Tensor]]:
 
 
 def fused_attn_bwd(*, o: Tensor, d_o: Tensor, aux_ctx_tensors: list[Tensor], **arguments: Any) -> list[Tensor | None]:
-    """Return the gradients of the query, key and value, and None for the bias and the sinks."""
+    """Return the gradients of the query, key and value, and None for the bias. Only with sinks is there a fifth."""
+    is_packed = arguments["qkv_layout"].endswith("2hd")
     call, log_sum = _Call(arguments), aux_ctx_tensors[0].transpose(0, 1).flatten(1)
     gradients = attention.backward(call.flat(d_o), call.inputs, call.flat(o), log_sum, call.pattern)
-    return [*map(call.shaped, gradients, call.given), None, None]
+    query, key, value = map(call.shaped, gradients, call.given)
+    if is_packed:  # CP in Transformer Engine 2.2 counts on one buffer for the two
+        key, value = torch.stack([key, value], -3).unbind(-3)
+    return [query, key, value, None]
