@@ -152,18 +152,17 @@ def _forward_depends_on_micro_batch(settings: Mapping[str, Any], joins_samples: 
     capacities = (settings.get("moe_expert_capacity_factor"), settings.get("moe_expert_rank_capacity_factor"))
     if _has_experts(settings) and capacities != (None, None):
         return Incompatible("an expert capacity drops tokens by micro-batch")
+    # Each TP rank takes its slice of those features, and nothing gathers the slices' gradients. So the ranks' copies
+    # of the tower drift apart from the first update on, and it then matters in the forward pass too.
+    trains_tower = not all(map(settings.get, FROZEN_TOWER))
+    if settings.get("deepstack_visual_indexes") and settings.get("sequence_parallel") and trains_tower:
+        return Incompatible("under sequence_parallel, an image's DeepStack features depend on its place")
     return None
 
 
 def _auxiliary_loss(settings: Mapping[str, Any]) -> Incompatible | None:
     """Return an objection if a gradient from inside the decoder depends on the micro-batch."""
     _, balancing, weight, z_weight = map(settings.get, ROUTER)
-    # Each TP rank takes its slice of those features, and nothing gathers the slices' gradients.
-    trains_tower = not all(map(settings.get, FROZEN_TOWER))
-    if settings.get("deepstack_visual_indexes") and settings.get("sequence_parallel") and trains_tower:
-        return Incompatible(
-            "under sequence_parallel, the gradient of an image's DeepStack features depends on its place"
-        )
     if _has_experts(settings) and balancing not in ("none", ["none"]) and (weight != 0 or balancing == "sinkhorn"):
         return Incompatible("the MoE router's balancing is computed for each micro-batch")
     if _has_experts(settings) and z_weight:

@@ -72,3 +72,12 @@ def test_an_image_that_several_samples_have_is_sent_once(monkeypatch):
     _, buffer = Exchange(None).pack({number: image.clone() for number in range(8)}, dict.fromkeys(range(8), 1))
     assert len(buffer) < 1.1 * image.nbytes
     assert [received.equal(image) for received in unpack([buffer]).values()] == [True] * 8
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_tower_whose_copies_drift_apart_keeps_the_log_prob_passes_as_stocks_too(is_frozen):
+    config = {"deepstack_visual_indexes": [8], "sequence_parallel": True} | dict.fromkeys(
+        settings.FROZEN_TOWER, is_frozen
+    )
+    objections = settings.objections(config, training=False, joins_samples=False).implied()
+    assert bool(objections.repack) == bool(objections.reuse_forward) == (not is_frozen)
