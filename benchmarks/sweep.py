@@ -167,9 +167,9 @@ def work(queue, trainer, folder, arguments):
 
 
 def flops_share(result):
-    """The last step's FLOPs over stock's, or None if they were not counted."""
+    """The last step's FLOPs over stock's, or None if none were counted after the first step, which has `verify`."""
     stock, patched = (result.get("flops", {}).get(run) for run in ("stock", "patched"))
-    return patched[-1] / stock[-1] if stock and patched else None
+    return patched[-1] / stock[-1] if stock and len(patched or ()) > 1 else None
 
 
 def line(result):

@@ -63,7 +63,7 @@ def test_it_names_the_setting_that_lets_a_patch_act(checked, pin, changes, patch
         (VERL, f"{BUDGET} {MEGATRON}.vanilla_mbridge=True", "glm", "++++++"),
         (VERL, BUDGET, "mamba", "++x+xx"),
         (VERL, f"{BUDGET} {PADDED}", "mamba", "+++++x"),
-        (VERL, SPLIT, "deepstack", "++x++x"),
+        (VERL, SPLIT, "deepstack", "++x+xx"),
         (VERL, BUDGET, "deepstack", "+++++x"),
         (VERL, f"{SPLIT} {FROZEN}", "deepstack", "+++++x"),
         (VERL, f"{SPLIT} {MEGATRON}.sequence_parallel=False", "deepstack", "+++++x"),
