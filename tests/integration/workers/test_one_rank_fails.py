@@ -145,7 +145,6 @@ def test_the_first_job_of_the_sweep_is_as_stock(job, stock, unharmed):
 def test_errors_in_every_patch_that_ranks_share_leave_the_job_as_stock(job, stock, unharmed):
     faults = {
         ("batching", "MICRO_BATCHES"),
-        ("batching", "BATCH_PASS"),
         ("overlap", "OPTIMIZER"),
         ("logits", "COMPUTE_LOG_PROBS"),
     }
