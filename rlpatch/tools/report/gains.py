@@ -17,6 +17,7 @@ COST_LABELS = {"rlpatch": "rlpatch's own planning", "verify": "verify's trials"}
 MEANINGS = {
     "skip": "backward and old log-prob passes that were left out",
     "prefix": "shared prompt tokens that were computed only once",
+    "recompute": "layers that were kept in free memory, and not recomputed",
     "balance": "less waiting for the slowest data-parallel rank",
     "rlpatch": "planning micro-batches and exchanging samples, in every step",
     "verify": "extra passes on the batches that it checks: by default, only the first",

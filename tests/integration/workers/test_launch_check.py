@@ -74,7 +74,7 @@ def test_the_second_line_gives_a_setting_that_would_save_more(messages):
 
 
 def test_it_says_so_when_no_patch_will_save_time(messages):
-    first, *_ = messages(skip=False, prefix=False, balance=False, pack=False)
+    first, *_ = messages(skip=False, prefix=False, recompute=False, balance=False, pack=False)
     assert first == "rlpatch: no patch is expected to save time in this job"
 
 

@@ -15,7 +15,7 @@ from rlpatch.telemetry.savings import OPEN_STEPS, Ledger
 
 @pytest.fixture
 def counted(monkeypatch):
-    def count(lengths, *layouts, training=True):
+    def count(lengths, *layouts, training=True, keeper=None):
         """Return the seconds counted for a one-second pass on rank 0. A layout lists each rank's samples."""
         counts = Counter()
         timeline = SimpleNamespace(count=lambda name, amount: counts.update({name: amount / 1e6}))
@@ -24,7 +24,7 @@ def counted(monkeypatch):
         ranks = [[[[number] for number in numbers] for numbers in layout] for layout in layouts]
         plan = Plan(*map(Layout, ranks, sizes, sizes))
         options = PlanOptions(PaddedRows(()), training=training, rebalance=True, crossover=UNLIMITED)
-        PassReport(plan, options, list(map(SampleInfo, lengths)), 0, None, 0, 1.0, 0.0).add_to(History())
+        PassReport(plan, options, list(map(SampleInfo, lengths)), 0, None, 0, keeper, 1.0, 0.0).add_to(History())
         return {name.removesuffix("_us"): amount for name, amount in counts.items() if name.endswith("_us")}
 
     return count
@@ -34,6 +34,12 @@ def test_balance_saves_nothing_of_what_micro_batches_themselves_cost(counted):
     counts = counted([384, 384, 128, 128], [[0, 1], [2, 3]], [[0, 2], [1, 3]])
     # The slowest rank had 768 tokens and now has 512. Its two micro-batches cost 512 more either way.
     assert counts == pytest.approx({"saved_balance": 0.25, "stock_training": 1.25})
+
+
+def test_keeping_every_layer_saves_a_quarter_of_stocks_time(counted):
+    keeper = SimpleNamespace(checkpoints=8, avoided=8, kept={})
+    counts = counted([256, 256], [[0], [1]], [[0], [1]], keeper=keeper)
+    assert counts == pytest.approx({"saved_recompute": 1 / 3, "stock_training": 4 / 3}, rel=1e-5)
 
 
 def test_a_log_prob_pass_is_not_counted_as_training(counted):
