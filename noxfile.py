@@ -139,7 +139,7 @@ def job(session, release):
     pytest(session, release, "tests/e2e/jobs", "-m", "not slow")
 
 
-@nox.session(tags=["ranks"])
+@nox.session(tags=["rest"])
 @releases([f"{NEWEST[1]}+vllm", f"{NEWEST[0]}+sglang"])
 def real_engine(session, release):
     """One whole job on each real rollout engine."""
