@@ -92,6 +92,7 @@ EXTRAS = {
     "vllm-for-verl-0.9.1": ["vllm==0.24.0", *VLLM_NEEDS],
     "vllm-for-skyrl-0.5.0": [
         *("vllm==0.33.0", "vllm-router==0.1.14", "blake3", "cachetools", "ijson", "msgspec", "pyzmq", "setproctitle"),
+        "numpy<2.5",  # for its numba, which drafts need
         *VLLM_NEEDS,
     ],
     "sglang-for-verl-0.9.1": ["sglang==0.5.12", *SGLANG_NEEDS],

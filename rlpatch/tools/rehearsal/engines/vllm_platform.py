@@ -1,5 +1,6 @@
 """vLLM's CPU platform, without its compiled library."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
@@ -18,6 +19,15 @@ class Platform(CpuPlatform):
 
     import_kernels = classmethod(returning(None))
     is_sleep_mode_available = returning(True)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Hide llvmlite from this step of vLLM 0.33, which looks into every module and trips over its library."""
+        hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("llvmlite")}
+        try:
+            super().register_triton_kernel_overrides()
+        finally:
+            sys.modules.update(hidden)
 
     @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
