@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from rlpatch.batching.objections import Objections
+from rlpatch.config.engine import Engine
 from rlpatch.config.lookup import Config, UnknownError
 from rlpatch.config.model import Model, read_model
 from rlpatch.core import CannotTell, Decision, Incompatible, Options
@@ -63,6 +64,7 @@ class Job(Config):
     packing_key: ClassVar[str] = ""
     engine_split_key: ClassVar[str]  # the rollout engine's TP
     eager_key: ClassVar[str]
+    mismatch_metric: ClassVar[str] = ""  # the mean gap between the engine's and the trainer's probabilities
 
     def ask(self, decide: Callable[["Job", Options], Decision], options: Options) -> Decision:
         """Return a patch's decision for this job, or `CannotTell` if it depends on a value that is not known."""
@@ -249,6 +251,38 @@ class Job(Config):
         Megatron casts the logits to fp32, so there each copy counts twice.
         """
         return None
+
+    # Generation
+
+    @property
+    def engine(self) -> Engine | None:
+        """Return the vLLM or SGLang that the job starts, if any."""
+        return None
+
+    @property
+    def generates_in_turn(self) -> bool:
+        """Return whether each step generates a batch, and only then trains on it."""
+        return True
+
+    @property
+    def filters_groups(self) -> bool:
+        """Return whether groups with equal rewards are replaced before they reach training."""
+        return False
+
+    @property
+    def has_own_drafts(self) -> bool:
+        """Return whether the trainer sets up speculative decoding, as it does for MTP."""
+        return False
+
+    @property
+    def drafts_blocker(self) -> str | None:
+        """Return which of the job's settings would fail or change its samples under speculative decoding, or None."""
+        return None
+
+    @property
+    def settings_for_trials(self) -> dict[str, object]:
+        """Return the settings with which every run gets the same prompts, and logs `mismatch_metric`."""
+        return {}
 
     # Model and checkpoints
 

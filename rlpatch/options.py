@@ -97,6 +97,12 @@ class CheckpointOptions(TypedDict, total=False):
     """`checkpoint` has no options."""
 
 
+class DraftsOptions(TypedDict, total=False):
+    """How many tokens `drafts` has vLLM check in one step."""
+
+    tokens: int
+
+
 class TimingOptions(TypedDict, total=False):
     """How `timing` measures a step, and where it reports."""
 

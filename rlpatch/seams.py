@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rlpatch.batching import interfaces
 from rlpatch.core import Seam, Site
@@ -288,6 +288,7 @@ class Setup:
     notes: Mapping[str, Any] = field(default_factory=dict)  # the markers that the config already has
     drop_unread_reference: Callable[[], None] = lambda: None  # turns off each KL term whose coefficient is zero
     drop_outputs: Callable[[], None] = lambda: None  # turns off loggers, validation, dumps and checkpoints
+    set_values: Callable[[Mapping[str, object]], None] = lambda _: None  # by dotted key
 
 
 @dataclass(frozen=True)
@@ -350,6 +351,24 @@ class TrainerTimer:
     owner: object  # the trainer makes one for each timed block, and lets go of it when the block ends
 
 
+class DecodeStep(NamedTuple):
+    """What the rollout engine's scheduler says after one of its steps."""
+
+    ended: float  # Unix time
+    model: str
+    engine: int  # tells apart the replicas that one server has
+    sampled: int  # samples that got a token
+    running: int
+    waiting: int
+    is_drained: bool  # no sample is left
+    cache: float  # the fraction of the KV cache that is in use
+    preempted: int  # samples that lost their place in the cache
+    drafted: int  # tokens
+    accepted: int
+    sample_limit: int
+    is_eager: bool  # it runs without CUDA graphs
+
+
 # Ray
 CONNECT: Seam[Connection] = Seam("connect")
 DISCONNECT: Seam[None] = Seam("disconnect")
@@ -385,6 +404,12 @@ SCHEDULE: Seam[Schedule] = Seam("schedule")
 
 # The trainer's adapter for vLLM or SGLang
 ROLLOUT: Seam[str] = Seam("rollout")  # gives the phase: rollout_wake, rollout_sleep, weight_transfer or generate
+SPAWN_ENGINE: Seam[None] = Seam("spawn_engine")  # starts processes whose statistics never reach this one
+
+# The rollout engine
+START_ENGINE: Seam[str] = Seam("start_engine")  # gives the parameter that turns its statistics on
+DECODE_STEP: Seam[DecodeStep | None] = Seam("decode_step")  # its facts are read after the call
+PREEMPT: Seam[None] = Seam("preempt")  # of one sample, in an engine whose decode steps do not count those
 
 # The driver
 CONFIGURE: Seam[Setup | None] = Seam("configure")  # None for a config that has been here before

@@ -19,6 +19,7 @@ from rlpatch.rule_names import RULES
 PREFIX = "RLPATCH"
 # The unknown variables that `rlpatch run` has warned about, so that the processes under it do not.
 WARNED_VARIABLE = "_RLPATCH_WARNED"
+TRIAL_VARIABLE = "_RLPATCH_TRIAL"
 GENERAL = {
     "strict": Option(default=False, help="stop at start-up if any patch cannot apply, or a launch rule finds an error"),
     "dir": Option(default="rlpatch-runs", help="the folder for run records"),
@@ -28,7 +29,7 @@ GENERAL = {
 }
 # Every flag by its dotted name: "timing" is a switch, and "timing.logger" is an option.
 FLAGS: dict[str, Option] = {
-    **{patch.name: Option(True, patch.summary) for patch in PATCHES},
+    **{patch.name: Option(patch.is_on_by_default, patch.summary) for patch in PATCHES},
     **{f"{patch.name}.{key}": option for patch in PATCHES for key, option in patch.options.items()},
     **GENERAL,
 }
@@ -42,6 +43,7 @@ class Settings:
     values: Mapping[str, Value]  # every flag, by its dotted name
     named: tuple[str, ...] = ()  # the patches that the user has explicitly turned on
     mode: str = "on"  # or off, or observe
+    trial: str = ""  # what `rlpatch tune` asks of this job, as JSON
 
     @property
     def dir(self) -> str:
@@ -60,8 +62,8 @@ class Settings:
 
     @property
     def is_dry_run(self) -> bool:
-        """Return whether the job is to end at `verify`'s verdict, without training or saving."""
-        return self.enabled("verify") and bool(self.values["verify.stop"])
+        """Return whether the job is to end without saving, at `verify`'s verdict or after a trial of `tune`."""
+        return bool(self.trial or (self.enabled("verify") and self.values["verify.stop"]))
 
     def enabled(self, patch: str) -> bool:
         """Return whether this patch is on. Its options play no part in that."""
@@ -76,7 +78,7 @@ class Settings:
 
     def why_disabled(self) -> str:
         """Return the reason to show for a patch that is not enabled."""
-        return "turned off by its flag" if self.mode == "on" else f"{PREFIX}={self.mode}"
+        return "its flag is off" if self.mode == "on" else f"{PREFIX}={self.mode}"
 
     def options(self, patch: str) -> dict[str, Value]:
         """Return this patch's options, by their names without the patch's."""
@@ -91,7 +93,8 @@ class Settings:
     def as_variables(self) -> dict[str, str]:
         """Return the environment variables from which `resolve` would give these settings."""
         given = [flag for flag, value in self.values.items() if value != FLAGS[flag].default or flag in self.named]
-        return {PREFIX: self.mode} | {variable_of(flag): str(self.values[flag]) for flag in given}
+        trial = {TRIAL_VARIABLE: self.trial} if self.trial else {}
+        return {PREFIX: self.mode} | trial | {variable_of(flag): str(self.values[flag]) for flag in given}
 
     def as_dict(self) -> dict[str, Any]:
         """Return the settings as JSON data, for the workers and the run record."""
@@ -101,7 +104,7 @@ class Settings:
     def from_dict(cls, data: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
         """Return the driver's settings as a worker applies them. Only the worker's `RLPATCH` can override them."""
         workers_mode = read_mode(environ)
-        settings = cls(_defaults() | data["values"], tuple(data["named"]), data["mode"])
+        settings = cls(_defaults() | data["values"], tuple(data["named"]), data["mode"], data.get("trial", ""))
         return settings if workers_mode == "on" else replace(settings, mode=workers_mode)
 
 
@@ -116,7 +119,8 @@ def resolve(arguments: Mapping[str, object], environ: Mapping[str, str]) -> Sett
     given = dict(_from_variables(environ)) | dict(_from_arguments(arguments))
     values = _defaults() | given
     values["dir"] = _absolute_folder(str(values["dir"]))
-    settings = Settings(values, tuple(patch.name for patch in PATCHES if given.get(patch.name)), mode)
+    named = tuple(patch.name for patch in PATCHES if given.get(patch.name))
+    settings = Settings(values, named, mode, environ.get(TRIAL_VARIABLE, ""))
     _report_unknown_variables(environ, strict=settings.strict)
     return settings
 

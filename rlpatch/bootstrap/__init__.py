@@ -31,6 +31,7 @@ def apply(
     allocator: bool | options.AllocatorOptions | None = None,
     autotune: bool | options.AutotuneOptions | None = None,
     checkpoint: bool | options.CheckpointOptions | None = None,
+    drafts: bool | options.DraftsOptions | None = None,
     timing: bool | options.TimingOptions | None = None,
     strict: bool | None = None,
     dir: str | os.PathLike[str] | None = None,  # noqa: A002 (it is the flag's name)
@@ -59,6 +60,7 @@ def apply(
         allocator: Return cached device memory and freed host memory periodically.
         autotune: Size the micro-batches by the measured memory.
         checkpoint: Resume where the job stopped, and name an asynchronous save the latest only once it is whole.
+        drafts: Have vLLM draft tokens from each sample's own text. It is off by default.
         timing: Write each rank's phase times to the run record and to the trainer's logger.
         strict: Stop at start-up on a problem that would otherwise be a warning.
         dir: The folder for run records.
@@ -86,6 +88,7 @@ def apply(
         "allocator": allocator,
         "autotune": autotune,
         "checkpoint": checkpoint,
+        "drafts": drafts,
         "timing": timing,
         "strict": strict,
         "dir": dir,

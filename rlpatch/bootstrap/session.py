@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from rlpatch.batching.budget.tuning import say_what_to_keep
+from rlpatch.bootstrap.trial import TRIAL
 from rlpatch.core import LivePatch, Outcome, Patch, State
 from rlpatch.core.engine import Engine
 from rlpatch.core.errors import UnsupportedError
@@ -86,7 +87,9 @@ class Session:
         for live in installed:
             live.votes, live.is_strict = Votes(live.patch.name, find_peers), settings.strict
         self._bootstrap = [LivePatch(bootstrap, required=True)] if bootstrap else []
-        self.engine = Engine([*installed, *self._bootstrap], UPSTREAMS, NESTING)
+        # The trial is innermost, so that it sees the config and the metrics as the patches leave them.
+        self._trial = [LivePatch(TRIAL, {"request": settings.trial}, required=True)] if settings.trial else []
+        self.engine = Engine([*self._trial, *installed, *self._bootstrap], UPSTREAMS, NESTING)
         self._surveyed = driver_version is not None  # the driver has done it
         self._run = (
             ("RANK" in os.environ and os.environ.get(RUN_VARIABLE)) or _run_name_from_launcher() or new_run_name()
@@ -110,10 +113,10 @@ class Session:
                 f"cannot reach Ray's workers: {ray_connect.reason}. Remove apply(), and put "
                 "worker_process_setup_hook: rlpatch.setup_worker in the job's runtime env."
             )
-        for name, live in self.patches.items():
+        for live in (*self._trial, *self.patches.values()):
             if live.required and (outcome := live.installed()).state in TROUBLE:
-                if name == "verify" and self.settings.is_dry_run:
-                    advice = "Without it the job would train and save, which verify.stop forbids."
+                if (name := live.patch.name) in ("verify", TRIAL.name) and self.settings.is_dry_run:
+                    advice = "Without it the job would train and save, which a dry run forbids."
                 else:
                     advice = f"To train without it, set {name}=False, or turn `strict` off."
                 raise UnsupportedError(f"{name} is {outcome.state}: {outcome.reason}. {advice}")

@@ -13,7 +13,7 @@ from rlpatch.patches import PATCHES
 from rlpatch.seams import Setup
 
 # The others save memory, prevent stalls or watch the job.
-TIME_SAVERS = ("skip", "prefix", "recompute", "balance", "pack", "overlap")
+TIME_SAVERS = ("skip", "prefix", "recompute", "balance", "pack", "overlap", "drafts")
 
 
 def announce(call: Call[Setup | None, None], active: Session) -> None:
@@ -56,7 +56,7 @@ def _compose(job: Job, active: Session) -> list[str]:
     others = {
         "also on": [name for name in acting if name not in savers],
         "idle": [name for name in decisions if name not in acting and name not in blocked],
-        "turned off": [patch.name for patch in PATCHES if patch.name not in decisions],
+        "turned off": [patch.name for patch in PATCHES if patch.is_on_by_default and patch.name not in decisions],
     }
     return lines + [f"  {label}: {', '.join(names)}" for label, names in others.items() if names]
 

@@ -25,6 +25,7 @@ HOOK_FIELD = "worker_process_setup_hook"
 OUR_HOOK = "rlpatch.setup_worker"
 JOB_VARIABLE = "_RLPATCH_JOB"
 USERS_HOOK_VARIABLE = "_RLPATCH_USERS_HOOK"
+BOOT = str(Path(__file__).with_name("boot"))  # on PYTHONPATH, it applies rlpatch in every new Python
 
 
 def with_our_hook(runtime_env: dict[str, Any], variables: dict[str, str], *, ship: bool) -> dict[str, Any]:
@@ -195,6 +196,13 @@ def load_model(_: object) -> Iterator[None]:
         active.engine.meet_peers()
 
 
+def spawn_engine(_: object) -> None:
+    """Carry rlpatch into the processes that a rollout server spawns, which Ray's setup hook does not reach."""
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if JOB_VARIABLE in os.environ and BOOT not in paths:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT, *paths)))
+
+
 # Not one of the user's patches: it has no flag, and is on unless RLPATCH=off.
 BOOTSTRAP = Patch(
     "bootstrap",
@@ -210,5 +218,6 @@ BOOTSTRAP = Patch(
         **seams.CONFIGURE.to(configure),
         **seams.LOAD_MODEL.to(load_model),
         **seams.LOG_METRICS.to(log_metrics),
+        **seams.SPAWN_ENGINE.to(spawn_engine),
     },
 )

@@ -43,6 +43,12 @@ class Model:
         return "mamba_num_heads" in self.config
 
     @property
+    def has_recurrent_layers(self) -> bool:
+        """Return whether some layers keep a state in place of keys and values, as Mamba and linear attention do."""
+        keys = (*self.config, *(self.config.get("text_config") or ()))
+        return any(key.startswith(("mamba_", "ssm_", "linear_", "conv_", "attn_type_list")) for key in keys)
+
+    @property
     def router(self) -> dict[str, Any]:
         """Return the Megatron settings for expert bias and dropout that the bridges derive from the config."""
         has_bias = self.config.get("topk_method") == "noaux_tc" or self.config.get("model_type") in WITH_EXPERT_BIAS

@@ -115,7 +115,7 @@ class Hook:
 
     async def _leave_after(self, call: Call[Any, Any], pending: Awaitable[Any], context: Context) -> Any:
         try:
-            result = await pending
+            result = call.result = await pending
         except BaseException as error:
             self._leave(call, context, error)
             raise

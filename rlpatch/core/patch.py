@@ -34,8 +34,9 @@ class Patch(Generic[StateT]):
     """A fix: the functions that it wraps, its handlers for them, and its options.
 
     Handlers are listed by `Site` or by `Seam`, in two tables. One in `wraps` calls `Call.proceed()` itself, and suits
-    plain functions only. One in `around` returns a context manager for the call, or None, and suits coroutines too. If
-    a handler raises, it is turned off at that function, and upstream's code runs instead.
+    plain functions only. One in `around` returns a context manager for the call, or None. It suits coroutines too, and
+    finds their result in `Call.result` as it exits. If a handler raises, it is turned off at that function, and
+    upstream's code runs instead.
 
     A patch that changes a collective, or a plan that ranks share, sets `is_collective`, and decides by `Call.agree` and
     `Call.commit`. An error anywhere in it turns all of it off in that process, and in the others at their next vote.
@@ -60,6 +61,7 @@ class Patch(Generic[StateT]):
     # `wraps`, they call `Call.proceed()`. Their errors are raised.
     fallback: Mapping[HookPoint, Callable[[Call[Any, StateT]], object]] = field(default_factory=dict)
     host: Patch[Any] | None = None  # a patch without a flag that does the work of this one and of others
+    is_on_by_default: bool = True
 
     @property
     def hook_points(self) -> list[HookPoint]:

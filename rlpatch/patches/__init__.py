@@ -10,6 +10,7 @@ from rlpatch.patches import (
     backports,
     balance,
     checkpoint,
+    drafts,
     gc,
     logits,
     overlap,
@@ -26,6 +27,6 @@ PATCHES: tuple[Patch[Any], ...] = tuple(
     module.PATCH
     for module in (
         *(autograd_leak, overlap, verify, prefix, skip, recompute, balance, pack, logits),
-        *(gc, allocator, autotune, backports, checkpoint, timing),
+        *(gc, allocator, autotune, backports, checkpoint, drafts, timing),
     )
 )

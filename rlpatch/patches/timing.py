@@ -33,6 +33,7 @@ class Progress:
     loading: int = 0
     loop_steps: StepCount = field(default_factory=StepCount)
     step_began: float = field(default_factory=time.time)
+    preempted: int = 0  # samples, since the engine's last decode step
 
 
 def _span(activity: Activity) -> Timed:
@@ -140,6 +141,30 @@ def rollout(call: Call[str, Progress]) -> Timed:
     return recorder.current().timer(call.facts)
 
 
+def start_engine(call: Call[str, Progress]) -> object:
+    """Have the rollout engine keep its statistics."""
+    call.replace(call.facts, True)
+    return call.proceed()
+
+
+def spawn_engine(_: object) -> Timed:
+    """Report for the engine processes that this call starts, since they are not Ray's."""
+    return recorder.current().reporting_for_children()
+
+
+def preempt(call: Call[None, Progress]) -> None:
+    """Count a sample that loses its place in the engine's cache."""
+    call.state.preempted += 1
+
+
+def note_decode_step(call: Call[seams.DecodeStep | None, Progress]) -> None:
+    """Pass the engine's statistics on. The reporter's thread adds them up."""
+    if reading := call.facts:
+        if call.state.preempted:
+            reading, call.state.preempted = reading._replace(preempted=call.state.preempted), 0
+        recorder.current().decode_step(reading)
+
+
 def cleanup(_: object) -> Timed:
     """Time a flush of the device's cache, in a process that holds a model."""
     here = recorder.current()
@@ -221,7 +246,11 @@ PATCH = Patch(
         "hang_factor": Option(3.0, "a hang also takes this many times the longest recent step", minimum=1),
         "hang_pause_s": Option(7200.0, "the limit for start-up, the first step, a validation or a save"),
     },
-    wraps={**seams.JOIN_GROUP.to(join_group), **seams.LOG_METRICS.to(log_metrics)},
+    wraps={
+        **seams.JOIN_GROUP.to(join_group),
+        **seams.LOG_METRICS.to(log_metrics),
+        **seams.START_ENGINE.to(start_engine),
+    },
     around={
         **TIMED_FUNCTIONS,
         **seams.LOAD_MODEL.to(load_model),
@@ -235,6 +264,9 @@ PATCH = Patch(
         **seams.OFFLOAD.to(phase(Activity("offload"))),
         **seams.CHECKPOINT.to(phase(Activity("checkpoint"))),
         **seams.ROLLOUT.to(rollout),
+        **seams.SPAWN_ENGINE.to(spawn_engine),
+        **seams.DECODE_STEP.to(after(note_decode_step)),
+        **seams.PREEMPT.to(preempt),
         **seams.TRAINER_TIMER.to(trainer_timer),
         **seams.BEGIN_LOOP.to(after(begin_loop)),
         **seams.END_LOOP_STEP.to(after(lambda call: end_loop_step(call.live, seams.END_LOOP_STEP))),

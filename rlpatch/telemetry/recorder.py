@@ -15,9 +15,11 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 from rlpatch.core.outcome import Outcome
-from rlpatch.seams import LoggedStep, TrainerTimer
+from rlpatch.seams import DecodeStep, LoggedStep, TrainerTimer
 from rlpatch.telemetry import device
 from rlpatch.telemetry.collector import Reply
+from rlpatch.telemetry.generation.inbox import Inbox
+from rlpatch.telemetry.generation.periods import Periods
 from rlpatch.telemetry.hangs.responder import Responder
 from rlpatch.telemetry.links import Link
 from rlpatch.telemetry.pauses import Collections
@@ -48,6 +50,8 @@ class Recorder:
         self._identity: Row = {}
         self.collections = Collections(self.event)
         self._events: deque[Row] = deque(maxlen=MOST_QUEUED)
+        self._inbox, self._periods = Inbox(), Periods()
+        self._has_decoded = False
         self._reporter: Reporter | None = None
         self._outcomes: Callable[[], Mapping[str, Outcome]] = dict
         self._link_for_forks: Callable[[], Link] | None = None
@@ -113,6 +117,17 @@ class Recorder:
         if self._running:
             entry = {"kind": "event", "process": self._name, "name": name, "label": label, "figures": dict(figures)}
             self._events.append(entry | {"began": began, "ended": time.time()})
+
+    def decode_step(self, reading: DecodeStep) -> None:
+        """Record one step of a rollout engine. This takes no lock: the reporter's thread fetches the reading."""
+        if self._inbox.put(reading) and not self._has_decoded:
+            self._has_decoded = True
+            self._begin_reporting()
+
+    def reporting_for_children(self) -> AbstractContextManager[None]:
+        """Return a context in which engine processes can be started whose decode steps this process records."""
+        self._begin_reporting()
+        return self._inbox.open_to_children()
 
     def identify(self, role: str, position: Mapping[str, int]) -> None:
         """Describe this process as a rank that holds a model. `position` has its `rank`, and its index on each axis."""
@@ -203,6 +218,8 @@ class Recorder:
     def _gather(self, asked: bool, has_entries: bool) -> list[Row]:
         """Return the entries that the reporter's thread polls for: timers, events and this process's description."""
         entries = self._timer_entries() + [self._events.popleft() for _ in range(len(self._events))]
+        periods = self._periods.entries(self._inbox.take(), time.time())
+        entries += (period | {"process": self._name} for period in periods)
         # Call counts change all through a long call, so they wait for a message that is going anyway.
         due = time.monotonic() - self._described_at > CHECK_IN_S and bool(
             has_entries or entries or not self.timeline.open

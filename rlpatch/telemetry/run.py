@@ -102,14 +102,14 @@ class Event:
     ended: float
     label: str
     figures: dict[str, float]
+    running: tuple[float, ...] = ()  # in a rollout engine: its samples, at even intervals
 
     @classmethod
     def of(cls, entry: Row) -> Event:
         """Read an `event` entry."""
         times = finite_number(entry["began"]), finite_number(entry["ended"])
-        return cls(
-            str(entry["name"]), str(entry["process"]), *times, str(entry.get("label", "")), _numbers(entry, "figures")
-        )
+        label, running = str(entry.get("label", "")), tuple(map(finite_number, entry.get("running", ())))
+        return cls(str(entry["name"]), str(entry["process"]), *times, label, _numbers(entry, "figures"), running)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from rlpatch.telemetry import savings
+from rlpatch.telemetry.generation.figures import METRIC_PREFIX, step_figures
 from rlpatch.telemetry.run import Run, Step
 
 GIB = 1 << 30
@@ -49,4 +50,4 @@ def summarise(run: Run, step: Step) -> dict[str, float]:
             summary[f"rlpatch/{name}"] = sum(readings[numerator]) / denominator
     for name, saved in savings.Ledger(run.processes, [step]).priced().items():
         summary |= {f"rlpatch/saved_s/{name}": saved["seconds"], f"rlpatch/saved_gpu_hours/{name}": saved["gpu_hours"]}
-    return summary
+    return summary | {METRIC_PREFIX + name: float(value) for name, value in step_figures(step.events).items()}

@@ -6,15 +6,14 @@ Remove when: never. It is how a job proves the other patches on its own hardware
 It works on the ranks, at Megatron's schedule. The driver's code runs once, as in stock, and on stock's log-probs.
 """
 
-import functools
 import itertools
-import sys
 import time
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, replace
+from types import ModuleType
 from typing import Any
 
-from rlpatch import seams
+from rlpatch import dry_run, seams
 from rlpatch.batching import state
 from rlpatch.batching.examination import Examiner
 from rlpatch.batching.interfaces import PassContext, Schedule
@@ -31,17 +30,18 @@ from rlpatch.core import (
     Options,
     Outcome,
     Patch,
-    Site,
     State,
 )
 from rlpatch.core.bindings import swapped
 from rlpatch.core.errors import RlpatchError
+from rlpatch.core.imports import after_import
 from rlpatch.core.messages import tell
 from rlpatch.core.votes import AnyRank
+from rlpatch.dry_run.process import DryRun
+from rlpatch.dry_run.reports import end_job, not_run
 from rlpatch.job import Job
 from rlpatch.patches import batching
 from rlpatch.patches.verify.comparison import MIGHT_NOT_FIT, NO_GRADIENT, Comparison
-from rlpatch.patches.verify.dry_run import DryRun, end_job
 from rlpatch.patches.verify.trials import Trials, timed
 from rlpatch.patches.verify.verdict import Verdict
 from rlpatch.step_ends import StepCount, after
@@ -187,7 +187,7 @@ def _announce(call: Call[Any, Verifying], verdict: Verdict, cost_s: float = 0.0)
     if not (call.state.last and call.state.last.patches):
         call.state.last = verdict
     if call.live.options["stop"]:
-        end_job(verdict)
+        end_job(asdict(verdict))
     if verdict.patches and call.live.is_strict:
         raise DiffersError(f"verify: {_in_words(verdict)}. strict stops the job.")
 
@@ -214,55 +214,27 @@ def describe(live: LivePatch[Verifying], applied: Outcome) -> Outcome:
 
 
 def start(live: LivePatch[Verifying]) -> None:
-    """Prepare this process to leave no trace, under `verify.stop`."""
+    """Prepare this process to leave no trace and move no weight, under `verify.stop`."""
+
+    def refuse(*_: object) -> None:
+        end_job(not_run("the trainer came to an optimizer step by a way that verify does not know"))
+
+    def forbid_steps(optimizers: ModuleType) -> None:
+        live.state.dry_run.undo.callback(optimizers.register_optimizer_step_pre_hook(refuse).remove)
+
     if live.options["stop"]:
-        live.state.dry_run.start()
-
-
-HYDRA_JOB: Site[None] = Site("hydra.core.utils:run_job", takes="config")
-
-
-def run_entry_point(call: Call[None, Verifying]) -> None:
-    """Redirect writes before Hydra saves the config and the log of a trainer's entry point."""
-    if call.live.options["stop"] and "trainer" in call.argument("config"):
-        call.state.dry_run.has_launched = True
-        call.state.dry_run.redirect_writes()
+        live.state.dry_run.start("the trainer ended before its first update")
+        after_import("torch.optim.optimizer", forbid_steps)
 
 
 def configure(call: Call[seams.Setup | None, Verifying]) -> None:
     """Turn off the job's outputs, and end it now if `verify` would never get its turn."""
     if call.live.options["stop"]:
-        call.state.dry_run.redirect_writes()
+        dry_run.drop_outputs(call.state.dry_run, call.facts)
         if call.facts:
-            call.facts.drop_outputs()
             decision = call.facts.job.ask(decide, call.live.options)
             if isinstance(decision, NotNeeded | Incompatible):
                 _announce(call, Verdict("not_run", decision.reason))
-
-
-# Their facts are the parameter that chooses the loggers.
-VERLS_LOGGER = Site("verl.utils.tracking:Tracking.__init__", takes="default_backend", read=lambda _: "default_backend")
-SKYRLS_LOGGER = Site("skyrl.train.utils.tracking:Tracking.__init__", takes="backend", read=lambda _: "backend")
-
-
-def start_logger(call: Call[str, Verifying]) -> object:
-    """Make the trainer log to the console alone."""
-    if call.live.options["stop"]:
-        call.state.dry_run.redirect_writes()
-        call.replace(call.facts, "console")
-    return call.proceed()
-
-
-def connect(call: Call[seams.Connection, Verifying]) -> None:
-    """Note that this process launched a trainer, so that it holds the launch script when it exits."""
-    call.state.dry_run.has_launched |= call.facts.starts_job and not {"verl", "skyrl"}.isdisjoint(sys.modules)
-
-
-def submit_job(call: Call[seams.Submission, Verifying]) -> object:
-    """Note the job that was sent to a cluster, so that its verdict can be read from its logs."""
-    dry_run, job = call.state.dry_run, call.proceed()
-    dry_run.has_launched, dry_run.read_logs = True, functools.partial(call.facts.final_logs, job)
-    return job
 
 
 def hold_weights(call: Call[Any, Verifying]) -> object:
@@ -271,21 +243,10 @@ def hold_weights(call: Call[Any, Verifying]) -> object:
         return call.proceed()
     if not call.state.is_critics_turn:
         unknown_way = "the trainer came to an optimizer step without a pass that verify knows"
-        end_job(Verdict("not_run", call.live.why_off or unknown_way))
+        end_job(not_run(call.live.why_off or unknown_way))
     return call.answer((True, 0.0, 0))  # it succeeded, with this norm and this many zeros
 
 
-def save_nothing(call: Call[Any, Verifying]) -> object:
-    """Skip a checkpoint under `verify.stop`."""
-    return call.answer(None) if call.live.options["stop"] else call.proceed()
-
-
-EVEN_IF_OFF = {
-    **VERLS_LOGGER.to(start_logger),
-    **SKYRLS_LOGGER.to(start_logger),
-    **seams.OPTIMIZER.to(hold_weights),
-    **seams.CHECKPOINT.to(save_nothing),
-}
 PATCH = Patch(
     "verify",
     "The first batch is run both stock and patched, and the gradients and times are compared",
@@ -293,11 +254,10 @@ PATCH = Patch(
         "every": Option(0, "repeat it after this many batches; 0 never does"),
         "stop": Option(False, "end the job then, with no logger started, no file written and no weight changed"),
     },
-    wraps=seams.MICRO_BATCHES.to(verify_pass) | seams.SUBMIT_JOB.to(submit_job) | EVEN_IF_OFF,
+    wraps=seams.MICRO_BATCHES.to(verify_pass) | seams.OPTIMIZER.to(hold_weights) | dry_run.WRAPS,
     around={
-        **HYDRA_JOB.to(run_entry_point),
+        **dry_run.AROUND,
         **seams.CONFIGURE.to(configure),
-        **seams.CONNECT.to(connect),
         **seams.END_STEP.to(after(lambda call: call.state.batches.advances(call.facts))),
     },
     decide=decide,
@@ -306,6 +266,6 @@ PATCH = Patch(
     stop=lambda live: live.state.dry_run.undo.close(),
     describe=describe,
     is_collective=True,
-    fallback=EVEN_IF_OFF,
+    fallback=seams.OPTIMIZER.to(hold_weights) | dry_run.EVEN_IF_OFF,
     host=batching.HOST,
 )

@@ -22,6 +22,7 @@ from rlpatch.tools.cli import (
     streams,
     top,
     trace,
+    tune,
     verify,
 )
 from rlpatch.version import __version__
@@ -29,6 +30,7 @@ from rlpatch.version import __version__
 COMMANDS = {
     "run": launch,
     "verify": verify,
+    "tune": tune,
     "status": status,
     "diagnose": diagnose,
     "report": report,
@@ -47,6 +49,7 @@ rlpatch makes GRPO on verl and SkyRL faster, with the same gradients.
 Start with your own launch script, unedited:
   rlpatch check train.sh            find mistakes, and see which patches will act
   rlpatch verify -- bash train.sh   compare one real batch with and without them
+  rlpatch tune -- bash train.sh     time a few settings of the rollout engine
   rlpatch run -- bash train.sh      train with them
   rlpatch status                    see what they saved"""
 

@@ -13,6 +13,7 @@ import signal
 import sys
 from pathlib import Path
 
+from rlpatch.bootstrap.workers import BOOT
 from rlpatch.core.errors import RlpatchError, SettingsError
 from rlpatch.core.messages import tell
 from rlpatch.core.paths import user_path, working_folder
@@ -20,7 +21,6 @@ from rlpatch.patches import PATCHES
 from rlpatch.settings import VARIABLES, WARNED_VARIABLE, Settings, check_flag, resolve, unknown_variables
 from rlpatch.tools.cli.tee import run_with_log
 
-BOOT = str(Path(__file__).parents[2] / "bootstrap/boot")
 BOOT_VARIABLE = "_RLPATCH_BOOT"  # read by rlpatch-run.pth, for scripts that overwrite PYTHONPATH
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 

@@ -34,10 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     # rich is slow to import, and `rlpatch run` does without it.
     from rlpatch.tools.report.gains import show_gains
+    from rlpatch.tools.report.generation import show_replicas
     from rlpatch.tools.report.overview import show_overview
     from rlpatch.tools.report.terminal import show_status
 
     show_overview(status, median(step.seconds for step in record.steps) if record.steps else None)
     show_gains(status)
+    show_replicas(status["generation"])
     show_status(status)
     return 0

@@ -3,6 +3,7 @@
 import math
 from array import array
 
+from rlpatch.telemetry.generation.figures import METRIC_PREFIX, step_figures
 from rlpatch.telemetry.run import Event, Step, Usage
 from rlpatch.tools.diagnose.readers.names import SECONDS, row_of, timer_column
 
@@ -21,7 +22,8 @@ class PackedStep:
     def __init__(self, step: Step, places: dict[str, int]) -> None:
         self.number = step.number
         timers = {column: seconds for name, seconds in step.phases.items() if (column := timer_column(name))}
-        self.row = row_of(dict(step.metrics)) | timers | {SECONDS: step.seconds}
+        generation = {METRIC_PREFIX + name: value for name, value in step_figures(step.events).items()}
+        self.row = row_of({**step.metrics, **generation}) | timers | {SECONDS: step.seconds}
         self.figures: dict[str, array[float]] = {}
         self.fullest: Event | None = None
         self._places = places

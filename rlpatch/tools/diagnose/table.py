@@ -99,6 +99,7 @@ class Steps:
     interruptions: list[Crash] = field(default_factory=list)  # starts that Slurm or the user ended, before the last
     setbacks: list[Setback] = field(default_factory=list)
     hangs: list[Hang] = field(default_factory=list)  # that the job itself named
+    last_generation: dict[str, list[Event]] = field(default_factory=dict)  # by replica, in a record's last step
     may_skip: bool = False  # the log says that `skip` or `prefix` is on
 
     def setting(self, name: str) -> float | None:
@@ -233,6 +234,13 @@ class Steps:
         working = self.ranks.working if self.ranks else {}
         of_ranks = {name: across_ranks(matrix) for name, matrix in working.items()}
         return of_ranks | {name: column for name, column in self.phases.items() if name not in of_ranks}
+
+    @cached_property
+    def generation(self) -> dict[str, float]:
+        """Return the rollout engine's figures as means over the steps, or nothing if the run has none."""
+        columns = {name: column for name, column in self.figures.items() if name.startswith("generation/")}
+        known = {name: column[np.isfinite(column)] for name, column in columns.items()}
+        return {name.removeprefix("generation/"): float(values.mean()) for name, values in known.items() if len(values)}
 
     def first_of(self, names: tuple[str, ...]) -> str | None:
         """Return the first of these phases that the run timed."""

@@ -11,6 +11,7 @@ from rlpatch.tools.diagnose.detectors import (
     creep,
     died,
     diverged,
+    generation_bound,
     length_collapse,
     length_growth,
     lost_progress,
@@ -47,7 +48,7 @@ DETECTORS: tuple[Callable[[Steps], Iterable[Finding | Doubt]], ...] = tuple(
     )
 )
 WITH_FEW_STEPS = tuple(
-    module.detect for module in (died, lost_progress, diverged, no_gradient, rollout_mismatch, shares)
+    module.detect for module in (died, lost_progress, diverged, no_gradient, rollout_mismatch, shares, generation_bound)
 )
 
 

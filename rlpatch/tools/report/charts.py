@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlpatch.telemetry.generation.periods import IDLE_S
 from rlpatch.telemetry.rows import printable
 from rlpatch.tools.diagnose import phases
 from rlpatch.tools.diagnose.detectors.rollout_mismatch import MEASURES
@@ -16,7 +17,7 @@ from rlpatch.tools.diagnose.verdict import Diagnosis
 from rlpatch.tools.report.gains import LEARNING
 
 MOST_POINTS, MOST_HEAT_COLUMNS, MOST_HEAT_CELLS = 1500, 300, 150_000
-MOST_PHASES, FEW_POINTS = 7, 12
+MOST_PHASES, MOST_REPLICAS, FEW_POINTS = 7, 64, 12
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c6bb1")
 GREY, INK, RED = "#b9c0c9", "#1f2933", "#c62828"
@@ -43,6 +44,7 @@ class Chart:
     y_axis: dict[str, Any] = field(default_factory=dict)
     height: int = 320
     wide: bool = True
+    x_unit: str = "step"
 
 
 def charts_of(diagnosis: Diagnosis) -> list[Chart]:
@@ -53,7 +55,7 @@ def charts_of(diagnosis: Diagnosis) -> list[Chart]:
     colours = _colours(steps)
     with np.errstate(all="ignore"):
         per_token = [_per_token(steps, colours), _at_equal_tokens(steps, colours)]
-        others = [_heat_map(steps), _memory(steps), _lengths(steps)]
+        others = [*_running_samples(steps), _heat_map(steps), _memory(steps), _lengths(steps)]
         return [*_evidence(diagnosis), _phases(diagnosis, colours), *per_token, *others]
 
 
@@ -232,6 +234,28 @@ def _at_equal_tokens(steps: Steps, colours: dict[str, str]) -> Chart:
     caption = "With the effect of tokens fitted and taken out. A healthy phase is flat."
     title = "Change at equal tokens"
     return Chart(title, caption if traces else "Too few steps for a trend.", "% of the start", traces, wide=False)
+
+
+def _running_samples(steps: Steps) -> Iterator[Chart]:
+    """Yield a plot of each replica's running samples through the last step's generation, if the record has them."""
+    if not steps.last_generation:
+        return
+    start = min(periods[0].began for periods in steps.last_generation.values())
+    traces = []
+    for number, periods in enumerate(list(steps.last_generation.values())[:MOST_REPLICAS]):
+        points: list[tuple[float, float]] = []
+        for period in periods:
+            if points and period.began > points[-1][0] + IDLE_S:
+                points += [(points[-1][0], 0), (period.began, 0)]
+            points += zip(np.linspace(period.began, period.ended, len(period.running)), period.running, strict=True)
+        times, samples = np.array([*points, (periods[-1].ended, 0)], float).T
+        style = {"color": COLOURS[number % len(COLOURS)], "width": 1.6}
+        trace = {"type": "scatter", "mode": "lines", "name": f"replica {number}", "line": style}
+        traces.append(trace | {"x": _listed(times - start), "y": _listed(samples), "showlegend": number < len(COLOURS)})
+    caption = (
+        "In the last step. A flat top is a queue, a long thin end is the tail, and a line that ends early is idle."
+    )
+    yield Chart("Running samples", caption, "samples", traces, {"rangemode": "tozero"}, x_unit="seconds of generation")
 
 
 def _heat_map(steps: Steps) -> Chart:

@@ -51,6 +51,8 @@ def title(finding: Plain) -> str:
     if finding["kind"] in TITLES:
         return TITLES[finding["kind"]]
     kind: str = finding["kind"].replace("_", " ").capitalize()
+    if finding["kind"] == "generation_bound":
+        return f"Generation is bound by {finding['cause']}"
     if finding["kind"] == "straggler":
         likely = "likely " if finding["likely"] else ""
         return f"{kind}: rank {finding['rank']}, {likely}{finding['cause']}"

@@ -7,6 +7,7 @@ from rlpatch.core.outcome import Cause
 from rlpatch.tools.diagnose.finding import span
 from rlpatch.tools.report.findings import counted
 from rlpatch.tools.report.gains import saved_text
+from rlpatch.tools.report.generation import generation_text
 from rlpatch.tools.report.terminal import console, is_idle, plain
 
 Status = dict[str, Any]
@@ -23,8 +24,11 @@ def show_overview(status: Status, median_step_s: float | None) -> None:
     out.print(plain(_answer(status, median_step_s), "bold"), soft_wrap=True)
     if saving := saved_text(status["saved"], status["steps"]):
         out.print(plain(saving), soft_wrap=True)
+    if generation := status["generation"]:
+        out.print(plain(generation_text(generation)), soft_wrap=True)
+    on_generation = [f"{bound['evidence']} {bound['fix']}" for bound in generation["bounds"]] if generation else []
     out.print("\nWhat to do:")
-    for advice in (*_advice_on_patches(status), *_advice_on_run(status)):
+    for advice in (*_advice_on_patches(status), *on_generation, *_advice_on_run(status)):
         out.print(plain(f"- {advice}"), soft_wrap=True)
     out.print()
 

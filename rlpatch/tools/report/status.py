@@ -1,10 +1,13 @@
 """What `rlpatch status` says about a run, as plain data."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import asdict
 from typing import Any
 
 from rlpatch.telemetry import savings
+from rlpatch.telemetry.generation.figures import mean_figures, replica_figures, step_figures
 from rlpatch.telemetry.run import Process, Run, Usage
+from rlpatch.tools.diagnose.generation import bounds_of
 
 
 def status_of(run: Run) -> dict[str, Any]:
@@ -22,8 +25,25 @@ def status_of(run: Run) -> dict[str, Any]:
         "patches": {name: outcome.as_dict() | _states(run, name) for name, outcome in run.patches().items()},
         "verify": savings.verdict_of(run.events),
         "saved": savings.Ledger(run.processes, run.steps).priced(),
+        "generation": _generation(run),
         "ranks": [_rank(process, run.per_step(name)) for name, process in in_order],
     }
+
+
+def _generation(run: Run) -> dict[str, Any] | None:
+    """Return the rollout engine's mean figures for a step, in all and by replica, and what bound it."""
+    per_step = mean_figures(step_figures(step.events) for step in run.steps)
+    if not per_step:
+        return None
+    by_replica = defaultdict(list)
+    for step in run.steps:
+        for replica, figures in replica_figures(step.events).items():
+            by_replica[replica].append(figures)
+    replicas = []
+    for replica, of_steps in by_replica.items():
+        process = run.processes.get(replica.rpartition("/")[0], Process())
+        replicas.append({"host": process.host, "pid": process.pid, **mean_figures(of_steps)})
+    return {"per_step": per_step, "bounds": list(map(asdict, bounds_of(per_step))), "replicas": replicas}
 
 
 def _states(run: Run, patch: str) -> dict[str, object]:

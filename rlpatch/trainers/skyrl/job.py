@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlpatch.batching.objections import Objections
+from rlpatch.config.engine import Engine
 from rlpatch.config.lookup import live_config, version_of
 from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
 from rlpatch.job import Job, Observed, Overlap
@@ -15,6 +16,7 @@ from rlpatch.trainers.megatron import settings
 
 MEGATRON = "trainer.policy.megatron_config"
 ALGORITHM = "trainer.algorithm"
+ENGINE, SAMPLING = "generator.inference_engine", "generator.sampling_params"
 ACROSS_SAMPLES = ("clip_cov", "kl_cov")  # the other policy losses are sums over tokens
 ROLLOUT_LOSSES = ("rollout_is", "dppo", "reinforce")  # their ratio is to the rollout's log-probs
 CORRECTIONS = (
@@ -51,8 +53,9 @@ class SkyrlJob(Job):
     transformer_key = f"{MEGATRON}.transformer_config_kwargs"
     sets_token_budget = f"{budget_key}=TOKENS"
     packing_key = "trainer.remove_microbatch_padding"
-    engine_split_key = "generator.inference_engine.tensor_parallel_size"
-    eager_key = "generator.inference_engine.enforce_eager"
+    engine_split_key = f"{ENGINE}.tensor_parallel_size"
+    eager_key = f"{ENGINE}.enforce_eager"
+    mismatch_metric = "policy/rollout_train_logprobs_abs_diff_mean"
 
     @property
     def megatron(self) -> bool:
@@ -209,6 +212,60 @@ class SkyrlJob(Job):
         if not self.megatron:
             return None
         return 10 if self.get(f"{ALGORITHM}.use_entropy_loss") else 4
+
+    @property
+    def engine(self) -> Engine | None:
+        """Return SkyRL's vLLM, unless the job uses servers that are already running."""
+        if self.get(f"{ENGINE}.external_proxy_url") or self.get(f"{ENGINE}.external_server_urls"):
+            return None
+        return Engine.read(self, "vllm", ENGINE, f"{ENGINE}.engine_init_kwargs")
+
+    @property
+    def generates_in_turn(self) -> bool:
+        """Return whether the fully asynchronous trainer is off."""
+        return not self.get("trainer.fully_async.enabled")
+
+    @property
+    def filters_groups(self) -> bool:
+        """Return whether dynamic sampling filters or replaces groups."""
+        return self.get(f"{ALGORITHM}.dynamic_sampling.type") in ("filter", "replace")
+
+    @property
+    def has_own_drafts(self) -> bool:
+        """Return whether MTP or the engine's `speculative_config` is on."""
+        own = f"{ENGINE}.speculative_config"
+        return bool(self.get("trainer.mtp.enabled") or self.get(own) or self.get(f"{own}.method"))
+
+    @property
+    def drafts_blocker(self) -> str | None:
+        """Return which sampling or engine setting rules out speculative decoding, or None."""
+
+        def samples_with(*names: str) -> bool:
+            sections = (SAMPLING, "generator.eval_sampling_params")
+            keys = (
+                f"{section}.{inner}{name}"
+                for section in sections
+                for inner in ("", "additional_kwargs.")
+                for name in names
+            )
+            return any(map(self.get, keys))
+
+        for holds, reason in (
+            (samples_with("stop"), "accepted drafts would run past a stop string, and stay in the sample's tokens"),
+            (samples_with("min_p", "logit_bias"), "vLLM refuses min_p and logit_bias under speculative decoding"),
+            (self.get(f"{ENGINE}.enable_return_routed_experts"), "router replay has not been checked with drafts"),
+            (self.get(f"{ENGINE}.enable_return_sample_support_set"), "support replay has not been checked with drafts"),
+            (self.size(f"{ENGINE}.pipeline_parallel_size", 1) > 1, "the engine has pipeline stages"),
+            (self.get(f"{ENGINE}.enable_pd"), "prefill and decode have engines and arguments of their own"),
+        ):
+            if holds:
+                return reason
+        return None
+
+    @property
+    def settings_for_trials(self) -> dict[str, object]:
+        """Return the rollout's log-probs turned on. SkyRL's data always has a seed."""
+        return {f"{SAMPLING}.logprobs": 1} if self.get(f"{SAMPLING}.logprobs") is None else {}
 
     @property
     def has_adapters(self) -> bool:

@@ -1,7 +1,9 @@
 """SkyRL's config, at the point where its entry points check it."""
 
 import dataclasses
+import functools
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from rlpatch import seams
@@ -15,7 +17,7 @@ from rlpatch.trainers.skyrl.job import MEGATRON, live_job
 NOTES = "rlpatch"  # an attribute of the workers' config
 WITHOUT_OUTPUTS: dict[str, object] = {
     "logger": "console",
-    **dict.fromkeys(("eval_before_train", "dump_data_batch", "dump_eval_results"), False),
+    **dict.fromkeys(("eval_before_train", "dump_data_batch", "dump_eval_results", "update_ref_every_epoch"), False),
     **dict.fromkeys(("ckpt_interval", "hf_save_interval", "eval_interval"), -1),
 }
 
@@ -47,7 +49,19 @@ def _setup(call: UpstreamCall) -> Setup:
         notes=notes_of(trainer),
         drop_unread_reference=lambda: vars(trainer.algorithm).update(switches),
         drop_outputs=lambda: vars(trainer).update(WITHOUT_OUTPUTS),
+        set_values=functools.partial(_set_values, call.argument("cfg")),
     )
+
+
+def _set_values(config: object, values: Mapping[str, object]) -> None:
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        fields = _fields(config)
+        for section in sections:
+            if fields.get(section) is None:
+                fields[section] = {}
+            fields = _fields(fields[section])
+        fields[name] = value
 
 
 def _has_own_kl_reward() -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlpatch.batching.objections import Objections, unknown_code
+from rlpatch.config.engine import ENGINES_OWN, Engine
 from rlpatch.config.launch import UNKNOWN, Form
 from rlpatch.config.lookup import UnknownError, live_config
 from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
@@ -51,6 +52,7 @@ class VerlJob(Job):
     packing_key = f"{MODEL}.use_remove_padding"
     engine_split_key = f"{ROLLOUT}.tensor_model_parallel_size"
     eager_key = f"{ROLLOUT}.enforce_eager"
+    mismatch_metric = "training/rollout_probs_diff_mean"
 
     @functools.cached_property
     def model_engine(self) -> str:
@@ -344,6 +346,47 @@ class VerlJob(Job):
         if not self.trains_entropy:
             return 2
         return 3 if self.get(f"{ACTOR}.use_torch_compile") else 7
+
+    @property
+    def engine(self) -> Engine | None:
+        """Return the engine that `rollout.name` chooses."""
+        if (name := self.text(f"{ROLLOUT}.name")) not in ENGINES_OWN:
+            return None
+        sleeps = bool(self.get(f"{ROLLOUT}.free_cache_engine", True))
+        return Engine.read(self, name, ROLLOUT, f"{ROLLOUT}.engine_kwargs.{name}", "++", sleeps=sleeps)
+
+    @property
+    def generates_in_turn(self) -> bool:
+        """Return whether this is none of verl's asynchronous trainers."""
+        is_sync = self.get("trainer.v1.trainer_mode", "sync") == "sync"
+        return is_sync and self.get(f"{WORKERS}.hybrid_engine", True) is not False
+
+    @property
+    def filters_groups(self) -> bool:
+        """Return whether `filter_groups` is on."""
+        return bool(self.get("algorithm.filter_groups.enable"))
+
+    @property
+    def has_own_drafts(self) -> bool:
+        """Return whether the model's MTP layers draft for the engine."""
+        return bool(self.get(f"{MODEL}.mtp.enable") and self.get(f"{MODEL}.mtp.enable_rollout"))
+
+    @property
+    def drafts_blocker(self) -> str | None:
+        """Return which rollout setting rules out speculative decoding, or None."""
+        for holds, reason in (
+            (self.get(f"{ROLLOUT}.full_determinism"), "drafts use up other random numbers than full_determinism's"),
+            (self.get(f"{ROLLOUT}.enable_rollout_routing_replay"), "router replay has not been checked with drafts"),
+            (self.size(f"{ROLLOUT}.pipeline_model_parallel_size", 1) > 1, "the engine has pipeline stages"),
+        ):
+            if holds:
+                return reason
+        return None
+
+    @property
+    def settings_for_trials(self) -> dict[str, object]:
+        """Return the rollout's log-probs turned on, and a seed for the data if it has none."""
+        return {f"{ROLLOUT}.calculate_log_probs": True, "data.seed": self.get("data.seed") or 0}
 
     @property
     def has_adapters(self) -> bool:

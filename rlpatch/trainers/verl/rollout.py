@@ -39,6 +39,7 @@ def _methods(classes: dict[str, str], method: str, phase: str, takes: str = "") 
 
 
 ROLLOUT_SITES = {
+    **seams.SPAWN_ENGINE.at(Site(f"{SGLANG}.async_sglang_server:SGLangHttpServer.launch_server", ">=0.6")),
     **seams.WEIGHT_SYNC.at(
         *(Site(f"{manager}.__enter__", MANAGERS) for manager in VLLM_MANAGERS),
         *(Site(f"{manager}.wake_up", MANAGERS) for manager in SGLANG_MANAGERS),

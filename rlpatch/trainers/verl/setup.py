@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -53,8 +53,12 @@ def _setup(config: DictConfig) -> Setup:
             if OmegaConf.select(config, key, default=None) is not None:
                 OmegaConf.update(config, key, value, merge=False)
 
-    notes = job.get(f"{WORKERS}.{NOTES}") or {}
-    return replace(setup, notes=notes, drop_unread_reference=drop_unread_reference, drop_outputs=drop_outputs)
+    def set_values(values: Mapping[str, object]) -> None:
+        for key, value in values.items():
+            OmegaConf.update(config, key, value, force_add=True)
+
+    setup = replace(setup, notes=job.get(f"{WORKERS}.{NOTES}") or {}, set_values=set_values)
+    return replace(setup, drop_unread_reference=drop_unread_reference, drop_outputs=drop_outputs)
 
 
 def _launch_config(config: DictConfig) -> LaunchConfig:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from rlpatch.config.lookup import known
 from rlpatch.tools.check.megatron.footprint import with_megatrons_settings
 from rlpatch.tools.check.memory.footprint import Footprint
-from rlpatch.tools.check.skyrl.rules import ENGINE, uses_reference
-from rlpatch.trainers.skyrl.job import ALGORITHM, MEGATRON, SkyrlJob
+from rlpatch.tools.check.skyrl.rules import uses_reference
+from rlpatch.trainers.skyrl.job import ALGORITHM, ENGINE, MEGATRON, SkyrlJob
 
 FSDP = "trainer.policy.fsdp_config"
 OPTIMIZER = f"{MEGATRON}.optimizer_config_kwargs"

@@ -8,9 +8,8 @@ from rlpatch.config.launch import Finding, Form
 from rlpatch.config.lookup import version_of
 from rlpatch.tools.check.size_findings import indivisible, uneven_gpus
 from rlpatch.tools.check.wording import first_few
-from rlpatch.trainers.skyrl.job import MEGATRON, SkyrlJob
+from rlpatch.trainers.skyrl.job import ENGINE, MEGATRON, SkyrlJob
 
-ENGINE = "generator.inference_engine"
 _VALIDATE = "skyrl/train/utils/utils.py, validate_cfg"
 _STOPS = "the job stops at start"
 

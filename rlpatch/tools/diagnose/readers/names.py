@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 
+from rlpatch.telemetry.generation.figures import METRIC_PREFIX
 from rlpatch.tools.diagnose import phases
 
 GIB = 1 << 30
@@ -71,6 +72,8 @@ def column_of(metric: str) -> tuple[str, float] | None:
         return _COLUMNS[known]
     if metric.startswith("reward/avg_pass_at_"):
         return "figure/pass_at_n", 1
+    if metric.startswith(METRIC_PREFIX):
+        return f"figure/generation/{metric.removeprefix(METRIC_PREFIX)}", 1
     timer = _TIMER.fullmatch(metric)
     column = timer_column(timer[1] if timer else _MEGATRON_TIMERS.get(metric, ""))
     return (column, 1) if column else None

@@ -6,6 +6,7 @@ import numpy as np
 
 from rlpatch.core.outcome import Outcome
 from rlpatch.telemetry import savings
+from rlpatch.telemetry.generation.figures import events_by_replica
 from rlpatch.telemetry.record import read_into
 from rlpatch.telemetry.rows import Row
 from rlpatch.telemetry.run import Event, Process, Run, Usage
@@ -26,6 +27,7 @@ class PackedRun(Run):
         self.packed: list[PackedStep] = []
         self.places: dict[str, int] = {}
         self.verified: list[Event] = []
+        self.last_generation: dict[str, list[Event]] = {}  # by replica
         self.ledger = savings.Ledger(self.processes)
 
     def add(self, row: Row) -> None:
@@ -39,7 +41,8 @@ class PackedRun(Run):
         for step in self.steps[len(self.packed) :]:
             self.packed.append(PackedStep(step, self.places))
             self.ledger.open(step)
-            step.usage, step.metrics, step.phases = {}, {}, {}
+            self.last_generation = events_by_replica(step.events) or self.last_generation
+            step.usage, step.metrics, step.phases, step.events = {}, {}, {}, []
 
     def _credit(self, index: int, process: str, item: Usage | Event) -> None:
         self._fold()
@@ -56,7 +59,7 @@ def read_run(text: Iterable[str], name: str) -> Steps:
     read_into(run, text, name)
     steps = table_of(run.packed, run.places, run.processes, run.patches())
     steps.unused_lines = run.damaged_lines + run.unknown_rows
-    steps.hangs = list(run.hangs)
+    steps.hangs, steps.last_generation = list(run.hangs), run.last_generation
     steps.gains = {"verify": savings.verdict_of(run.verified), "saved": run.ledger.priced()}
     if dropped := sum(process.dropped for process in run.processes.values()):
         steps.notes.append(f"Ranks dropped {dropped:,} reports while the collector was slow.")

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 WORKER = "rlpatch.tools.rehearsal.engines.vllm_worker.Worker"
-CACHE_BYTES = 128 << 20
 
 
 class Platform(CpuPlatform):
@@ -35,7 +34,9 @@ class Platform(CpuPlatform):
         from vllm.config import CompilationMode, CUDAGraphMode  # that module imports this one
 
         config.parallel_config.worker_cls = WORKER
-        config.cache_config.kv_cache_memory_bytes = CACHE_BYTES
+        config.cache_config.kv_cache_memory_bytes = (
+            1  # or the worker checks the host's memory. It sizes the cache itself
+        )
         if config.model_config is not None:
             config.model_config.disable_cascade_attn = True
         compilation = config.compilation_config

@@ -142,7 +142,8 @@ def _use_vllm(settings: Settings, prompts: data.Data) -> None:
     if not settings[f"{PLACEMENT}colocate_all"]:
         raise ValueError(plan.ONLY_COLOCATED)
     engine: dict[str, object] = {"run_engines_locally": True, "external_proxy_url": None, "external_server_urls": None}
-    engine |= {"max_num_seqs": sizes.ENGINE_REQUESTS, "weight_transfer_threshold_cuda_ipc_GB": 0}
+    settings.lower(f"{ENGINE}max_num_seqs", sizes.ENGINE_REQUESTS)
+    engine |= {"weight_transfer_threshold_cuda_ipc_GB": 0}
     settings.set(engine | {"distributed_executor_backend": "mp", "speculative_config": None}, ENGINE)
     longest = 2 * (prompts.longest + sizes.RESPONSE_TOKENS)  # for two turns
     settings.add(f"{ENGINE}engine_init_kwargs.max_model_len", longest)

@@ -219,12 +219,14 @@ def _use_real_engine(settings: Settings, prompts: data.Data) -> None:
     """Choose a small engine, which samples from the whole distribution and reports its log-probs."""
     if _engine_is_apart(settings):
         raise ValueError(plan.ONLY_COLOCATED)
+    is_sglang = plan.current().engine == "sglang"  # vLLM's CPU platform turns its graphs off by itself
     engine: dict[str, object] = {"dtype": "bfloat16" if plan.current().bf16 else "float32"}
-    engine |= {"max_num_seqs": sizes.ENGINE_REQUESTS, "max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
-    engine |= {"checkpoint_engine.update_weights_bucket_megabytes": sizes.SYNC_MEGABYTES, "enforce_eager": True}
+    settings.lower(f"{ROLLOUT}.max_num_seqs", sizes.ENGINE_REQUESTS)
+    engine |= {"max_model_len": prompts.longest + sizes.RESPONSE_TOKENS}
+    engine |= {"checkpoint_engine.update_weights_bucket_megabytes": sizes.SYNC_MEGABYTES, "enforce_eager": is_sglang}
     settings.set(engine | {"top_p": 1.0, "top_k": -1, "calculate_log_probs": True, "quantization": None}, f"{ROLLOUT}.")
     settings.set({f"{MODEL}.mtp.enable_rollout": False})
-    for key, value in sglang.SETTINGS.items() if plan.current().engine == "sglang" else ():
+    for key, value in sglang.SETTINGS.items() if is_sglang else ():
         settings.add(f"{ROLLOUT}.engine_kwargs.sglang.{key}", value)
 
 

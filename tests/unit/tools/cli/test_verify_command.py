@@ -6,10 +6,11 @@ import sys
 import pytest
 import torch
 
+from rlpatch.dry_run.reports import ENDED, Report
+from rlpatch.dry_run.shadow_files import redirect_writes
 from rlpatch.ops.sketch import Sketch
 from rlpatch.patches.verify.judging import Difference, Products
-from rlpatch.patches.verify.shadow_files import redirect_writes
-from rlpatch.patches.verify.verdict import ENDED, Verdict
+from rlpatch.patches.verify.verdict import Verdict
 
 
 def test_a_command_that_never_trains_is_not_called_equal(shell):
@@ -33,7 +34,7 @@ def test_a_difference_exits_with_1_and_names_the_patch(shell):
 @pytest.mark.parametrize(("patched_s", "speed"), [(1.0, "ran 2.00 times as fast"), (3.0, "took 1.50 times as long")])
 def test_an_equal_verdict_gives_the_answer_then_the_next_command_then_the_figures(shell, patched_s, speed):
     verdict = Verdict("equal", "they are 1e-07 apart", gap=1e-7, noise=2e-7, stock_s=2.0, patched_s=patched_s)
-    shell.write("my job.sh", f"echo '{verdict.as_line()}'")
+    shell.write("my job.sh", f"echo '{Report(vars(verdict)).as_line()}'")
     output = shell.rlpatch("verify", "--set", "gc.every=5", "--", "my job.sh").stdout
     answer, next_step, detail, meaning = output.splitlines()
     assert answer.startswith("Equal: ")
@@ -46,13 +47,12 @@ def test_an_equal_verdict_gives_the_answer_then_the_next_command_then_the_figure
 def test_the_verdict_gets_out_though_the_job_silences_logging(shell):
     source = """
         import logging
-        from rlpatch.patches.verify.dry_run import end_job
-        from rlpatch.patches.verify.verdict import Verdict
+        from rlpatch.dry_run.reports import end_job
 
         logging.getLogger("rlpatch").setLevel(logging.CRITICAL)
         logging.disable()
         try:
-            end_job(Verdict("cannot_tell", "noisy"))
+            end_job({"verdict": "cannot_tell", "reason": "noisy"})
         except Exception:  # as a training loop might, so that no traceback repeats the verdict
             pass
         """
