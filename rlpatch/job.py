@@ -174,6 +174,16 @@ class Job(Config):
         return self.observed.by_tokens or self.by_tokens
 
     @property
+    def balances_batch(self) -> bool:
+        """Return whether the trainer itself gives its DP ranks equal work."""
+        return False
+
+    @property
+    def scatters_groups(self) -> bool:
+        """Return whether a prompt's samples may land in different mini-batches."""
+        return False
+
+    @property
     def packs_rows(self) -> bool:
         """Return whether a micro-batch's samples are packed end to end, without padding."""
         return True
@@ -230,6 +240,16 @@ class Job(Config):
         raise NotImplementedError
 
     @property
+    def uses_reference(self) -> bool:
+        """Return whether a KL loss or a KL reward needs the reference model."""
+        return False
+
+    @property
+    def has_kl_reward(self) -> bool:
+        """Return whether a KL penalty is taken from the rewards, so that equal scores get unequal advantages."""
+        return False
+
+    @property
     def has_unread_reference(self) -> bool:
         """Return whether a KL term is on with a coefficient of zero, so that the reference pass has no effect."""
         return False
@@ -258,6 +278,11 @@ class Job(Config):
     def engine(self) -> Engine | None:
         """Return the vLLM or SGLang that the job starts, if any."""
         return None
+
+    @property
+    def rollout_replicas(self) -> int:
+        """Return the number of copies of the model that generate."""
+        raise UnknownError
 
     @property
     def generates_in_turn(self) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from rlpatch.batching import prefix_tree
 from rlpatch.batching.interfaces import LayerKeeper, SampleInfo
 from rlpatch.batching.objections import Objections
 from rlpatch.batching.planner import Layout, Plan, PlanOptions
@@ -105,36 +104,25 @@ class PassReport:
         return sum(work) + self.options.image_patch_cost * patches
 
     def _savings(self) -> dict[str, float]:
-        """Return the modelled seconds that each flag saved in this pass.
-
-        Each flag in turn is taken away from what the last one left, so that nothing is counted twice.
-        """
-        plan, passes = self.plan, cost.TRAINING_PASSES
+        """Return the modelled seconds that each flag saved in this pass."""
+        plan, keeper = self.plan, self.keeper
         main, forward_only = self._work(plan.main), self._work(plan.forward_only)
-        unshared = main + forward_only / passes
-        shared = min(self.shared_tokens / (main + forward_only), 1) if main + forward_only else 0
-        computed = unshared * (1 - prefix_tree.SAVED_WORK * shared)
-        # A micro-batch has a cost of its own, which shrinks only with their number.
-        count = len(plan.main.ranks[0]) + (len(plan.forward_only.ranks[0]) / passes if plan.forward_only else 0)
-        stock_count, real = len(plan.stock.ranks[0]), [sample for sample in self.samples if not sample.is_filler]
-        kept = sum(
-            self._tokens(list(layout.rank_of)) / (1 if layout is plan.main else passes) for layout in plan.layouts
-        )
-        kept = max(kept, 1) / max(sum(sample.length for sample in real), 1)
-        count_unshared = min(max(count, kept * stock_count), count * unshared / computed) if computed else count
-        without_prefix = unshared + cost.PER_MICRO_BATCH * count_unshared
-        without_skip = unshared / kept + cost.PER_MICRO_BATCH * min(count_unshared / kept, stock_count)
+        real = sum(sample.length for sample in self.samples if not sample.is_filler)
+        run = sum(self._tokens(list(layout.rank_of)) for layout in plan.layouts)  # `skip.sample` leaves some out
         before, after = plan.stock.loads(), plan.loads()
-        avoided = self.keeper.avoided / max(self.keeper.checkpoints, 1) if self.keeper else 0
-        factors = {
-            "recompute": 1 + avoided * main / max((passes + 1 - avoided) * main + forward_only, 1),
-            "prefix": without_prefix / (computed + cost.PER_MICRO_BATCH * count),
-            "balance": max(before) / fmean(before) * fmean(after) / max(after) if self.options.rebalance else 1.0,
-            "skip": max(without_skip / without_prefix, 1.0) if kept < 1 else 1.0,
-        }
-        saved, without = {savings.OWN: -self.overhead_seconds}, self.seconds
-        for name, factor in factors.items():
-            saved[name], without = without * (factor - 1), without * factor
+        work = cost.PassWork(
+            main=main,
+            forward_only=forward_only,
+            stock=(main + forward_only) * max(real, 1) / max(run, 1),
+            shared=min(self.shared_tokens / (main + forward_only), 1) if main + forward_only else 0,
+            micro_batches=(len(plan.main.ranks[0]), len(plan.forward_only.ranks[0]) if plan.forward_only else 0),
+            stock_micro_batches=len(plan.stock.ranks[0]),
+            recomputes=bool(keeper and keeper.checkpoints),
+            avoided=keeper.avoided / max(keeper.checkpoints, 1) if keeper else 0,
+            balancing=max(before) / fmean(before) * fmean(after) / max(after) if self.options.rebalance else 1.0,
+        )
+        saved = cost.savings(self.seconds, work.speedups())
         if self.options.training:
-            saved[savings.STOCK_TRAINING] = without
-        return saved | {savings.AHEAD: self.seconds * (1 - after[self.rank] / max(after))}
+            saved[savings.STOCK_TRAINING] = self.seconds + sum(saved.values())
+        ahead = self.seconds * (1 - after[self.rank] / max(after))
+        return saved | {savings.OWN: -self.overhead_seconds, savings.AHEAD: ahead}

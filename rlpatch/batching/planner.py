@@ -339,8 +339,8 @@ class _Planner:
 
     def _saved_work(self, family: Family) -> float:
         if self.options.shares_attention and family.common:
-            return prefix_tree.SAVED_WORK * sum(cost.work(family.common, self.options.crossover))
-        return prefix_tree.SAVED_WORK * sum(family.common)
+            return cost.SAVED_WORK * sum(cost.work(family.common, self.options.crossover))
+        return cost.SAVED_WORK * sum(family.common)
 
     def _shared_without_logits(self, family: Family) -> int:
         """Return the shared tokens that save memory. A response token needs logits of its own, so it saves none."""

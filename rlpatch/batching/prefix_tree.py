@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 HASHES_PER_DOUBLING = 16
 HASH_BYTES = 4
 LEAST_COMMON = 0.1  # of a sample, for it to be kept beside another
-SAVED_WORK = 0.95  # of a shared token's, with its attention if that is shared too
 
 
 class TokenMemory(NamedTuple):

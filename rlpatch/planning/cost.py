@@ -1,6 +1,10 @@
-"""Model the work of a sequence: its tokens through the weights, plus attention among them. The unit is one token."""
+"""The cost model: the work of a sequence and of a pass, in tokens, and what each patch saves of it.
+
+The planner, a job's savings and the forecasts of `check` and `diagnose` all go by this.
+"""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 USUAL_CROSSOVER = 12 * 4096.0  # a dense model of about 7B parameters
@@ -8,12 +12,59 @@ TRAINING_PASSES = 3  # a backward pass costs about two forward passes
 PER_IMAGE_PATCH_SENT = 0.25  # tokens: 5 KB from each of a node's eight ranks at 25 Gbit/s, beside a 7B model
 PER_MICRO_BATCH = 256.0  # tokens: every layer is launched, and every weight's gradient is added up, once more
 LARGE_ENOUGH = 50 * PER_MICRO_BATCH  # tokens; a larger micro-batch would save under 2%
-RECOMPUTED_WORK = 0.25  # of a training pass that recomputes every layer
+RECOMPUTED_WORK = 1 / (TRAINING_PASSES + 1)  # of a training pass that recomputes every layer
+SAVED_WORK = 0.95  # of a shared token's, with its attention if that is shared too
 
 
 def work(lengths: Iterable[int], crossover: float) -> list[float]:
     """Return the work of each sequence. `crossover` is the length at which attention costs as much as all else."""
     return [length * (1 + length / crossover) for length in lengths]
+
+
+@dataclass(frozen=True)
+class PassWork:
+    """One rank's pass as rlpatch runs it, beside stock's. Work is counted as if each sample were computed whole."""
+
+    main: float
+    forward_only: float  # in training: the samples that have no backward pass
+    stock: float  # of this rank's share of all the samples
+    shared: float  # the fraction of the work that is not computed again
+    micro_batches: tuple[float, float]  # of the main samples, and of the forward-only ones
+    stock_micro_batches: float
+    recomputes: bool = False
+    avoided: float = 0.0  # the fraction of that recomputation
+    balancing: float = 1.0  # stock's slowest rank over the mean, over the same for rlpatch
+
+    def speedups(self) -> dict[str, float]:
+        """Return how many times as long the pass would take as each patch in turn is taken away."""
+        passes = TRAINING_PASSES + self.recomputes
+        unshared = self.main + self.forward_only / passes
+        computed = unshared * (1 - SAVED_WORK * self.shared)
+        if not computed:
+            return {}
+        kept = min(unshared / self.stock, 1)
+        # A micro-batch has a cost of its own, which shrinks only with their number.
+        count = self.micro_batches[0] + self.micro_batches[1] / passes
+        count_unshared = min(max(count, kept * self.stock_micro_batches), count * unshared / computed)
+        without_prefix = unshared + PER_MICRO_BATCH * count_unshared
+        count_unskipped = min(count_unshared / kept, self.stock_micro_batches)
+        without_skip = max(unshared / kept + PER_MICRO_BATCH * count_unskipped, without_prefix)
+        without_pack = unshared / kept + PER_MICRO_BATCH * self.stock_micro_batches
+        return {
+            "recompute": 1 / (1 - RECOMPUTED_WORK * self.avoided * self.main / unshared),
+            "prefix": without_prefix / (computed + PER_MICRO_BATCH * count),
+            "balance": self.balancing,
+            "skip": without_skip / without_prefix,
+            "pack": max(without_pack / without_skip, 1.0),
+        }
+
+
+def savings(seconds: float, speedups: Mapping[str, float]) -> dict[str, float]:
+    """Return the seconds that each patch saves of a pass that takes this long with all of them. None counts twice."""
+    saved = {}
+    for name, factor in speedups.items():
+        saved[name], seconds = seconds * (factor - 1), seconds * factor
+    return saved
 
 
 def patch_cost_of(config: Mapping[str, Any]) -> float:

@@ -40,10 +40,12 @@ def as_json(results: Mapping[str, Checked]) -> Json:
     }
 
 
-def as_text(results: Mapping[str, Checked]) -> Iterator[str]:
+def as_text(results: Mapping[str, Checked], speedup: Json | None = None) -> Iterator[str]:
     """Yield the report's lines: the answer, then each finding with its fix, then the detail of each launch."""
     if answer := list(_answer(results)):
         yield from (*answer, "")
+    if speedup:
+        yield from (*_speedup_lines(speedup), "")
     for file, checked in results.items():
         for finding in checked.findings:
             yield from (*_finding_lines(file, finding), "")
@@ -122,6 +124,22 @@ def _answer(results: Mapping[str, Checked]) -> Iterator[str]:
     outlooks = {" ".join(_outlook(job)) for job in jobs}
     if len(outlooks) == 1:
         yield from filter(None, outlooks)
+
+
+def _speedup_lines(speedup: Json) -> Iterator[str]:
+    def times(ends: list[float]) -> str:
+        return " to ".join(dict.fromkeys(f"{end:.2f}" for end in ends))
+
+    yield f"Forecast: with rlpatch, a whole step will be {times(speedup['step'])} times as fast. This is modelled."
+    yield (
+        f"The log-prob passes and the update take {speedup['passes_share']:.0%} of a step, and will be "
+        f"{times(speedup['passes'])} times as fast."
+    )
+    if speedup["raise_it"]:
+        yield "Other settings of the rollout engine would raise it. `rlpatch tune` times them on your job:"
+    yield from (f"    {times(option['step'])} with {' '.join(option['overrides'])}" for option in speedup["raise_it"])
+    if speedup["assumes"]:
+        yield f"It assumes: {'; '.join(speedup['assumes'])}."
 
 
 def _outlook(job: Job) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Find faults in a launch script or config, before it is queued, and say which patches will act.
 
 Reads shell scripts, YAML, bare overrides and the config at the top of a log, and runs nothing in them.
+With --log, it forecasts how much faster the passes and the whole step will be.
 Exits with 1 if there is an error, and with 2 if a file cannot be used, or has no launch that can be followed.
 """
 
@@ -8,12 +9,14 @@ import argparse
 import json
 import shlex
 from pathlib import Path
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from rlpatch.config.model import read_model
 from rlpatch.core.errors import RlpatchError
 from rlpatch.core.messages import tell
+from rlpatch.job import Job
 from rlpatch.patches import PATCHES
 from rlpatch.settings import check_flag, rule_names
 from rlpatch.telemetry.rows import printable
@@ -38,6 +41,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory", type=amount, metavar="GB", help="each GPU's memory, to tell whether the job fits"
     )
+    parser.add_argument("--log", metavar="LOG", help="a log of this launch, from which to forecast the speed-up")
     parser.add_argument("--patched", action="store_true", help="the job will run with rlpatch applied")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -65,22 +69,46 @@ def run(arguments: argparse.Namespace) -> int:
     model = None if arguments.model is None else read_model(arguments.model)
     if model and not model.config:
         raise RlpatchError(printable(f"--model takes a folder with a config.json, and {model.name} has no usable one"))
-    results, unusable = {}, False
+    if arguments.log is not None and len(arguments.files) > 1:
+        raise RlpatchError("--log is the log of one launch, so give one FILE with it")
+    if arguments.log == "-" == arguments.files[0]:
+        raise RlpatchError("standard input can be read only once: give FILE or --log as a file")
+    results, unusable, forecast = {}, False, None
     for name in arguments.files:
         try:
             source = load(Path(name), variables, script_arguments)
             results[name] = files.check_file(source, pins, ignore, patches, model, arguments.gpu_memory)
             if not results[name].verdicts:
                 raise RlpatchError(NOT_FOLLOWED)
+            if arguments.log is not None:
+                forecast = _forecast([verdict.job for verdict in results[name].verdicts], arguments.log)
         except RlpatchError as error:
             tell(printable(f"error: {name}: {error}"))
             unusable = True
     if results and arguments.json:
-        print(json.dumps(output.as_json(results), indent=2))
-    elif text := "\n".join(map(printable, output.as_text(results))).rstrip():
+        print(json.dumps(output.as_json(results) | {"forecast": forecast}, indent=2))
+    elif text := "\n".join(map(printable, output.as_text(results, forecast))).rstrip():
         print(text)
     errors = any(finding.severity == "error" for checked in results.values() for finding in checked.findings)
     return 2 if unusable else int(errors)
+
+
+def _forecast(jobs: list[Job], log: str) -> dict[str, Any]:
+    """Return the forecast for the last of a file's verl or SkyRL launches."""
+    from rlpatch.tools.check.speedup import forecast_speedup
+    from rlpatch.tools.diagnose.readers.any_file import read_steps
+    from rlpatch.tools.diagnose.usual_step import usual_step
+    from rlpatch.tools.forecast.inputs import Logged
+
+    def logged(samples_per_prompt: int, has_reference: bool) -> Logged:
+        steps = read_steps(log, None)
+        if (step := usual_step(steps, samples_per_prompt, has_reference=has_reference)) is None:
+            raise RlpatchError(f"{steps.source} has no step in which verl or SkyRL timed its update, so no forecast")
+        return step
+
+    if not (launches := [job for job in jobs if job.entry_point]):
+        raise RlpatchError("a forecast needs a launch of verl or SkyRL")
+    return forecast_speedup(launches[-1], logged)
 
 
 def _pins(texts: list[str]) -> dict[str, Version]:

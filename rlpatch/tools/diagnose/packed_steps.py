@@ -4,6 +4,7 @@ import math
 from array import array
 
 from rlpatch.telemetry.generation.figures import METRIC_PREFIX, step_figures
+from rlpatch.telemetry.generation.periods import EVENT
 from rlpatch.telemetry.run import Event, Step, Usage
 from rlpatch.tools.diagnose.readers.names import SECONDS, row_of, timer_column
 
@@ -22,10 +23,11 @@ class PackedStep:
     def __init__(self, step: Step, places: dict[str, int]) -> None:
         self.number = step.number
         timers = {column: seconds for name, seconds in step.phases.items() if (column := timer_column(name))}
-        generation = {METRIC_PREFIX + name: value for name, value in step_figures(step.events).items()}
-        self.row = row_of({**step.metrics, **generation}) | timers | {SECONDS: step.seconds}
+        self.row = row_of(dict(step.metrics)) | timers | {SECONDS: step.seconds}
         self.figures: dict[str, array[float]] = {}
         self.fullest: Event | None = None
+        self.generation: list[Event] = []  # until `settle`
+        self._generation_row: dict[str, float] = {}
         self._places = places
         for process, usage in step.usage.items():
             # The driver may be a rank too, and the trainer's timers are not that rank's phases.
@@ -38,6 +40,15 @@ class PackedStep:
             self.add_usage(process, usage, phases)
         for event in step.events:
             self.add_event(event)
+        self.settle()
+
+    def settle(self) -> None:
+        """Replace the rollout engine's events by their figures. Any that come after those are left out."""
+        if self.generation and not self._generation_row:
+            figures = step_figures(self.generation).items()
+            self._generation_row = row_of({METRIC_PREFIX + name: value for name, value in figures})
+            self.row |= self._generation_row
+        self.generation = []
 
     def add_usage(self, process: str, usage: Usage, phases: dict[str, float] | None = None) -> None:
         """Add what a process reported for this step. `phases`, if given, replaces the phases in `usage`."""
@@ -55,7 +66,10 @@ class PackedStep:
             self._add(name, place, size, highest=True)
 
     def add_event(self, event: Event) -> None:
-        """Add the time of a pause that rlpatch scheduled, or keep a pass if its memory peak is the step's highest."""
+        """Keep an engine's event, the time of a pause that rlpatch scheduled, or the pass with the highest peak."""
+        if event.name == EVENT:
+            self.generation.append(event)
+            return
         place = self._places.setdefault(event.process, len(self._places))
         if event.label in PLANNED and event.name in ("gc", "cleanup"):
             self._add(f"planned_{event.name}", place, event.ended - event.began)

@@ -6,6 +6,8 @@ from rlpatch.tools.diagnose.table import Column, Steps, median
 
 ROUNDING = 6e-4  # older logs have three decimals
 MOST_SAMPLES = 1024
+# Prompts differ in difficulty as a beta distribution whose two parameters add up to this. All three are assumed.
+CONCENTRATIONS = (4.0, 1.0, 0.3)
 BY_GROUP = ("grpo", "rloo", "grpo_vectorized")  # estimators that subtract the mean of a group
 
 
@@ -63,9 +65,43 @@ def min_zero_advantage_share(steps: Steps) -> Column | None:
 
     The bound is met if all prompts are equally hard. Prompts that differ only raise the share.
     """
-    count, mean = samples_per_prompt(steps), steps.learning.get("reward")
+    count = samples_per_prompt(steps)
     if (all_wrong := all_wrong_share(steps)) is not None:
         return _share_by_pass_rate(steps, all_wrong, count)
+    right = _right_share(steps, count)
+    return None if right is None or count is None else right**count + (1 - right) ** count
+
+
+def zero_advantage_shares(steps: Steps, count: int | None) -> tuple[Column, Column, Column] | None:
+    """Return a low, a likely and a high guess at each step's share of zero-advantage samples, or None."""
+    if (all_wrong := all_wrong_share(steps)) is not None:
+        least = _share_by_pass_rate(steps, all_wrong, count)
+        if least is None or not count:
+            return all_wrong, all_wrong, all_wrong
+        # The groups that are all wrong tell how much the prompts differ, and so how many are all right.
+        right = (np.maximum(least - all_wrong, 0) / np.fmax(1 - all_wrong, 1e-9)) ** (1 / count) * (1 - all_wrong)
+        fitted = min(
+            np.geomspace(0.05, 50, 31).tolist(),
+            key=lambda tried: abs(np.nanmean(_all_of(1 - right, count, tried) - all_wrong)),
+        )
+        likely, most = (np.clip(all_wrong + _all_of(right, count, c), least, 1) for c in (fitted, fitted / 2))
+        return least, likely, most
+    if (share := _right_share(steps, count)) is None or not count:
+        return None
+    low, likely, high = (_all_of(share, count, c) + _all_of(1 - share, count, c) for c in CONCENTRATIONS)
+    return low, likely, high
+
+
+def _all_of(mean: Column, count: int, concentration: float) -> Column:
+    """Return the share of the groups in which all samples have an outcome that a share `mean` of samples has."""
+    earlier = np.arange(count)
+    shares: Column = np.prod((concentration * mean[:, None] + earlier) / (concentration + earlier), axis=1)
+    return shares
+
+
+def _right_share(steps: Steps, count: int | None) -> Column | None:
+    """Return each step's share of right answers, or None unless rewards have two values and equal ones cancel."""
+    mean = steps.learning.get("reward")
     if mean is None or not _equal_scores_cancel(steps):
         return None
     if not (count and count > 1 and {"score_min", "score_max"} <= steps.signed.keys()):
@@ -76,7 +112,7 @@ def min_zero_advantage_share(steps: Steps) -> Column | None:
     if (low, high) not in ((0, 1), (-1, 1), (0, 0), (1, 1)) or not np.isin(extremes, (low, high)).all():
         return None
     right = np.clip((mean - low) / (high - low or 1), 0, 1)
-    return right**count + (1 - right) ** count if low == high or _has_two_values(steps, right, count) else None
+    return right if low == high or _has_two_values(steps, right, count) else None
 
 
 def _has_two_values(steps: Steps, right: Column, count: int) -> bool:

@@ -18,6 +18,7 @@ MEANINGS = {
     "skip": "backward and old log-prob passes that were left out",
     "prefix": "shared prompt tokens that were computed only once",
     "recompute": "layers that were kept in free memory, and not recomputed",
+    "pack": "fewer micro-batches, each of which has a fixed cost",
     "balance": "less waiting for the slowest data-parallel rank",
     "rlpatch": "planning micro-batches and exchanging samples, in every step",
     "verify": "extra passes on the batches that it checks: by default, only the first",

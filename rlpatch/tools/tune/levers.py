@@ -21,9 +21,10 @@ def more_room(engine: Engine, changes: Changes, figures: Figures) -> dict[str, l
     values: dict[str, Any] = {name: changes.get(key, engine.values[name]) for name, key in engine.keys.items()}
     figures = figures or WITHOUT_STATISTICS
     samples = figures.get("samples_max", USUAL_SAMPLE_LIMIT)
+    unsized: Changes = dict.fromkeys(engine.cache_size_keys)
     levers: dict[str, tuple[str, list[Changes]]] = {
         "sample_limit": ("sample_limit", _sample_limits(engine, values["sample_limit"], samples)),
-        "cache_size": ("cache", [dict.fromkeys(engine.cache_size_keys)] if engine.cache_size_keys else []),
+        "cache_size": ("cache", [unsized] if unsized else []),
         "memory_share": ("cache", _memory_shares(engine, values["memory_share"])),
         "batched_tokens": ("batched_tokens", _batched_tokens(engine, values.get("batched_tokens"))),
     }

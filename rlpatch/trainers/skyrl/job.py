@@ -191,10 +191,19 @@ class SkyrlJob(Job):
         return None
 
     @property
+    def uses_reference(self) -> bool:
+        """Return whether the KL loss or the KL reward is on."""
+        return bool(self.get(f"{ALGORITHM}.use_kl_loss") or self.get(f"{ALGORITHM}.use_kl_in_reward"))
+
+    @property
+    def has_kl_reward(self) -> bool:
+        """Return whether `use_kl_in_reward` is on with a coefficient above zero."""
+        return bool(self.get(f"{ALGORITHM}.use_kl_in_reward")) and not self.has_unread_reference
+
+    @property
     def has_unread_reference(self) -> bool:
         """Return whether the KL loss or the KL reward is on while `kl_loss_coef` is zero."""
-        is_on = self.get(f"{ALGORITHM}.use_kl_loss") or self.get(f"{ALGORITHM}.use_kl_in_reward")
-        return bool(is_on) and self.get(f"{ALGORITHM}.kl_loss_coef") == 0
+        return self.uses_reference and self.get(f"{ALGORITHM}.kl_loss_coef") == 0
 
     @property
     def stages(self) -> int:
@@ -219,6 +228,11 @@ class SkyrlJob(Job):
         if self.get(f"{ENGINE}.external_proxy_url") or self.get(f"{ENGINE}.external_server_urls"):
             return None
         return Engine.read(self, "vllm", ENGINE, f"{ENGINE}.engine_init_kwargs")
+
+    @property
+    def rollout_replicas(self) -> int:
+        """Return `num_engines`."""
+        return self.size(f"{ENGINE}.num_engines")
 
     @property
     def generates_in_turn(self) -> bool:

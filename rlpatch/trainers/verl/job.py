@@ -193,9 +193,19 @@ class VerlJob(Job):
         return self.size("data.max_prompt_length") + self.size("data.max_response_length")
 
     @property
+    def balances_batch(self) -> bool:
+        """Return whether `balance_batch` is on, as it always is in the newer trainer."""
+        return self.pads_batches or bool(self.get("trainer.balance_batch", True))
+
+    @property
+    def scatters_groups(self) -> bool:
+        """Return whether samples are shuffled, or sorted by length as balancing does from 0.6."""
+        return bool(self.get(f"{ACTOR}.shuffle")) or (self.balances_batch and self.is_release(">=0.6"))
+
+    @property
     def dispatch_blocker(self) -> Incompatible | None:
         """Return why the driver must keep verl's own partition of the batch, or None."""
-        is_unbalanced = not (self.observed.dp or self.pads_batches or self.get("trainer.balance_batch", True))
+        is_unbalanced = not (self.observed.dp or self.balances_batch)
         for holds, reason, unless in (
             (
                 is_unbalanced,
@@ -300,6 +310,11 @@ class VerlJob(Job):
         return None
 
     @property
+    def has_kl_reward(self) -> bool:
+        """Return whether `use_kl_in_reward` is on with a coefficient above zero."""
+        return bool(self.get("algorithm.use_kl_in_reward")) and not self._has_unread_reward
+
+    @property
     def _has_unread_reward(self) -> bool:
         is_zero = self.get("algorithm.kl_ctrl.kl_coef") == 0  # the adaptive controller only multiplies it
         return bool(self.get("algorithm.use_kl_in_reward") and is_zero)
@@ -354,6 +369,12 @@ class VerlJob(Job):
             return None
         sleeps = bool(self.get(f"{ROLLOUT}.free_cache_engine", True))
         return Engine.read(self, name, ROLLOUT, f"{ROLLOUT}.engine_kwargs.{name}", "++", sleeps=sleeps)
+
+    @property
+    def rollout_replicas(self) -> int:
+        """Return how many engines the trainer's GPUs hold."""
+        splits = (f"{ROLLOUT}.{name}_parallel_size" for name in ("tensor_model", "data", "pipeline_model"))
+        return max(self.gpus // self.product(tuple(splits), 1), 1)
 
     @property
     def generates_in_turn(self) -> bool:

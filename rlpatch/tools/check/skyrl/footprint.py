@@ -5,7 +5,6 @@ from dataclasses import replace
 from rlpatch.config.lookup import known
 from rlpatch.tools.check.megatron.footprint import with_megatrons_settings
 from rlpatch.tools.check.memory.footprint import Footprint
-from rlpatch.tools.check.skyrl.rules import uses_reference
 from rlpatch.trainers.skyrl.job import ALGORITHM, ENGINE, MEGATRON, SkyrlJob
 
 FSDP = "trainer.policy.fsdp_config"
@@ -17,7 +16,7 @@ FSDP_COPIES = 3  # of the logits. It is verl's figure, as SkyRL's FSDP backend w
 def footprint_of(job: SkyrlJob) -> Footprint:
     """Return the settings that decide the memory of a SkyRL job's policy GPUs."""
     is_colocated, has_logits = bool(job.get("trainer.placement.colocate_all")), not job.fused_head
-    has_reference = uses_reference(job)
+    has_reference = job.uses_reference
     shares_gpus = is_colocated or bool(has_reference and job.get("trainer.placement.colocate_policy_ref"))
     forward = "trainer.micro_forward_batch_size_per_gpu"
     tokens = known(lambda: min(job.tokens, job.step // job.dp * job.longest // job.sequence_split)) or 0

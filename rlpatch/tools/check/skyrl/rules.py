@@ -14,11 +14,6 @@ _VALIDATE = "skyrl/train/utils/utils.py, validate_cfg"
 _STOPS = "the job stops at start"
 
 
-def uses_reference(job: SkyrlJob) -> bool:
-    """Return whether the job loads a reference model, for a KL loss or a KL penalty in the reward."""
-    return bool(job.get("trainer.algorithm.use_kl_loss") or job.get("trainer.algorithm.use_kl_in_reward"))
-
-
 def mini_batch_fits(job: SkyrlJob) -> Iterator[Finding]:
     """Flag a training batch that is not a whole number of mini-batches."""
     keys = (job.step_keys[0], job.batch_keys[0])
@@ -40,7 +35,7 @@ def mini_batch_divides(job: SkyrlJob) -> Iterator[Finding]:
 
 def reference_divides(job: SkyrlJob) -> Iterator[Finding]:
     """Flag parallel sizes of the reference model whose product does not divide its GPUs."""
-    if job.megatron and uses_reference(job):
+    if job.megatron and job.uses_reference:
         gpus = job.product(tuple(key.replace("policy", "ref") for key in job.gpu_keys))
         keys = tuple(key.replace("policy", "ref") for key in job.split_keys)
         yield from uneven_gpus(job, gpus, keys, _VALIDATE)
@@ -62,7 +57,7 @@ def colocation(job: SkyrlJob) -> Iterator[Finding]:
 
 def colocated_models(job: SkyrlJob) -> Iterator[Finding]:
     """Flag a reference model or critic that shares the policy's GPUs but is given another number of them."""
-    has_reference = uses_reference(job)
+    has_reference = job.uses_reference
     all_share = job.get("trainer.placement.colocate_all")
     beside_policy = {
         "ref": has_reference and (all_share or job.get("trainer.placement.colocate_policy_ref")),

@@ -21,6 +21,7 @@ _COLUMNS: dict[str, tuple[str, float]] = {
     "perf/throughput": ("figure/tokens_per_gpu_second", 1),
     **dict.fromkeys(("perf/total_num_tokens", "total_num_tokens", "train/global_tokens"), ("figure/tokens", 1)),
     **dict.fromkeys(("response_length/mean", "generate/avg_num_tokens"), ("figure/response_length", 1)),
+    "generate/batch_padded_seq_len": ("figure/longest_sample", 1),
     "prompt_length/mean": ("figure/prompt_length", 1),
     **dict.fromkeys(("generate/batch_num_seq", "batch-size", "global_batch_size"), ("figure/sequences", 1)),
     **{f"{role}perf/max_memory_allocated_gb": ("memory/device_peak", GIB) for role in ("", "actor/")},

@@ -41,8 +41,14 @@ class PackedRun(Run):
         for step in self.steps[len(self.packed) :]:
             self.packed.append(PackedStep(step, self.places))
             self.ledger.open(step)
-            self.last_generation = events_by_replica(step.events) or self.last_generation
-            step.usage, step.metrics, step.phases, step.events = {}, {}, {}, []
+            step.usage, step.metrics, step.phases = {}, {}, {}
+            self.settle(self.packed[-savings.OPEN_STEPS - 1 : -savings.OPEN_STEPS])
+
+    def settle(self, steps: Iterable[PackedStep]) -> None:
+        """Settle steps that expect no more entries, and keep the last one's generation for the report."""
+        for step in steps:
+            self.last_generation = events_by_replica(step.generation) or self.last_generation
+            step.settle()
 
     def _credit(self, index: int, process: str, item: Usage | Event) -> None:
         self._fold()
@@ -57,6 +63,7 @@ def read_run(text: Iterable[str], name: str) -> Steps:
     """Return the table of steps of a run record's text. `name` is the file's, for errors."""
     run = PackedRun()
     read_into(run, text, name)
+    run.settle(run.packed[-savings.OPEN_STEPS :])
     steps = table_of(run.packed, run.places, run.processes, run.patches())
     steps.unused_lines = run.damaged_lines + run.unknown_rows
     steps.hangs, steps.last_generation = list(run.hangs), run.last_generation
