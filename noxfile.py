@@ -22,6 +22,8 @@ BENCHMARKS = {
     "collector": ("verl-0.9.1", "16", "25"),
     "creep": ("verl-0.9.1", "25"),
     "detection": ("verl-0.9.1", "20"),
+    "engine_cost": ("verl-0.9.1+vllm",),
+    "forecast": ("verl-0.9.1", "--width=64", "--launches=1"),
     "flat_memory": ("verl-0.9.1",),
     "free_memory": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "gc_stalls": ("verl-0.9.1+deepspeed", "40"),
@@ -38,7 +40,9 @@ BENCHMARKS = {
     "rehearse": ("verl-0.9.1",),
     "slow_link": ("verl-0.9.1", "--width=64", "--repeats=1"),
     "timing_cost": ("verl-0.9.1",),
+    "tuning": ("verl-0.9.1+vllm", "limit"),
     "update_time": ("verl-0.9.1",),
+    "whole_step": ("verl-0.9.1",),
 }
 WITHOUT_ITS_VERDICT = """
 import contextlib, runpy, sys

@@ -45,6 +45,7 @@ class Measured:
     """Of the steps after warm-up."""
 
     seconds: list[float]  # of the log-prob passes and the update
+    update_s: list[float]
     counts: Counter[str]  # over both ranks: see `_count`
     peak_mib: float
     estimated_s: dict[str, float]  # what rlpatch says that it saved
@@ -150,18 +151,24 @@ def in_turn(
                 turns[(way + 1) % len(ways)][rank].release()
 
         flags = ways[way] if ways[way] is None else ways[way] | {"dir": own}
-        seconds, counts, peaks = zip(*fork_ranks(2, lambda: rank(flags, in_its_turns()), 3600), strict=True)
+        seconds, update_s, counts, peaks = zip(*fork_ranks(2, lambda: rank(flags, in_its_turns()), 3600), strict=True)
         run = flags and read_record(find_record(own))
         estimated = Ledger(run.processes, run.steps[warm_ups:]).seconds() if run else {}
-        return Measured(list(map(max, *seconds)), sum(counts, Counter()), max(peaks) / (1 << 20), estimated)
+        return Measured(
+            list(map(max, *seconds)),
+            list(map(max, *update_s)),
+            sum(counts, Counter()),
+            max(peaks) / (1 << 20),
+            estimated,
+        )
 
-    def rank(flags: Flags, own_batches: Iterator[Any]) -> tuple[list[float], Counter[str], int]:
+    def rank(flags: Flags, own_batches: Iterator[Any]) -> tuple[list[float], list[float], Counter[str], int]:
         silence()
         os.environ[RUN_VARIABLE] = "run-0-benchmark"
         if counts_bytes:
             os.environ[memory.SIZE_VARIABLE] = str(1 << 36)
             memory.count_in_this_thread()
-        counts, seconds = _count(), []
+        counts, results = _count(), []
         if flags is not None:
             rlpatch.apply(**flags)
         workers = importlib.import_module(f"tests.harness.{TRAINER}.workers")
@@ -169,12 +176,18 @@ def in_turn(
         for step, batch in own_batches:
             if step == 0:
                 counts.clear()
-                seconds.clear()
+                results.clear()
                 flops.count.total = 0
             result = trainer.step(batch)
-            seconds.append(result.seconds)
+            results.append(result)
             log(result.metrics | {"timing_s/step": result.seconds, "timing/step": result.seconds}, warm_ups + step + 1)
-        return seconds, counts + Counter(flops=int(flops.count.total)), memory.counter().peak if counts_bytes else 0
+        seconds, update_s = [result.seconds for result in results], [result.update_s for result in results]
+        return (
+            seconds,
+            update_s,
+            counts + Counter(flops=int(flops.count.total)),
+            memory.counter().peak if counts_bytes else 0,
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder)).write(width=width)

@@ -1,5 +1,6 @@
 """Run every check, and keep the figures in one file. Without a GPU they run small, on the rehearsal's CPU device."""
 
+import functools
 import gc
 import importlib.metadata
 import json
@@ -10,10 +11,12 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import rlpatch
+from benchmarks.gpu import tuning
 from rlpatch.tools.rehearsal import platform as cpu_platform
 from rlpatch.tools.rehearsal.cpu import memory
 
@@ -26,11 +29,23 @@ def has_gpu() -> bool:
     return not subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
 
 
+def attempt(name: str, check: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Run a check, print its figures, and return them. An error fails only that check."""
+    try:
+        figures = check()
+    except Exception:
+        figures = {"passed": False, "error": traceback.format_exc()}
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}"))
+    print(name, json.dumps(rounded), flush=True)
+    return figures
+
+
 def main(output: Path) -> int:
+    began, on_gpu = time.monotonic(), has_gpu()
+    tuned = attempt("tune", lambda: tuning.tune(on_gpu=on_gpu))
     os.environ |= {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
     warnings.simplefilter("ignore")
-    began, on_gpu = time.monotonic(), has_gpu()
     if not on_gpu:
         os.environ |= {memory.SIZE_VARIABLE: str(4 << 30), "OMP_NUM_THREADS": "1"}
         cpu_platform.install()
@@ -52,23 +67,15 @@ def main(output: Path) -> int:
         | {name: installed.get(name) for name in PACKAGES},
         "layers": "Transformer Engine's" if model.uses_transformer_engine(torch.bfloat16) else "Megatron's",
         "size": vars(size),
-        "checks": {},
+        "checks": {"tune": tuned},
     }
     model.join_group()
     bench = checks.Bench(size, torch.bfloat16)
     for name, check in checks.CHECKS.items():
-        try:
-            figures = check(bench)
-        except Exception:
-            figures = {"passed": False, "error": traceback.format_exc()}
+        figures = attempt(name, functools.partial(check, bench))
         gc.collect()
         result["checks"][name], result["seconds"] = figures, time.monotonic() - began
         output.write_text(json.dumps(result, indent=2) + "\n")  # a later check may kill the process
-        print(
-            name,
-            json.dumps(json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}"))),
-            flush=True,
-        )
     torch.distributed.destroy_process_group()
     failed = [name for name, check in result["checks"].items() if check["passed"] is False]
     where = f"on {result['device']}" if on_gpu else "small on the CPU. It has NOT run on a GPU"

@@ -71,7 +71,7 @@ def log_metrics(call: Call[seams.LoggedStep | None, Trying]) -> None:
     fields = {
         "step": call.state.steps,
         "step_s": step.seconds,
-        "rollout_s": step.phases.get("rollout"),
+        "rollout_s": step.phases.get("rollout", step.seconds),
         "weight_sync_s": sum(step.phases.get(name, 0) for name in WEIGHT_SYNCS),
         "mismatch": next(mismatches, None),
         "generation": {

@@ -41,7 +41,7 @@ class _Replica:
         self._readings: list[DecodeStep] = []
         self._figures: dict[str, float] = defaultdict(float)
         self._last: DecodeStep | None = None
-        self._began = 0.0
+        self._began = self._taken_at = 0.0
         self._most_running = 0  # since it was last idle
 
     def add(self, reading: DecodeStep) -> None:
@@ -73,8 +73,11 @@ class _Replica:
         if self._last is None:
             return []
         is_idle = now - self._last.ended > (IDLE_S if self._last.is_drained else LONGEST_STEP_S)
-        is_over = is_idle or self._last.ended - self._began > LONGEST_PERIOD_S
-        entries = [self._take_entry()] if is_over and self._readings else []
+        # The entry must arrive before its step ends, but an engine that drains all the time must not flood the record.
+        is_due = self._last.is_drained and now - self._taken_at > IDLE_S
+        entries = []
+        if self._readings and (is_idle or is_due or self._last.ended - self._began > LONGEST_PERIOD_S):
+            entries, self._taken_at = [self._take_entry()], now
         if is_idle:
             self._last, self._most_running = None, 0
         return entries

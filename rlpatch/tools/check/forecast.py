@@ -33,6 +33,12 @@ def forecast(job: Job) -> dict[str, Decision]:
     return {patch.name: _decision(patch, job, settings) for patch in PATCHES if job.entry_point}
 
 
+def with_guessed_model(job: Job) -> list[Job]:
+    """Return the job with a dense and with an MoE model, first the one that the model's name suggests."""
+    configs = (MOE, DENSE) if job.model.is_named_as_moe else (DENSE, MOE)
+    return [replace(job, observed=replace(job.observed, model=Model(job.model.name, config))) for config in configs]
+
+
 def _decision(patch: Patch[Any], job: Job, settings: Settings) -> Decision:
     """Ask one patch. Without the model's config, ask as both a dense and an MoE model, and note if they differ."""
     if not settings.enabled(patch.name):
@@ -42,10 +48,7 @@ def _decision(patch: Patch[Any], job: Job, settings: Settings) -> Decision:
     options = settings.options(patch.name)
     if job.model.config:
         return job.ask(decide, options)
-    likely, other = (
-        replace(job, observed=replace(job.observed, model=Model(job.model.name, config))).ask(decide, options)
-        for config in ((MOE, DENSE) if job.model.is_named_as_moe else (DENSE, MOE))
-    )
+    likely, other = (guess.ask(decide, options) for guess in with_guessed_model(job))
     if likely.state is other.state:
         return likely
     kind = "an MoE model" if job.model.is_named_as_moe else "a dense text model"

@@ -12,12 +12,12 @@ from rlpatch.core.errors import RlpatchError
 from rlpatch.job import Job
 from rlpatch.planning.cost import USUAL_CROSSOVER, crossover_of
 from rlpatch.tools.architecture import Architecture
-from rlpatch.tools.check.forecast import forecast, settings_of
+from rlpatch.tools.check.forecast import forecast, settings_of, with_guessed_model
 from rlpatch.tools.check.memory.estimate import GIB, Estimate, estimate
 from rlpatch.tools.check.memory.phases import total
 from rlpatch.tools.check.rules.hardware import USUAL_GB
 from rlpatch.tools.forecast.decoding import EAGER_LAYER_S, Gpu, Replica
-from rlpatch.tools.forecast.inputs import Logged, Training
+from rlpatch.tools.forecast.inputs import BY_GROUP, Logged, Training
 from rlpatch.tools.forecast.speedup import Forecast, generation_saved_s
 
 WORTH_SAYING = 1.03  # times the step's speed-up without the setting
@@ -63,8 +63,9 @@ def training_of(job: Job, memory: Estimate | None) -> Training:
     )
     if not job.has_batch_pipeline:
         return training
-    objections, skip = job.forecast(), settings.options("skip")
-    has_zero_advantages = not (job.filters_groups or job.has_kl_reward or objections.drop_zero_advantage)
+    objections, skip = (job if job.model.config else with_guessed_model(job)[0]).forecast(), settings.options("skip")
+    cancels = job.text(job.estimator_key) in BY_GROUP and not job.has_kl_reward
+    has_zero_advantages = cancels and not (job.filters_groups or objections.drop_zero_advantage)
     return replace(
         training,
         stages=job.size(job.split_keys[1], 1),
@@ -153,7 +154,9 @@ def _assumptions(job: Job, memory: Estimate | None, training: Training, logged: 
         return
     if not job.has_batch_pipeline:
         yield "the passes stay as they are, since the patches that shorten them are for Megatron"
-    if training.drops_zero_advantage:
+    if training.drops_zero_advantage and not logged.zero_advantage[1]:
+        yield "no sample has zero advantage, since the logged rewards do not show any"
+    elif training.drops_zero_advantage:
         yield f"about {logged.zero_advantage[1]:.0%} of the samples have zero advantage, going by the logged rewards"
     if logged.waits_for_samples:
         yield "a faster trainer would only wait longer for its samples"

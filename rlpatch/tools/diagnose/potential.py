@@ -84,7 +84,9 @@ def _training(steps: Steps, *, is_megatron: bool) -> Training:
 
 def _reasons(training: Training, logged: Logged) -> dict[str, str]:
     skips = ["the first mini-batch needs no old log-prob pass"] if training.reuses_forward else []
-    if training.drops_zero_advantage:
+    if training.drops_zero_advantage and not logged.zero_advantage[1]:
+        skips.append("the logged rewards show no samples with zero advantage")
+    elif training.drops_zero_advantage:
         skips.append(f"about {logged.zero_advantage[1]:.0%} of the samples have zero advantage")
     else:
         skips.append("with a KL term, an entropy bonus or a filter, every sample has a gradient")

@@ -3,12 +3,12 @@
 import numpy as np
 
 from rlpatch.tools.diagnose.table import Column, Steps, median
+from rlpatch.tools.forecast.inputs import BY_GROUP
 
 ROUNDING = 6e-4  # older logs have three decimals
 MOST_SAMPLES = 1024
 # Prompts differ in difficulty as a beta distribution whose two parameters add up to this. All three are assumed.
 CONCENTRATIONS = (4.0, 1.0, 0.3)
-BY_GROUP = ("grpo", "rloo", "grpo_vectorized")  # estimators that subtract the mean of a group
 
 
 def samples_per_prompt(steps: Steps) -> int | None:
@@ -68,7 +68,7 @@ def min_zero_advantage_share(steps: Steps) -> Column | None:
     count = samples_per_prompt(steps)
     if (all_wrong := all_wrong_share(steps)) is not None:
         return _share_by_pass_rate(steps, all_wrong, count)
-    right = _right_share(steps, count)
+    right = _right_share(steps, count, if_unsure=False)
     return None if right is None or count is None else right**count + (1 - right) ** count
 
 
@@ -86,7 +86,7 @@ def zero_advantage_shares(steps: Steps, count: int | None) -> tuple[Column, Colu
         )
         likely, most = (np.clip(all_wrong + _all_of(right, count, c), least, 1) for c in (fitted, fitted / 2))
         return least, likely, most
-    if (share := _right_share(steps, count)) is None or not count:
+    if (share := _right_share(steps, count, if_unsure=True)) is None or not count:
         return None
     low, likely, high = (_all_of(share, count, c) + _all_of(1 - share, count, c) for c in CONCENTRATIONS)
     return low, likely, high
@@ -99,8 +99,11 @@ def _all_of(mean: Column, count: int, concentration: float) -> Column:
     return shares
 
 
-def _right_share(steps: Steps, count: int | None) -> Column | None:
-    """Return each step's share of right answers, or None unless rewards have two values and equal ones cancel."""
+def _right_share(steps: Steps, count: int | None, *, if_unsure: bool) -> Column | None:
+    """Return each step's share of right answers, or None unless rewards have two values and equal ones cancel.
+
+    `if_unsure` says whether extremes of 0 and 1 are enough, where the log allows no check of the values between.
+    """
     mean = steps.learning.get("reward")
     if mean is None or not _equal_scores_cancel(steps):
         return None
@@ -112,10 +115,10 @@ def _right_share(steps: Steps, count: int | None) -> Column | None:
     if (low, high) not in ((0, 1), (-1, 1), (0, 0), (1, 1)) or not np.isin(extremes, (low, high)).all():
         return None
     right = np.clip((mean - low) / (high - low or 1), 0, 1)
-    return right if low == high or _has_two_values(steps, right, count) else None
+    return right if low == high or _has_two_values(steps, right, count, if_unsure) else None
 
 
-def _has_two_values(steps: Steps, right: Column, count: int) -> bool:
+def _has_two_values(steps: Steps, right: Column, count: int, if_unsure: bool) -> bool:
     """Return whether the rewards seem to have two values.
 
     If so, a whole number of samples is right in each step, and GRPO's advantages take only a few values.
@@ -127,4 +130,4 @@ def _has_two_values(steps: Steps, right: Column, count: int) -> bool:
         right_in_group = np.arange(1, count)
         possible = np.append(np.sqrt((count - right_in_group) * (count - 1) / (right_in_group * count)), 0)
         checks.append(np.mean(abs(largest[:, None] - possible).min(axis=1) < 2 * ROUNDING) > 0.9)
-    return all(checks) and bool(checks or prompts is None or count == 2)
+    return all(checks) and bool(checks or if_unsure or prompts is None or count == 2)

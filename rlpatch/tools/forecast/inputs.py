@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from rlpatch.planning.cost import USUAL_CROSSOVER
 
+BY_GROUP = ("grpo", "rloo", "grpo_vectorized", "gpg")  # estimators that subtract the mean of a group
+
 
 @dataclass(frozen=True)
 class Logged:

@@ -24,11 +24,12 @@ class Search:
 
     def __init__(self, run: Run, budget_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._run, self._clock, self._deadline = run, clock, clock() + budget_s
-        self._baseline = self._best = run({}, budget_s)
+        self._baseline = run({}, budget_s)
         if self._baseline.error:
             raise RlpatchError(f"the job failed with its own settings, so nothing was tuned: {self._baseline.error}")
         self._engine = Engine(**self._baseline.setup["engine"])
         self._trials = [self._baseline]
+        self._leaders = [self._baseline]  # each seemed faster than the one before
         self._untried: dict[str, str] = {}  # the reason for each lever
 
     def result(self) -> dict[str, Any]:
@@ -40,20 +41,23 @@ class Search:
             self._try_other_kernels("drafts", [setup["drafts"]])
         else:
             self._untried["drafts"] = setup["no_drafts"]
-        pairs = self._confirm() if self._best is not self._baseline else []
-        low, speedup = _speedup(pairs)
-        has_won = low >= LEAST_GAIN
+        own, winner = self._confirm()
+        low, speedup = _speedup(own, winner) if winner is not own else (1.0, 1.0)
         step_s = self._baseline.whole_step_s
         saved_s = min(self._baseline.seconds, step_s) * (1 - 1 / speedup)
         return {
             "trials": [self._describe(trial) for trial in self._trials],
-            "best": self._engine.overrides(self._best.changes) if has_won else [],
-            "speedup": speedup if has_won else 1.0,
-            "speedup_at_least": low if has_won else 1.0,
-            "step_speedup": step_s / (step_s - saved_s) if has_won else 1.0,
+            "best": self._engine.overrides(winner[0].changes),
+            "speedup": speedup,
+            "speedup_at_least": low,
+            "step_speedup": step_s / (step_s - saved_s),
             "generation": self._baseline.generation,
             "not_tried": self._untried,
         }
+
+    @property
+    def _best(self) -> Trial:
+        return self._leaders[-1]
 
     def _try_other_kernels(self, lever: str, options: list[Changes]) -> None:
         if options and self._baseline.mismatch is None:
@@ -76,26 +80,31 @@ class Search:
         """Try the options on top of `base`, and return the first trial that is not rejected. It may be the best."""
         for option in options:
             # Time to confirm a gain comes before looking for another.
-            if not self._has_time_for(1 if self._best is self._baseline else 3):
+            if not self._has_time_for(1 if self._best is self._baseline else len(self._leaders) + 2):
                 self._untried[lever] = "the time budget ran out"
                 return None
             trial = self._add({**base.changes, **option})
             if not trial.rejection(self._baseline):
                 if WORTH_IT * trial.seconds <= self._best.seconds:
-                    self._best = trial
+                    self._leaders.append(trial)
                 return trial
         return None
 
-    def _confirm(self) -> list[tuple[Trial, Trial]]:
-        """Return pairs of the user's settings and the best ones, after running both again. The best may be luck."""
-        pairs = [(self._baseline, self._best)]
-        if self._has_time_for(2):
-            again = self._add(self._best.changes)
-            if again.rejection(self._baseline):
-                return []
-            baseline = self._add({})
-            pairs.append((self._baseline if baseline.error else baseline, again))
-        return pairs
+    def _confirm(self) -> tuple[list[Trial], list[Trial]]:
+        """Return the runs of the user's settings, and those of the winner, which may be the same.
+
+        Any leader may have been lucky, so each runs again if there is time. It must then beat the winner so far.
+        """
+        runs = [[leader] for leader in self._leaders]
+        if len(runs) > 1 and self._has_time_for(len(runs)):
+            for of_leader in reversed(runs):
+                of_leader.append(self._add(of_leader[0].changes))
+        own = winner = [trial for trial in runs[0] if not trial.error]
+        for of_leader in runs[1:]:
+            if not any(trial.rejection(self._baseline) for trial in of_leader):
+                lows = (_speedup(rival, of_leader)[0] for rival in (own, winner))
+                winner = of_leader if min(lows) >= LEAST_GAIN else winner
+        return own, winner
 
     def _has_time_for(self, trials: int) -> bool:
         return self._clock() + trials * self._baseline.wall_s <= self._deadline
@@ -116,12 +125,12 @@ class Search:
         }
 
 
-def _speedup(pairs: list[tuple[Trial, Trial]]) -> tuple[float, float]:
+def _speedup(slower: list[Trial], faster: list[Trial]) -> tuple[float, float]:
     """Return a lower confidence bound on the speed-up, and its estimate, from steps that had the same prompts."""
     ratios = [
         math.log(before / after)
-        for baseline, best in pairs
-        for before, after in zip(baseline.step_seconds, best.step_seconds, strict=True)
+        for first, second in zip(slower, faster, strict=False)
+        for before, after in zip(first.step_seconds, second.step_seconds, strict=True)
     ]
     if len(ratios) < 2:
         return 0.0, 1.0

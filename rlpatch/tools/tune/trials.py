@@ -29,10 +29,10 @@ class Trial:
 
         The engine's own clock is used where there is one, since verl looks for finished samples only every 2 s.
         """
-        return [
-            (step["generation"].get("seconds") or step["rollout_s"] or step["step_s"]) + step["weight_sync_s"]
-            for step in self.steps[1:]
-        ]
+        timed = self.steps[1:]
+        by_engine = all(step["generation"] for step in timed)
+        generating = (step["generation"]["seconds"] if by_engine else step["rollout_s"] for step in timed)
+        return [seconds + step["weight_sync_s"] for seconds, step in zip(generating, timed, strict=True)]
 
     @property
     def seconds(self) -> float:

@@ -111,6 +111,15 @@ RECOMPUTES = [
 ]
 FEATURES = list((SKYRL if TRAINER == "skyrl" else VERL).values())
 
+# The Megatron-Bridge of verl's environment is older than its transformers, and loses the model's `rope_theta`.
+EXPORTER = on_megatron(vanilla_mbridge=True) if TRAINER == "verl" else []
+
+
+def with_engine(*settings):
+    """Return a launch on one rank, whose rollout engine has these settings."""
+    section = "actor_rollout_ref.rollout" if TRAINER == "verl" else "generator.inference_engine"
+    return [*PLAIN_LAUNCH, *on_ranks(1), *EXPORTER, *under(section, *settings)]
+
 
 def pairs_in(case):
     """Return every pair of features that a case has."""

@@ -13,8 +13,6 @@ ENGINE = next(filter(importlib.util.find_spec, ("vllm", "sglang")), None)
 pytestmark = pytest.mark.skipif(not ENGINE, reason="it needs an environment with +vllm or +sglang")
 DDP = f"++{matrix.ACTOR}.megatron.override_ddp_config" if TRAINER == "verl" else f"{matrix.POLICY}.ddp_config"
 GATHERS_LATE = matrix.under(DDP, "overlap_grad_reduce=true", "overlap_param_gather=true")
-# The Megatron-Bridge of verl's environment is older than its transformers, and loses the model's `rope_theta`.
-EXPORTER = matrix.on_megatron(vanilla_mbridge=True) if TRAINER == "verl" else []
 SAMPLING = matrix.under("actor_rollout_ref.rollout.val_kwargs", "do_sample=True", "temperature=1.0")
 VALIDATES = ["trainer.test_freq=2", *SAMPLING] if TRAINER == "verl" else []  # SkyRL does by default
 TOLERANCE = 1e-4
@@ -22,7 +20,7 @@ GATHERS_ITSELF = TRAINER == "skyrl" and RELEASE.version.release >= (0, 5)
 
 
 def rehearse(shell, *settings, status, **variables):
-    launch = (*matrix.PLAIN_LAUNCH, *matrix.on_ranks(2), *EXPORTER, *settings)
+    launch = (*matrix.PLAIN_LAUNCH, *matrix.on_ranks(2), *matrix.EXPORTER, *settings)
     shell.write("train.sh", f"python3 {' '.join(launch)}\n")
     done = shell.rlpatch("rehearse", "train.sh", "--engine", ENGINE, status=status, timeout=900, **variables)
     (saved,) = shell.folder.glob("rlpatch-runs/*/result.json")

@@ -1,5 +1,6 @@
 """vLLM's CPU platform, without its compiled library."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ class Platform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Hide llvmlite from this step of vLLM 0.33, which looks into every module and trips over its library."""
+        importlib.import_module(WORKER.rpartition(".")[0])  # it keeps some of the kernels that are replaced here
         hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("llvmlite")}
         try:
             super().register_triton_kernel_overrides()
