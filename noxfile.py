@@ -13,6 +13,7 @@ nox.options.envdir = ".envs/nox"
 nox.options.tags = ["ranks", "rest"]
 
 WITHOUT_A_TRAINER = ["tests/unit", "tests/integration/ray", "--ignore=tests/unit/ops/kernel"]
+ENGINE_TESTS = ["tests/e2e/jobs/test_real_engines.py", "tests/e2e/jobs/test_generation.py"]
 NEWEST = ["verl-0.9.1", "skyrl-0.5.0"]
 LEGACY = "verl-0.7.1"  # stands for all releases with the legacy workers
 WHOLE_JOBS = [*NEWEST, "verl-0.8.0", "verl-0.7.1", "skyrl-0.4.0", "skyrl-0.3.0"]
@@ -146,15 +147,15 @@ def job(session, release):
 @nox.session(tags=["rest"])
 @releases([f"{NEWEST[1]}+vllm", f"{NEWEST[0]}+sglang"])
 def real_engine(session, release):
-    """One whole job on each real rollout engine."""
-    pytest(session, release, "tests/e2e/jobs/test_real_engines.py", "-m", "not slow")
+    """One whole job on each real rollout engine, and drafts on vLLM."""
+    pytest(session, release, *ENGINE_TESTS, "-m", "not slow")
 
 
 @nox.session(tags=["all"])
 @releases([*(f"{release}+vllm" for release in NEWEST), f"{NEWEST[0]}+sglang"])
 def real_engines(session, release):
-    """Whole jobs that generate with real vLLM or SGLang, also from stale weights."""
-    pytest(session, release, "tests/e2e/jobs/test_real_engines.py")
+    """Whole jobs that generate with real vLLM or SGLang, also from stale weights, and `tune`."""
+    pytest(session, release, *ENGINE_TESTS)
 
 
 @nox.session(tags=["all"])

@@ -4,10 +4,10 @@
     scripts/environments.py skyrl-0.5.0 python benchmarks/forecast.py --seed 2
 
 Each launch is drawn from the seed: its lengths, groups, mini-batches, micro-batches, loss, recomputation, rewards and
-free memory. Two DP ranks of real workers train on it, stock and patched, as in `free_memory.py`. Stock's times go into a
-log, with only what the trainer itself would log of the batch. `check` gets that log, the launch, the model and the
-device's size. Nothing generates here, and rlpatch leaves generation as it is, so the step's range follows from this one.
-Nine launches in ten must be in range. The model was set up on `free_memory.py`'s launches, and on seed 0.
+free memory. Two DP ranks of real workers train on it, stock and patched, as in `free_memory.py`. Stock's times go into
+a log, with only what the trainer itself would log of the batch. `check` gets that log, the launch, the model and the
+device's size. Nothing generates here, and rlpatch leaves generation as it is, so the step's range follows from this
+one. Nine launches in ten must be in range. The model was set up on `free_memory.py`'s launches, and on seed 0.
 """
 
 import json

@@ -3,9 +3,9 @@
     scripts/environments.py verl-0.9.1+vllm python benchmarks/tuning.py
     scripts/environments.py skyrl-0.5.0+vllm python benchmarks/tuning.py
 
-Each job is a rehearsal on one rank: 16 samples of up to 24 tokens from a small random model. The rehearsed cache follows
-`gpu_memory_utilization`. For a faulty launch, the winner must change the faulty setting and at least halve the
-sequential decode steps, which the engine counts. For the well-set one, nothing may win. An argument picks cases by name.
+Each job is a rehearsal on one rank: 16 samples of up to 24 tokens from a small random model. The rehearsed cache
+follows `gpu_memory_utilization`. For a faulty launch, the winner must change the faulty setting and at least halve the
+sequential decode steps, which the engine counts. For the well-set one, nothing may win. An argument picks cases.
 """
 
 import json

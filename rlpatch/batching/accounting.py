@@ -117,6 +117,7 @@ class PassReport:
             shared=min(self.shared_tokens / (main + forward_only), 1) if main + forward_only else 0,
             micro_batches=(len(plan.main.ranks[0]), len(plan.forward_only.ranks[0]) if plan.forward_only else 0),
             stock_micro_batches=len(plan.stock.ranks[0]),
+            token_s=self.seconds / max(after[self.rank], 1),
             recomputes=bool(keeper and keeper.checkpoints),
             avoided=keeper.avoided / max(keeper.checkpoints, 1) if keeper else 0,
             balancing=max(before) / fmean(before) * fmean(after) / max(after) if self.options.rebalance else 1.0,

@@ -11,6 +11,7 @@ USUAL_CROSSOVER = 12 * 4096.0  # a dense model of about 7B parameters
 TRAINING_PASSES = 3  # a backward pass costs about two forward passes
 PER_IMAGE_PATCH_SENT = 0.25  # tokens: 5 KB from each of a node's eight ranks at 25 Gbit/s, beside a 7B model
 PER_MICRO_BATCH = 256.0  # tokens: every layer is launched, and every weight's gradient is added up, once more
+MICRO_BATCH_S = 0.05  # assumed: the most time that this takes, which is fewer tokens on a slow device
 LARGE_ENOUGH = 50 * PER_MICRO_BATCH  # tokens; a larger micro-batch would save under 2%
 RECOMPUTED_WORK = 1 / (TRAINING_PASSES + 1)  # of a training pass that recomputes every layer
 SAVED_WORK = 0.95  # of a shared token's, with its attention if that is shared too
@@ -31,6 +32,7 @@ class PassWork:
     shared: float  # the fraction of the work that is not computed again
     micro_batches: tuple[float, float]  # of the main samples, and of the forward-only ones
     stock_micro_batches: float
+    token_s: float  # the measured time of one token's work
     recomputes: bool = False
     avoided: float = 0.0  # the fraction of that recomputation
     balancing: float = 1.0  # stock's slowest rank over the mean, over the same for rlpatch
@@ -44,15 +46,16 @@ class PassWork:
             return {}
         kept = min(unshared / self.stock, 1)
         # A micro-batch has a cost of its own, which shrinks only with their number.
+        each = min(PER_MICRO_BATCH, MICRO_BATCH_S / self.token_s) if self.token_s > 0 else PER_MICRO_BATCH
         count = self.micro_batches[0] + self.micro_batches[1] / passes
         count_unshared = min(max(count, kept * self.stock_micro_batches), count * unshared / computed)
-        without_prefix = unshared + PER_MICRO_BATCH * count_unshared
+        without_prefix = unshared + each * count_unshared
         count_unskipped = min(count_unshared / kept, self.stock_micro_batches)
-        without_skip = max(unshared / kept + PER_MICRO_BATCH * count_unskipped, without_prefix)
-        without_pack = unshared / kept + PER_MICRO_BATCH * self.stock_micro_batches
+        without_skip = max(unshared / kept + each * count_unskipped, without_prefix)
+        without_pack = unshared / kept + each * self.stock_micro_batches
         return {
             "recompute": 1 / (1 - RECOMPUTED_WORK * self.avoided * self.main / unshared),
-            "prefix": without_prefix / (computed + PER_MICRO_BATCH * count),
+            "prefix": without_prefix / (computed + each * count),
             "balance": self.balancing,
             "skip": without_skip / without_prefix,
             "pack": max(without_pack / without_skip, 1.0),

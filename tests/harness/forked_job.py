@@ -38,6 +38,11 @@ def commands(trainer, folder, engine="vllm"):
         yield command_for
 
 
+def journals_of(command):
+    """Return the journal of each time that a command has run."""
+    return list(Path(command[-1]).parent.glob("*/patched-alone/journal.jsonl"))
+
+
 def main(request):
     folder, python, pid, command, plan = pickle.loads(Path(request).read_bytes())
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the forks are ended too

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 
 from rlpatch.core.imports import after_import
-from rlpatch.tools.rehearsal import platform
+from rlpatch.tools.rehearsal import engines, platform
+from rlpatch.tools.rehearsal.launch import plan
 from tests.harness import probe, stalls
 
 METRICS_FILE = "metrics.jsonl"
@@ -15,7 +16,9 @@ METRICS_FILE = "metrics.jsonl"
 @functools.cache
 def install():
     """Install the CPU platform and the instruments in this process. Ray calls this in each worker."""
-    platform.install()
+    engine = os.environ.get("HARNESS_ENGINE", plan.QUICK_ENGINE)
+    os.environ.update(engines.REAL[engine].VARIABLES if engine in engines.REAL else {})
+    platform.install(engine)
     after_import("verl.utils.logger.aggregate_logger", lambda module: _record_metrics_of(module.LocalLogger))
     after_import("skyrl.train.utils.tracking", lambda module: _record_metrics_of(module.ConsoleLogger))
     if stalls.PAUSE_VARIABLE in os.environ:

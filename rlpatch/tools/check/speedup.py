@@ -167,4 +167,4 @@ def _assumptions(job: Job, memory: Estimate | None, training: Training, logged: 
 
 
 def _rounded(ends: tuple[float, float]) -> list[float]:
-    return [round(end, 3) for end in ends]
+    return [round(float(end), 3) for end in ends]

@@ -119,6 +119,7 @@ class _Planner:
             shared=shared * prompt_work / sample_work,
             micro_batches=(count(1 - dropped), count(dropped)),
             stock_micro_batches=stock_count,
+            token_s=logged.update_s / (training.samples_per_rank * training.mini_batches * sample_work),
             recomputes=is_training and training.recomputes,
             avoided=avoided,
             balancing=self._imbalance(samples) if training.rebalances else 1.0,

@@ -227,12 +227,14 @@ def could_save(diagnosed, settings, **metrics):
 
 
 def test_what_each_patch_would_save_is_a_range_and_nothing_is_counted_twice(diagnosed):
-    savings, old = could_save(diagnosed, ON_MEGATRON), 0.15
-    assert savings["skip"] == pytest.approx((0.3 * 0.95**4 + old, 0.3 * 0.9 + old), abs=1e-4)
-    assert savings["prefix"][1] == pytest.approx((0.6 - savings["skip"][1]) * 0.8 * 0.75 * 0.95)
-    assert savings["overlap"] == savings["balance"] == (0, None)
-    assert savings["skip"][0] < savings[""][0] < savings[""][1] < 0.6
-    assert could_save(diagnosed, f"{ON_MEGATRON} a.use_kl_loss=True")["skip"] == pytest.approx((old, old))
+    savings = could_save(diagnosed, ON_MEGATRON)
+    for end in (0, 1):
+        assert sum(saving[end] or 0 for name, saving in savings.items() if name) == pytest.approx(savings[""][end])
+    assert savings["skip"][0] > savings["prefix"][1] > 0.05
+    assert (savings["overlap"], savings["balance"], savings["recompute"]) == ((0, None), (0, 0), (0, 0))
+    assert 0.4 < savings[""][0] < savings[""][1] < 0.6
+    for ruled_out in ("a.use_kl_loss=True", "algorithm.filter_groups.enable=True"):
+        assert could_save(diagnosed, f"{ON_MEGATRON} {ruled_out}")["skip"] == pytest.approx((0.14, 0.14), abs=0.02)
     assert could_save(diagnosed, "a.strategy=fsdp2")[""] == (0, 0)
     assert could_save(diagnosed, "")[""][0] == 0
 
