@@ -19,10 +19,10 @@ class _State(Protocol):
 
 
 def run_entry_point(call: Call[None, _State]) -> None:
-    """Redirect writes before Hydra saves the config and the log of a trainer's entry point."""
+    """Redirect writes, and the folder in which Hydra saves the config and the log of a trainer's entry point."""
     if call.state.dry_run.is_on and "trainer" in call.argument("config"):
         call.state.dry_run.has_launched = True
-        call.state.dry_run.redirect_writes()
+        call.argument("config").hydra.run.dir = str(call.state.dry_run.redirect_writes() / "hydra")
 
 
 def drop_outputs(dry_run: DryRun, setup: seams.Setup | None) -> None:

@@ -33,7 +33,7 @@ class DryRun:
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     has_launched: bool = False  # this process started the job, and its exit lets the script go on
     read_logs: Callable[[], str] | None = None  # of a job that it submitted to a cluster, once that has ended
-    redirects_writes: bool = False
+    scratch: Path | None = None  # once writes go there
 
     def start(self, if_it_ends_early: str) -> None:
         """Prepare any process of the job. The text is the reason to report if the job ends by itself."""
@@ -44,12 +44,13 @@ class DryRun:
                 _watch_for_reports(stream)
             atexit.register(self._hold_the_script, if_it_ends_early)
 
-    def redirect_writes(self) -> None:
-        """Send this process's writes to a scratch folder. Call it in the process that runs the training loop."""
-        if not self.redirects_writes:
-            self.redirects_writes = True
-            scratch = os.environ.get(FOLDER_VARIABLE) or self.undo.enter_context(tempfile.TemporaryDirectory())
-            self.undo.callback(shadow_files.redirect_writes(Path(scratch, "files")))
+    def redirect_writes(self) -> Path:
+        """Send this process's writes to a scratch folder, and return it. Call this where the training loop runs."""
+        if self.scratch is None:
+            folder = os.environ.get(FOLDER_VARIABLE) or self.undo.enter_context(tempfile.TemporaryDirectory())
+            self.scratch = Path(folder)
+            self.undo.callback(shadow_files.redirect_writes(self.scratch / "files"))
+        return self.scratch
 
     def _hold_the_script(self, reason: str) -> None:
         if self.has_launched:

@@ -22,12 +22,12 @@ IN_FLIGHT = 4  # micro-batches for each pipeline stage, below which the bubble o
 class Case:
     """One set of guesses for what no log shows."""
 
-    fixed_share: float  # of a pass's time that does not follow its work: the optimizer, offloading and the driver
+    more_fixed: float  # is added to `Training.fixed_share`
     zero_advantage: int  # an index into `Logged.zero_advantage`
     room: float  # times `USUAL_ROOM` and `USUAL_KEPT`
 
 
-WORST, LIKELY, BEST = Case(0.3, 0, 0.4), Case(0.1, 1, 1.0), Case(0.0, 2, 2.0)
+WORST, LIKELY, BEST = Case(0.2, 0, 0.4), Case(0.0, 1, 1.0), Case(-1.0, 2, 2.0)
 
 
 def saved_seconds(training: Training, logged: Logged, case: Case) -> Counter[str]:
@@ -35,13 +35,15 @@ def saved_seconds(training: Training, logged: Logged, case: Case) -> Counter[str
     planner, saved = _Planner(training, logged, case), Counter[str]()
     if logged.is_patched:
         return saved
-    old_s, reference_s, update_s = (
-        (1 - case.fixed_share) * seconds for seconds in (logged.old_log_probs_s, logged.reference_s, logged.update_s)
-    )
+    variable = 1 - max(training.fixed_share + case.more_fixed, 0)
+    old_s, reference_s = variable * logged.old_log_probs_s, variable * logged.reference_s
     if training.reuses_forward:
         saved["skip"] += old_s / training.mini_batches  # type: ignore[assignment]
         old_s -= old_s / training.mini_batches
-    for seconds, plans in ((update_s, planner.updates()), (old_s + reference_s, planner.log_prob_passes())):
+    for seconds, plans in (
+        (variable * logged.update_s, planner.updates()),
+        (old_s + reference_s, planner.log_prob_passes()),
+    ):
         speedups = max((plan.speedups() for plan in plans), key=lambda factors: math.prod(factors.values()))
         saved.update(cost.savings(seconds / math.prod(speedups.values()), speedups))
     return saved

@@ -36,7 +36,7 @@ settings=(
 
   generator.inference_engine.num_engines=8  # shared GPUs must each hold a part of an engine
   generator.inference_engine.tensor_parallel_size=4  # 15 GB of weights a GPU, and one KV head each
-  generator.inference_engine.gpu_memory_utilization=0.7  # caches about 90 full responses, with room to sync weights
+  generator.inference_engine.gpu_memory_utilization=0.85  # caches about 115 full responses, once the sync is over
   generator.batched=true  # one turn, so a whole batch can be one request
 
   trainer.epochs=3  # about 200 steps

@@ -33,7 +33,7 @@ settings=(
   actor_rollout_ref.rollout.name=vllm  # has no default
   actor_rollout_ref.rollout.n=5  # GRPO compares several responses to each prompt
   actor_rollout_ref.rollout.tensor_model_parallel_size=1  # the model fits one GPU, so splitting only adds traffic
-  actor_rollout_ref.rollout.gpu_memory_utilization=0.6  # caches about 60 full responses, and is freed for training
+  actor_rollout_ref.rollout.gpu_memory_utilization=0.75  # caches about 80 full responses, beside the trainer's state
 
   trainer.nnodes=2  # see Hardware, above
   trainer.total_epochs=15  # about 240 steps of 1,024 prompts

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlpatch.batching.objections import Objections
 from rlpatch.config.engine import Engine
-from rlpatch.config.lookup import live_config, version_of
+from rlpatch.config.lookup import known, live_config, version_of
 from rlpatch.core import Cause, Decision, Incompatible, NotNeeded
 from rlpatch.job import Job, Observed, Overlap
 from rlpatch.trainers.megatron import settings
@@ -262,7 +262,7 @@ class SkyrlJob(Job):
                 for inner in ("", "additional_kwargs.")
                 for name in names
             )
-            return any(map(self.get, keys))
+            return any(known(functools.partial(self.get, key)) for key in keys)  # SkyRL derives evaluation's
 
         for holds, reason in (
             (samples_with("stop"), "accepted drafts would run past a stop string, and stay in the sample's tokens"),

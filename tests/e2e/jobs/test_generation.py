@@ -106,5 +106,5 @@ def test_tune_leaves_a_real_scripts_files_alone_and_outlives_a_trial_that_dies(s
     assert smaller["overrides"] == ["actor_rollout_ref.rollout.max_num_seqs=8"]
     assert smaller["decode_steps"] < own["decode_steps"] / 2
     assert [file.read_text() for file in earlier] == ['{"step": 7}\n'] * 2
-    left = ("checkpoints/**/*.*", "**/events.out.*", "rlpatch-runs/*", "went-on", "validation/1.*", "outputs/**/*.*")
+    left = ("checkpoints/**/*.*", "**/events.out.*", "rlpatch-runs/*", "went-on", "validation/1.*", "outputs")
     assert not [file for pattern in left for file in shell.folder.glob(pattern)]

@@ -26,9 +26,9 @@ def log_of(prompt=20, response=1000, reward=0.95, timers=(), **options):
 @pytest.fixture
 def model(tmp_path):
     def model(**changes):
-        (tmp_path / "model").mkdir(exist_ok=True)
-        (tmp_path / "model/config.json").write_text(json.dumps(QWEN | changes))
-        return "--model=model"
+        (folder := tmp_path / "-".join(("model", *changes))).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(QWEN | changes))
+        return f"--model={folder}"
 
     return model
 
@@ -44,7 +44,7 @@ def forecast(check, tmp_path, model):
 
 def test_the_step_follows_from_the_passes_and_their_share(forecast):
     result = forecast()
-    assert result["passes"][0] > 1.7
+    assert result["passes"][0] > 1.5
     assert result["step"] == pytest.approx([1 / (0.4 + 0.6 / passes) for passes in result["passes"]], abs=0.002)
     assert "of the samples have zero advantage" in result["assumes"][0]
 
