@@ -1,13 +1,13 @@
 """Whether the measured speed-up of the passes lies in the range that `rlpatch check --log` forecasts.
 
-    scripts/environments.py verl-0.9.1 python benchmarks/forecast.py --seed 1
-    scripts/environments.py skyrl-0.5.0 python benchmarks/forecast.py --seed 2
+    scripts/environments.py verl-0.9.1 python benchmarks/forecast.py --seed 3
+    scripts/environments.py skyrl-0.5.0 python benchmarks/forecast.py --seed 4
 
 Each launch is drawn from the seed: its lengths, groups, mini-batches, micro-batches, loss, recomputation, rewards and
 free memory. Two DP ranks of real workers train on it, stock and patched, as in `free_memory.py`. Stock's times go into
 a log, with only what the trainer itself would log of the batch. `check` gets that log, the launch, the model and the
 device's size. Nothing generates here, and rlpatch leaves generation as it is, so the step's range follows from this
-one. Nine launches in ten must be in range. The model was set up on `free_memory.py`'s launches, and on seed 0.
+one. Nine launches in ten must be in range. The model was set up on `free_memory.py`'s launches, and on seeds 0 to 2.
 """
 
 import json
@@ -29,6 +29,7 @@ from tests.harness.layout import Layout
 from tests.harness.rollouts import make_groups
 
 IS_VERL, WIDEST, LEAST_IN_RANGE = in_turn.TRAINER == "verl", 1.3, 0.9
+SKYRL_LOSS = "trainer.algorithm.policy_loss_type=regular"  # as the test workers have it
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Launch:
 
     def overrides(self, rows):
         chosen = in_turn.batching(rows, self.mini_batches, self.has_regularizer and IS_VERL)
-        chosen += [] if IS_VERL else [f"trainer.algorithm.use_entropy_loss={self.has_regularizer}"]
+        chosen += [] if IS_VERL else [f"trainer.algorithm.use_entropy_loss={self.has_regularizer}", SKYRL_LOSS]
         chosen += (
             free_memory.RECOMPUTE if self.recomputes else [] if IS_VERL else ["trainer.gradient_checkpointing=false"]
         )
@@ -137,7 +138,7 @@ def forecast(launch, rows, task, batches, stock):
 
 
 def main() -> int:
-    given = in_turn.begin(__doc__, width=512, repeats=3, rows=64, launches=5, seed=1)
+    given = in_turn.begin(__doc__, width=512, repeats=3, rows=64, launches=5, seed=3)
     generator, hits = random.Random(given.seed), []
     with tempfile.TemporaryDirectory() as folder:
         task = Task(Path(folder)).write(width=given.width)

@@ -16,6 +16,7 @@ from rlpatch.core import Call, Patch, messages
 from rlpatch.core.errors import UnsupportedError
 from rlpatch.core.source import find_release
 from rlpatch.seams import Connection, Submission
+from rlpatch.settings import PREFIX
 from rlpatch.trainers import TRAINERS
 from rlpatch.trainers.ray import SETUP_HOOK_VARIABLE, ask_a_worker
 from rlpatch.trainers.tested import untested
@@ -196,11 +197,22 @@ def load_model(_: object) -> Iterator[None]:
         active.engine.meet_peers()
 
 
-def spawn_engine(_: object) -> None:
-    """Carry rlpatch into the processes that a rollout server spawns, which Ray's setup hook does not reach."""
-    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if JOB_VARIABLE in os.environ and BOOT not in paths:
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT, *paths)))
+@contextlib.contextmanager
+def spawn_engine(_: object) -> Iterator[None]:
+    """Carry `timing` alone into the processes that a rollout server spawns, which Ray's setup hook does not reach."""
+    active, paths = session.current(), os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, (BOOT, *paths))), PREFIX: "observe"}
+    is_needed = active and "timing" in active.patches and JOB_VARIABLE in os.environ and BOOT not in paths
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables if is_needed else {})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 # Not one of the user's patches: it has no flag, and is on unless RLPATCH=off.

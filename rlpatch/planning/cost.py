@@ -50,7 +50,7 @@ class PassWork:
         count = self.micro_batches[0] + self.micro_batches[1] / passes
         count_unshared = min(max(count, kept * self.stock_micro_batches), count * unshared / computed)
         without_prefix = unshared + each * count_unshared
-        count_unskipped = min(count_unshared / kept, self.stock_micro_batches)
+        count_unskipped = min(max(count_unshared / kept, sum(self.micro_batches)), self.stock_micro_batches)
         without_skip = max(unshared / kept + each * count_unskipped, without_prefix)
         without_pack = unshared / kept + each * self.stock_micro_batches
         return {

@@ -18,7 +18,7 @@ def test_importing_and_applying_import_nothing_heavy(shell):
         """
         import sys, rlpatch, rlpatch.tools.cli
         states = {name: outcome.state for name, outcome in rlpatch.apply().items() if outcome.state != "pending"}
-        assert not states, states
+        assert states == {"drafts": "disabled"}, states
         heavy = {"torch", "ray", "verl", "skyrl", "megatron", "numpy", "rlpatch.tools.rehearsal"} & set(sys.modules)
         assert not heavy, heavy
         """

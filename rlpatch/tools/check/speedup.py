@@ -88,9 +88,9 @@ def training_of(job: Job, memory: Estimate | None) -> Training:
     )
 
 
-def _kept_at(job: Job, memory: Estimate, tokens: float) -> float | None:
+def _kept_at(job: Job, memory: Estimate, tokens: float, factor: float) -> float | None:
     """Return the share of the layers that could be kept in a micro-batch of this size, or None if it does not fit."""
-    usable = float(settings_of(job).options("autotune")["target"]) * (memory.device_gb or USUAL_GB) * GIB
+    usable = factor * float(settings_of(job).options("autotune")["target"]) * (memory.device_gb or USUAL_GB) * GIB
     resized = replace(memory, footprint=replace(memory.footprint, tokens=round(tokens / job.sequence_split)))
     return resized.share_of_layers_kept(usable) if total(resized.phases["training"]) <= usable else None
 

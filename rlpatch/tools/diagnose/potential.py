@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlpatch.tools.diagnose.finding import Finding
@@ -25,6 +26,8 @@ def could_save(steps: Steps, findings: Sequence[Finding]) -> dict[str, Any] | No
         return None
     strategy = steps.settings.get("model_engine") or steps.settings.get("strategy")
     training = _training(steps, is_megatron=strategy in ("megatron", None))
+    if logged.assumptions:  # without lengths, the log says nothing about prompts or micro-batches
+        training = replace(training, shares_prefixes=False, grows=False)
     forecast = Forecast.of(training, logged)
     # Without the backend and the batch sizes, a log cannot show that anything would be saved.
     is_known = strategy is not None and _mini_batches(steps) is not None

@@ -58,5 +58,5 @@ class Training:
     rebalances: bool = False
     grows: bool = False
     keeps_layers: bool = False
-    # By a micro-batch's tokens: the share of the layers that the memory could keep, or None if it would not fit.
-    kept_at: Callable[[float], float | None] | None = None
+    # By a micro-batch's tokens, and a factor on the memory: the share of layers to keep, or None if it does not fit.
+    kept_at: Callable[[float, float], float | None] | None = None

@@ -25,9 +25,10 @@ class Case:
     more_fixed: float  # is added to `Training.fixed_share`
     zero_advantage: int  # an index into `Logged.zero_advantage`
     room: float  # times `USUAL_ROOM` and `USUAL_KEPT`
+    device: float  # times the device's memory, for the error of an estimate
 
 
-WORST, LIKELY, BEST = Case(0.2, 0, 0.4), Case(0.0, 1, 1.0), Case(-1.0, 2, 2.0)
+WORST, LIKELY, BEST = Case(0.2, 0, 0.4, 0.93), Case(0.0, 1, 1.0, 1.0), Case(-1.0, 2, 2.0, 1.07)
 
 
 def saved_seconds(training: Training, logged: Logged, case: Case) -> Counter[str]:
@@ -67,11 +68,9 @@ class _Planner:
             groups_meet = 1
         dropped = self._logged.zero_advantage[self._case.zero_advantage] if training.drops_zero_advantage else 0.0
         for size in self._sizes():
-            kept = self._kept_at(size)
-            if kept is None and size > self._stock_size:
+            if size > self._stock_size and self._kept_at(size) is None:
                 return
-            avoided = (kept or 0.0) if training.keeps_layers else 0.0
-            yield self._pass(training.samples_per_rank, groups / groups_meet, size, dropped, avoided, is_training=True)
+            yield self._pass(training.samples_per_rank, groups / groups_meet, size, dropped, is_training=True)
 
     def log_prob_passes(self) -> Iterator[cost.PassWork]:
         """Yield a log-prob pass over the whole batch at each size of micro-batch that fits."""
@@ -80,7 +79,7 @@ class _Planner:
             if size > self._stock_size and self._kept_at(size / FORWARD_ROOM) is None:
                 return
             samples = training.samples_per_rank * training.mini_batches
-            yield self._pass(samples, training.samples_per_prompt, size, 0.0, 0.0, is_training=False)
+            yield self._pass(samples, training.samples_per_prompt, size, 0.0, is_training=False)
 
     def _sizes(self) -> Iterator[float]:
         size, training = self._stock_size, self._training
@@ -92,13 +91,11 @@ class _Planner:
 
     def _kept_at(self, size: float) -> float | None:
         if self._training.kept_at:
-            return self._training.kept_at(size)
+            return self._training.kept_at(size, self._case.device)
         growth, room = size / self._stock_size, self._case.room
         return min(room * USUAL_KEPT / growth, 1.0) if growth <= room * USUAL_ROOM else None
 
-    def _pass(
-        self, samples: float, group: float, size: float, dropped: float, avoided: float, *, is_training: bool
-    ) -> cost.PassWork:
+    def _pass(self, samples: float, group: float, size: float, dropped: float, *, is_training: bool) -> cost.PassWork:
         training, logged, memory = self._training, self._logged, TokenMemory()
         prompt_work, sample_work = cost.work((round(logged.prompt), round(self._length)), training.crossover)
         shared = 1 - 1 / self._together(group, size)  # of the prompts
@@ -114,6 +111,8 @@ class _Planner:
             fewest = min(IN_FLIGHT * training.stages if training.stages > 1 else 1, stock_count)
             return min(max(math.ceil(share * samples * sample_size / size), fewest), stock_count) if share else 0
 
+        filled = min((1 - dropped) * samples * sample_size / max(count(1 - dropped), 1), size)  # a mean micro-batch
+        avoided = self._kept_at(max(filled, self._length)) if is_training and training.keeps_layers else None
         return cost.PassWork(
             main=(1 - dropped) * samples * sample_work,
             forward_only=dropped * samples * sample_work,
@@ -123,7 +122,7 @@ class _Planner:
             stock_micro_batches=stock_count,
             token_s=logged.update_s / (training.samples_per_rank * training.mini_batches * sample_work),
             recomputes=is_training and training.recomputes,
-            avoided=avoided,
+            avoided=avoided or 0.0,
             balancing=self._imbalance(samples) if training.rebalances else 1.0,
         )
 

@@ -1,5 +1,7 @@
 """From an engine's decode steps to the record's events, and from those to what bound generation."""
 
+import json
+import os
 import subprocess
 import sys
 import time
@@ -7,6 +9,7 @@ import time
 import pytest
 
 import rlpatch
+from rlpatch.bootstrap import session, workers
 from rlpatch.seams import DecodeStep
 from rlpatch.telemetry import recorder
 from rlpatch.telemetry.generation.figures import BOUNDS, replica_figures, step_figures
@@ -120,6 +123,17 @@ def test_a_spawned_scheduler_reaches_its_server_and_never_waits_for_it():
         subprocess.run([sys.executable, "-c", SCHEDULER.replace("COUNT", "30_000")], check=True, timeout=60)
     assert 500 < len(inbox.take()) < 30_000
     assert inbox.put(USUAL)
+
+
+def test_timing_alone_is_applied_in_a_process_that_a_patched_server_spawns(monkeypatch):
+    rlpatch.apply()
+    job = {"version": rlpatch.__version__, "settings": session.current().settings.as_dict(), "warned": []}
+    monkeypatch.setenv(workers.JOB_VARIABLE, json.dumps(job))
+    source = "import sys; print(*(name for name in sys.modules['rlpatch.core.hook'].running))"
+    before = dict(os.environ)
+    with workers.spawn_engine(None):
+        assert subprocess.check_output([sys.executable, "-c", source], text=True).split() == ["timing", "bootstrap"]
+    assert os.environ == before
 
 
 def test_decode_steps_reach_the_record(tmp_path):
