@@ -6,6 +6,8 @@
 Each job is a rehearsal on one rank: 16 samples of up to 24 tokens from a small random model. The rehearsed cache
 follows `gpu_memory_utilization`. For a faulty launch, the winner must change the faulty setting and at least halve the
 sequential decode steps, which the engine counts. For the well-set one, nothing may win. An argument picks cases.
+
+A trial has eight steps, since these generate for under a second and so are noisy. Run it on an idle machine.
 """
 
 import json
@@ -34,7 +36,7 @@ def main():
             if not pattern.search(name):
                 continue
             command = command_for(matrix.with_engine(*filter(None, [fault])))
-            tuning = [sys.executable, "-m", "rlpatch", "tune", "--json", "--", *command]
+            tuning = [sys.executable, "-m", "rlpatch", "tune", "--json", "--steps=8", "--", *command]
             result = json.loads(subprocess.run(tuning, stdout=subprocess.PIPE, check=True).stdout)
             before, after = decode_steps(result, []), decode_steps(result, result["best"])
             print(

@@ -17,7 +17,7 @@ from rlpatch.tools.check.memory.estimate import GIB, Estimate, estimate
 from rlpatch.tools.check.memory.phases import total
 from rlpatch.tools.check.rules.hardware import USUAL_GB
 from rlpatch.tools.forecast.decoding import EAGER_LAYER_S, Gpu, Replica
-from rlpatch.tools.forecast.inputs import BY_GROUP, FIXED_SHARES, Logged, Training
+from rlpatch.tools.forecast.inputs import BY_GROUP, Logged, Training
 from rlpatch.tools.forecast.speedup import Forecast, generation_saved_s
 
 WORTH_SAYING = 1.03  # times the step's speed-up without the setting
@@ -59,7 +59,6 @@ def training_of(job: Job, memory: Estimate | None) -> Training:
         samples_per_rank=max(job.step / job.dp, 1),
         mini_batches=max(job.batch // job.step, 1),
         dp=job.dp,
-        fixed_share=FIXED_SHARES[str(job.launch.trainer)],
         crossover=crossover_of(job.model.config) or USUAL_CROSSOVER,
     )
     if not job.has_batch_pipeline:

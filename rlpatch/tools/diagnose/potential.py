@@ -11,7 +11,7 @@ from rlpatch.tools.diagnose.finding import Finding
 from rlpatch.tools.diagnose.table import Steps
 from rlpatch.tools.diagnose.usual_step import is_patched, usual_step
 from rlpatch.tools.diagnose.zero_advantage import samples_per_prompt
-from rlpatch.tools.forecast.inputs import FIXED_SHARES, Logged, Training
+from rlpatch.tools.forecast.inputs import Logged, Training
 from rlpatch.tools.forecast.speedup import Forecast
 
 USUAL_GROUP, USUAL_SAMPLES_PER_RANK = 8, 128  # assumed where the log does not say
@@ -75,7 +75,6 @@ def _training(steps: Steps, *, is_megatron: bool) -> Training:
         is_balanced=not is_skyrl,
         scatters_groups=not is_skyrl,
         recomputes=recomputes,
-        fixed_share=FIXED_SHARES["skyrl" if is_skyrl else "verl"],
         drops_zero_advantage=is_megatron and not (steps.has_regularizer or steps.has_kl_reward or is_filtered),
         reuses_forward=is_megatron and not steps.has_kl_reward,
         keeps_layers=is_megatron and recomputes,

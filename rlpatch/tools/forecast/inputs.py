@@ -7,7 +7,7 @@ from rlpatch.planning.cost import USUAL_CROSSOVER
 
 BY_GROUP = ("grpo", "rloo", "grpo_vectorized", "gpg")  # estimators that subtract the mean of a group
 # Of a pass's time, what does not follow its work: the optimizer, offloading and the driver. Measured on a CPU.
-FIXED_SHARES = {"verl": 0.1, "skyrl": 0.05}
+FIXED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,6 @@ class Training:
     is_balanced: bool = False  # the trainer evens out its ranks
     scatters_groups: bool = False  # a prompt's samples land in any mini-batch
     recomputes: bool = False
-    fixed_share: float = FIXED_SHARES["verl"]
     crossover: float = USUAL_CROSSOVER
     drops_zero_advantage: bool = False
     reuses_forward: bool = False

@@ -30,6 +30,7 @@ ON_THE_HOST = "DATA_PARALLEL_GROUP_GLOO "
 OUT_OF_REACH = {
     *("BEGIN_LOOP", "END_LOOP_STEP", "LOG_METRICS", "MICRO_BATCH", "ROLLOUT", "TRAINER_TIMER"),
     *("BUILD_TRAINER", "TRAINING_LOOP", "REQUEST_SAVE"),
+    *("START_ENGINE", "SPAWN_ENGINE", "DECODE_STEP", "PREEMPT"),
     *("run_entry_point", "start_logger", "CONNECT", "SUBMIT_JOB"),
     *("pad_single_sample", "shard_without_padding"),  # a vision model, and another format of checkpoint
     "detach_probabilities",  # an MoE model

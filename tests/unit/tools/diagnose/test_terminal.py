@@ -60,6 +60,6 @@ def test_a_short_run_gets_its_open_question_and_its_shares_but_no_savings_that_s
 def test_savings_name_only_the_patches_that_the_log_says_something_about(printed):
     *_, in_all, skip = printed(run_of(settings=ON_MEGATRON))
     assert (
-        in_all == "rlpatch would save an estimated 15% to 42% of the time: the run would be 1.18 to 1.72 times as fast."
+        in_all == "rlpatch would save an estimated 9% to 16% of the time: the run would be 1.10 to 1.20 times as fast."
     )
-    assert skip.split()[:4] == ["skip", "15%", "to", "42%"]
+    assert skip.split()[:4] == ["skip", "9%", "to", "16%"]  # the old log-prob pass, which takes 15%
