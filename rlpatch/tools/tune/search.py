@@ -99,7 +99,7 @@ class Search:
         if len(runs) > 1 and self._has_time_for(len(runs)):
             for of_leader in reversed(runs):
                 of_leader.append(self._add(of_leader[0].changes))
-        own = winner = [trial for trial in runs[0] if not trial.error]
+        own = winner = [trial for trial in runs[0] if not trial.rejection(self._baseline)]
         for of_leader in runs[1:]:
             if not any(trial.rejection(self._baseline) for trial in of_leader):
                 lows = (_speedup(rival, of_leader)[0] for rival in (own, winner))
@@ -128,9 +128,10 @@ class Search:
 def _speedup(slower: list[Trial], faster: list[Trial]) -> tuple[float, float]:
     """Return a lower confidence bound on the speed-up, and its estimate, from steps that had the same prompts."""
     ratios = [
-        math.log(before / after)
+        math.log(before / second.step_seconds[step])
         for first, second in zip(slower, faster, strict=False)
-        for before, after in zip(first.step_seconds, second.step_seconds, strict=True)
+        for step, before in first.step_seconds.items()
+        if step in second.step_seconds
     ]
     if len(ratios) < 2:
         return 0.0, 1.0

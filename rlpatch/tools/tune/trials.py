@@ -24,20 +24,29 @@ class Trial:
     error: str | None = None
 
     @property
-    def step_seconds(self) -> list[float]:
-        """Return the time of generation and the weight sync in each step but the first, which warms up.
+    def step_seconds(self) -> dict[int, float]:
+        """Return the time of generation and the weight sync by step, without the first, which warms up.
 
-        The engine's own clock is used where there is one, since verl looks for finished samples only every 2 s.
+        The engine's own clock is used where there is one, since verl looks for finished samples only every 2 s. A step
+        whose figures came too late is then left out: the trainer's clock is slower, and the two must not be compared.
         """
-        timed = self.steps[1:]
-        by_engine = all(step["generation"] for step in timed)
-        generating = (step["generation"]["seconds"] if by_engine else step["rollout_s"] for step in timed)
-        return [seconds + step["weight_sync_s"] for seconds, step in zip(generating, timed, strict=True)]
+        timed = dict(enumerate(self.steps[1:]))
+        if not self._uses_engine_clock:
+            return {index: step["rollout_s"] + step["weight_sync_s"] for index, step in timed.items()}
+        return {
+            index: step["generation"]["seconds"] + step["weight_sync_s"]
+            for index, step in timed.items()
+            if step["generation"]
+        }
+
+    @property
+    def _uses_engine_clock(self) -> bool:
+        return any(step["generation"] for step in self.steps[1:])
 
     @property
     def seconds(self) -> float:
         """Return the mean of `step_seconds`, which is infinite if the trial died."""
-        return math.inf if self.error else fmean(self.step_seconds)
+        return math.inf if self.error else fmean(self.step_seconds.values())
 
     @property
     def whole_step_s(self) -> float:
@@ -57,8 +66,12 @@ class Trial:
 
     def rejection(self, baseline: "Trial") -> str | None:
         """Return why these settings must not be used, or None."""
-        if self.error or baseline.mismatch is None or not self.changes:
+        if self.error:
             return self.error
+        if self._uses_engine_clock != baseline._uses_engine_clock:
+            return "only one of this trial and the first has the engine's statistics, so their times cannot be compared"
+        if baseline.mismatch is None or not self.changes:
+            return None
         if self.mismatch is None:
             return "the trainer logged no mismatch with these settings"
         if not self.mismatch <= MISMATCH_FACTOR * baseline.mismatch + MISMATCH_FLOOR:

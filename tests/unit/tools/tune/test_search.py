@@ -92,6 +92,24 @@ def test_noise_is_seldom_taken_for_a_gain(noise):
     assert sum(map(bool, claims)) <= 6
 
 
+@pytest.mark.parametrize("late", [{1}, {0, 1, 2}])
+@pytest.mark.parametrize("is_own_late", [True, False])
+def test_the_trainers_clock_is_never_compared_with_the_engines(late, is_own_late):
+    timings = Timings(drafts=1.0 if is_own_late else 0.5)
+
+    def run(changes, timeout_s):
+        trial = timings.run(changes, timeout_s)
+        for index, step in enumerate(trial.steps):
+            step["rollout_s"] *= 3
+            if index in late and is_own_late != bool(changes):
+                step["generation"] = {}
+        return trial
+
+    result = Search(run, 20 * TRIAL_S, lambda: timings.now).result()
+    is_a_proven_gain = not is_own_late and len(late) == 1
+    assert result["speedup"] == pytest.approx(2 if is_a_proven_gain else 1, rel=0.03)
+
+
 def test_a_trial_that_dies_costs_only_that_trial_and_a_smaller_step_is_tried():
     result = Timings(
         {"gpu_memory_utilization": 0.25}, dies=lambda values: values["gpu_memory_utilization"] > 0.7
