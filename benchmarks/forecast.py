@@ -1,13 +1,14 @@
 """Whether the measured speed-up of the passes lies in the range that `rlpatch check --log` forecasts.
 
     scripts/environments.py verl-0.9.1 python benchmarks/forecast.py --seed 3
-    scripts/environments.py skyrl-0.5.0 python benchmarks/forecast.py --seed 4
+    scripts/environments.py skyrl-0.5.0 python benchmarks/forecast.py --seed 5
 
 Each launch is drawn from the seed: its lengths, groups, mini-batches, micro-batches, loss, recomputation, rewards and
 free memory. Two DP ranks of real workers train on it, stock and patched, as in `free_memory.py`. Stock's times go into
 a log, with only what the trainer itself would log of the batch. `check` gets that log, the launch, the model and the
 device's size. Nothing generates here, and rlpatch leaves generation as it is, so the step's range follows from this
-one. Nine launches in ten must be in range. The model was set up on `free_memory.py`'s launches, and on seeds 0 to 2.
+one. Nine launches in ten must be in range. The model was set up on `free_memory.py`'s launches, seeds 0 to 2, and
+seed 4 on SkyRL.
 """
 
 import json

@@ -8,6 +8,7 @@ from rlpatch.tools.diagnose.zero_advantage import zero_advantage_shares
 from rlpatch.tools.forecast.inputs import Logged
 
 USUAL_PROMPT, USUAL_RESPONSE, USUAL_SPREAD = 100.0, 1000.0, 0.6  # assumed where a log has no lengths
+LONG_PROMPT = 1.2  # assumed: the prompt of the longest sample, over the mean one
 WAITING = 0.05  # of an asynchronous trainer's step
 
 
@@ -42,7 +43,7 @@ def usual_step(steps: Steps, samples_per_prompt: int | None, *, has_reference: b
     )
     prompt = mean(steps.figures.get("prompt_length"))
     if not prompt and longest:  # SkyRL logs only its longest sample
-        prompt = max(mean(steps.figures.get("longest_sample")) - longest, 0)
+        prompt = max(mean(steps.figures.get("longest_sample")) - longest, 0) / LONG_PROMPT
     for name, logged, usual in (("prompt", prompt, USUAL_PROMPT), ("response", response, USUAL_RESPONSE)):
         if logged < 1:
             assumptions.append(f"a {name} has {usual:,.0f} tokens, since the log does not say")

@@ -15,6 +15,7 @@ FULLEST = 1.15  # assumed: stock's fullest micro-batch of a set number of sample
 USUAL_ROOM = 2.5  # assumed without an estimate of the memory: how many times stock's micro-batch would fit
 USUAL_KEPT = 0.75  # and the share of the layers that could be kept at stock's size
 FORWARD_ROOM = 4  # a forward pass keeps no activations, so its micro-batches can grow this many times more
+SAME_PROMPT = 0.3  # assumed: the correlation of the lengths of two responses to one prompt
 IN_FLIGHT = 4  # micro-batches for each pipeline stage, below which the bubble outweighs having fewer
 
 
@@ -144,4 +145,5 @@ class _Planner:
             return 1.0
         spread = logged.length_spread * logged.response / self._length
         slowest = NormalDist().inv_cdf((training.dp - 0.375) / (training.dp + 0.25))  # Blom's expected maximum
-        return 1 + slowest * spread / math.sqrt(max(samples / training.samples_per_prompt, 1))
+        alike = 1 + (training.samples_per_prompt - 1) * SAME_PROMPT  # a group's variance over that of unrelated samples
+        return 1 + slowest * spread * math.sqrt(min(alike / samples, 1))
