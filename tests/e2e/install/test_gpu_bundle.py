@@ -40,6 +40,7 @@ def test_the_bundle_runs_every_check_and_says_that_it_had_no_gpu(tmp_path):
     result = json.loads((tmp_path / "rlpatch-gpu.json").read_text())
     assert (result["ran_on_a_gpu"], result["layers"]) == (False, "Megatron's")
     assert [name for name, check in result["checks"].items() if not check["passed"]] == [
+        "tune",
         "shared attention",
         "event clock",
     ]

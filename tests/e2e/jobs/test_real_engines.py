@@ -39,11 +39,10 @@ def test_the_job_is_as_stock_and_the_engine_has_the_trainers_probabilities(shell
     (file,) = shell.folder.glob("rlpatch-runs/*/patched-alone/journal.jsonl")
     assert len(journal.read(file, "sleep")) >= 2
     status = json.loads(shell.rlpatch("status", "--json", file.parent).stdout)
-    assert len(status["generation"]["replicas"]) == 2
-    for replica in status["generation"]["replicas"]:
-        assert 2 <= replica["running_max"] <= replica["sample_limit"] == sizes.ENGINE_REQUESTS
-        assert replica["decode_steps"] >= sizes.RESPONSE_TOKENS
-        assert 0 < replica["cache_max"] < 1
+    (replica,) = status["generation"]["replicas"]  # the two ranks hold one engine
+    assert 2 <= replica["running_max"] <= replica["sample_limit"] == sizes.ENGINE_REQUESTS
+    assert replica["decode_steps"] >= sizes.RESPONSE_TOKENS
+    assert 0 < replica["cache_max"] < 1
     print(result["gap"], result["engine"]["gaps"])
 
 
