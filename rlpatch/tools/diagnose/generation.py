@@ -42,7 +42,7 @@ WORDS = {
         "an uneven split",
         "A replica is idle for {share:.0%} of generation, as a mean over {replicas:,.0f} of them.",
         "Use fewer and larger replicas, with the engine's `tensor_model_parallel_size` (SkyRL's "
-        "`tensor_parallel_size`). SkyRL deals samples by a hash, unless `router_init_kwargs.policy=round_robin`.",
+        "`tensor_parallel_size`). SkyRL routes samples by a hash, unless `router_init_kwargs.policy=round_robin`.",
     ),
 }
 
