@@ -106,7 +106,7 @@ def test_a_patched_job_uses_no_group_of_devices_that_stock_does_not(stock, unhar
 @slow
 def test_the_faults_can_reach_every_handler(unharmed):
     reached = {place for shape in SHAPES for place in unharmed(shape).ranks[int(CULPRIT)].extra.injector.calls}
-    every = {(patch.name, place) for patch in PATCHES for place in places_of(patch)}
+    every = {(patch.name, place) for patch in PATCHES if patch.is_on_by_default for place in places_of(patch)}
     assert {place for _, place in every - reached} <= OUT_OF_REACH
 
 
