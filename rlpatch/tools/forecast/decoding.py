@@ -5,6 +5,7 @@ arithmetic. Samples start in order while the cache and the limit have room, and 
 out. The constants marked as fitted come from the public logs that `benchmarks/whole_step.py` names.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -106,13 +107,19 @@ def generation_seconds(replica: Replica, logged: Logged) -> float:
 
 
 def _lengths(logged: Logged, count: int) -> NDArray[np.float64]:
-    """Return log-normal response lengths in a fixed random order, with the logged mean and share at the longest."""
-    longest, candidates = logged.longest_response, []
+    """Return this many response lengths, in a fixed random order."""
+    fitted = _fitted_lengths(logged)
+    return np.random.default_rng(0).permutation(fitted[np.linspace(len(fitted) - 1, 0, count).round().astype(int)])
+
+
+@functools.lru_cache(maxsize=1)  # every setting that is tried has the same log
+def _fitted_lengths(logged: Logged) -> NDArray[np.float64]:
+    """Return log-normal response lengths in rising order, with the logged mean and share at the longest."""
+    longest, candidates = logged.longest_response, list[NDArray[np.float64]]()
     for sigma in np.arange(0.1, 1.55, 0.05):
         shape, scale = np.exp(sigma * QUANTILES), logged.response
         for _ in range(40):
             scale *= logged.response / np.minimum(scale * shape, longest).mean()
         candidates.append(np.minimum(scale * shape, longest))
     at_longest = max(logged.at_length_limit, 1 / len(QUANTILES))
-    best = min(candidates, key=lambda lengths: (abs((lengths >= longest).mean() - at_longest), -lengths[-1]))
-    return np.random.default_rng(0).permutation(best[np.linspace(len(best) - 1, 0, count).round().astype(int)])
+    return min(candidates, key=lambda lengths: (abs((lengths >= longest).mean() - at_longest), -lengths[-1]))

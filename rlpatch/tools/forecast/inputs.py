@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from rlpatch.planning.cost import USUAL_CROSSOVER
 
 BY_GROUP = ("grpo", "rloo", "grpo_vectorized", "gpg")  # estimators that subtract the mean of a group
-# Of a pass's time, what does not follow its work: the optimizer, offloading and the driver. Measured on a CPU.
-FIXED_SHARE = 0.1
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from statistics import NormalDist
 from rlpatch.batching.prefix_tree import LEAST_COMMON, TokenMemory
 from rlpatch.batching.sizing import GROWTH
 from rlpatch.planning import cost
-from rlpatch.tools.forecast.inputs import FIXED_SHARE, Logged, Training
+from rlpatch.tools.forecast.inputs import Logged, Training
 
 FULLEST = 1.15  # assumed: stock's fullest micro-batch of a set number of samples, over the mean one
 USUAL_ROOM = 2.5  # assumed without an estimate of the memory: how many times stock's micro-batch would fit
@@ -23,13 +23,14 @@ IN_FLIGHT = 4  # micro-batches for each pipeline stage, below which the bubble o
 class Case:
     """One set of guesses for what no log shows."""
 
-    more_fixed: float  # is added to `FIXED_SHARE`
+    # Of a pass's time, what does not follow its work: the optimizer, offloading and the driver. `LIKELY` has a CPU's.
+    fixed_share: float
     zero_advantage: int  # an index into `Logged.zero_advantage`
     room: float  # times `USUAL_ROOM` and `USUAL_KEPT`
     device: float  # times the device's memory, for the error of an estimate
 
 
-WORST, LIKELY, BEST = Case(0.2, 0, 0.4, 0.93), Case(0.0, 1, 1.0, 1.0), Case(-1.0, 2, 2.0, 1.07)
+WORST, LIKELY, BEST = Case(0.3, 0, 0.4, 0.93), Case(0.1, 1, 1.0, 1.0), Case(0.0, 2, 2.0, 1.07)
 
 
 def saved_seconds(training: Training, logged: Logged, case: Case) -> Counter[str]:
@@ -37,7 +38,7 @@ def saved_seconds(training: Training, logged: Logged, case: Case) -> Counter[str
     planner, saved = _Planner(training, logged, case), Counter[str]()
     if logged.is_patched:
         return saved
-    variable = 1 - max(FIXED_SHARE + case.more_fixed, 0)
+    variable = 1 - case.fixed_share
     old_s, reference_s = variable * logged.old_log_probs_s, variable * logged.reference_s
     if training.reuses_forward:
         saved["skip"] += old_s / training.mini_batches  # type: ignore[assignment]

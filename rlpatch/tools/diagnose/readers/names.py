@@ -51,8 +51,6 @@ _COLUMNS: dict[str, tuple[str, float]] = {
     "perf/mfu/actor": ("figure/mfu", 1),
     **dict.fromkeys(("fully_async/trainer/idle_ratio", "fully_async/total_wait_time"), ("figure/is_async", 1)),
     "fully_async/rollouter/idle_ratio": ("figure/rollout_idle", 1),
-    "global_seqlen/balanced_max": ("figure/busiest_load", 1),
-    "global_seqlen/mean": ("figure/mean_load", 1),
     "rlpatch/skipped/rows": ("figure/skipped_rows", 1),
     "rlpatch/skipped/tokens": ("figure/skipped_tokens", 1),
     "rlpatch/shared/tokens": ("figure/shared_tokens", 1),
